@@ -1,0 +1,39 @@
+"""The errors that laplacer raises, and the helpers that word them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class LaplacerError(Exception):
+    """A refusal. The message names the file, the place, the bad value and the remedy."""
+
+
+class NoFitError(LaplacerError):
+    """No plan fits in memory. `proved` tells "none exists" from "none was found"."""
+
+    def __init__(self, message: str, proved: bool = False) -> None:
+        super().__init__(message)
+        self.proved = proved
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The remedy for a mistyped name: the nearest known one, or else a short list."""
+    by_folded = {option.casefold(): option for option in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    if nearest:
+        return f"Did you mean {by_folded[nearest[0]]!r}?"
+    options = list(by_folded.values())
+    return f"Choose from: {', '.join(options[:20])}{', ...' if len(options) > 20 else '.'}"
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the command that installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise LaplacerError(
+            f"This needs {module}, which did not import ({error}). "
+            f'In your clone of laplacer, run: pip install ".[{extra}]"'
+        ) from error
