@@ -1,0 +1,90 @@
+"""Making a graph op by op, with names in place of indices."""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from laplacer.errors import LaplacerError, suggest
+from laplacer.problem.arrays import floats, ints
+from laplacer.problem.graph import AMOUNT_COLUMNS, FLAG_COLUMNS, MAX_OPS, Graph
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """One row of a `Graph`, whose fields explain these. `seconds` may map device kinds to times."""
+
+    name: str
+    seconds: float | Mapping[str, float] | None = None
+    flops: float = 0.0
+    bytes_moved: float = 0.0
+    half: bool = False
+    state_bytes: float = 0.0
+    weight_bytes: float = 0.0
+    gradient_bytes: float = 0.0
+    group: Hashable | None = None  # ops with equal labels share a device; by default the op's name
+    backward: bool = False
+    op_type: str = ""
+    module: str = ""
+
+    def __post_init__(self) -> None:
+        times = self.seconds.values() if isinstance(self.seconds, Mapping) else [self.seconds]
+        amounts = [("seconds", time) for time in times if time is not None]
+        for column, value in amounts + [(column, getattr(self, column)) for column in AMOUNT_COLUMNS]:
+            _check_amount(self.name, column, value)
+
+
+def _check_amount(op: str, column: str, value: Any) -> None:
+    if not isinstance(value, float | int | Real) or not 0 <= float(value) < math.inf:
+        raise LaplacerError(f"op {op!r} has {column} = {value!r}. Give a finite number, 0 or more.")
+
+
+@dataclass
+class GraphBuilder:
+    """Collects ops and tensors in any order; names are resolved by `build`."""
+
+    ops: list[Op] = field(default_factory=list)
+    tensors: list[tuple[str, float, list[str]]] = field(default_factory=list)
+
+    def add_op(self, name: str, **columns: Any) -> None:
+        """Add an op; see `Op` for the columns."""
+        if len(self.ops) == MAX_OPS:
+            raise LaplacerError(f"the graph is past the limit of {MAX_OPS:,} ops. Plan a part of it.")
+        self.ops.append(Op(name, **columns))
+
+    def add_tensor(self, producer: str, size: float, consumers: Iterable[str] = ()) -> None:
+        _check_amount(producer, "output bytes", size)
+        self.tensors.append((producer, size, list(consumers)))
+
+    def build(self, **fields: Any) -> Graph:
+        """`fields` are the graph's own: `name`, `batch_size`, `info`, `pinned`, `barred`."""
+        index = {op.name: number for number, op in enumerate(self.ops)}
+
+        def find(name: str) -> int:
+            if name not in index:
+                raise LaplacerError(f"an edge names the unknown op {name!r}. {suggest(str(name), index)}")
+            return index[name]
+
+        by_kind = [op.seconds if isinstance(op.seconds, Mapping) else {} for op in self.ops]
+        kinds = dict.fromkeys(kind for times in by_kind for kind in times)
+        labels = [op.name if op.group is None else op.group for op in self.ops]
+        groups = {label: number for number, label in enumerate(labels)}
+        seconds: list[Any] = [None if isinstance(op.seconds, Mapping) else op.seconds for op in self.ops]
+        for column in (*AMOUNT_COLUMNS, *FLAG_COLUMNS):
+            fields[column] = [getattr(op, column) for op in self.ops]
+        return Graph(
+            op_names=tuple(op.name for op in self.ops),
+            op_types=tuple(op.op_type for op in self.ops),
+            modules=tuple(op.module for op in self.ops),
+            seconds=floats(seconds),
+            kind_seconds={kind: floats([times.get(kind, np.nan) for times in by_kind]) for kind in kinds},
+            group_of=ints([groups[label] for label in labels]),
+            tensor_producer=ints([find(producer) for producer, _, _ in self.tensors]),
+            tensor_bytes=floats([size for _, size, _ in self.tensors]),
+            read_tensor=ints([t for t, (_, _, readers) in enumerate(self.tensors) for _ in readers]),
+            read_op=ints([find(reader) for _, _, readers in self.tensors for reader in readers]),
+            **fields,
+        )

@@ -1,0 +1,167 @@
+"""Reading and writing files, with size limits, versions and errors that name the place."""
+
+import gzip
+import json
+import os
+import reprlib
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from laplacer.errors import LaplacerError, suggest
+
+MAX_FILE_BYTES = 2**30
+MAX_YAML_BYTES = 2**22
+MAX_YAML_DEPTH = 20
+MAX_YAML_VALUES = 1_000_000
+
+PathLike = str | os.PathLike[str]
+
+
+class Record(BaseModel):
+    """Part of a file. Immutable, and a mistyped key is refused with the nearest right one."""
+
+    model_config = ConfigDict(frozen=True, populate_by_name=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, Mapping) and not data.keys() <= cls.model_fields.keys():
+            spelled = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in data:
+                if key not in spelled and key not in cls.model_fields:
+                    raise ValueError(f"unknown key {key!r}. {suggest(str(key), spelled)}")
+        return data
+
+
+RecordT = TypeVar("RecordT", bound=BaseModel)
+
+
+@contextmanager
+def located(where: object) -> Iterator[None]:
+    """Start any refusal raised inside with `where`, usually a file's name."""
+    try:
+        yield
+    except LaplacerError as error:
+        error.args = (f"{where}: {error}",)
+        raise
+
+
+def validate(model: type[RecordT], data: Any) -> RecordT:
+    """Check `data` against a pydantic model; the first fault becomes a `LaplacerError`."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        fault = error.errors(include_url=False)[0]
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
+        place, reason = place.lstrip(".") or "top level", fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "missing":
+            raise LaplacerError(f"{place} is missing. Add it.") from None
+        if fault["type"] == "model_type":
+            reason = "expected `key: value` entries"
+        value = "" if isinstance(fault["input"], Mapping) else f" = {reprlib.repr(fault['input'])}"
+        raise LaplacerError(f"{place}{value}: {reason}") from None
+
+
+def check_version(data: Any, format_name: str, version: int) -> dict[str, Any]:
+    """Refuse another kind of file or a newer version. Returns the content without those two keys."""
+    found = data.get("format") if isinstance(data, dict) else None
+    if found != format_name:
+        raise LaplacerError(f"format is {reprlib.repr(found)}. Give a {format_name!r} file here.")
+    stored = data.get("version")
+    if type(stored) is not int or stored < 1:
+        raise LaplacerError(f"version is {reprlib.repr(stored)}. It must be a whole number from 1.")
+    if stored > version:
+        raise LaplacerError(f"format version {stored} is newer than version {version}. Upgrade laplacer.")
+    return {key: value for key, value in data.items() if key not in ("format", "version")}
+
+
+def read_text(path: PathLike, limit: int = MAX_FILE_BYTES) -> str:
+    """A UTF-8 file's text, without a BOM and with plain newlines. `.gz` files are unpacked."""
+    path = Path(path).expanduser()
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        if path.stat().st_size <= limit:
+            with opener(path, "rt", encoding="utf-8-sig") as file:
+                text: str = file.read(limit + 1)
+            if len(text) <= limit:
+                return text
+    except UnicodeDecodeError as error:
+        raise LaplacerError(f"{path}: byte {error.start} is not UTF-8 text. Save it as UTF-8.") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise LaplacerError(f"{path}: truncated or damaged ({error}). Save it again.") from None
+    except OSError as error:
+        raise LaplacerError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+    raise LaplacerError(f"{path}: larger than the limit of {limit // 2**20} MiB for this kind of file.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        repeated = next(key for key, following in pairwise(keys) if key == following)
+        raise ValueError(f"the key {repeated!r} is given twice")
+    return entries
+
+
+def read_json(path: PathLike) -> Any:
+    try:
+        return json.loads(read_text(path), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise LaplacerError(f"{path}: not valid JSON: {error}. If it was cut short, save it again.") from None
+
+
+def _check_yaml_size(text: str) -> None:
+    """Count values with aliases expanded, before anything is built from them."""
+    total, sizes = 0, dict[str | None, int]()
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
+        if len(opened) > MAX_YAML_DEPTH or total > MAX_YAML_VALUES:
+            raise ValueError(f"past the limit of {MAX_YAML_DEPTH} levels or {MAX_YAML_VALUES:,} values")
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key.value, str)])
+        return node
+
+
+def parse_yaml(text: str) -> Any:
+    try:
+        _check_yaml_size(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise LaplacerError(f"{line}not valid YAML: {error.problem}. Indent with spaces.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise LaplacerError(f"not usable YAML: {error}.") from None
+
+
+def write_atomic(path: PathLike, content: str | bytes) -> None:
+    """Replace `path` in one step, so that a failure or a second writer never leaves half a file."""
+    path = Path(path).expanduser()
+    data = content.encode() if isinstance(content, str) else content
+    scratch = path.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch.write_bytes(gzip.compress(data, mtime=0) if path.suffix.lower() == ".gz" else data)
+        scratch.replace(path)
+    except OSError as error:
+        raise LaplacerError(f"{path}: cannot be written ({error.strerror}). Choose another place.") from None
+    finally:
+        with suppress(OSError):
+            scratch.unlink()

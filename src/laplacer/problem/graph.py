@@ -1,0 +1,240 @@
+"""The computation graph: ops, tensors and groups, held as immutable arrays."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from laplacer.errors import LaplacerError, suggest
+from laplacer.problem.arrays import Bools, Floats, Ints, number_by_first
+from laplacer.problem.files import PathLike
+from laplacer.problem.ordering import topological_order
+
+if TYPE_CHECKING:
+    import networkx as nx
+    from torch_geometric.data import Data
+
+MAX_OPS = 5_000_000
+AMOUNT_COLUMNS = ("flops", "bytes_moved", "state_bytes", "weight_bytes", "gradient_bytes")
+FLAG_COLUMNS = ("backward", "half")
+TEXT_COLUMNS = ("op_types", "modules")
+_UNSET: Any = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Graph:
+    """Ops, tensors and who reads what. `GraphBuilder` and `from_networkx` make one from names.
+
+    Ops need not be listed in topological order: `order` is one. Columns left out are filled in.
+    """
+
+    op_names: tuple[str, ...]
+    # One entry per tensor, then one per read: op `read_op[i]` reads tensor `read_tensor[i]`.
+    tensor_producer: Ints = _UNSET
+    tensor_bytes: Floats = _UNSET
+    read_tensor: Ints = _UNSET
+    read_op: Ints = _UNSET
+    # An op's time on a device is the first that is not NaN of `kind_seconds[device.kind]`,
+    # `seconds`, and the roofline of `flops` (at the 16-bit rate if `half`) and `bytes_moved`.
+    kind_seconds: Mapping[str, Floats] = field(default_factory=dict)
+    seconds: Floats = _UNSET
+    flops: Floats = _UNSET
+    bytes_moved: Floats = _UNSET
+    half: Bools = _UNSET
+    state_bytes: Floats = _UNSET  # all that stays resident: weights, gradients, optimizer slots
+    weight_bytes: Floats = _UNSET  # the weights' and buffers' part of `state_bytes`
+    gradient_bytes: Floats = _UNSET  # weight gradients that are complete once this op has run
+    group_of: Ints = _UNSET
+    backward: Bools = _UNSET
+    op_types: tuple[str, ...] = ()
+    modules: tuple[str, ...] = ()
+    pinned: Mapping[str, int] = field(default_factory=dict)  # op name -> its group's device
+    barred: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    name: str = "graph"
+    batch_size: int | None = None
+    info: Mapping[str, Any] = field(default_factory=dict)  # JSON facts from the source; plans keep them
+    split_from: "Graph | None" = None  # set by `split_batch`
+    order: Ints = field(init=False)
+
+    def __post_init__(self) -> None:
+        count, tensors = len(self.op_names), len(self.tensor_producer)
+        if not 0 < count <= MAX_OPS:
+            raise LaplacerError(f"the graph has {count:,} ops. It needs between 1 and {MAX_OPS:,}.")
+        self._set("op_names", tuple(self.op_names))
+        if len(self.op_index) * self.microbatches != count:
+            repeated = Counter(self.op_names).most_common(1)[0][0]
+            raise LaplacerError(f"two ops are named {repeated!r}. Give each a name of its own.")
+        for column in TEXT_COLUMNS:
+            self._set(column, tuple(getattr(self, column)) or ("",) * count)
+            _check_length(column, len(getattr(self, column)), count)
+        for column in FLAG_COLUMNS:
+            self._set(column, _column(column, getattr(self, column), np.bool_, count, False))
+        for column in AMOUNT_COLUMNS:
+            self._set(column, self._amounts(column, getattr(self, column), 0.0))
+        self._set("seconds", self._amounts("seconds", self.seconds, np.nan))
+        kinds = {
+            kind: self._amounts(f"seconds on {kind}", t, np.nan) for kind, t in self.kind_seconds.items()
+        }
+        self._set("kind_seconds", kinds)
+        groups = _column("group_of", self.group_of, np.int64, count, np.arange(count))
+        self._set("group_of", _column("group_of", number_by_first(groups), np.int32, count))
+        self._set("tensor_producer", _indices("tensor_producer", self.tensor_producer, tensors, count))
+        self._set("tensor_bytes", self._amounts("output bytes", self.tensor_bytes, 0.0, self.tensor_producer))
+        self._set_reads()
+        for name in (*self.pinned, *self.barred):
+            self.index_of(name)
+        order = topological_order(self.op_names, *self.edges)
+        self._set("order", _column("order", order, np.int32, count))
+
+    def _set(self, column: str, value: Any) -> None:
+        object.__setattr__(self, column, value)
+
+    def _amounts(self, column: str, values: ArrayLike, default: float, owners: Ints | None = None) -> Floats:
+        amounts = _column(
+            column, values, np.float64, self.num_ops if owners is None else len(owners), default
+        )
+        bad = (amounts < 0) | np.isinf(amounts) | (np.isnan(amounts) & ~np.isnan(default))
+        if bad.any():
+            row = int(bad.argmax())
+            op = self.op_names[row if owners is None else owners[row]]
+            raise LaplacerError(f"op {op!r} has {column} = {amounts[row]}. Give a finite number, 0 or more.")
+        return amounts
+
+    def _set_reads(self) -> None:
+        """Reads are kept sorted by tensor, and reading a tensor twice counts once."""
+        tensors = _indices("read_tensor", self.read_tensor, len(self.read_tensor), self.num_tensors)
+        ops = _indices("read_op", self.read_op, len(tensors), self.num_ops)
+        keys = np.unique(tensors.astype(np.int64) * self.num_ops + ops)
+        self._set("read_tensor", _column("read_tensor", keys // self.num_ops, np.int32, len(keys)))
+        self._set("read_op", _column("read_op", keys % self.num_ops, np.int32, len(keys)))
+
+    @property
+    def num_ops(self) -> int:
+        return len(self.op_names)
+
+    @property
+    def num_tensors(self) -> int:
+        return len(self.tensor_producer)
+
+    @cached_property
+    def num_groups(self) -> int:
+        return int(self.group_of.max()) + 1
+
+    @property
+    def edges(self) -> tuple[Ints, Ints]:
+        """The producer and the consumer of each read."""
+        return self.tensor_producer[self.read_tensor], self.read_op
+
+    @cached_property
+    def op_index(self) -> dict[str, int]:
+        return {name: op for op, name in enumerate(self.whole.op_names)}
+
+    def index_of(self, name: str) -> int:
+        if name not in self.op_index:
+            raise LaplacerError(f"{self.name} has no op {name!r}. {suggest(str(name), self.op_index)}")
+        return self.op_index[name]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies ops and tensors. Times and groups are left out: a plan survives a change of those."""
+        if self.split_from:
+            return self.split_from.fingerprint
+        arrays = (self.tensor_producer, self.tensor_bytes, self.read_tensor, self.read_op)
+        content = "\0".join(self.op_names).encode() + b"".join(array.tobytes() for array in arrays)
+        return hashlib.sha256(content).hexdigest()[:16]
+
+    def per_group(self, values: ArrayLike) -> Floats:
+        """Sum one value per op over each group."""
+        return np.bincount(self.group_of, np.asarray(values, float), self.num_groups).astype(np.float64)
+
+    def merge_groups(self, labels: ArrayLike) -> "Graph":
+        """The same ops and tensors, with groups of equal label joined into one."""
+        return self._changed(group_of=np.asarray(labels)[self.whole.group_of])
+
+    def pin(self, name: str, device: int) -> "Graph":
+        """A copy in which this op's group, or every group in this module, must be on `device`."""
+        return self._changed(pinned={**self.pinned, **dict.fromkeys(self._ops_called(name), device)})
+
+    def bar(self, name: str, devices: int | Iterable[int]) -> "Graph":
+        """A copy in which this op's group, or every group in this module, stays off `devices`."""
+        added = tuple(devices) if isinstance(devices, Iterable) else (devices,)
+        bars = {op: (*self.barred.get(op, ()), *added) for op in self._ops_called(name)}
+        return self._changed(barred={**self.barred, **bars})
+
+    def _changed(self, **columns: Any) -> "Graph":
+        return replace(self.whole, **columns).split_batch(self.microbatches)
+
+    def _ops_called(self, name: str) -> list[str]:
+        inside = zip(self.op_names, self.modules, strict=True)
+        ops = [op for op, module in inside if f"{module}.".startswith(f"{name}.")]
+        return ops if ops and name not in self.op_index else [self.op_names[self.index_of(name)]]
+
+    def split_batch(self, microbatches: int) -> "Graph":
+        """Every op and tensor once per micro-batch; op `i` of micro-batch `m` is `m * num_ops + i`."""
+        from laplacer.problem.microbatches import split_batch
+
+        return split_batch(self.whole, microbatches)
+
+    @property
+    def whole(self) -> "Graph":
+        """This graph before `split_batch`."""
+        return self.split_from or self
+
+    @property
+    def microbatches(self) -> int:
+        return self.num_ops // self.whole.num_ops
+
+    def save(self, path: PathLike) -> None:
+        """Write a graph file: JSON, packed if the name ends in `.gz`."""
+        from laplacer.problem.graph_file import write_graph
+
+        write_graph(self.whole, path)
+
+    @staticmethod
+    def from_networkx(digraph: "nx.DiGraph") -> "Graph":
+        """One op per node, in node order, from the attributes `seconds`, `output_bytes` and others."""
+        from laplacer.problem.conversions import from_networkx
+
+        return from_networkx(digraph)
+
+    def to_networkx(self) -> "nx.DiGraph":
+        from laplacer.problem.conversions import to_networkx
+
+        return to_networkx(self.whole)
+
+    def to_pyg(self) -> "Data":
+        """One node per op and one edge per read; see `conversions.to_pyg` for the columns."""
+        from laplacer.problem.conversions import to_pyg
+
+        return to_pyg(self)
+
+    def __repr__(self) -> str:
+        return (
+            f"Graph({self.name!r}, {self.num_ops} ops, {self.num_groups} groups, {self.num_tensors} tensors)"
+        )
+
+
+def _check_length(column: str, length: int, expected: int) -> None:
+    if length != expected:
+        raise LaplacerError(f"{column} has {length} entries. It needs {expected}.")
+
+
+def _column(column: str, values: ArrayLike, dtype: type, length: int, default: Any = None) -> Any:
+    array: Any = np.array(values, dtype=dtype).ravel()
+    if not len(array) and default is not None:
+        array = np.full(length, default, dtype=dtype)
+    _check_length(column, len(array), length)
+    array.flags.writeable = False
+    return array
+
+
+def _indices(column: str, values: ArrayLike, length: int, limit: int) -> Any:
+    array = np.asarray(values)
+    if (bad := (array < 0) | (array >= limit)).any():
+        raise LaplacerError(f"{column}[{bad.argmax()}] is {array[bad.argmax()]}. Use 0 to {limit - 1}.")
+    return _column(column, array, np.int32, length)

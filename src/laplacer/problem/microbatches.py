@@ -1,0 +1,48 @@
+"""Splitting a graph's batch into micro-batches."""
+
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from laplacer.errors import LaplacerError
+from laplacer.problem.graph import FLAG_COLUMNS, MAX_OPS, TEXT_COLUMNS, Graph
+
+# Times stay those of the whole batch: how they shrink depends on the device (`cost.op_times`).
+_REPEATED = ("seconds", "flops", "bytes_moved", "group_of", *FLAG_COLUMNS)
+_RESIDENT = ("state_bytes", "weight_bytes")
+_NAMES = ("op_names", *TEXT_COLUMNS)
+
+
+def split_batch(graph: Graph, count: int) -> Graph:
+    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+        raise LaplacerError(f"microbatches = {count!r}. Give a whole number from 1, or 'auto'.")
+    if graph.batch_size and graph.batch_size % count:
+        divisors = [m for m in range(1, min(graph.batch_size, 1024) + 1) if graph.batch_size % m == 0]
+        raise LaplacerError(
+            f"microbatches = {count} does not divide the batch of {graph.batch_size}. Choose from {divisors}."
+        )
+    if count * graph.num_ops > MAX_OPS:
+        raise LaplacerError(f"microbatches = {count} makes over {MAX_OPS:,} ops. Use fewer.")
+    if count == 1:
+        return graph
+
+    def shifted(indices: Any, stride: int) -> Any:
+        return (indices + stride * np.arange(count)[:, None]).ravel()
+
+    others = (count - 1) * graph.num_ops
+    columns: dict[str, Any] = {name: np.tile(getattr(graph, name), count) for name in _REPEATED}
+    columns |= {name: getattr(graph, name) * count for name in _NAMES}
+    columns |= {name: np.pad(getattr(graph, name), (0, others)) for name in _RESIDENT}
+    return replace(
+        graph,
+        **columns,
+        gradient_bytes=np.pad(graph.gradient_bytes, (others, 0)),
+        kind_seconds={kind: np.tile(times, count) for kind, times in graph.kind_seconds.items()},
+        tensor_producer=shifted(graph.tensor_producer, graph.num_ops),
+        tensor_bytes=np.tile(graph.tensor_bytes / count, count),
+        read_tensor=shifted(graph.read_tensor, graph.num_tensors),
+        read_op=shifted(graph.read_op, graph.num_ops),
+        split_from=graph,
+    )

@@ -1,0 +1,102 @@
+"""The plan file: JSON, with one op a line."""
+
+import json
+from typing import Annotated, Any, NotRequired
+
+from pydantic import ConfigDict, Field, with_config
+from typing_extensions import TypedDict
+
+from laplacer.errors import LaplacerError
+from laplacer.problem.arrays import ints
+from laplacer.problem.cluster import MAX_DEVICES
+from laplacer.problem.files import PathLike, Record, check_version, located, read_json, validate, write_atomic
+from laplacer.problem.graph import MAX_OPS
+from laplacer.problem.plan import Plan, Progress
+from laplacer.problem.units import Amount
+
+FORMAT, VERSION = "laplacer-plan", 1
+_Device = Annotated[int, Field(ge=0, lt=MAX_DEVICES)]
+_PER_DEVICE = ("timeline_peak_memory", "busy_seconds", "device_memory", "device_kinds")
+
+
+@with_config(ConfigDict(extra="forbid"))
+class _PlacedOp(TypedDict):
+    name: str
+    device: _Device
+    microbatch: NotRequired[Annotated[int, Field(ge=0, lt=MAX_OPS)]]
+
+
+class _PlanFile(Record):
+    step_time: Amount
+    lower_bound: Amount
+    peak_memory: list[Amount] = Field(min_length=1)
+    microbatches: Annotated[int, Field(ge=1, le=MAX_OPS)] = 1
+    replica_devices: list[list[_Device]] | None = None
+    timeline_peak_memory: list[Amount] = Field([])
+    busy_seconds: list[Amount] = Field([])
+    device_memory: list[Amount] = Field([])
+    device_kinds: list[str] = Field([])
+    single_device_time: Amount | None = None
+    cost_model: str = "stream"
+    placer: str = ""
+    seed: int | None = None
+    search_seconds: Amount = 0.0
+    evaluations: int = 0
+    interrupted: bool = False
+    curve: list[Progress] = Field([])
+    details: dict[str, Any] = Field({})
+    versions: dict[str, str] = Field({})
+    graph_name: str = ""
+    graph_fingerprint: str = ""
+    graph_info: dict[str, Any] = Field({})
+    cluster_name: str = ""
+    cluster_fingerprint: str = ""
+    ops: list[_PlacedOp] = Field(min_length=1, max_length=MAX_OPS)
+
+
+def load_plan(path: PathLike) -> Plan:
+    """Read a plan that `Plan.save` wrote."""
+    data = read_json(path)
+    with located(path):
+        content = dict(validate(_PlanFile, check_version(data, FORMAT, VERSION)))
+        ops = content.pop("ops")
+        plan = Plan(
+            op_names=tuple(op["name"] for op in ops),
+            devices=ints([op["device"] for op in ops]),
+            microbatch=ints([op.get("microbatch", 0) for op in ops]),
+            **content,
+        )
+        _check_consistent(plan)
+    return plan
+
+
+def _check_consistent(plan: Plan) -> None:
+    for key in _PER_DEVICE:
+        if len(getattr(plan, key)) not in (0, plan.num_devices):
+            raise LaplacerError(f"{key} needs one entry for each of the {plan.num_devices} devices.")
+    seen = set()
+    for row, (name, device, part) in enumerate(
+        zip(plan.op_names, plan.devices, plan.microbatch, strict=True)
+    ):
+        if device >= plan.num_devices:
+            raise LaplacerError(f"ops[{row}] is on device {device}. Use 0 to {plan.num_devices - 1}.")
+        if part >= plan.microbatches:
+            raise LaplacerError(f"ops[{row}] is in micro-batch {part}. Use 0 to {plan.microbatches - 1}.")
+        if (name, part) in seen:
+            raise LaplacerError(f"ops[{row}] lists {name!r} again. List each op once per micro-batch.")
+        seen.add((name, part))
+    if len(seen) != len(set(plan.op_names)) * plan.microbatches:
+        raise LaplacerError(f"some op is not listed {plan.microbatches} times. List it once per micro-batch.")
+
+
+def write_plan(plan: Plan, path: PathLike) -> None:
+    header = {"format": FORMAT, "version": VERSION}
+    header |= {key: getattr(plan, key) for key in _PlanFile.model_fields if key != "ops"}
+    lines = [f' "{key}": {json.dumps(value)},' for key, value in header.items() if value is not None]
+    ops = [
+        json.dumps({"name": name, "device": device} | ({"microbatch": part} if plan.microbatches > 1 else {}))
+        for name, device, part in zip(
+            plan.op_names, plan.devices.tolist(), plan.microbatch.tolist(), strict=True
+        )
+    ]
+    write_atomic(path, "\n".join(["{", *lines, ' "ops": [', "  " + ",\n  ".join(ops), " ]", "}", ""]))

@@ -1,0 +1,60 @@
+"""A plan in words: what `print(plan)` shows."""
+
+import numpy as np
+
+from laplacer.problem.plan import Plan
+from laplacer.problem.units import format_bytes, format_seconds
+
+
+def summarize(plan: Plan) -> str:
+    lines = [
+        f"{plan.graph_name or 'Plan'} on {plan.cluster_name or f'{plan.num_devices} devices'}",
+        f"  step time    {format_seconds(plan.step_time)} (simulated, {plan.cost_model} model)",
+        f"  lower bound  {format_seconds(plan.lower_bound)} (gap {plan.gap:.1%})",
+    ]
+    if plan.single_device_time and plan.step_time:
+        speedup = plan.single_device_time / plan.step_time
+        lines.append(
+            f"  one device   {format_seconds(plan.single_device_time)} if it fitted (speed-up {speedup:.2f}x)"
+        )
+    if plan.microbatches > 1:
+        lines.append(f"  pipeline     {plan.microbatches} micro-batches")
+    if plan.replica_devices:
+        lines.append(f"  replicas     {len(plan.replica_devices)}, on devices {plan.replica_devices}")
+    if plan.placer:
+        effort = f"{plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s"
+        lines.append(f"  search       {plan.placer}, {effort}{', interrupted' * plan.interrupted}")
+    return "\n".join([*lines, "", *_device_table(plan), *_advice(plan)])
+
+
+def _device_table(plan: Plan) -> list[str]:
+    counts = np.bincount(plan.devices[plan.microbatch == 0], minlength=plan.num_devices)
+    rows = [f"  {'device':<16}{'ops':>8}{'load':>7}   peak memory"]
+    for device, peak in enumerate(plan.peak_memory):
+        label = f"{device} {plan.device_kinds[device]}" if plan.device_kinds else str(device)
+        load = (
+            f"{plan.busy_seconds[device] / plan.step_time:.0%}"
+            if plan.busy_seconds and plan.step_time
+            else "-"
+        )
+        limit = f" of {format_bytes(plan.device_memory[device])}" if plan.device_memory else ""
+        rows.append(f"  {label:<16}{counts[device]:>8,}{load:>7}   {format_bytes(peak)}{limit}")
+    return rows
+
+
+def _advice(plan: Plan) -> list[str]:
+    notes = [
+        f"Warning: if every copy started as early as simulated, device {device} would peak at "
+        f"{format_bytes(peak)}, over its {format_bytes(limit)}. `laplacer.apply` holds copies back "
+        "to fit, which may cost time."
+        for device, (peak, limit) in enumerate(
+            zip(plan.timeline_peak_memory, plan.device_memory, strict=False)
+        )
+        if peak > limit
+    ]
+    mostly_idle = plan.busy_seconds and sum(plan.busy_seconds) < 0.5 * plan.num_devices * plan.step_time
+    if mostly_idle and plan.microbatches == 1 and plan.cost_model == "stream" and not plan.replica_devices:
+        notes.append(
+            "The devices are idle over half of the time. Try microbatches=auto to pipeline the batch."
+        )
+    return ["", *notes] if notes else []
