@@ -1,0 +1,25 @@
+"""Where graphs and clusters come from: traced models, bundled graphs and foreign files."""
+
+from typing import TYPE_CHECKING, Any
+
+from laplacer.problem import Cluster, read_cluster
+from laplacer.problem.files import PathLike
+from laplacer.sources.graphs import bundled_graphs, load_graph
+
+if TYPE_CHECKING:
+    from laplacer.sources.tracing import trace
+
+__all__ = ["bundled_graphs", "load_cluster", "load_graph", "trace"]
+
+
+def load_cluster(source: PathLike) -> Cluster:
+    """A preset, by its name in any letter case, or a cluster file."""
+    return read_cluster(source)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "trace":  # on first use, because it imports torch
+        from laplacer.sources.tracing import trace
+
+        return trace
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
