@@ -1,0 +1,104 @@
+"""Turning rows of CSR into the arrays that each format's kernel takes."""
+
+import numpy as np
+from numba import njit, uint64
+from numpy.typing import NDArray
+
+from laplacer.spmv.kernels import LANES, TILE
+from laplacer.spmv.matrix import Rows
+
+FORMATS = ("csr", "coo", "ell", "dia", "hyb")
+
+
+def pack(rows: Rows, format: str, width: int) -> tuple[NDArray, ...]:
+    """`width` is the padded row length of ELL and HYB, or DIA's number of diagonals."""
+    if format == "csr":
+        return tuple(rows)
+    if format == "dia":
+        return _diagonals(rows, width)
+    head = _heads(rows, width) if format != "coo" else ()
+    tail = _tails(rows, width) if format != "ell" else ()
+    return head + tail
+
+
+def _heads(rows: Rows, width: int) -> tuple[NDArray, ...]:
+    shape = (-(-(len(rows.starts) - 1) // LANES), width, LANES)
+    head = np.zeros(shape, rows.columns.dtype), np.zeros(shape, rows.values.dtype)
+    _fill_heads(*rows, *head)
+    return head
+
+
+def _tails(rows: Rows, skip: int) -> tuple[NDArray, ...]:
+    count = np.maximum(np.diff(rows.starts).astype(np.int64) - skip, 0).sum()
+    tail = tuple(np.empty(count, array.dtype) for array in rows)
+    _fill_tails(*rows, skip, *tail)
+    return tail
+
+
+def _diagonals(rows: Rows, count: int) -> tuple[NDArray, ...]:
+    offsets = find_diagonals(rows.starts, rows.columns, np.empty(count + 1, np.int64))
+    values = np.zeros((-(-(len(rows.starts) - 1) // TILE), len(offsets), TILE), rows.values.dtype)
+    _fill_diagonals(*rows, offsets, values)
+    return offsets, values
+
+
+@njit(cache=True, nogil=True)
+def find_diagonals(starts: NDArray, columns: NDArray, found: NDArray) -> NDArray:
+    """The sorted distinct values of column - row, as a part of `found`. Stops when that is full."""
+    count = 0
+    for row in range(len(starts) - 1):
+        at = 0
+        for k in range(uint64(starts[row]), uint64(starts[row + 1])):
+            offset = np.int64(columns[k]) - row
+            while at < count and found[at] < offset:
+                at += 1
+            if at == count or found[at] != offset:
+                for later in range(count, at, -1):
+                    found[later] = found[later - 1]
+                found[at] = offset
+                count += 1
+                if count == len(found):
+                    return found
+            at += 1
+    return found[:count]
+
+
+@njit(cache=True, nogil=True)
+def _fill_diagonals(
+    starts: NDArray, columns: NDArray, values: NDArray, offsets: NDArray, out: NDArray
+) -> None:
+    for row in range(len(starts) - 1):
+        diagonal = 0
+        for k in range(uint64(starts[row]), uint64(starts[row + 1])):
+            while offsets[diagonal] < np.int64(columns[k]) - row:
+                diagonal += 1
+            out[row // TILE, diagonal, row % TILE] = values[k]
+
+
+@njit(cache=True, nogil=True)
+def _fill_heads(
+    starts: NDArray, columns: NDArray, values: NDArray, out_columns: NDArray, out_values: NDArray
+) -> None:
+    """Padding keeps column 0, which stays in the cache."""
+    for row in range(len(starts) - 1):
+        first = np.int64(starts[row])
+        for k in range(min(out_values.shape[1], np.int64(starts[row + 1]) - first)):
+            out_columns[row // LANES, k, row % LANES] = columns[first + k]
+            out_values[row // LANES, k, row % LANES] = values[first + k]
+
+
+@njit(cache=True, nogil=True)
+def _fill_tails(
+    starts: NDArray,
+    columns: NDArray,
+    values: NDArray,
+    skip: int,
+    out_rows: NDArray,
+    out_columns: NDArray,
+    out_values: NDArray,
+) -> None:
+    at = 0
+    for row in range(len(starts) - 1):
+        for k in range(np.int64(starts[row]) + skip, np.int64(starts[row + 1])):
+            out_rows[at], out_columns[at], out_values[at] = row, columns[k], values[k]
+            at += 1

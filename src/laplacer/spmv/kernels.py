@@ -1,0 +1,112 @@
+"""Compiled products, one per format. They release the GIL, so threads run them side by side.
+
+Every kernel adds a row's terms from left to right, without fast-math. The result is therefore the
+same to the last bit whatever the formats and the split. Indices are unsigned, which spares numba's
+test for negative ones. A padded kernel returns True if it wrote a NaN, which may be padding's 0 × inf.
+"""
+
+import numpy as np
+from numba import njit, uint64
+from numpy.typing import NDArray
+
+LANES = 4  # rows that ELL interleaves, so that four sums are in flight
+TILE = 256  # rows of DIA whose sums stay in the first-level cache while the diagonals pass
+
+
+@njit(cache=True, nogil=True)
+def csr(starts: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
+    """y[i] = Σ values[k] x[columns[k]] over starts[i] ≤ k < starts[i + 1]."""
+    for row in range(len(y)):
+        total = y.dtype.type(0)
+        for k in range(uint64(starts[row]), uint64(starts[row + 1])):
+            total += values[k] * x[columns[k]]
+        y[row] = total
+    return False
+
+
+@njit(cache=True, nogil=True)
+def csr_many(starts: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> None:
+    """`csr` for the columns of x (n, vectors) at once: each entry is read once for all of them."""
+    for row in range(len(y)):
+        for vector in range(x.shape[1]):
+            y[row, vector] = 0
+        for k in range(uint64(starts[row]), uint64(starts[row + 1])):
+            value, column = values[k], columns[k]
+            for vector in range(x.shape[1]):
+                y[row, vector] += value * x[column, vector]
+
+
+@njit(cache=True, nogil=True)
+def add_coo(rows: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> None:
+    """y[rows[k]] += values[k] x[columns[k]]. No branch depends on a row's length."""
+    for k in range(len(values)):
+        y[rows[k]] += values[k] * x[columns[k]]
+
+
+@njit(cache=True, nogil=True)
+def coo(rows: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
+    for row in range(len(y)):
+        y[row] = 0
+    add_coo(rows, columns, values, x, y)
+    return False
+
+
+@njit(cache=True, nogil=True)
+def ell(columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
+    """y[LANES g + lane] = Σ_k values[g, k, lane] x[columns[g, k, lane]]."""
+    saw_nan = False
+    for group in range(len(values)):
+        a = b = c = d = y.dtype.type(0)
+        for k in range(values.shape[1]):
+            a += values[group, k, 0] * x[columns[group, k, 0]]
+            b += values[group, k, 1] * x[columns[group, k, 1]]
+            c += values[group, k, 2] * x[columns[group, k, 2]]
+            d += values[group, k, 3] * x[columns[group, k, 3]]
+        saw_nan |= np.isnan((a + b) + (c + d))
+        row = group * LANES
+        if row + LANES <= len(y):
+            y[row], y[row + 1], y[row + 2], y[row + 3] = a, b, c, d
+        else:
+            for lane in range(len(y) - row):
+                y[row + lane] = (a, b, c, d)[lane]
+    return saw_nan
+
+
+@njit(cache=True, nogil=True)
+def hyb(
+    head_columns: NDArray,
+    head_values: NDArray,
+    rows: NDArray,
+    columns: NDArray,
+    values: NDArray,
+    x: NDArray,
+    y: NDArray,
+) -> bool:
+    """The first entries of each row as ELL, then the rest as COO."""
+    saw_nan = ell(head_columns, head_values, x, y)
+    add_coo(rows, columns, values, x, y)
+    return saw_nan
+
+
+@njit(cache=True, nogil=True)
+def dia(offsets: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
+    """y[i] = Σ_d values[i // TILE, d, i % TILE] x[i + offsets[d]], where that column exists."""
+    saw_nan = False
+    for tile in range(len(values)):
+        first = tile * TILE
+        count = min(TILE, len(y) - first)
+        for i in range(uint64(count)):
+            y[uint64(first) + i] = 0
+        for d in range(len(offsets)):
+            shift = first + offsets[d]
+            skip = max(0, -shift)
+            length = max(0, min(count, len(x) - shift) - skip)
+            row, slot, column = uint64(first + skip), uint64(skip), uint64(shift + skip)
+            for i in range(uint64(length)):
+                y[row + i] += values[tile, d, slot + i] * x[column + i]
+        for i in range(uint64(count)):
+            saw_nan |= np.isnan(y[uint64(first) + i])
+    return saw_nan
+
+
+PRODUCTS = {"csr": csr, "coo": coo, "ell": ell, "dia": dia, "hyb": hyb}
