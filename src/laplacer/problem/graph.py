@@ -88,8 +88,16 @@ class Graph:
         self._set_reads()
         for name in (*self.pinned, *self.barred):
             self.index_of(name)
-        order = topological_order(self.op_names, *self.edges)
+        order = self._gpipe_order() if self.split_from else topological_order(self.op_names, *self.edges)
         self._set("order", _column("order", order, np.int32, count))
+
+    def _gpipe_order(self) -> Ints:
+        """Each micro-batch's forward pass in turn, then each one's backward pass."""
+        whole, (producers, readers) = self.whole, self.whole.edges
+        order = (whole.order + whole.num_ops * np.arange(self.microbatches, dtype=np.int32)[:, None]).ravel()
+        if (whole.backward[producers] > whole.backward[readers]).any():
+            return order  # a forward op needs a backward one, so the passes cannot be parted
+        return order[np.argsort(self.backward[order], kind="stable")]
 
     def _set(self, column: str, value: Any) -> None:
         object.__setattr__(self, column, value)

@@ -1,0 +1,52 @@
+"""How kernels are compiled, and how they are spread over threads."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, TypeVar
+
+import numba
+
+Item, Result = TypeVar("Item"), TypeVar("Result")  # fmt: skip
+
+# Kernels take their scratch arrays as arguments and never allocate. That lets numba drop
+# reference counting (`_nrt`), which otherwise costs more than the work on a tuple of arrays.
+kernel: Callable[[Callable[..., Any]], Any] = numba.njit(
+    cache=True, nogil=True, error_model="numpy", _nrt=False
+)
+# A part of other kernels: never called from Python, so it needs no wrapper and no cache entry.
+step: Callable[[Callable[..., Any]], Any] = numba.njit(
+    error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+# The same, for a part too large to copy into each of its callers.
+routine: Callable[[Callable[..., Any]], Any] = numba.njit(
+    error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+
+thread_limit: ContextVar[int | None] = ContextVar("thread_limit", default=None)
+_WORTH_A_THREAD = 100_000  # ops simulated; handing work to a thread costs about as much as a fifth of that
+
+
+def num_threads() -> int:
+    """The running budget's threads, or else numba's setting (`NUMBA_NUM_THREADS`)."""
+    return thread_limit.get() or int(numba.get_num_threads())
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process, because threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="laplacer")
+
+
+def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`work(item)` for all items at once. The calling thread takes the first."""
+    others = [_pool(os.getpid()).submit(work, item) for item in items[1:]]
+    return [work(items[0]), *(future.result() for future in others)]
+
+
+def over_rows(work: Callable[[slice], object], rows: int, ops_per_row: int) -> None:
+    """Call `work` on slices that cover `rows`, in as many threads as the work repays."""
+    parts = max(1, min(num_threads(), rows, rows * ops_per_row // _WORTH_A_THREAD))
+    in_threads(work, [slice(rows * part // parts, rows * (part + 1) // parts) for part in range(parts)])

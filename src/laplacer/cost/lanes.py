@@ -1,0 +1,145 @@
+"""Step times of many assignments that share one order.
+
+One plan's walk is a chain of dependent loads and unpredictable branches. Stepping `LANES` plans
+together, without a branch, keeps the processor full. The order is first compiled to a program
+that leaves out every read which can never be a transfer.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laplacer.cost.compiled import kernel, over_rows, step
+from laplacer.cost.tables import Index, Tables, index
+from laplacer.cost.timing import arrival, clear, later
+from laplacer.problem import Graph
+from laplacer.problem.arrays import Floats, Ints, floats, positions, row_starts
+
+LANES = 16
+
+
+class Program(NamedTuple):
+    seconds: Floats  # (steps, columns)
+    column_of: Index
+    group: Index  # (steps,)
+    read_start: Index
+    source_step: Index  # (reads,)
+    size: Floats  # (reads,)
+    memo: Index  # (reads,) the row of `Lanes.sent` for a tensor that several groups read, or else 0
+    # By sender * devices + receiver. A pair on one device has latency -inf: it never delays anything.
+    link_of: Index
+    latency: Floats
+    seconds_per_byte: Floats
+
+
+class Lanes(NamedTuple):
+    """Scratch arrays whose last axis is the lane."""
+
+    device: Index  # (groups, lanes)
+    finish: Floats  # (steps, lanes)
+    ready: Floats  # (lanes,)
+    pair: Index  # (lanes,)
+    device_free: Floats
+    link_free: Floats
+    sent: NDArray[np.uint64]  # (memos, words, lanes)
+
+
+def compile_order(graph: Graph, tables: Tables, order: Ints) -> Program:
+    """Keep, of each tensor's reads, the first by each group other than its producer's."""
+    where, (producers, readers) = positions(order), graph.edges
+    reads = np.flatnonzero(graph.group_of[producers] != graph.group_of[readers])
+    reads = reads[np.lexsort((where[producers[reads]], where[readers[reads]]))]
+    keys = graph.read_tensor[reads].astype(np.int64) * graph.num_groups + graph.group_of[readers[reads]]
+    reads = reads[np.sort(np.unique(keys, return_index=True)[1])]
+    tensors = graph.read_tensor[reads]
+    is_shared = np.bincount(tensors, minlength=graph.num_tensors) > 1
+    latency = tables.latency.copy()
+    np.fill_diagonal(latency, -np.inf)
+    return Program(
+        seconds=tables.seconds[order],
+        column_of=tables.column_of,
+        group=tables.group_of[order],
+        read_start=index(row_starts(where[readers[reads]], graph.num_ops)),
+        source_step=index(where[producers[reads]]),
+        size=floats(graph.tensor_bytes[tensors]),
+        memo=index((np.cumsum(is_shared) * is_shared)[tensors]),
+        link_of=tables.link_of.ravel(),
+        latency=latency.ravel(),
+        seconds_per_byte=tables.seconds_per_byte.ravel(),
+    )
+
+
+def step_times(program: Program, assignments: Index) -> Floats:
+    times, devices = np.empty(len(assignments)), len(program.column_of)
+
+    def run(rows: slice) -> None:
+        lanes = Lanes(
+            device=np.empty((assignments.shape[1], LANES), np.uint32),
+            finish=np.empty((len(program.group), LANES)),
+            ready=np.empty(LANES),
+            pair=np.empty(LANES, np.uint32),
+            device_free=np.empty((devices, LANES)),
+            link_free=np.empty((int(program.link_of.max()) + 1, LANES)),
+            sent=np.empty((int(program.memo.max(initial=0)) + 1, (devices + 63) // 64, LANES), np.uint64),
+        )
+        _run(program, assignments[rows], lanes, times[rows])
+
+    over_rows(run, len(assignments), len(program.group))
+    return times
+
+
+@step
+def _fetch(program: Program, lanes: Lanes, read: int, group: int) -> None:
+    """Apply one read to every lane. A tensor already sent becomes pair 0, which is on one device."""
+    source_step, size, memo = program.source_step[read], program.size[read], program.memo[read]
+    source_group, devices = program.group[source_step], len(program.column_of)
+    if size == 0:
+        for lane in range(LANES):
+            lanes.ready[lane] = later(lanes.ready[lane], lanes.finish[source_step, lane])
+        return
+    for lane in range(LANES):
+        lanes.pair[lane] = lanes.device[source_group, lane] * devices + lanes.device[group, lane]
+    if memo:
+        for lane in range(LANES):
+            target = lanes.device[group, lane]
+            word, bit = np.uint64(target >> 6), np.uint64(target & 63)
+            seen = lanes.sent[memo, word, lane]
+            lanes.sent[memo, word, lane] = seen | (np.uint64(1) << bit)
+            lanes.pair[lane] *= (~seen >> bit) & np.uint64(1)
+    for lane in range(LANES):
+        pair = lanes.pair[lane]
+        link, produced = program.link_of[pair], lanes.finish[source_step, lane]
+        arrives = arrival(
+            produced, lanes.link_free[link, lane], program.latency[pair], size, program.seconds_per_byte[pair]
+        )
+        lanes.link_free[link, lane] = arrives
+        lanes.ready[lane] = later(lanes.ready[lane], arrives)
+
+
+@kernel
+def _run(program: Program, assignments: Index, lanes: Lanes, times: Floats) -> None:
+    """`timing.simulate`, for `LANES` rows at a time. Spare lanes repeat the last row."""
+    for first in range(0, len(times), LANES):
+        for lane in range(LANES):
+            row = assignments[min(first + lane, len(times) - 1)]
+            for group in range(len(row)):
+                lanes.device[group, lane] = row[group]
+        clear(lanes.device_free)
+        clear(lanes.link_free)
+        clear(lanes.sent)
+        for here in range(len(program.group)):
+            group = program.group[here]
+            for lane in range(LANES):
+                lanes.ready[lane] = 0.0
+            for read in range(program.read_start[here], program.read_start[here + 1]):
+                _fetch(program, lanes, read, group)
+            for lane in range(LANES):
+                device = lanes.device[group, lane]
+                start = later(lanes.ready[lane], lanes.device_free[device, lane])
+                finish = start + program.seconds[here, program.column_of[device]]
+                lanes.finish[here, lane] = lanes.device_free[device, lane] = finish
+        for lane in range(min(LANES, len(times) - first)):
+            times[first + lane] = 0.0
+            for device in range(len(program.column_of)):
+                times[first + lane] = later(times[first + lane], lanes.device_free[device, lane])

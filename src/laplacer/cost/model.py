@@ -1,0 +1,220 @@
+"""What every cost model offers, and all that follows from its step times and memory."""
+
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from laplacer.cost.compiled import over_rows
+from laplacer.cost.memory import new_ledger, peaks_of_each
+from laplacer.cost.tables import Index, build_tables, index
+from laplacer.errors import LaplacerError, NoFitError
+from laplacer.problem import Cluster, Graph, Plan
+from laplacer.problem.arrays import Bools, Floats, Ints, ints
+from laplacer.problem.plan import check_order
+from laplacer.problem.units import format_bytes
+
+
+class Scorer(Protocol):
+    """All that a cost model of your own needs for every placer to work under it."""
+
+    graph: Graph
+    cluster: Cluster
+
+    def step_times(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats: ...
+
+    def fits(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Bools: ...
+
+
+class CostModel:
+    """The checks and derived figures that the built-in cost models share.
+
+    A subclass supplies `_step_times`, and `_peak_memory` unless it counts memory as the stream
+    model does. Both get checked arrays; `orders` has one row per assignment, or one row for all.
+    """
+
+    name = "custom"
+    uses_order = True
+
+    def __init__(self, graph: Graph, cluster: Cluster, microbatches: int | None = None) -> None:
+        if not isinstance(graph, Graph) or not isinstance(cluster, Cluster):
+            raise LaplacerError(
+                f"expected a Graph and a Cluster, not {type(graph).__name__} and {type(cluster).__name__}. "
+                "Make them with load_graph or trace, and load_cluster."
+            )
+        self.graph = graph if microbatches is None else graph.split_batch(microbatches)
+        self.cluster = cluster
+        self.order: Ints = self.graph.order
+        self.tables = build_tables(self.graph, cluster)
+        self.rows_scored = 0  # by `step_times`: the evaluations of a placer that keeps no count
+
+    def _step_times(self, assignments: Index, orders: Index) -> Floats:
+        raise NotImplementedError
+
+    def _peak_memory(self, assignments: Index, orders: Index) -> Floats:
+        peaks = np.empty((len(assignments), self.cluster.num_devices))
+
+        def run(rows: slice) -> None:
+            own = orders if len(orders) == 1 else orders[rows]
+            peaks_of_each(self.tables, assignments[rows], own, new_ledger(self.tables), peaks[rows])
+
+        over_rows(run, len(assignments), 4 * self.graph.num_ops)
+        return peaks
+
+    def _excess(self, assignments: Index, orders: Index) -> Floats:
+        if self.is_roomy:
+            return np.zeros(len(assignments))
+        return np.maximum(self._peak_memory(assignments, orders) - self.cluster.memory, 0).sum(axis=1)
+
+    def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:
+        """A subclass's additions to a plan."""
+        return {}
+
+    def lower_bound(self) -> float:
+        """A step time that no plan which fits can beat."""
+        return 0.0
+
+    def least_memory(self) -> tuple[float, Floats]:
+        """Bytes that every plan needs: over all devices, and on the device of each group."""
+        return float(self.tables.state.sum()), self.tables.state
+
+    def step_times(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats:
+        """Seconds for each row of devices, `(batch, graph.num_groups)`. Memory is ignored."""
+        times = self._step_times(*self.checked(assignments, order))
+        self.rows_scored += len(times)
+        return times
+
+    def peak_memory(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats:
+        """Bytes, `(batch, devices)`."""
+        return self._peak_memory(*self.checked(assignments, order))
+
+    def fits(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Bools:
+        """Whether each row stays within every device's memory, and obeys the pins and bars."""
+        return np.equal(self.overflow(*self.checked(assignments, order)), 0)
+
+    def score(self, assignments: Index, orders: Index) -> tuple[Floats, Floats]:
+        """Step times and overflows, with no check of the arguments: the path that searches take."""
+        return self._step_times(assignments, orders), self.overflow(assignments, orders)
+
+    def overflow(self, assignments: Index, orders: Index) -> Floats:
+        """Bytes over capacity as a share of the mean device's, plus 1 per broken pin or bar."""
+        overflow: Floats = self._excess(assignments, orders) / self.cluster.memory.mean()
+        if self.graph.pinned or self.graph.barred:
+            overflow += (~self.tables.allowed[np.arange(self.graph.num_groups), assignments]).sum(axis=1)
+        return overflow
+
+    @cached_property
+    def is_roomy(self) -> bool:
+        """Whether the smallest device could hold everything at once."""
+        return bool(self.tables.state.sum() + self.tables.size.sum() <= self.cluster.memory.min())
+
+    @cached_property
+    def op_seconds(self) -> Floats:
+        """`(ops, devices)`."""
+        return self.tables.seconds[:, self.tables.column_of]
+
+    @cached_property
+    def total_seconds(self) -> Floats:
+        """The time of all ops on each device."""
+        total: Floats = self.tables.seconds.sum(axis=0)[self.tables.column_of]
+        return total
+
+    def checked(self, assignments: ArrayLike, order: ArrayLike | None) -> tuple[Index, Index]:
+        """A user's arguments as the arrays that `score` takes."""
+        rows, groups, devices = np.asarray(assignments), self.graph.num_groups, self.cluster.num_devices
+        if rows.ndim != 2 or rows.shape[1] != groups or rows.dtype.kind not in "iu":
+            raise LaplacerError(
+                f"assignments are {rows.dtype} of shape {rows.shape}. Give ints of shape (batch, {groups}): "
+                "one device for each group."
+            )
+        narrow = np.empty(rows.shape, np.uint32)
+
+        def convert(part: slice) -> None:
+            if rows[part].view(rows.dtype.str.replace("i", "u")).max(initial=0) >= min(
+                devices, np.iinfo(rows.dtype).max + 1
+            ):
+                row, group = np.argwhere((rows < 0) | (rows >= devices))[0]
+                raise LaplacerError(
+                    f"assignments[{row}, {group}] is {rows[row, group]}. Use 0 to {devices - 1}."
+                )
+            narrow[part] = rows[part]
+
+        over_rows(convert, len(rows), groups // 4)
+        return narrow, index(self.order if order is None else check_order(self.graph, order))[None]
+
+    def plan(self, assignment: ArrayLike, order: ArrayLike | None = None) -> Plan:
+        """The plan for one device per group. Raises `NoFitError` if it does not fit."""
+        assignments, orders = self.checked([assignment], order)  # type: ignore[arg-type]
+        graph, cluster, tables = self.graph, self.cluster, self.tables
+        peaks, device_of = self._peak_memory(assignments, orders)[0], assignments[0][graph.group_of]
+        if self.overflow(assignments, orders)[0] > 0:
+            raise NoFitError(self._misfit(device_of, peaks))
+        step_time, sequence = float(self._step_times(assignments, orders)[0]), orders[0]
+        seconds = tables.seconds[np.arange(graph.num_ops), tables.column_of[device_of]]
+        fields: dict[str, Any] = {
+            "busy_seconds": np.bincount(device_of, seconds, cluster.num_devices).tolist(),
+            "single_device_time": float(self.total_seconds.min()),
+        }
+        return Plan(
+            op_names=tuple(graph.op_names[op] for op in sequence.tolist()),
+            devices=ints(device_of[sequence]),
+            microbatch=ints(sequence // graph.whole.num_ops),
+            microbatches=graph.microbatches,
+            step_time=step_time,
+            lower_bound=self.bound_below(step_time),
+            peak_memory=peaks.tolist(),
+            device_memory=cluster.memory.tolist(),
+            device_kinds=[device.kind for device in cluster.devices],
+            cost_model=self.name,
+            graph_name=graph.name,
+            graph_fingerprint=graph.fingerprint,
+            graph_info=graph.info,
+            cluster_name=cluster.name,
+            cluster_fingerprint=cluster.fingerprint,
+            **fields | self._plan_fields(assignments[0], sequence),
+        )
+
+    @cached_property
+    def bound(self) -> float:
+        """`lower_bound()`, computed once."""
+        return self.lower_bound()
+
+    def bound_below(self, step_time: float) -> float:
+        """The bound, lowered to an optimal plan's time where only rounding puts it above."""
+        return step_time if step_time < self.bound <= step_time * (1 + 1e-9) else self.bound
+
+    def _misfit(self, device_of: Index, peaks: Floats) -> str:
+        if (barred := ~self.tables.allowed[self.graph.group_of, device_of]).any():
+            op = barred.argmax()
+            return f"op {self.graph.op_names[op]!r} may not run on device {device_of[op]}. Move it or lift the rule."
+        device = int((peaks - self.cluster.memory).argmax())
+        need, have = format_bytes(peaks[device]), format_bytes(self.cluster.memory[device])
+        return f"the plan does not fit: device {device} needs {need} and has {have}. Move ops off it."
+
+
+class _Adapted(CostModel):
+    """A `Scorer` from outside, with the rest of a cost model filled in."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__(scorer.graph, scorer.cluster)
+        self.scorer, self.name = scorer, getattr(scorer, "name", type(scorer).__name__)
+
+    def _ask(self, question: Any, assignments: Index, orders: Index) -> Floats:
+        batches = np.split(assignments.astype(np.int64), len(orders))
+        answers = [
+            question(rows, order.astype(np.int64)) for rows, order in zip(batches, orders, strict=True)
+        ]
+        return np.concatenate(answers).astype(np.float64)
+
+    def _step_times(self, assignments: Index, orders: Index) -> Floats:
+        return self._ask(self.scorer.step_times, assignments, orders)
+
+    def _excess(self, assignments: Index, orders: Index) -> Floats:
+        """The scorer decides what fits; the stream model's count only says by how much one does not."""
+        estimate = super()._excess(assignments, orders) + 0.1 * self.cluster.memory.mean()
+        return np.where(self._ask(self.scorer.fits, assignments, orders), 0.0, estimate)
+
+
+def as_cost_model(scorer: Scorer) -> CostModel:
+    return scorer if isinstance(scorer, CostModel) else _Adapted(scorer)

@@ -1,0 +1,73 @@
+"""The stream model: ops issued in program order to one stream per device, as PyTorch does on CUDA."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from laplacer.cost import bounds, lanes
+from laplacer.cost.compiled import over_rows
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index
+from laplacer.cost.timeline import Timeline, build_timeline
+from laplacer.cost.timing import new_schedule, simulate_each
+from laplacer.problem.arrays import Floats, ints
+
+_FEWEST_FOR_LANES = 4
+
+
+class Simulator(CostModel):
+    """Step times and memory of batches of assignments: `Simulator(graph, cluster, microbatches=None)`.
+
+    With micro-batches, `graph` is the split graph: orders list every op once per micro-batch.
+    """
+
+    name = "stream"
+    _compiled: tuple[Index, lanes.Program] | None = None
+
+    def _step_times(self, assignments: Index, orders: Index) -> Floats:
+        if len(orders) == 1 and len(assignments) >= _FEWEST_FOR_LANES:
+            return lanes.step_times(self._program(orders[0]), assignments)
+        times = np.empty(len(assignments))
+        if len(orders) != len(times):
+            orders = np.repeat(orders, len(times), axis=0)
+
+        def run(rows: slice) -> None:
+            simulate_each(
+                self.tables, assignments[rows], orders[rows], new_schedule(self.tables), times[rows]
+            )
+
+        over_rows(run, len(times), 4 * self.graph.num_ops)
+        return times
+
+    def _program(self, order: Index) -> lanes.Program:
+        compiled = self._compiled
+        if compiled is None or not np.array_equal(compiled[0], order):
+            compiled = self._compiled = (
+                order.copy(),
+                lanes.compile_order(self.graph, self.tables, ints(order)),
+            )
+        return compiled[1]
+
+    def timeline(self, assignment: ArrayLike, order: ArrayLike | None = None) -> Timeline:
+        """Every op's and transfer's start and finish for one assignment; see `Plan.resolve`."""
+        assignments, orders = self.checked([assignment], order)  # type: ignore[arg-type]
+        return build_timeline(self.graph, self.cluster, self.tables, assignments[0], orders[0])
+
+    def lower_bound(self) -> float:
+        return bounds.lower_bound(self.graph, self.tables)
+
+    def least_memory(self) -> tuple[float, Floats]:
+        """Beside the state, an op's inputs and outputs are on its device together."""
+        graph = self.graph
+        working = np.bincount(graph.read_op, graph.tensor_bytes[graph.read_tensor], graph.num_ops).astype(
+            float
+        )
+        working += np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops)
+        largest = np.zeros(graph.num_groups)
+        np.maximum.at(largest, graph.group_of, working)
+        return float(self.tables.state.sum() + largest.max()), self.tables.state + largest
+
+    def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:
+        timeline = build_timeline(self.graph, self.cluster, self.tables, assignment, order)
+        return {"timeline_peak_memory": timeline.peak_memory.tolist()}

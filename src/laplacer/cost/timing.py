@@ -1,0 +1,133 @@
+"""The stream model's timing rule, and the walk that applies it to one plan."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laplacer.cost.compiled import kernel, step
+from laplacer.cost.tables import Index, Tables, device_bits
+from laplacer.problem.arrays import Floats
+
+
+@step
+def later(first: float, second: float) -> float:
+    """`max` without its care for NaN, which makes it one instruction."""
+    return first if first > second else second
+
+
+@step
+def arrival(produced: float, link_free: float, latency: float, size: float, seconds_per_byte: float) -> float:
+    """A transfer starts when its tensor and its link are ready, and takes latency + bytes / bandwidth."""
+    return later(produced, link_free) + (latency + size * seconds_per_byte)
+
+
+@step
+def send(tables: Tables, link_free: Floats, source: int, target: int, size: float, produced: float) -> float:
+    """Book a transfer on its link and return its arrival. Zero bytes are only a dependency."""
+    if size == 0:
+        return produced
+    link = tables.link_of[source, target]
+    latency, seconds_per_byte = tables.latency[source, target], tables.seconds_per_byte[source, target]
+    arrives: float = arrival(produced, link_free[link], latency, size, seconds_per_byte)
+    link_free[link] = arrives
+    return arrives
+
+
+@step
+def duration(tables: Tables, op: int, device: int) -> Any:
+    return tables.seconds[op, tables.column_of[device]]
+
+
+@step
+def has_visited(bits: NDArray[np.uint64], tensor: int, device: int) -> Any:
+    return (bits[tensor, device >> 6] >> np.uint64(device & 63)) & np.uint64(1) != 0
+
+
+@step
+def first_visit(bits: NDArray[np.uint64], tensor: int, device: int) -> Any:
+    """Add the device to the tensor's set, and say whether it is new there."""
+    is_new = not has_visited(bits, tensor, device)
+    bits[tensor, device >> 6] |= np.uint64(1) << np.uint64(device & 63)
+    return is_new
+
+
+class Schedule(NamedTuple):
+    """What `simulate` leaves behind. Op `i` received `received[i]` tensors, listed from `input_start[i]`."""
+
+    start: Floats  # (ops,)
+    finish: Floats  # (ops,)
+    received: Index  # (ops,)
+    inbox: Index  # (reads,) tensors
+    arrives: Floats  # (reads,)
+    device_free: Floats
+    link_free: Floats
+    sent: NDArray[np.uint64]
+
+
+def new_schedule(tables: Tables) -> Schedule:
+    ops, reads = len(tables.group_of), len(tables.inputs)
+    return Schedule(
+        start=np.zeros(ops),
+        finish=np.zeros(ops),
+        received=np.zeros(ops, np.uint32),
+        inbox=np.zeros(reads, np.uint32),
+        arrives=np.zeros(reads),
+        device_free=np.zeros(len(tables.capacity)),
+        link_free=np.zeros(int(tables.link_of.max()) + 1),
+        sent=device_bits(tables),
+    )
+
+
+@step
+def clear(array: NDArray[Any]) -> None:
+    for cell in range(array.size):
+        array.flat[cell] = 0
+
+
+@kernel
+def simulate(tables: Tables, assignment: Index, order: Index, out: Schedule) -> float:
+    """Walk the order: fetch each op's missing inputs, then run it when its device is free.
+
+    A finished op posts its outputs to their remote readers, so every inbox is in the plan order of
+    the producers without a sort. A tensor goes to a device once; later readers there run after the
+    first, so they need not wait for it again. Returns the step time.
+    """
+    clear(out.received)
+    clear(out.device_free)
+    clear(out.link_free)
+    clear(out.sent)
+    step_time = 0.0
+    for op in order:
+        device = assignment[tables.group_of[op]]
+        start, first, kept = out.device_free[device], tables.input_start[op], 0
+        for slot in range(first, first + out.received[op]):
+            tensor = out.inbox[slot]
+            if first_visit(out.sent, tensor, device):
+                producer = tables.producer[tensor]
+                source = assignment[tables.group_of[producer]]
+                arrives = send(
+                    tables, out.link_free, source, device, tables.size[tensor], out.finish[producer]
+                )
+                out.inbox[first + kept], out.arrives[first + kept] = tensor, arrives
+                kept += 1
+                start = later(start, arrives)
+        finish = start + duration(tables, op, device)
+        out.received[op], out.start[op], out.finish[op], out.device_free[device] = kept, start, finish, finish
+        step_time = later(step_time, finish)
+        for output in range(tables.output_start[op], tables.output_start[op + 1]):
+            tensor = tables.outputs[output]
+            for read in range(tables.reader_start[tensor], tables.reader_start[tensor + 1]):
+                reader = tables.readers[read]
+                if assignment[tables.group_of[reader]] != device:
+                    out.inbox[tables.input_start[reader] + out.received[reader]] = tensor
+                    out.received[reader] += 1
+    return step_time
+
+
+@kernel
+def simulate_each(
+    tables: Tables, assignments: Index, orders: Index, scratch: Schedule, times: Floats
+) -> None:
+    for row in range(len(times)):
+        times[row] = simulate(tables, assignments[row], orders[row], scratch)

@@ -1,0 +1,91 @@
+"""`laplacer.place`: from a graph and a cluster to a plan, with any placer and any cost model."""
+
+import platform
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import version
+from numbers import Integral
+
+from laplacer.cost import COST_MODELS
+from laplacer.cost.model import CostModel, Scorer, as_cost_model
+from laplacer.errors import LaplacerError, NoFitError, suggest
+from laplacer.placers.budget import Budget
+from laplacer.placers.catalog import placer_named
+from laplacer.placers.protocol import Placer, SearchPlacer
+from laplacer.problem import Cluster, Graph, Plan
+from laplacer.search import clock
+from laplacer.search.tracker import refuse_if_nothing_fits
+
+CostModelFactory = Callable[[Graph, Cluster], Scorer]
+
+
+def place(
+    graph: Graph,
+    cluster: Cluster,
+    placer: str | Placer = "lpca_gat",
+    budget: Budget | None = None,
+    seed: int = 0,
+    *,
+    cost_model: str | CostModelFactory = "stream",
+    microbatches: int = 1,
+) -> Plan:
+    """Find a plan that fits, or raise `NoFitError`. Ctrl-C returns the best plan so far.
+
+    `placer` is a built-in's name or any object with `place(simulator, budget, seed)`. `cost_model`
+    is a name, or a function from a graph and a cluster to an object with `step_times` and `fits`.
+    """
+    method = placer_named(placer) if isinstance(placer, str) else placer
+    budget = Budget() if budget is None else budget
+    _check_arguments(graph, cluster, method, budget, seed)
+    model = build_cost_model(cost_model, graph.split_batch(microbatches), cluster)
+    return replace(_run(method, model, budget, int(seed)), versions=_versions())
+
+
+def build_cost_model(cost_model: str | CostModelFactory, graph: Graph, cluster: Cluster) -> CostModel:
+    if isinstance(cost_model, str):
+        if cost_model.casefold() not in COST_MODELS:
+            raise LaplacerError(f"there is no cost model {cost_model!r}. {suggest(cost_model, COST_MODELS)}")
+        cost_model = COST_MODELS[cost_model.casefold()]
+    return as_cost_model(cost_model(graph, cluster))
+
+
+def _check_arguments(graph: object, cluster: object, placer: object, budget: object, seed: object) -> None:
+    for label, value, kind, remedy in (
+        ("graph", graph, Graph, "laplacer.load_graph(name) or laplacer.trace(model, args)"),
+        ("cluster", cluster, Cluster, "laplacer.load_cluster(name)"),
+        ("budget", budget, Budget, "laplacer.Budget(seconds=20)"),
+    ):
+        if not isinstance(value, kind):
+            raise LaplacerError(f"{label} is a {type(value).__name__}. Make one with {remedy}.")
+    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**63:
+        raise LaplacerError(f"seed = {seed!r}. Give a whole number from 0 to 2**63 - 1.")
+    if isinstance(placer, type) or not hasattr(placer, "place"):
+        raise LaplacerError(
+            f"placer = {placer!r}. Give a name, or an instance with place(simulator, budget, seed)."
+        )
+
+
+def _run(placer: Placer, model: CostModel, budget: Budget, seed: int) -> Plan:
+    """A placer from outside is timed here, and its plan is scored again rather than believed."""
+    if isinstance(placer, SearchPlacer):
+        return placer.place(model, budget, seed)
+    refuse_if_nothing_fits(model)
+    name, began = getattr(placer, "name", type(placer).__name__), clock.now()
+    claimed = placer.place(model, budget, seed)
+    seconds = clock.now() - began
+    if not isinstance(claimed, Plan):
+        raise LaplacerError(f"{name} returned a {type(claimed).__name__}. Return simulator.plan(assignment).")
+    try:
+        plan = model.plan(*claimed.resolve(model.graph))
+    except NoFitError as error:
+        raise NoFitError(f"{name} returned a bad plan: {error}") from None
+    kept = {key: getattr(claimed, key) for key in ("curve", "details", "interrupted")}
+    evaluations = claimed.evaluations or model.rows_scored
+    return replace(plan, placer=name, seed=seed, search_seconds=seconds, evaluations=evaluations, **kept)
+
+
+@cache
+def _versions() -> dict[str, str]:
+    libraries = ("laplacer", "numpy", "numba", "torch")
+    return {"python": platform.python_version()} | {library: version(library) for library in libraries}

@@ -1,0 +1,50 @@
+"""What a placer is, and the bookkeeping that the built-in ones share."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from laplacer.cost.compiled import thread_limit
+from laplacer.cost.model import CostModel, as_cost_model
+from laplacer.placers.budget import Budget
+from laplacer.placers.settings import check_settings
+from laplacer.problem import Plan
+from laplacer.search.tracker import Search, refuse_if_nothing_fits
+
+
+class Placer(Protocol):
+    def place(self, simulator: CostModel, budget: Budget, seed: int) -> Plan:
+        """Return a plan that fits, such as `simulator.plan(assignment, order)`."""
+        ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchPlacer:
+    """Write `run`, and get checked settings, the budget, the search curve and Ctrl-C for free."""
+
+    name: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        check_settings(self, f"placer {self.name or type(self).__name__}")
+
+    def load(self) -> None:
+        """Import what `run` needs. This happens before the clock starts."""
+
+    def run(self, search: Search) -> None:
+        """Score candidates with `search.score` until done, or until `search.exhausted`."""
+        raise NotImplementedError
+
+    def place(self, simulator: CostModel, budget: Budget, seed: int) -> Plan:
+        model, interrupted = as_cost_model(simulator), False
+        refuse_if_nothing_fits(model)
+        self.load()
+        search = Search(model, seed, budget.seconds, budget.evaluations)
+        token = thread_limit.set(budget.threads or thread_limit.get())
+        try:
+            self.run(search)
+        except KeyboardInterrupt:
+            if not search.fits:
+                raise
+            interrupted = True
+        finally:
+            thread_limit.reset(token)
+        return search.plan(self.name or type(self).__name__, interrupted)

@@ -1,0 +1,191 @@
+"""One run of one placer: its budget, its random numbers and the best plan so far."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index, index
+from laplacer.errors import NoFitError
+from laplacer.problem import Plan
+from laplacer.problem.arrays import Floats
+from laplacer.problem.plan import Progress
+from laplacer.problem.units import format_bytes
+from laplacer.search import clock
+
+_observer: ContextVar[Callable[["Search"], None] | None] = ContextVar("observer", default=None)
+_CURVE_RESOLUTION = 1.02  # points closer than this ratio in time are merged
+_REMEDY = (
+    "Add devices or memory, lower the batch size, use a 16-bit dtype or a lighter optimizer, "
+    "or try microbatches=auto."
+)
+
+
+@contextmanager
+def observing(callback: Callable[["Search"], None]) -> Iterator[None]:
+    """Call `callback(search)` whenever a search inside scores candidates, e.g. to draw a progress bar."""
+    token = _observer.set(callback)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+class Candidate(NamedTuple):
+    overflow: float
+    step_time: float
+    assignment: Index
+    order: Index
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Lower is better: fitting comes first."""
+        return self.overflow, self.step_time
+
+
+class Search:
+    """Every candidate goes through `score` or `record`, which count it and keep the best."""
+
+    def __init__(
+        self, model: CostModel, seed: int = 0, seconds: float | None = None, evaluations: int | None = None
+    ) -> None:
+        self.model, self.seed, self.rng = model, seed, np.random.default_rng(seed)
+        self.max_seconds = math.inf if seconds is None else seconds
+        self.max_evaluations = math.inf if evaluations is None else evaluations
+        self.began, self.evaluations = clock.now(), 0
+        self.best: Candidate | None = None
+        self.curve: list[Progress] = []
+        self.details: dict[str, Any] = {}  # JSON values for the plan
+        self.proved_bound = 0.0  # a placer that proves a bound raises this
+
+    @property
+    def seconds(self) -> float:
+        return clock.now() - self.began
+
+    @property
+    def progress(self) -> float:
+        """The share of the budget that is spent."""
+        return max(self.seconds / self.max_seconds, self.evaluations / self.max_evaluations)
+
+    @property
+    def exhausted(self) -> bool:
+        """The first candidate is always affordable, so that every budget gives an answer."""
+        return self.best is not None and self.progress >= 1
+
+    @property
+    def solved(self) -> bool:
+        """Whether the best plan meets the lower bound."""
+        return self.fits and self.incumbent.step_time <= self.model.bound * (1 + 1e-9)
+
+    @property
+    def fits(self) -> bool:
+        return self.best is not None and self.best.overflow == 0
+
+    @property
+    def incumbent(self) -> Candidate:
+        """`best`, for use once something has been scored."""
+        if self.best is None:
+            raise NoFitError("the placer scored no plan. Raise the budget, or try placer=anneal.")
+        return self.best
+
+    def affordable(self, wanted: int) -> int:
+        """How many of `wanted` more evaluations the budget allows."""
+        return int(max(0, min(wanted, self.max_evaluations - self.evaluations)))
+
+    @contextmanager
+    def share(self, fraction: float) -> Iterator[None]:
+        """Inside, the budget is cut to this fraction of what is left."""
+        whole = self.max_seconds, self.max_evaluations
+        self.max_seconds = min(whole[0], self.seconds + fraction * (whole[0] - self.seconds))
+        if math.isfinite(whole[1]):
+            self.max_evaluations = self.evaluations + math.ceil(fraction * (whole[1] - self.evaluations))
+        try:
+            yield
+        finally:
+            self.max_seconds, self.max_evaluations = whole
+
+    def score(self, assignments: ArrayLike, orders: ArrayLike | None = None) -> tuple[Floats, Floats]:
+        """Step times and overflows of unchecked rows, in one order, one each, or the default.
+
+        Rows past the budget's evaluations are not scored, and get infinity for both.
+        """
+        rows = np.atleast_2d(index(assignments))
+        sequences = np.atleast_2d(index(self.model.order if orders is None else orders))
+        times, overflow = np.full((2, len(rows)), np.inf)
+        if count := self.affordable(len(rows)):
+            times[:count], overflow[:count] = self.model.score(rows[:count], sequences[:count])
+            top = np.lexsort((times, overflow))[0]
+            self.record(
+                Candidate(overflow[top], times[top], rows[top], sequences[top % len(sequences)]), count
+            )
+        return times, overflow
+
+    def record(self, found: Candidate | None, evaluations: int) -> None:
+        """Count evaluations made elsewhere, such as inside a kernel, and offer the best of them."""
+        self.evaluations += evaluations
+        if found is not None and (self.best is None or found.rank < self.best.rank):
+            self.best = Candidate(
+                float(found.overflow), float(found.step_time), index(found.assignment), index(found.order)
+            )
+            if found.overflow == 0:
+                point = Progress(self.seconds, self.evaluations, self.best.step_time)
+                if len(self.curve) > 1 and point.seconds < _CURVE_RESOLUTION * self.curve[-2].seconds:
+                    self.curve.pop()
+                self.curve.append(point)
+        if observer := _observer.get():
+            observer(self)
+
+    def plan(self, placer: str, interrupted: bool = False) -> Plan:
+        seconds, best = self.seconds, self.incumbent
+        if best.overflow > 0:
+            peaks = self.model.peak_memory(best.assignment[None], best.order)[0]
+            excess = format_bytes(np.maximum(peaks - self.model.cluster.memory, 0).sum())
+            raise NoFitError(
+                f"{placer} found no plan that fits in {self.evaluations:,} evaluations and {seconds:.1f} s, though "
+                f"one may exist: the nearest was {excess} over. A larger budget for placer=lpca_gat or "
+                f"placer=anneal may find one. Otherwise: {_REMEDY}"
+            )
+        plan = self.model.plan(best.assignment, best.order)
+        return replace(
+            plan,
+            lower_bound=max(plan.lower_bound, min(self.proved_bound, plan.step_time)),
+            placer=placer,
+            seed=self.seed,
+            search_seconds=seconds,
+            evaluations=self.evaluations,
+            interrupted=interrupted,
+            curve=self.curve,
+            details=self.details,
+        )
+
+
+def penalized(times: Floats, overflow: Floats) -> Floats:
+    """One cost for methods that need one number: overflowing costs 10%, and more the larger it is."""
+    return times * (1 + 0.1 * (overflow > 0) + 4 * overflow)
+
+
+def refuse_if_nothing_fits(model: CostModel) -> None:
+    """Raise at once where counting bytes proves that no plan fits."""
+    graph, memory = model.graph, model.cluster.memory
+    total, per_group = model.least_memory()
+    if total > memory.sum():
+        raise NoFitError(
+            f"no plan can fit: {graph.name} needs at least {format_bytes(total)}, and {model.cluster.name} "
+            f"has {format_bytes(memory.sum())} in all. {_REMEDY}",
+            proved=True,
+        )
+    room = np.where(model.tables.allowed, memory, 0).max(axis=1)
+    if (per_group > room).any():
+        group = int((per_group - room).argmax())
+        op = graph.op_names[int(np.argmax(graph.group_of == group))]
+        raise NoFitError(
+            f"no plan can fit: op {op!r} and its group need {format_bytes(per_group[group])} on one device, "
+            f"and the largest that they may use has {format_bytes(room[group])}. {_REMEDY}",
+            proved=True,
+        )
