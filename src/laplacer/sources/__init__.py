@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from laplacer.problem import Cluster, read_cluster
 from laplacer.problem.files import PathLike
-from laplacer.sources.graphs import bundled_graphs, load_graph
+from laplacer.sources.bundle import bundled_graphs
+from laplacer.sources.graphs import load_graph
 
 if TYPE_CHECKING:
     from laplacer.sources.tracing import trace

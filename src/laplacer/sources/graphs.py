@@ -1,20 +1,19 @@
 """Finding a graph by its name, path or address."""
 
+import os
+import re
 from pathlib import Path
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Graph
 from laplacer.problem.files import PathLike, located, read_json, read_text
 from laplacer.problem.graph_file import graph_from_dict
+from laplacer.sources.bundle import bundled_example, bundled_graphs, load_bundled
+from laplacer.sources.example import Example
 from laplacer.sources.options import Options, adapt
 from laplacer.sources.pipedream import parse_pipedream
 
-BUNDLED = Path(__file__).parent / "bundled"
-
-
-def bundled_graphs() -> list[str]:
-    """The names of the graphs that ship with laplacer."""
-    return sorted(path.name.removesuffix(".json.gz") for path in BUNDLED.glob("*.json.gz"))
+_FACTORY = re.compile(r"(.+\.py|\w+(?:\.\w+)*):(\w+)")
 
 
 def load_graph(
@@ -31,12 +30,52 @@ def load_graph(
     An option left at `None` is the source's own choice. One that it cannot honour is refused.
     """
     options = Options(batch_size, sequence_length, dtype, optimizer, training)
+    if name := _bundled_name(source):
+        with located(name):
+            return load_bundled(name, options)
+    if _is_model(source):
+        example = load_example(source, options)
+        with located(source):
+            return example.trace()[0]
     path = Path(source).expanduser()
-    if path.suffix or path.exists():
+    if path.suffix or os.path.lexists(path):
         return _read_file(path, options)
     raise LaplacerError(
-        f"graph {str(source)!r} is no bundled graph and no file. {suggest(path.name, bundled_graphs())}"
+        f"graph {str(source)!r} is no bundled graph and no file. {suggest(path.name, bundled_graphs())} "
+        "A model is given as hf:<model id> or <module>:<factory>."
     )
+
+
+def load_example(source: PathLike, options: Options) -> Example:
+    """The model behind a graph, for those sources that have one."""
+    with located(source):
+        if name := _bundled_name(source):
+            return bundled_example(name, options)
+        if not _is_model(source):
+            raise LaplacerError(
+                "this needs a model, which a graph file does not hold. Give hf:<model id>, "
+                f"<module>:<factory> or a bundled name. {suggest(str(source), bundled_graphs())}"
+            )
+        if str(source).casefold().startswith("hf:"):
+            from laplacer.sources.huggingface import from_hub
+
+            return from_hub(str(source)[3:].strip(), options)
+        from laplacer.sources.factories import from_factory
+
+        module, _, function = str(source).rpartition(":")
+        return from_factory(module, function, options)
+
+
+def _bundled_name(source: PathLike) -> str | None:
+    name = source.strip().casefold() if isinstance(source, str) else None
+    return name if name in bundled_graphs() else None
+
+
+def _is_model(source: PathLike) -> bool:
+    addressed = isinstance(source, str) and (
+        source.casefold().startswith("hf:") or _FACTORY.fullmatch(source)
+    )
+    return bool(addressed) and not os.path.lexists(source)
 
 
 def _read_file(path: Path, options: Options) -> Graph:
@@ -44,6 +83,11 @@ def _read_file(path: Path, options: Options) -> Graph:
         data = read_json(path)
         with located(path):
             return adapt(graph_from_dict(data), options)
+    if path.suffix.casefold() in (".py", ".pt", ".pth", ".pkl", ".bin", ".safetensors"):
+        raise LaplacerError(
+            f"{path}: this is code or weights, not a graph. Give <file>.py:<factory>, "
+            "where the factory returns the model and its example arguments."
+        )
     text = read_text(path)
     with located(path):
         name = path.resolve().parent.name if path.stem == "graph" else path.stem

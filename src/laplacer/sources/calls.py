@@ -1,0 +1,98 @@
+"""A model's arguments as named leaves, and its parameters and buffers by name."""
+
+import hashlib
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from numbers import Number
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from laplacer.errors import LaplacerError
+
+PLAIN = (Number, str, Enum, torch.dtype, torch.device, type(None))
+
+
+@dataclass(frozen=True)
+class Call:
+    """Leaves are named after `forward`'s parameters, so `f(x)` and `f(x=x)` have the same names."""
+
+    leaves: dict[str, Any]
+    structure: pytree.TreeSpec
+
+    @classmethod
+    def of(cls, model: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> "Call":
+        args = tuple(args) if isinstance(args, tuple | list) else (args,)
+        kwargs = dict(kwargs or {})
+        parameters = inspect.signature(model.forward).parameters
+        if "use_cache" in parameters and hasattr(model, "config"):
+            kwargs.setdefault("use_cache", False)  # a Hugging Face cache is no tensor, and no part of a step
+        positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        paths, structure = pytree.tree_flatten_with_path((args, kwargs))
+        leaves = {}
+        for (where, *path), leaf in paths:
+            keys = [str(key).strip("[].'") for key in path]
+            if str(where) == "[0]":
+                keys[0] = positional[int(keys[0])] if int(keys[0]) < len(positional) else f"args{keys[0]}"
+            name = ".".join(keys)
+            if not isinstance(leaf, (torch.Tensor, *PLAIN)):
+                raise LaplacerError(
+                    f"argument {name!r} is a {type(leaf).__name__}. "
+                    "Pass tensors, numbers and strings, alone or in tuples, lists and dicts."
+                )
+            leaves[name if name not in leaves else f"{name}.{len(leaves)}"] = leaf
+        return cls(leaves, structure)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: leaf for name, leaf in self.leaves.items() if isinstance(leaf, torch.Tensor)}
+
+    @property
+    def batch_size(self) -> int | None:
+        """The first dimension of the first tensor that has one."""
+        return next((len(tensor) or None for tensor in self.tensors.values() if tensor.dim()), None)
+
+    def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> "Call":
+        return Call({**self.leaves, **tensors}, self.structure)
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = pytree.tree_unflatten(self.leaves.values(), self.structure)
+        return args, kwargs
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
+            for name, tensor in self.tensors.items()
+        }
+
+
+def state_names(model: torch.nn.Module) -> dict[torch.Tensor, list[str]]:
+    """Every parameter and buffer once, with all the names that it goes by."""
+    if not isinstance(model, torch.nn.Module):
+        raise LaplacerError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
+    names: dict[torch.Tensor, list[str]] = {}
+    for name, tensor in (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise LaplacerError(f"{name} has no shape yet. Run the lazy model once before tracing it.")
+        names.setdefault(tensor, []).append(name)
+    return names
+
+
+def model_fingerprint(model: torch.nn.Module) -> str:
+    """Identifies the kinds of the model's submodules and the names, shapes and dtypes of its state."""
+    state = [(names, tuple(tensor.shape), tensor.dtype) for tensor, names in state_names(model).items()]
+    kinds = [type(module).__name__ for module in model.modules()][1:]
+    return hashlib.sha256(repr((state, kinds)).encode()).hexdigest()[:16]
+
+
+def mode_fingerprint(model: torch.nn.Module) -> str:
+    """Identifies what else changes a trace: `train()` or `eval()`, frozen weights and autocast."""
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    modes = [module.training for module in model.modules()], [p.requires_grad for p in model.parameters()]
+    return hashlib.sha256(repr((modes, autocast)).encode()).hexdigest()[:16]

@@ -1,0 +1,168 @@
+"""Running a model once on fake tensors, forward and backward, to get its `Program`."""
+
+import logging
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.nn.modules import module as module_hooks
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from laplacer.errors import LaplacerError
+from laplacer.sources.calls import PLAIN, Call, state_names
+from laplacer.sources.neutral_ops import neutral_ops
+from laplacer.sources.program import Program, Ref, Value
+from laplacer.sources.recorder import Recorder, dense_layout
+from laplacer.sources.tidy import tidy
+
+
+def capture(model: torch.nn.Module, call: Call, training: bool) -> Program:
+    """No memory is allocated, and the model is left as it was."""
+    names, recorder = state_names(model), Recorder()
+    with ExitStack() as stack:
+        stack.enter_context(_explained(model))
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(training))
+        # Fake CPU tensors: on the meta device some losses silently have no backward pass.
+        stack.enter_context(fake_tensor.FakeTensorMode(allow_non_fake_inputs=True))
+        for tensor, aliases in names.items():
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            recorder.add_state(tensor, Value(dense_layout(tensor), None, tuple(aliases), is_parameter))
+        inputs = {name: recorder.add_input(name, tensor) for name, tensor in call.tensors.items()}
+        args, kwargs = call.with_tensors({name: fake for name, (_, fake) in inputs.items()}).arguments()
+        stack.enter_context(_standing_in(model, recorder))
+        stack.enter_context(neutral_ops(recorder))
+        stack.enter_context(recorder)
+
+        output, gradients, has_loss = model(*args, **kwargs), [], False
+        if training:
+            output, has_loss = _find_loss(output)
+            gradients = _run_backward(output, recorder)
+        leaves, structure = pytree.tree_flatten(output)
+        outputs = [_output_leaf(leaf, recorder) for leaf in leaves]
+        _store_reassigned_buffers(model, names, recorder)
+    input_ops = {name: op for name, (op, _) in inputs.items()}
+    program = Program(recorder.ops, input_ops, recorder.state, outputs, structure, training, has_loss)
+    tidy(program, gradients)
+    return program
+
+
+@contextmanager
+def _standing_in(model: torch.nn.Module, recorder: Recorder) -> Iterator[None]:
+    """Swap the model's state for its stand-ins, and tell the recorder which module is running."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    saved = [(module, dict(vars(module))) for module in model.modules()]
+
+    def enter(module: torch.nn.Module, *_: Any) -> None:
+        recorder.modules.append(paths.get(id(module), recorder.modules[-1]))
+
+    def leave(*_: Any) -> None:
+        recorder.modules.pop()
+
+    with (
+        module_hooks.register_module_forward_pre_hook(enter),
+        module_hooks.register_module_forward_hook(leave, always_call=True),
+    ):
+        try:
+            for module, attributes in saved:
+                # Copies, so that what `forward` stores in the module, a cache say, is thrown away.
+                vars(module).update({k: v.copy() for k, v in attributes.items() if type(v) in (list, dict)})
+                for table in ("_parameters", "_buffers"):
+                    vars(module)[table] = {k: recorder.stand_ins.get(t) for k, t in attributes[table].items()}
+            yield
+        finally:
+            for module, attributes in saved:
+                vars(module).clear()
+                vars(module).update(attributes)
+
+
+def _find_loss(output: Any) -> tuple[torch.Tensor, bool]:
+    """The entry called `loss`, else the first scalar. Without one, the outputs' means stand in."""
+    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    leaves = pytree.tree_leaves(output if named is None else named)
+    trained = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    if not trained:
+        raise LaplacerError("no output depends on a trainable weight. Unfreeze one, or use training=False.")
+    if scalars := [leaf for leaf in trained if leaf.numel() == 1]:
+        return scalars[0], True
+    return sum((leaf.mean() for leaf in trained[1:]), trained[0].mean()), False
+
+
+def _run_backward(loss: torch.Tensor, recorder: Recorder) -> list[tuple[Value, Ref]]:
+    # A weight that the model also holds in a plain list reaches autograd as itself.
+    weights = [weight for weight in (*recorder.stand_ins.values(), *recorder.met) if weight.requires_grad]
+    weights = [weight for weight in weights if recorder.ref(weight).value.is_parameter]
+    recorder.backward = True
+    gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+    recorder.backward = False
+    pairs = zip(weights, gradients, strict=True)
+    return [(recorder.ref(weight).value, recorder.ref(grad)) for weight, grad in pairs if grad is not None]
+
+
+def _output_leaf(leaf: Any, recorder: Recorder) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return recorder.ref(leaf.clone() if recorder.ref(leaf).value.is_state else leaf)
+    if not isinstance(leaf, PLAIN):
+        raise LaplacerError(
+            f"the model returns a {type(leaf).__name__}. Return tensors, alone or in tuples, lists and "
+            "dicts. For a Hugging Face model, pass use_cache=False."
+        )
+    return leaf
+
+
+def _store_reassigned_buffers(
+    model: torch.nn.Module, names: Mapping[Any, list[str]], recorder: Recorder
+) -> None:
+    """`self.average = ...` in `forward` becomes a write into the buffer."""
+    now = dict(model.named_buffers(remove_duplicate=False))
+    for tensor, aliases in names.items():
+        before = recorder.stand_ins[tensor]
+        for name in aliases:
+            if now.get(name, before) is not before:
+                if now[name].shape != before.shape:
+                    raise LaplacerError(f"buffer {name} changes its shape. Give it its final shape at first.")
+                recorder.modules.append(name.rpartition(".")[0])
+                before.detach().copy_(now[name].detach())
+
+
+@contextmanager
+def _explained(model: torch.nn.Module) -> Iterator[None]:
+    """Turn a failure inside the model into a refusal that names the model's own line."""
+    log = logging.getLogger(fake_tensor.__name__)  # it prints a traceback for each error that it raises
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, fake_tensor.DataDependentOutputException):
+            reason = (
+                "it needs a tensor's value, as a data-dependent branch or `.item()` does, and a plan "
+                "holds one fixed list of ops. Use torch.where, or decide outside the model."
+            )
+        elif isinstance(error, fake_tensor.DynamicOutputShapeException):
+            reason = f"the size of {error.func}'s result is data-dependent. Use a mask of fixed size."
+        elif isinstance(error, LaplacerError):
+            reason = str(error)
+        else:
+            first_line = str(error).strip().partition("\n")[0]
+            reason = f"{type(error).__name__}: {first_line}\nCheck that the model runs on these arguments."
+        raise LaplacerError(f"cannot trace {type(model).__name__}{_own_line(error)}: {reason}") from error
+    finally:
+        log.disabled = was_disabled
+
+
+def _own_line(error: Exception) -> str:
+    libraries = [
+        Path(torch.__file__).parent,
+        Path(__file__).parent,
+        Path(traceback.__file__).with_name("contextlib.py"),
+    ]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(Path(frame.filename).is_relative_to(library) for library in libraries):
+            return f" at {frame.filename}, line {frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")
+    return ""

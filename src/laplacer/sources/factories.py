@@ -1,0 +1,101 @@
+"""`<module>:<factory>`: the user's own function, which returns a model and its example arguments."""
+
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from laplacer.errors import LaplacerError, suggest
+from laplacer.sources.calls import Call
+from laplacer.sources.example import Example
+from laplacer.sources.options import Options
+
+_RETURNS = "Return (model, args) or (model, args, kwargs)."
+
+
+def from_factory(module_name: str, function_name: str, options: Options) -> Example:
+    """Options that the function names are passed to it. Batch size and dtype work without that."""
+    folder = Path.cwd()
+    if module_name.endswith(".py"):
+        path = Path(module_name).expanduser().resolve()
+        folder, module_name = path.parent, path.stem
+    training = options.training is not False
+    with _importable(folder), _users_code():
+        module = importlib.import_module(module_name)
+        functions = [name for name, item in vars(module).items() if callable(item)]
+        if function_name not in functions:
+            raise LaplacerError(f"it has no function {function_name!r}. {suggest(function_name, functions)}")
+        factory = getattr(module, function_name)
+        accepted = inspect.signature(factory).parameters
+        offered = options.given() | {"training": training}
+        offered |= {"dtype": getattr(torch, options.dtype)} if options.dtype else {}
+        passed = {key: value for key, value in offered.items() if key in accepted}
+        if "sequence_length" in offered.keys() - passed.keys():
+            raise LaplacerError(
+                f"cannot honour sequence_length = {options.sequence_length}: only {function_name} knows "
+                "which dimension that is. Give it a `sequence_length` parameter."
+            )
+        model, call = _unpack(factory(**passed))
+    if options.batch_size and "batch_size" not in passed:
+        call = _with_batch_size(call, options.batch_size)
+    if options.dtype and "dtype" not in passed:
+        model, tensors = model.to(offered["dtype"]), call.tensors.items()
+        call = call.with_tensors({k: t.to(offered["dtype"]) for k, t in tensors if t.is_floating_point()})
+    if not training:
+        model.eval()
+    info = {"sequence_length": options.sequence_length}
+    return Example(function_name, model, *call.arguments(), training, options.optimizer, info)
+
+
+def _unpack(result: Any) -> tuple[torch.nn.Module, Call]:
+    if not (isinstance(result, tuple | list) and len(result) in (2, 3)):
+        raise LaplacerError(f"it returned a {type(result).__name__}. {_RETURNS}")
+    model, args, kwargs = (*result, None)[:3]
+    if not isinstance(model, torch.nn.Module):
+        raise LaplacerError(f"it returned a {type(model).__name__} in place of a torch.nn.Module. {_RETURNS}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise LaplacerError(f"it returned a {type(kwargs).__name__} in place of a dict of kwargs. {_RETURNS}")
+    if isinstance(args, Mapping) and kwargs is None:
+        parameters = inspect.signature(model.forward).parameters
+        if args.keys() <= parameters.keys() or any(p.kind == p.VAR_KEYWORD for p in parameters.values()):
+            args, kwargs = (), args
+    return model, Call.of(model, args, kwargs)
+
+
+def _with_batch_size(call: Call, size: int) -> Call:
+    if call.batch_size is None:
+        raise LaplacerError(f"cannot honour batch_size = {size}: no argument has a batch. Leave that out.")
+    batched = {name: t for name, t in call.tensors.items() if t.shape[:1] == (call.batch_size,)}
+    return call.with_tensors({k: t.new_empty(size, *t.shape[1:], device="meta") for k, t in batched.items()})
+
+
+@contextmanager
+def _importable(folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+@contextmanager
+def _users_code() -> Iterator[None]:
+    try:
+        yield
+    except LaplacerError:
+        raise
+    except ModuleNotFoundError as error:
+        raise LaplacerError(f"{error}. Install it, or run from the folder that holds it.") from error
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        libraries = (str(Path(torch.__file__).parent), str(Path(importlib.__file__).parent), __file__, "<")
+        own = [f for f in frames if not f.filename.startswith(libraries) and "contextlib" not in f.filename]
+        where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+        raise LaplacerError(f"it failed{where}: {type(error).__name__}: {error}") from error

@@ -1,0 +1,105 @@
+"""Keeping a trace free of choices that PyTorch makes for the CPU alone."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from laplacer.sources.recorder import Recorder
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """Fused attention, by whichever kernel the tensors' device prefers."""
+    return scaled_dot_product_attention(query, key, value, mask, **options)
+
+
+def attention_backward(gradient: Tensor, *inputs: Any, **options: Any) -> tuple[Tensor, ...]:
+    """Each fused kernel saves something else for its backward pass, so run the forward pass again."""
+    with torch.enable_grad():
+        query, key, value = (tensor.detach().requires_grad_() for tensor in inputs[:3])
+        output = attention(query, key, value, inputs[3], **options)
+        return torch.autograd.grad(output, (query, key, value), gradient)
+
+
+def _heads_inside(like: Tensor, width: int) -> Tensor:
+    """(batch, heads, length, width), laid out as the fused kernels return it."""
+    batch, heads, length, _ = like.shape
+    strides = (length * heads * width, width, heads * width, 1)
+    return torch.empty_strided((batch, heads, length, width), strides, dtype=like.dtype, device="cpu")
+
+
+class _RecordedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, recorder: Recorder, options: dict[str, Any], *inputs: Any) -> Any:
+        context.recorder, context.options = recorder, options
+        context.save_for_backward(*inputs)
+        with recorder.paused():
+            output = _heads_inside(inputs[0], inputs[2].shape[-1])
+        return recorder.record("attention", attention, inputs, options, output)
+
+    @staticmethod
+    def backward(context: Any, *gradient: Tensor) -> Any:
+        inputs, recorder = context.saved_tensors, context.recorder
+        with recorder.paused():
+            results = tuple(_heads_inside(tensor, tensor.shape[-1]) for tensor in inputs[:3])
+        arguments = (*gradient, *inputs)
+        results = recorder.record(
+            "attention_backward", attention_backward, arguments, context.options, results
+        )
+        return None, None, *results, None
+
+
+def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
+    """One op that keeps a byte per element, as on CUDA. The CPU's own takes four ops."""
+    return torch.native_dropout(tensor, probability, True)[0] if train and probability else tensor
+
+
+@contextmanager
+def neutral_ops(recorder: Recorder) -> Iterator[None]:
+    """While tracing: attention and dropout stay one op each, and no CPU-only fast path is taken."""
+
+    def traced_attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        dropout: float = 0.0,
+        is_causal: bool = False,
+        **options: Any,
+    ) -> Tensor:
+        inputs = (query, key, value, mask)
+        alike = query.dim() == key.dim() == value.dim() == 4 and query.shape[0] == key.shape[0]
+        if alike and not dropout and not (mask is not None and mask.requires_grad):
+            return _RecordedAttention.apply(recorder, {"is_causal": is_causal, **options}, *inputs)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            composite = torch.ops.aten.scaled_dot_product_attention.default
+            return composite.decompose(*inputs, dropout, is_causal, **options)
+
+    def only_when_tracing(name: str, replacement: Any) -> None:
+        """Kernels are registered for the whole process, but other threads keep PyTorch's own."""
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            tracing = isinstance(args[0], torch._subclasses.FakeTensor)
+            return (replacement if tracing else getattr(torch.ops.aten, name).default.decompose)(
+                *args, **kwargs
+            )
+
+        library.impl(name, kernel, "AutogradCPU")
+
+    with ExitStack() as stack:
+        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        with warnings.catch_warnings(action="ignore"):
+            only_when_tracing("scaled_dot_product_attention", traced_attention)
+            only_when_tracing("dropout", _dropout)
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        torch._C._set_mkldnn_enabled(False)
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        # Libraries skip their checks of tensor values when they see that they are being exported.
+        stack.enter_context(patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
+        yield

@@ -1,0 +1,95 @@
+"""The work of one op: FLOPs (a multiply-add is two) and bytes read and written."""
+
+import math
+from functools import cache
+
+import torch
+
+from laplacer.sources.program import ACCUMULATE, Op, Ref
+
+
+def _words(text: str) -> set[str]:
+    return set(text.split())
+
+
+_PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addbmm", "addmv", "_int_mm", "_scaled_mm"}
+# These read only the entries that they return.
+_LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss2d_forward"}
+_MOVES = _LOOKUPS | _words(
+    "_to_copy clone copy cat stack repeat flip roll tril triu constant_pad_nd slice_backward select_backward "
+    "unsafe_split unsafe_split_with_sizes arange linspace eye full zeros ones empty empty_strided fill zero "
+    "scalar_tensor empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones "
+    "new_full view view_as_real view_as_complex _conj pixel_shuffle pixel_unshuffle im2col"
+)
+# Rough FLOPs per element of the largest tensor, by a part of the op's name. Memory bounds all of these.
+_PER_ELEMENT = {"_norm": 8, "softmax": 5, "dropout": 2, "pool": 2, "upsample": 4, "loss": 2, "_pad": 0}
+_PER_ELEMENT |= dict.fromkeys(("scatter", "index_", "embedding_", "masked_", "rand", "bernoulli"), 1)
+_ONE_PER_ELEMENT = _words(
+    "sum mean var var_mean std prod max min amax amin argmax argmin any all cumsum cumprod where histc "
+    "floor_divide gelu hardswish hardsigmoid hardtanh leaky_relu elu softplus mish glu log_sigmoid_forward "
+    "log_sigmoid _prelu_kernel normal uniform"
+)
+
+
+def flops(op: Op) -> float | None:
+    """`None` if there is no formula: the op's time then comes from its bytes alone."""
+    kind, shapes = op.kind.removesuffix("_"), [ref.layout.shape for ref in op.refs()]
+    results = [value.layout for value in op.outputs()]
+    if kind in _PRODUCTS:
+        left, right = shapes[1:3] if "add" in kind else shapes[:2]
+        return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
+    if kind == "_grouped_mm":
+        left, right = shapes[:2]  # a 3-D left operand shares the columns of a 2-D right one out
+        return 2 * math.prod(left[-len(right) :]) * right[-1]
+    if kind == "convolution":
+        return _convolution(shapes[0] if op.args[6] else results[0].shape, shapes[1])
+    if kind == "convolution_backward":
+        return _convolution(shapes[1] if op.args[7] else shapes[0], shapes[2]) * sum(op.args[10][:2])
+    if kind == "attention":
+        return _attention(*shapes[:3], op.kwargs["is_causal"])
+    if kind == "attention_backward":  # the forward pass again, then five products for its two
+        return 3.5 * _attention(*shapes[1:4], op.kwargs["is_causal"])
+    if kind in _MOVES:
+        return 0
+    elements = max([*map(math.prod, shapes), *(layout.numel for layout in results)], default=0)
+    if _is_pointwise(kind) or kind.removesuffix("_backward") in _ONE_PER_ELEMENT or kind == ACCUMULATE:
+        return elements
+    return next((rate * elements for part, rate in _PER_ELEMENT.items() if part in kind), None)
+
+
+@cache
+def _is_pointwise(kind: str) -> bool:
+    packet = getattr(torch.ops.aten, kind, None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+def _convolution(output: tuple[int, ...], weight: tuple[int, ...]) -> float:
+    return 2 * math.prod(output) * math.prod(weight[1:])
+
+
+def _attention(
+    query: tuple[int, ...], key: tuple[int, ...], value: tuple[int, ...], is_causal: bool
+) -> float:
+    scores = math.prod(query[:-1]) * key[-2]
+    return 2 * scores * (query[-1] + value[-1]) / (2 if is_causal else 1)
+
+
+def bytes_moved(op: Op) -> float:
+    written = sum(value.layout.nbytes for value in op.results if value)
+    written += sum(_bytes_seen(ref) for ref in op.refs() if ref.value in op.rewrites)
+    reads = [_bytes_seen(ref) for ref in op.refs()]
+    if op.kind in _LOOKUPS:
+        reads[0] = min(reads[0], written)
+    return sum(reads) + written
+
+
+def _bytes_seen(ref: Ref) -> int:
+    """A broadcast dimension is read once."""
+    shape, stride, dtype = ref.layout
+    return math.prod(size for size, step in zip(shape, stride, strict=True) if step) * dtype.itemsize
+
+
+def is_half(op: Op) -> bool:
+    dtypes = [ref.layout.dtype for ref in op.refs() if ref.layout.dtype.is_floating_point]
+    return bool(dtypes) and dtypes[0].itemsize <= 2

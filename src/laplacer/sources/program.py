@@ -1,0 +1,114 @@
+"""A traced model as calls on values: what a `Graph` is made from, and what the runtime runs."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import TreeSpec
+
+INPUT, RESIDENT, ACCUMULATE = "input", "resident", "accumulate_grad"  # kinds of op that call nothing
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def empty(self, device: torch.device | str) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)
+
+
+@dataclass(eq=False)
+class Value:
+    """A dense block of memory: one op's result, or resident state if it has no producer."""
+
+    layout: Layout
+    producer: "Op | None" = field(default=None, repr=False)
+    names: tuple[str, ...] = ()  # of a parameter or buffer; a tied one has several
+    is_parameter: bool = False
+    constant: torch.Tensor | None = None  # a tensor that the model uses but never registered
+
+    @property
+    def is_state(self) -> bool:
+        return self.producer is None
+
+
+@dataclass(frozen=True)
+class Ref:
+    """How an op sees a value. Any chain of views comes down to a shape, strides and an offset."""
+
+    value: Value
+    layout: Layout
+    offset: int = 0
+
+    @cached_property
+    def is_whole(self) -> bool:
+        return self.layout == self.value.layout
+
+
+@dataclass(eq=False)
+class Op:
+    """One call, with a `Ref` in place of each tensor argument."""
+
+    kind: str
+    function: Callable[..., Any] | None = None
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    results: list[Value | None] = field(default_factory=list)  # `None` where nothing is kept
+    # An in-place op makes a new version of the value that it writes, but changes state in place.
+    rewrites: dict[Value, Value] = field(default_factory=dict)
+    changes: list[Value] = field(default_factory=list)
+    returns_views: bool = False  # its results must be copied to become values of their own
+    gradients: list[tuple[Value, Ref]] = field(default_factory=list)  # added to these weights' `.grad`
+    after: list["Op"] = field(default_factory=list, repr=False)  # dependencies that carry no data
+    follows: "Op | Value | None" = field(default=None, repr=False)  # a backward op's forward op
+    backward: bool = False
+    module: str = ""
+    name: str = ""
+    group: int = 0
+
+    def refs(self) -> Iterator[Ref]:
+        for argument in (*self.args, *self.kwargs.values()):
+            for item in argument if isinstance(argument, list | tuple) else (argument,):
+                if isinstance(item, Ref):
+                    yield item
+
+    def reads(self) -> list[Value]:
+        return list(dict.fromkeys(ref.value for ref in self.refs()))
+
+    def outputs(self) -> list[Value]:
+        return [value for value in (*self.results, *self.rewrites.values()) if value]
+
+    def state(self) -> list[Value]:
+        return [value for value in self.reads() if value.is_state] + [weight for weight, _ in self.gradients]
+
+
+@dataclass
+class Program:
+    """Ops in the order in which the model ran them."""
+
+    ops: list[Op]
+    inputs: dict[str, Op]  # by their place in the call, such as `x` or `batch.labels`
+    state: list[Value]
+    outputs: list[Any]  # `Ref`s and plain leaves; for training, the loss alone
+    output_structure: TreeSpec
+    training: bool
+    has_loss: bool  # false if a stand-in loss drove the backward pass
+
+    def returned(self) -> set[Value]:
+        return {leaf.value for leaf in self.outputs if isinstance(leaf, Ref)}
