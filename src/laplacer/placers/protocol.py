@@ -8,6 +8,7 @@ from laplacer.cost.model import CostModel, as_cost_model
 from laplacer.placers.budget import Budget
 from laplacer.placers.settings import check_settings
 from laplacer.problem import Plan
+from laplacer.search.pipeline import is_pipelined, schedules_share, score_other_schedules
 from laplacer.search.tracker import Search, refuse_if_nothing_fits
 
 
@@ -40,7 +41,7 @@ class SearchPlacer:
         search = Search(model, seed, budget.seconds, budget.evaluations)
         token = thread_limit.set(budget.threads or thread_limit.get())
         try:
-            self.run(search)
+            self._run_and_reorder(search)
         except KeyboardInterrupt:
             if not search.fits:
                 raise
@@ -48,3 +49,12 @@ class SearchPlacer:
         finally:
             thread_limit.reset(token)
         return search.plan(self.name or type(self).__name__, interrupted)
+
+    def _run_and_reorder(self, search: Search) -> None:
+        """With micro-batches, the end of the budget tries the best assignment in other schedules."""
+        if not is_pipelined(search.model):
+            self.run(search)
+            return
+        with search.share(1 - schedules_share(search)):
+            self.run(search)
+        score_other_schedules(search, search.incumbent.assignment, search.incumbent.order)

@@ -1,0 +1,127 @@
+"""The best split of a line of groups into contiguous stages, one stage to a device."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index, index
+from laplacer.problem.arrays import Floats, Ints, ints, positions
+from laplacer.search.pipeline import is_pipelined, score_schedules
+from laplacer.search.sequences import sequences
+from laplacer.search.splitting import Line, Split, best_split, new_line
+from laplacer.search.stages import Stages, measure_stages
+from laplacer.search.starts import on_one_device
+from laplacer.search.tracker import Search
+
+_SLACKS = (1 + 1e-9, 1.04, 1.15, 1.5, np.inf)  # a slower slowest stage may buy thinner cuts
+_RETRIES = 4
+
+
+def score_contiguous(search: Search, cuts: int | None = None, orders: int = 2, shortlist: int = 1) -> None:
+    """Split `orders` lines of the groups at up to `cuts` candidate cuts, and score each one's best splits.
+
+    The goal is the total time; with micro-batches, total + (M - 1) * slowest stage; and the largest
+    load for a cost model without an order. Something is always scored, even if no split fits.
+    """
+    model, seen = search.model, set[bytes]()
+    cuts = cuts or int(np.clip(16 * model.cluster.num_devices, 96, 384))
+    for sequence in islice(sequences(model.graph, search.rng), orders):
+        if search.exhausted or search.solved:
+            break
+        if sequence.tobytes() not in seen:
+            seen.add(sequence.tobytes())
+            _score_sequence(search, sequence, measure_stages(model, sequence, cuts), shortlist)
+    if search.best is None:
+        score_schedules(search, on_one_device(search))
+
+
+def _score_sequence(search: Search, sequence: Ints, stages: Stages, shortlist: int) -> None:
+    """The stages' memory is an estimate: while nothing fits, correct the capacities by what was missed."""
+    model, seen = search.model, set[bytes]()
+    lines = [new_line(model, devices) for devices in _device_orders(model, sequence)]
+    scale = np.ones(model.cluster.num_devices)
+    for _ in range(_RETRIES):
+        splits = _ranked_splits(search, stages, lines, scale)
+        for blocks in splits[:shortlist]:
+            assignment = obey_rules(model, np.repeat(blocks, np.diff(stages.cuts))[positions(sequence)])
+            if assignment.tobytes() not in seen and not search.exhausted:
+                seen.add(assignment.tobytes())
+                score_schedules(search, assignment)
+        if search.fits or search.exhausted:
+            return
+        if not splits:
+            scale *= 1.12
+            continue
+        peaks = model.peak_memory(search.incumbent.assignment[None], search.incumbent.order)[0]
+        over = peaks > model.cluster.memory
+        scale[over] *= 0.99 * model.cluster.memory[over] / peaks[over]
+
+
+def obey_rules(model: CostModel, assignment: np.ndarray) -> Index:
+    """Move each group that may not be where it is to the next device where it may."""
+    allowed, obeying = model.tables.allowed, index(assignment)
+    wrong = np.flatnonzero(~allowed[np.arange(len(allowed)), obeying])
+    choices = (obeying[wrong, None] + np.arange(allowed.shape[1])) % allowed.shape[1]
+    obeying[wrong] = choices[np.arange(len(wrong)), allowed[wrong[:, None], choices].argmax(axis=1)]
+    return obeying
+
+
+def _ranked_splits(search: Search, stages: Stages, lines: list[Line], scale: Floats) -> list[Ints]:
+    """Each block's device, best estimate first. Pins may rule out every good split, so also try without."""
+    variants = [stages, stages._replace(barred=0 * stages.barred)] if stages.barred.any() else [stages]
+    ranked = []
+    for variant in variants:
+        found: dict[bytes, tuple[float, Ints]] = {}
+        for line in lines:
+            if not search.exhausted:
+                scaled = line._replace(capacity=line.capacity * scale[line.device])
+                for estimate, split in _splits(search.model, variant, scaled):
+                    found.setdefault(split.device_of_block.tobytes(), (estimate, split.device_of_block))
+        ranked += list(enumerate(blocks for _, blocks in sorted(found.values(), key=lambda pair: pair[0])))
+    return [blocks for _, blocks in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _splits(model: CostModel, stages: Stages, line: Line) -> Iterator[tuple[float, Split]]:
+    if not is_pipelined(model):
+        if split := best_split(stages, line, np.inf if model.uses_order else None):
+            yield split.total if model.uses_order else split.slowest, split
+        return
+    count, devices = model.graph.microbatches, len(line.device)
+    # In flight: all (GPipe), one for each stage from here on (1F1B), and fewer, which leaves devices idle.
+    plenty = [np.full(devices, count), np.minimum(np.arange(devices, 0, -1), count)]
+    for in_flight in [*plenty, np.minimum(plenty[1], 2), np.ones(devices)][: 4 if stages.held.any() else 1]:
+        line = line._replace(in_flight=in_flight.astype(float))
+        if (balanced := best_split(stages, line, None)) is None:
+            continue
+        rounds = count / in_flight[0] if stages.held.any() else 1
+        for slack in _SLACKS:
+            ceiling = balanced.slowest * slack if slack < np.inf else np.inf
+            if split := best_split(stages, line, ceiling):
+                yield max(split.total + (count - 1) * split.slowest, rounds * split.total), split
+
+
+def _device_orders(model: CostModel, sequence: Ints) -> list[Ints]:
+    """As listed; along the fastest links; by speed and by memory; as the pins come; and each reversed."""
+    tables, devices = model.tables, np.arange(model.cluster.num_devices)
+    orders = [devices, _along_fast_links(tables.seconds_per_byte)]
+    orders += [np.argsort(key, kind="stable") for key in (model.total_seconds, -tables.capacity)]
+    if not tables.allowed.all():
+        pinned = (tables.allowed & (tables.allowed.sum(axis=1) == 1)[:, None])[sequence]
+        where = np.where(pinned.any(axis=0), pinned.argmax(axis=0), len(sequence) / 2)
+        orders.append(np.argsort(where, kind="stable"))
+    distinct: dict[bytes, Ints] = {}
+    for order in [*orders, *(order[::-1] for order in orders)]:
+        links = tables.seconds_per_byte[order[:-1], order[1:]]
+        traits = (tables.column_of[order], tables.capacity[order], links, tables.allowed[:, order])
+        distinct.setdefault(b"".join(trait.tobytes() for trait in traits), ints(order))
+    return list(distinct.values())
+
+
+def _along_fast_links(seconds_per_byte: Floats) -> Ints:
+    path, cost = [0], seconds_per_byte + seconds_per_byte.T
+    for _ in range(len(cost) - 1):
+        cost[:, path[-1]] = np.inf
+        path.append(int(cost[path[-1]].argmin()))
+    return ints(path)

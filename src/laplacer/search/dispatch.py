@@ -1,0 +1,103 @@
+"""An order for a fixed assignment, from running it with devices that never idle while an op is ready."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laplacer.cost.compiled import kernel, step
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index, Tables, device_bits, index
+from laplacer.cost.timing import duration, first_visit, later, send
+from laplacer.problem.arrays import Bools, Floats, floats
+from laplacer.search.event_heap import Heaps, least_key, new_heaps, pop, push
+
+
+class _Run(NamedTuple):
+    device: Index  # (ops,)
+    priority: Floats  # (ops,) lowest first
+    waiting: Index  # (ops,) inputs not yet produced
+    ready: Floats  # (ops,)
+    left: Index  # (microbatches,) ops not yet dispatched
+    done: Floats  # (microbatches,) their latest finish
+    awake: Bools  # (devices,) whether the device has an event pending
+    device_free: Floats
+    arrives: Floats  # (devices,) scratch for one tensor
+    link_free: Floats
+    sent: NDArray[np.uint64]
+    order: Index
+
+
+def dispatch_order(model: CostModel, assignment: Index, priority: Floats, in_flight: int) -> Index:
+    """Each free device starts its ready op of lowest `priority`. Micro-batch m waits for m - `in_flight`."""
+    graph, tables, devices = model.graph, model.tables, model.cluster.num_devices
+    run = _Run(
+        device=index(assignment[graph.group_of]),
+        priority=floats(priority),
+        waiting=index(np.diff(tables.input_start)),
+        ready=np.zeros(graph.num_ops),
+        left=np.full(graph.microbatches, graph.whole.num_ops, np.uint32),
+        done=np.zeros(graph.microbatches),
+        awake=np.zeros(devices, bool),
+        device_free=np.zeros(devices),
+        arrives=np.zeros(devices),
+        link_free=np.zeros(model.cluster.num_links),
+        sent=device_bits(tables),
+        order=np.zeros(graph.num_ops, np.uint32),
+    )
+    heaps = new_heaps([*np.bincount(run.device, minlength=devices), graph.num_ops + devices])
+    _dispatch(tables, run, heaps, in_flight)
+    return run.order
+
+
+@step
+def _admit(tables: Tables, run: _Run, heaps: Heaps, microbatch: int, time: float) -> None:
+    ops = len(run.order) // len(run.left)
+    for op in range(microbatch * ops, (microbatch + 1) * ops):
+        if tables.input_start[op] == tables.input_start[op + 1]:
+            push(heaps, len(run.awake), time, op)
+
+
+@step
+def _deliver(tables: Tables, run: _Run, heaps: Heaps, op: int, finish: float) -> None:
+    """Send the op's outputs, and announce the readers that have all their inputs under way."""
+    home = run.device[op]
+    for output in range(tables.output_start[op], tables.output_start[op + 1]):
+        tensor = tables.outputs[output]
+        run.arrives[home] = finish
+        for read in range(tables.reader_start[tensor], tables.reader_start[tensor + 1]):
+            reader = tables.readers[read]
+            target = run.device[reader]
+            if target != home and first_visit(run.sent, tensor, target):
+                run.arrives[target] = send(tables, run.link_free, home, target, tables.size[tensor], finish)
+            run.ready[reader] = later(run.ready[reader], run.arrives[target])
+            run.waiting[reader] -= 1
+            if not run.waiting[reader]:
+                push(heaps, len(run.awake), run.ready[reader], np.int64(reader))
+
+
+@kernel
+def _dispatch(tables: Tables, run: _Run, heaps: Heaps, in_flight: int) -> None:
+    """Heap d holds device d's ready ops. The last holds events: op i is ready, or device i - ops chooses."""
+    ops, events, microbatches, issued = len(run.order), len(run.awake), len(run.left), 0
+    for microbatch in range(min(in_flight, microbatches)):
+        _admit(tables, run, heaps, microbatch, 0.0)
+    while heaps.count[events]:
+        time = least_key(heaps, events)
+        event = pop(heaps, events)
+        device = np.int64(run.device[event]) if event < ops else event - ops
+        if event < ops:
+            push(heaps, device, run.priority[event], event)
+        else:
+            op = pop(heaps, device)
+            finish, microbatch = time + duration(tables, op, device), op // (ops // microbatches)
+            run.order[issued], run.device_free[device], run.awake[device] = op, finish, False
+            issued += 1
+            _deliver(tables, run, heaps, op, finish)
+            run.left[microbatch] -= 1
+            run.done[microbatch] = later(run.done[microbatch], finish)
+            if not run.left[microbatch] and microbatch + in_flight < microbatches:
+                _admit(tables, run, heaps, microbatch + in_flight, run.done[microbatch])
+        if heaps.count[device] and not run.awake[device]:
+            run.awake[device] = True
+            push(heaps, events, later(time, run.device_free[device]), ops + device)

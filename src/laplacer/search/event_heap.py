@@ -1,0 +1,62 @@
+"""Binary min-heaps of (key, item) for kernels, several to one pair of arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from laplacer.cost.compiled import routine, step
+from laplacer.cost.tables import Index, index
+from laplacer.problem.arrays import Floats
+
+
+class Heaps(NamedTuple):
+    """Heap `h` holds `count[h]` entries from `start[h]` on. Equal keys leave in the order of their items."""
+
+    key: Floats
+    item: Index
+    start: Index
+    count: Index
+
+
+def new_heaps(capacities: ArrayLike) -> Heaps:
+    ends = np.cumsum(capacities)
+    return Heaps(np.zeros(ends[-1]), np.zeros(ends[-1], np.uint32), index([0, *ends]), index(0 * ends))
+
+
+@step
+def least_key(heaps: Heaps, heap: int) -> Any:
+    return heaps.key[heaps.start[heap]] if heaps.count[heap] else np.inf
+
+
+@step
+def _precedes(heaps: Heaps, slot: int, key: float, item: int) -> Any:
+    return heaps.key[slot] < key or (heaps.key[slot] == key and heaps.item[slot] < item)
+
+
+@routine
+def push(heaps: Heaps, heap: int, key: float, item: int) -> None:
+    base, hole = np.int64(heaps.start[heap]), np.int64(heaps.count[heap])
+    heaps.count[heap] += 1
+    while hole and not _precedes(heaps, base + (hole - 1) // 2, key, item):
+        parent = base + (hole - 1) // 2
+        heaps.key[base + hole], heaps.item[base + hole] = heaps.key[parent], heaps.item[parent]
+        hole = parent - base
+    heaps.key[base + hole], heaps.item[base + hole] = key, item
+
+
+@routine
+def pop(heaps: Heaps, heap: int) -> Any:
+    heaps.count[heap] -= 1
+    base, count, hole = np.int64(heaps.start[heap]), np.int64(heaps.count[heap]), np.int64(0)
+    least, key, item = heaps.item[base], heaps.key[base + count], heaps.item[base + count]
+    while 2 * hole + 1 < count:
+        child = base + 2 * hole + 1
+        if child + 1 < base + count and _precedes(heaps, child + 1, heaps.key[child], heaps.item[child]):
+            child += 1
+        if not _precedes(heaps, child, key, item):
+            break
+        heaps.key[base + hole], heaps.item[base + hole] = heaps.key[child], heaps.item[child]
+        hole = child - base
+    heaps.key[base + hole], heaps.item[base + hole] = key, item
+    return np.int64(least)
