@@ -1,0 +1,110 @@
+"""What the fused layers share: their schema, the contiguous feature matrix and the grouped product."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from laplacer.errors import LaplacerError, suggest
+from laplacer.nn.fused_index import EdgeType, HeteroIndex, Metadata, build_index
+from laplacer.nn.fused_ops import take_rows
+
+Edges = HeteroIndex | Mapping[EdgeType, Tensor]
+
+
+class FusedLayer(nn.Module):
+    """A layer over fixed node types and relations, whose features lie in one matrix, type after type."""
+
+    def __init__(
+        self, metadata: Metadata, in_channels: int | Mapping[str, int], self_loops: Collection[EdgeType] = ()
+    ) -> None:
+        super().__init__()
+        self.node_types = tuple(metadata[0])
+        self.edge_types = tuple((source, name, target) for source, name, target in metadata[1])
+        if not self.edge_types:
+            raise LaplacerError("metadata lists no relation. Give (node_types, edge_types) with one or more.")
+        for kind in self.edge_types:
+            for name in {kind[0], kind[2]} - set(self.node_types):
+                raise LaplacerError(
+                    f"Relation {kind} names the unknown node type {name!r}. {suggest(name, self.node_types)}"
+                )
+        widths = in_channels if isinstance(in_channels, Mapping) else dict.fromkeys(metadata[0], in_channels)
+        for name in self.node_types:
+            check_positive(f"in_channels of {name!r}", widths.get(name))
+        self.widths = {name: widths[name] for name in self.node_types}
+        self.in_channels = max(self.widths.values())
+        self.self_loops = frozenset(self_loops)
+
+    def prepare(self, data: Any, edge_index_dict: Mapping[EdgeType, Tensor] | None = None) -> HeteroIndex:
+        """Index a `HeteroData`, or `(nodes per type, edge_index_dict)`, on the CPU.
+
+        The index suits every layer with the same metadata and self-loops.
+        """
+        if edge_index_dict is None:
+            edge_index_dict = {kind: s.edge_index for kind, s in data.edge_items() if "edge_index" in s}
+            data = {name: store.num_nodes or 0 for name, store in data.node_items()}
+        return build_index((self.node_types, self.edge_types), data, edge_index_dict, self.self_loops)
+
+    def pack(self, x_dict: Mapping[str, Tensor]) -> Tensor:
+        """The contiguous (nodes, in_channels) matrix. Narrower types are padded with zeros."""
+        parts = [
+            widen(x_dict[name], width, self.in_channels, f"x of {name!r}")
+            for name, width in self.widths.items()
+            if name in x_dict
+        ]
+        if not parts:
+            raise LaplacerError(f"x has types {list(x_dict)}. Give features for {list(self.node_types)}.")
+        return torch.cat(parts)
+
+    def _inputs(self, x: Tensor | Mapping[str, Tensor], edges: Edges) -> tuple[Tensor, HeteroIndex]:
+        """The feature matrix and its index, checked: the compiled loops trust both."""
+        if not isinstance(x, Tensor):
+            counts = {name: rows.shape[0] for name, rows in x.items()}
+            x = self.pack(x)
+            if not isinstance(edges, HeteroIndex):
+                edges = self.prepare(counts, edges)
+            if tuple(counts.get(name, 0) for name in edges.node_types) != edges.node_counts:
+                indexed = dict(zip(edges.node_types, edges.node_counts, strict=True))
+                raise LaplacerError(f"x has {counts} nodes and the index {indexed}. Prepare it again.")
+        elif not isinstance(edges, HeteroIndex):
+            raise LaplacerError(
+                "One feature matrix does not tell the types' sizes. Pass layer.prepare(data)."
+            )
+        schema = (edges.node_types, edges.edge_types, edges.self_loops)
+        if schema != (self.node_types, self.edge_types, self.self_loops):
+            raise LaplacerError("The index has other metadata or self-loops. Use this layer's prepare(data).")
+        if x.shape != (edges.num_nodes, self.in_channels):
+            raise LaplacerError(
+                f"x has shape {tuple(x.shape)}. Give (nodes, in_channels) = "
+                f"{(edges.num_nodes, self.in_channels)}, as layer.pack(x_dict) does."
+            )
+        return x, edges if edges.slot_node.device == x.device else edges.to(x.device)
+
+
+def project(x: Tensor, weight: Tensor, index: HeteroIndex) -> Tensor:
+    """Each slot's message: its node's features times its relation's weight, (slots, out)."""
+    rows = take_rows(x, index.slot_node).view(-1, index.chunk_size, x.shape[1])
+    return torch.bmm(rows, take_rows(weight, index.chunk_relation)).flatten(0, 1)
+
+
+def widen(x: Tensor, width: int, padded: int, what: str) -> Tensor:
+    if x.dim() != 2 or x.shape[1] != width:
+        raise LaplacerError(f"{what} has shape {tuple(x.shape)}. Give {width} columns, as the layer expects.")
+    return x if width == padded else nn.functional.pad(x, (0, padded - width))
+
+
+def check_positive(what: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise LaplacerError(f"{what} is {value!r}. Give a whole number of 1 or more.")
+
+
+def check_aggr(aggr: object) -> None:
+    if aggr not in ("sum", "add", "mean"):
+        raise LaplacerError(f"aggr={aggr!r} cannot be fused into one pass. Use 'sum' or 'mean'.")
+
+
+def glorot(weight: Tensor) -> None:
+    """PyG's initialisation, over the last two dimensions."""
+    bound = (6 / max(weight.shape[-2] + weight.shape[-1], 1)) ** 0.5
+    nn.init.uniform_(weight, -bound, bound)
