@@ -1,0 +1,56 @@
+"""The command line: `laplacer VERB key=value ...`. After the verb, everything is Hydra.
+
+A verb is one row of `VERBS` and one module of that name in this folder. The module holds a dataclass
+`Config`, with fields made by `schema.key`, and `run(config)`. Its docstring is the verb's help.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from laplacer import __version__
+from laplacer.errors import LaplacerError, suggest
+
+VERBS = {
+    "place": "find a plan for a graph on a cluster",
+    "evaluate": "score a saved plan again, also on another cluster or cost model",
+    "list": "show the bundled graphs, clusters, placers, cost models and experiments",
+}
+
+_USAGE = """\
+usage: laplacer VERB [key=value ...] [Hydra's options]
+
+Device placement for neural networks: which op runs on which GPU, and in what order.
+
+{verbs}
+
+  laplacer place graph=inception_v3 cluster=4xV100-pcie budget.seconds=20 out=out/inception
+
+`laplacer VERB --help` lists a verb's keys."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. Returns the exit status: 1 for a refusal, 130 after Ctrl-C."""
+    verb, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if verb in ("--help", "-h", "help"):
+            print(_USAGE.format(verbs="\n".join(f"  {name:<10}{job}" for name, job in VERBS.items())))
+        elif verb == "--version":
+            print(f"laplacer {__version__}")
+        elif verb in VERBS:
+            from laplacer.cli.driver import drive
+
+            drive(verb, arguments)
+        else:
+            raise LaplacerError(f"{verb!r} is no verb, and a verb comes first. {suggest(verb, VERBS)}")
+        sys.stdout.flush()
+    except LaplacerError as error:
+        print(f"laplacer: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("laplacer: interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

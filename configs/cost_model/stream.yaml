@@ -1,0 +1,2 @@
+_target_: laplacer.cost.Simulator
+_partial_: true

@@ -1,0 +1,175 @@
+"""Running one verb under Hydra, with its errors put in laplacer's words."""
+
+import re
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from importlib import import_module
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from laplacer.cli.folders import writable_folder
+from laplacer.cli.loader import Loader
+from laplacer.cli.quoting import protect, quoted
+from laplacer.cli.schema import describe
+from laplacer.errors import LaplacerError
+
+_PRIMARY = "laplacer"
+_HYDRA_OPTIONS = """\
+  --cfg job          show the config with all its defaults, and stop
+  --multirun         run every combination of comma-separated values, each in a folder under `out`
+  --config-dir DIR   also look for config files in DIR
+  --hydra-help       Hydra's other options"""
+
+
+@dataclass
+class Task:
+    """What Hydra calls for each job. Launchers pickle it."""
+
+    verb: str
+    own_folder: bool = False
+
+    def __call__(self, composed: DictConfig) -> LaplacerError | None:
+        """A refusal is returned: raised, it would be reported by Hydra, and hide the other jobs' refusals."""
+        try:
+            config = as_object(composed)
+            if self.own_folder and getattr(config, "out", None):
+                config.out = HydraConfig.get().runtime.output_dir
+            import_module(f"laplacer.cli.{self.verb}").run(config)
+        except LaplacerError as error:
+            return error
+        return None
+
+
+@dataclass
+class Command:
+    """A parsed command line. A verb that defines `launch(command)` decides itself how to start it."""
+
+    verb: str
+    hydra: Hydra
+    overrides: list[str]
+    multirun: bool
+
+    def compose(self) -> DictConfig:
+        mode = RunMode.MULTIRUN if self.multirun else RunMode.RUN
+        return self.hydra.compose_config(_PRIMARY, self.overrides, mode)
+
+    def start(self) -> None:
+        if self.multirun:
+            self.sweep(Task(self.verb, own_folder=True))
+        elif refusal := self.hydra.run(
+            _PRIMARY, Task(self.verb), [*self.overrides, "hydra.mode=RUN"]
+        ).return_value:
+            raise refusal
+
+    def sweep(self, task: Task, *more: str) -> None:
+        with tempfile.TemporaryDirectory() as unwanted:
+            out = self.compose().get("out")
+            folder = f"hydra.sweep.dir={quoted(str(writable_folder(out)) if out else unwanted)}"
+            overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
+            jobs = [job for batch in self.hydra.multirun(_PRIMARY, task, overrides) or () for job in batch]
+        if failed := [f"  job {n}: {job.return_value}" for n, job in enumerate(jobs) if job.return_value]:
+            raise LaplacerError("\n".join([f"{len(failed)} of {len(jobs)} jobs failed.", *failed]))
+
+
+def as_object(composed: DictConfig) -> Any:
+    """The verb's `Config`, filled in."""
+    meanings = {entry.name: entry.metadata for entry in fields(OmegaConf.get_type(composed))}  # type: ignore[arg-type]
+    for name, facts in meanings.items():
+        if OmegaConf.is_missing(composed, name):
+            raise LaplacerError(f"{name} is missing. Add {name}=...: {facts.get('help', 'see --help')}.")
+    return OmegaConf.to_object(composed)
+
+
+def drive(verb: str, arguments: Sequence[str]) -> None:
+    module, parser = import_module(f"laplacer.cli.{verb}"), get_args_parser()
+    parser.prog, parser.usage = f"laplacer {verb}", "%(prog)s [key=value ...] [options]; see --help"
+    options = parser.parse_intermixed_args(arguments)
+    if options.help:
+        rows = "\n".join(f"  {name:<28} {meaning}" for name, meaning in describe(module.Config))
+        print(f"{module.__doc__.strip()}\n\nKeys (??? is required):\n{rows}\n\nOptions:\n{_HYDRA_OPTIONS}")  # type: ignore[union-attr]
+        return
+    if options.experimental_rerun:
+        raise LaplacerError("--experimental-rerun loads a pickle. Use --config-dir OUT --config-name config.")
+    multirun = options.multirun or "hydra.mode=MULTIRUN" in options.overrides
+    text_keys = [name for name, kind in get_type_hints(module.Config).items() if kind in (str, str | None)]
+    overrides = [protect(override, text_keys, multirun) for override in options.overrides]
+    with _in_our_words(), _hydra_for(verb, module.Config, options) as hydra:
+        if options.hydra_help:
+            hydra.hydra_help(None, parser, options)
+        elif options.cfg:
+            hydra.show_cfg(_PRIMARY, overrides, options.cfg, options.package, options.resolve)
+        elif options.info:
+            hydra.show_info(options.info, _PRIMARY, overrides)
+        elif options.shell_completion:
+            hydra.shell_completion(_PRIMARY, options.overrides)
+        else:
+            getattr(module, "launch", Command.start)(Command(verb, hydra, overrides, multirun))
+
+
+@contextmanager
+def _hydra_for(verb: str, schema: Any, options: Namespace) -> Iterator[Hydra]:
+    """The primary config is the verb's schema, its groups, and the user's --config-name if any."""
+    version.setbase("1.3")
+    groups = {one.name: one.metadata["choice"] for one in fields(schema) if "choice" in one.metadata}
+    own = [options.config_name] if options.config_name else []
+    given = {re.split("[=@]", override.lstrip("+"))[0] for override in options.overrides}
+    defaults: list[Any] = [
+        "_self_",
+        *({name: one} for name, one in groups.items() if name not in given),
+        *own,
+    ]
+    defaults += [{name: choice} for name, choice in groups.items() if name in given]
+    quiet = {"run": {"dir": "."}, "output_subdir": None}  # a verb writes under `out`, and nowhere else
+    ConfigStore.instance().store(f"{_PRIMARY}_schema", schema)
+    ConfigStore.instance().store(
+        _PRIMARY,
+        {
+            "defaults": [f"{_PRIMARY}_schema", *defaults, {"override hydra/job_logging": "none"}],
+            "hydra": quiet,
+        },
+    )
+    search_path = create_config_search_path("pkg://laplacer.configs")
+    for folder in filter(None, (options.config_path, options.config_dir)):
+        if not (path := Path(folder).expanduser().resolve()).is_dir():
+            raise LaplacerError(f"--config-dir {folder} is no folder. Give the one that holds placer/, say.")
+        search_path.prepend("command-line", f"file://{path}")
+    hydra = Hydra(verb, Loader(search_path))
+    for name, choice in groups.items():
+        if choice == MISSING and name not in given and not (own or options.hydra_help):
+            known = ", ".join(hydra.config_loader.get_group_options(name))
+            raise LaplacerError(f"{name} is missing. Add {name}=..., one of: {known}.")
+    GlobalHydra.instance().initialize(hydra)
+    try:
+        yield hydra
+    finally:
+        GlobalHydra.instance().clear()
+
+
+@contextmanager
+def _in_our_words() -> Iterator[None]:
+    try:
+        yield
+    except OverrideParseException as error:
+        raise LaplacerError(
+            f"{error.override}: Hydra cannot read this. Quote an odd value twice: \"key='a value (1)'\"."
+        ) from None
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+        reason = str(cause).split("\n    full_key")[0].strip()
+        if place := getattr(cause, "full_key", None):
+            reason = f"{place}: {reason}. `--help` tells what each key takes."
+        raise LaplacerError(reason) from None

@@ -1,0 +1,139 @@
+"""Hydra's config loader, taught the defaults of each `_target_` and the nearest right key.
+
+Hydra has no public hook between composing a config and overriding it, so this file and driver.py
+lean on its private classes. That is why pyproject.toml holds Hydra at 1.3.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.override_parser.types import Override
+from hydra.errors import MissingConfigException
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from laplacer.cli.targets import check_setting, defaults_of
+from laplacer.errors import LaplacerError, suggest
+from laplacer.problem.files import MAX_YAML_BYTES, located, parse_yaml, read_text
+
+_LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
+
+
+class _Repository(ConfigRepository):
+    """Holds the user's YAML files to the limits of every other file, before Hydra reads them."""
+
+    def load_config(self, config_path: str) -> Any:
+        source = self._find_config_source(config_path)
+        if source is not None and source.scheme() == "file":
+            path = Path(source.path, source._normalize_file_name(config_path))
+            text = read_text(path, MAX_YAML_BYTES)
+            with located(path):
+                if not isinstance(parse_yaml(text), dict | None):
+                    raise LaplacerError("expected `key: value` entries.")
+        return super().load_config(config_path)
+
+    def _find_config_source(self, config_path: str) -> Any:
+        return next((source for source in self.sources if source.is_config(config_path)), None)
+
+
+class Loader(ConfigLoaderImpl):
+    def __init__(self, search_path: ConfigSearchPath) -> None:
+        super().__init__(search_path)
+        self.repository = _Repository(search_path)
+        self._overrides: list[Override] = []
+        self._swept = False  # then the class is not known yet, and each job checks its own settings
+
+    def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
+        try:
+            return super().load_configuration(*args, **kwargs)
+        except MissingConfigException as error:
+            raise LaplacerError(self._no_such_choice(error.missing_cfg_file or "")) from None
+
+    def _no_such_choice(self, path: str) -> str:
+        group, _, name = path.rpartition("/")
+        if group == "hydra/launcher" and name in _LAUNCHER_EXTRAS:
+            command = f'pip install ".[{_LAUNCHER_EXTRAS[name]}]"'
+            return f"launcher {name!r} is not installed. In your clone of laplacer, run: {command}"
+        known = self.get_group_options(group) if group else []
+        nearest = f" {suggest(name, known)}" if known else ""
+        folder = group if known else path.partition("/")[0] if group else "."
+        return (
+            f"there is no config {path!r}.{nearest} "
+            f"For one of your own, write DIR/{folder}/NAME.yaml and add --config-dir DIR."
+        )
+
+    def _parse_overrides_and_create_caching_repo(self, config_name: str | None, overrides: list[str]) -> Any:
+        parsed, repository = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
+        self._overrides = [one for one in parsed if not repository.group_exists(one.key_or_group)]
+        self._swept = any(one.is_sweep_override() for one in parsed)
+        return parsed, repository
+
+    def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
+        config = super()._compose_config_from_defaults_list(defaults, repo)
+        for override in self._overrides:
+            if override.key_or_group.endswith("._target_") and not override.is_sweep_override():
+                OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
+        _fill_defaults(config, "")
+        for override in self._overrides:
+            _make_room(config, override, self._swept)
+        return config
+
+
+def _fill_defaults(node: DictConfig, where: str) -> None:
+    if "_target_" in node:
+        with open_dict(node):
+            for name, value in defaults_of(node._target_, where).items():
+                if name not in node.keys():  # noqa: SIM118 (`in node` is false for ???)
+                    node[name] = value
+        return
+    for child, value in node.items_ex(resolve=False):
+        if isinstance(value, DictConfig) and child != "hydra":
+            _fill_defaults(value, f"{where}.{child!s}".lstrip("."))
+
+
+def _make_room(config: DictConfig, override: Override, swept: bool) -> None:
+    """Refuse a mistyped key. A setting of a `_target_` may be given with or without a `+`."""
+    node: Any = config
+    parts = override.key_or_group.split(".")
+    for depth, part in enumerate(parts):
+        if not isinstance(node, DictConfig) or override.is_delete():
+            return
+        where, known = ".".join(parts[:depth]), [str(name) for name in node]
+        if "_target_" in node and parts[0] != "hydra":
+            if not swept:
+                check_setting(node._target_, part, where)
+            if depth == len(parts) - 1:
+                with open_dict(node):
+                    node[part] = None if override.is_add() else node.get(part)
+            if depth == len(parts) - 1 or part not in known:
+                return
+        elif part not in known:
+            is_open = OmegaConf.get_type(node) is dict or parts[0] == "hydra"
+            if is_open and (override.is_add() or override.is_force_add()):
+                return
+            everywhere = known if depth else _dotted_keys(config)
+            raise LaplacerError(
+                f"{override.input_line}: there is no key {'.'.join(parts[: depth + 1])!r}. "
+                + _nearest(part, everywhere, where)
+                + f" To add it, write +{override.input_line}" * is_open
+            )
+        node = node._get_node(part)
+
+
+def _dotted_keys(config: DictConfig) -> list[str]:
+    nodes = {str(name): value for name, value in config.items_ex(resolve=False) if name != "hydra"}
+    nested = [
+        f"{name}.{inner!s}" for name, node in nodes.items() if isinstance(node, DictConfig) for inner in node
+    ]
+    return [*nodes, *(name for name in nested if "._" not in name)]
+
+
+def _nearest(name: str, known: list[str], where: str) -> str:
+    """`seconds` finds `budget.seconds`, too."""
+    nested = [one for one in known if one.endswith(f".{name}")]
+    if nested:
+        return f"Did you mean {nested[0]!r}?"
+    prefix = f"{where}." if where else ""
+    return suggest(name, known).replace("mean '", f"mean '{prefix}")

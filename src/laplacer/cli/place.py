@@ -1,0 +1,48 @@
+"""Find a plan for a graph on a cluster, and write it to OUT/plan.json.
+
+  laplacer place graph=inception_v3 cluster=4xV100-pcie budget.seconds=20 out=out/inception
+
+A placer's settings are keys too, such as placer.refine=false. Ctrl-C keeps the best plan so far.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from laplacer.cli.folders import CONFIG_FILE, save_config, writable_folder
+from laplacer.cli.progress import watching
+from laplacer.cli.schema import BudgetKeys, ProblemKeys, group, key
+from laplacer.cli.targets import build
+from laplacer.placers import Budget, place
+
+
+@dataclass
+class Config(ProblemKeys):
+    placer: Any = group("the method; `laplacer list` shows them all", "lpca_gat")
+    cost_model: Any = group("what a step time means", "stream")
+    budget: BudgetKeys = key("when the search ends", BudgetKeys)
+    microbatches: Any = key("parts that the batch is pipelined in: a number, or auto", 1)
+    seed: int = key("of the search's random numbers", 0)
+    out: str = key("the folder for plan.json", "out")
+
+
+def run(config: Config) -> None:
+    out = writable_folder(config.out, "plan.json", CONFIG_FILE)
+    budget = Budget(**asdict(config.budget))
+    placer = build(config.placer, "placer")
+    cost_model = build(config.cost_model, "cost_model", _partial_=True)
+    cluster, graph = config.load_cluster(), config.load_graph()
+    with watching(budget):
+        plan = place(
+            graph,
+            cluster,
+            placer,
+            budget,
+            config.seed,
+            cost_model=cost_model,
+            microbatches=config.microbatches,
+        )
+    plan.save(out / "plan.json")
+    save_config(config, out, "graph", "cluster")
+    print(f"{plan}\n\nWrote {out / 'plan.json'}")
+    if plan.interrupted:
+        raise KeyboardInterrupt  # so that a sweep or a script stops too

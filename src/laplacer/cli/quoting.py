@@ -1,0 +1,43 @@
+"""Quoting names and paths, so that Hydra's grammar takes them as they were typed."""
+
+import os
+import re
+from collections.abc import Collection
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from laplacer.errors import LaplacerError
+
+_SWEEP = re.compile(r"(choice|range|glob|sort|shuffle)\(.*\)")
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def protect(override: str, text_keys: Collection[str], multirun: bool) -> str:
+    """Quote the value of a text key. Under --multirun a comma sweeps, unless it is part of a path."""
+    name, equals, value = override.partition("=")
+    if not equals and not name.startswith("~"):
+        raise LaplacerError(f"{override!r} is not key=value. Put a value that holds spaces in quotes.")
+    if name.lstrip("+") not in text_keys:
+        return override
+    if not value.strip():
+        raise LaplacerError(f"{name} is empty. Give it a value, or leave it out.")
+    if not _exists(value) and (value == "null" or value[0] == value[-1] in "'\"" or _SWEEP.fullmatch(value)):
+        return override
+    choices = _choices(value) if multirun and name != "out" else [value]
+    return f"{name}={','.join(map(quoted, choices))}"
+
+
+def _choices(value: str) -> list[str]:
+    pieces, choices = value.split(","), []
+    while pieces:
+        longest = next((n for n in range(len(pieces), 1, -1) if _exists(",".join(pieces[:n]))), 1)
+        choices.append(",".join(pieces[:longest]))
+        del pieces[:longest]
+    return choices
+
+
+def _exists(path: str) -> bool:
+    return os.path.lexists(os.path.expanduser(path))  # noqa: PTH111 (never raises, as Path's would)

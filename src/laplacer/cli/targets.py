@@ -1,0 +1,74 @@
+"""From a config with a `_target_` to the object that it describes."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.utils import _locate
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from laplacer.errors import LaplacerError, suggest
+
+_HYDRA_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
+_SET_BY_LAPLACER = ("graph", "cluster", "microbatches")
+
+
+def locate(target: object, where: str) -> Any:
+    """The class or function with this dotted name, which may live in the current directory."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        found = _locate(str(target))
+    except (ImportError, ValueError) as error:
+        reason = error.__cause__ or str(error).splitlines()[0]
+        raise LaplacerError(
+            f"{where}._target_ = {target!r} did not import ({reason}). Give <module>.<class>, "
+            "from an installed package or a file in the current directory."
+        ) from None
+    if not callable(found):
+        raise LaplacerError(f"{where}._target_ = {target!r} is no class or function. Give <module>.<class>.")
+    return found
+
+
+def _parameters(target: object, where: str) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(locate(target, where)).parameters.values())
+    except ValueError:  # written in C, with no signature on record
+        return [inspect.Parameter("any", inspect.Parameter.VAR_KEYWORD)]
+
+
+def defaults_of(target: object, where: str) -> dict[str, Any]:
+    """The target's own defaults, as far as YAML can hold them."""
+    return {
+        parameter.name: parameter.default
+        for parameter in _parameters(target, where)
+        if isinstance(parameter.default, bool | int | float | str | None)
+        and parameter.name not in _SET_BY_LAPLACER
+    }
+
+
+def check_setting(target: object, name: str, where: str) -> None:
+    parameters = _parameters(target, where)
+    known = [parameter.name for parameter in parameters if parameter.name not in _SET_BY_LAPLACER]
+    if name not in (*known, *_HYDRA_KEYS) and not any(one.kind == one.VAR_KEYWORD for one in parameters):
+        remedy = suggest(name, known) if known else "It has no settings at all."
+        raise LaplacerError(f"{where}.{name} is no setting of {target}. {remedy}")
+
+
+def build(node: Any, where: str, **extra: Any) -> Any:
+    """Instantiate the value of a `schema.group` key. `where` is that key."""
+    if not isinstance(node, Mapping) or "_target_" not in node:
+        raise LaplacerError(f"{where} = {node!r} names no class. Add `_target_: <module>.<class>` to it.")
+    for name in node:
+        check_setting(node["_target_"], name, where)
+    try:
+        return instantiate({"_convert_": "all", **node}, **extra)
+    except InstantiationException as error:
+        if isinstance(error.__cause__, LaplacerError):
+            raise error.__cause__ from None
+        raise LaplacerError(
+            f"{where}: {node['_target_']} could not be made: {error.__cause__ or error}"
+        ) from None
