@@ -28,3 +28,21 @@ def lower_bound(graph: Graph, tables: Tables) -> float:
     fastest, length = tables.seconds.min(axis=1), np.empty(graph.num_ops)
     longest_paths(tables, index(graph.order), fastest, np.zeros(graph.num_tensors), length)
     return float(max(length.max(), fastest.sum() / len(tables.capacity)))
+
+
+def work_bound(seconds: Floats, tables: Tables) -> float:
+    """The busiest device's least work, from each group's time in each column, `(groups, columns)`.
+
+    For any weights on the devices, the weighted mean load is at most the largest, and a group adds
+    to it at least its cheapest weighted time. Weights by speed make this exact for divisible work.
+    """
+    devices, totals = np.bincount(tables.column_of), seconds.sum(axis=0)
+    usable = np.column_stack(
+        [tables.allowed[:, tables.column_of == c].any(axis=1) for c in range(len(totals))]
+    )
+    fastest = np.where(usable, seconds, np.inf).min(axis=1)
+    bound = max(fastest.max(), fastest.sum() / devices.sum())
+    if totals.all():
+        weighted = np.where(usable, seconds / totals, np.inf).min(axis=1)
+        bound = max(bound, weighted.sum() / (devices / totals).sum())
+    return float(bound)

@@ -11,6 +11,7 @@ from laplacer.problem.graph_file import graph_from_dict
 from laplacer.sources.bundle import bundled_example, bundled_graphs, load_bundled
 from laplacer.sources.example import Example
 from laplacer.sources.options import Options, adapt
+from laplacer.sources.partitioning import is_workload, workload_graph
 from laplacer.sources.pipedream import parse_pipedream
 
 _FACTORY = re.compile(r"(.+\.py|\w+(?:\.\w+)*):(\w+)")
@@ -82,7 +83,8 @@ def _read_file(path: Path, options: Options) -> Graph:
     if path.name.casefold().endswith((".json", ".json.gz")):
         data = read_json(path)
         with located(path):
-            return adapt(graph_from_dict(data), options)
+            graph = workload_graph(data, path.stem) if is_workload(data) else graph_from_dict(data)
+            return adapt(graph, options)
     if path.suffix.casefold() in (".py", ".pt", ".pth", ".pkl", ".bin", ".safetensors"):
         raise LaplacerError(
             f"{path}: this is code or weights, not a graph. Give <file>.py:<factory>, "

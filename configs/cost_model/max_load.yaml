@@ -1,0 +1,2 @@
+_target_: laplacer.cost.MaxLoad
+_partial_: true

@@ -1,0 +1,127 @@
+"""The max-load model (Tarnawski et al., NeurIPS 2020): a full pipeline is as slow as its busiest device."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from laplacer.cost.bounds import work_bound
+from laplacer.cost.compiled import kernel, over_rows, step
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index, index
+from laplacer.cost.timing import clear, later
+from laplacer.problem import Graph
+from laplacer.problem.arrays import Bools, Floats, floats, row_starts
+from laplacer.problem.cluster import fold_kind
+
+
+class LoadTables(NamedTuple):
+    """The graph between groups. A net stands for all tensors with one producer and one set of readers."""
+
+    seconds: Floats  # (groups, columns)
+    column_of: Index  # (devices,)
+    pin_start: Index
+    pins: Index  # groups, by net: the producer, then the readers
+    size: Floats  # (nets,) bytes of all its tensors
+    count: Floats  # (nets,) its tensors
+    pays: Bools  # (devices,) whether transfers add to the device's load
+    latency: Floats  # (devices, devices)
+    seconds_per_byte: Floats  # (devices, devices)
+
+
+class MaxLoad(CostModel):
+    """The time per sample is the largest load: a device's op times, plus its transfers unless it is a CPU.
+
+    Only resident state counts as memory.
+    """
+
+    name = "max_load"
+    uses_order = False
+
+    @cached_property
+    def load_tables(self) -> LoadTables:
+        tables, nets = self.tables, _nets(self.graph)
+        return LoadTables(
+            seconds=floats(np.column_stack([self.graph.per_group(column) for column in tables.seconds.T])),
+            column_of=tables.column_of,
+            pin_start=index(np.cumsum([0, *map(len, nets)])),
+            pins=index([group for pins in nets for group in pins]),
+            size=floats([sum(sizes) for sizes in nets.values()]),
+            count=floats([len(sizes) for sizes in nets.values()]),
+            pays=np.array([fold_kind(device.kind) != "cpu" for device in self.cluster.devices]),
+            latency=tables.latency,
+            seconds_per_byte=tables.seconds_per_byte,
+        )
+
+    def loads(self, assignments: ArrayLike) -> Floats:
+        """Seconds, `(batch, devices)`."""
+        return self._loads(self.checked(assignments, None)[0])
+
+    def _loads(self, assignments: Index) -> Floats:
+        tables, loads = self.load_tables, np.empty((len(assignments), self.cluster.num_devices))
+
+        def run(rows: slice) -> None:
+            _loads_of_each(tables, assignments[rows], np.zeros(loads.shape[1], bool), loads[rows])
+
+        over_rows(run, len(assignments), self.graph.num_groups)
+        return loads
+
+    def _step_times(self, assignments: Index, orders: Index) -> Floats:
+        return floats(self._loads(assignments).max(axis=1))
+
+    def _peak_memory(self, assignments: Index, orders: Index) -> Floats:
+        rows, devices = len(assignments), self.cluster.num_devices
+        cells = assignments + devices * np.arange(rows)[:, None]
+        state = np.bincount(cells.ravel(), np.tile(self.tables.state, rows), rows * devices)
+        return floats(state.reshape(rows, devices))
+
+    def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:
+        return {"busy_seconds": self._loads(assignment[None])[0].tolist()}
+
+    def lower_bound(self) -> float:
+        return work_bound(self.load_tables.seconds, self.tables)
+
+
+def _nets(graph: Graph) -> dict[tuple[int, ...], list[float]]:
+    """The sizes of the tensors that leave their group, by the groups that they join."""
+    starts, readers = row_starts(graph.read_tensor, graph.num_tensors).tolist(), graph.group_of[graph.read_op]
+    homes, sizes = graph.group_of[graph.tensor_producer].tolist(), graph.tensor_bytes.tolist()
+    groups, nets = readers.tolist(), dict[tuple[int, ...], list[float]]()
+    for tensor, (home, size) in enumerate(zip(homes, sizes, strict=True)):
+        if size and (others := set(groups[starts[tensor] : starts[tensor + 1]]) - {home}):
+            nets.setdefault((home, *sorted(others)), []).append(size)
+    return nets
+
+
+@step
+def charge(tables: LoadTables, assignment: Index, net: int, sign: float, seen: Bools, loads: Floats) -> None:
+    """Enter (sign 1) or withdraw (sign -1) one net. `seen` is all false between calls.
+
+    Each device that receives it pays for its transfer. The sender pays once, for the slowest of them.
+    """
+    first, end = tables.pin_start[net], tables.pin_start[net + 1]
+    home, slowest = assignment[tables.pins[first]], -1.0
+    for pin in range(first + 1, end):
+        device = assignment[tables.pins[pin]]
+        if device != home and not seen[device]:
+            seen[device] = True
+            seconds = tables.count[net] * tables.latency[home, device]
+            seconds += tables.size[net] * tables.seconds_per_byte[home, device]
+            loads[device] += sign * seconds * tables.pays[device]
+            slowest = later(slowest, seconds)
+    if slowest >= 0:
+        loads[home] += sign * slowest * tables.pays[home]
+        for pin in range(first + 1, end):
+            seen[assignment[tables.pins[pin]]] = False
+
+
+@kernel
+def _loads_of_each(tables: LoadTables, assignments: Index, seen: Bools, loads: Floats) -> None:
+    clear(loads)
+    for row in range(len(loads)):
+        assignment, load = assignments[row], loads[row]
+        for group, device in enumerate(assignment):
+            load[device] += tables.seconds[group, tables.column_of[device]]
+        for net in range(len(tables.size)):
+            charge(tables, assignment, net, 1.0, seen, load)

@@ -1,0 +1,54 @@
+"""Annealing under the max-load model, on a smoothed maximum so that every device's load matters."""
+
+from typing import cast
+
+from laplacer.cost.compiled import in_threads, num_threads
+from laplacer.cost.max_load import MaxLoad
+from laplacer.search.load_moves import Terrain, Walker, build_terrain, new_walker, walk
+from laplacer.search.tracker import Candidate, Search
+
+# Temperatures and softness are shares of the largest load.
+_ROUNDS = (3e-2, 1e-2, 3e-3, 1e-3, 3e-4)  # the first temperature of each round
+_COLDEST = 2e-5
+_SOFTNESS = (0.1, 0.003)
+_STEPS = 100  # the fewest temperatures in a round, under a budget of evaluations
+
+
+def anneal_load(search: Search, start: Candidate) -> None:
+    """Cool several times, one walker per thread. Each round sets out from the best plan so far."""
+    model = cast(MaxLoad, search.model)
+    search.record(start, 0)
+    if model.cluster.num_devices == 1:
+        return
+    terrain = build_terrain(model)
+    for done, hottest in enumerate(_ROUNDS):
+        with search.share(1 / (len(_ROUNDS) - done)):
+            _cool(search, terrain, hottest)
+
+
+def _cool(search: Search, terrain: Terrain, hottest: float) -> None:
+    if search.exhausted or search.solved:
+        return
+    model, began = cast(MaxLoad, search.model), search.progress
+    seeds = search.rng.integers(2**63, size=num_threads())
+    walkers = [new_walker(model, search.incumbent.assignment, seed) for seed in seeds]
+    batch = max(len(walkers), search.affordable(10**9) // _STEPS)
+    while not (search.exhausted or search.solved):
+        cooled, scale = (search.progress - began) / (1 - began), search.incumbent.step_time or 1.0
+        temperature = scale * hottest * (_COLDEST / hottest) ** cooled
+        softness = scale * _SOFTNESS[0] * (_SOFTNESS[1] / _SOFTNESS[0]) ** cooled
+        _advance(search, terrain, walkers, search.affordable(batch), temperature, softness)
+
+
+def _advance(
+    search: Search, terrain: Terrain, walkers: list[Walker], moves: int, temperature: float, softness: float
+) -> None:
+    def run(number: int) -> int:
+        return int(walk(terrain, walkers[number], (moves + number) // len(walkers), temperature, softness))
+
+    tried = sum(in_threads(run, range(len(walkers))))
+    leader, best, found = min(walkers, key=lambda walker: tuple(walker.best_rank)), search.incumbent, None
+    if tuple(leader.best_rank) < (best.overflow, best.step_time * (1 - 1e-10)):
+        times, overflow = search.model.score(leader.best[None], best.order[None])  # free of rounding drift
+        found = Candidate(overflow[0], times[0], leader.best, best.order)
+    search.record(found, tried)

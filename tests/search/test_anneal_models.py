@@ -1,0 +1,73 @@
+"""The annealers for the max-load model and for any cost model."""
+
+import itertools
+
+import numpy as np
+import pytest
+from instances import chain, random_cluster, random_graph, uniform_cluster
+
+import laplacer as lp
+from laplacer.cost import MaxLoad
+from laplacer.search import Search
+from laplacer.search.anneal_any import anneal_any
+from laplacer.search.anneal_load import anneal_load
+from laplacer.search.load_moves import build_terrain, new_walker, walk
+from laplacer.search.starts import on_one_device
+
+both = pytest.mark.parametrize("anneal", [anneal_load, anneal_any])
+
+
+def run(anneal, model, evaluations=5000, seed=0):
+    search = Search(model, seed, evaluations=evaluations)
+    search.score(on_one_device(search))
+    anneal(search, search.best)
+    return search
+
+
+def optimum(model):
+    rows = np.array(list(itertools.product(range(3), repeat=model.graph.num_groups)))
+    return model.step_times(rows)[model.fits(rows)].min()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_incremental_loads_stay_true(seed):
+    model = MaxLoad(random_graph(seed, 60).bar("n5", 1), random_cluster(seed, 4))
+    walker = new_walker(model, np.zeros(model.graph.num_groups, np.uint32), seed)
+    assert walk(build_terrain(model), walker, 3000, 1.0, 1.0) == 3000
+    assert len(set(walker.assignment)) > 1 and model.fits([walker.assignment])[0]
+    assert walker.load == pytest.approx(model.loads([walker.assignment])[0])
+    assert walker.held == pytest.approx(model.peak_memory([walker.assignment])[0])
+    assert walker.best_rank[1] == pytest.approx(model.step_times([walker.best])[0])
+
+
+@both
+@pytest.mark.parametrize("seed", range(4))
+def test_small_problems_are_solved_under_tight_memory(anneal, seed):
+    graph = random_graph(seed, 8).bar("n2", 0)
+    model = MaxLoad(graph, random_cluster(seed, memory=0.6 * graph.state_bytes.sum()))
+    assert run(anneal, model).plan("anneal").step_time == pytest.approx(optimum(model))
+
+
+def test_any_model_can_be_annealed():
+    model = lp.Simulator(random_graph(1, 8), random_cluster(1))
+    assert run(anneal_any, model).best.step_time == pytest.approx(optimum(model))
+
+
+@both
+@pytest.mark.parametrize("evaluations", [1, 2, 7, 20_001])
+def test_the_budget_is_spent_exactly_and_fixes_the_plan(anneal, evaluations):
+    model = MaxLoad(random_graph(0, 40), random_cluster(0))
+    first, second = (run(anneal, model, evaluations) for _ in range(2))
+    assert first.evaluations == evaluations
+    assert first.best.assignment.tolist() == second.best.assignment.tolist()
+
+
+@both
+def test_meeting_the_bound_ends_the_search(anneal):
+    search = run(anneal, MaxLoad(chain(6), uniform_cluster(3)), 10**7)
+    assert search.best.step_time == 2 and search.evaluations < 10**6
+
+
+@both
+def test_ops_of_no_time_are_spread_to_fit(anneal):
+    assert run(anneal, MaxLoad(chain(6, 0.0, state=1e9), uniform_cluster(3, memory=2e9))).fits
