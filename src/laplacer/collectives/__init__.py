@@ -1,0 +1,35 @@
+"""Reduce, broadcast and all-reduce: trees and rings, what they cost, and running them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from laplacer.collectives.chooser import Choice, choose
+from laplacer.collectives.costing import cost
+from laplacer.collectives.schedules import Algorithm, Schedule, schedule
+from laplacer.collectives.trees import binomial_tree, hierarchical_tree, knomial_tree
+
+if TYPE_CHECKING:
+    from laplacer.collectives.execution import all_reduce, broadcast, rank_hosts, reduce
+
+__all__ = [
+    "Algorithm",
+    "Choice",
+    "Schedule",
+    "all_reduce",
+    "binomial_tree",
+    "broadcast",
+    "choose",
+    "cost",
+    "hierarchical_tree",
+    "knomial_tree",
+    "rank_hosts",
+    "reduce",
+    "schedule",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The names that need torch load on first use."""
+    if name in __all__:
+        return getattr(import_module("laplacer.collectives.execution"), name)
+    raise AttributeError(f"module 'laplacer.collectives' has no attribute {name!r}")

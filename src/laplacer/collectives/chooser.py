@@ -1,0 +1,90 @@
+"""The fastest algorithm, radix and segment size for one message."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from laplacer.collectives.costing import Fabric
+from laplacer.collectives.schedules import ALGORITHMS, Algorithm, amount
+from laplacer.errors import LaplacerError
+from laplacer.problem import Cluster
+from laplacer.problem.arrays import Ints
+
+RADICES = (2, 3, 4, 8, 16, 32)
+SEGMENT_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+SMALLEST_SEGMENT = 1024  # bytes
+_MOST_SEGMENTED_MESSAGES = 2**17  # keeps a choice quick; only rings over hundreds of ranks reach it
+
+
+class Choice(NamedTuple):
+    algorithm: Algorithm
+    seconds: float
+
+
+def choose(
+    collective: str,
+    nbytes: float,
+    cluster: Cluster,
+    *,
+    among: Sequence[str] = ALGORITHMS,
+    devices: Sequence[int] | None = None,
+    root: int = 0,
+    overhead: float | None = None,
+    arithmetic: float | None = None,
+) -> Choice:
+    """The cheapest by `cost`, whose arguments these are. A tie goes to the simpler algorithm."""
+    fabric = Fabric(cluster, overhead, arithmetic)
+    return choose_on(fabric, collective, nbytes, fabric.checked(devices), among, root)
+
+
+def choose_on(
+    fabric: Fabric,
+    collective: str,
+    nbytes: float,
+    devices: Ints,
+    among: Sequence[str] = ALGORITHMS,
+    root: int = 0,
+) -> Choice:
+    """Each shape is cut into ever more segments, until that has failed to help twice running."""
+    nbytes, size, best = amount("nbytes", nbytes), len(devices), None
+    for shape in _shapes([among] if isinstance(among, str) else among, fabric.cluster.host_of[devices]):
+        if best and shape.name == "ring" and _ring_floor(fabric, devices) >= best.seconds:
+            continue
+        chunks, times = size if shape.name == "ring" else 1, list[float]()
+        for count in SEGMENT_COUNTS:
+            segment = math.ceil(nbytes / chunks / count)
+            too_fine = segment < SMALLEST_SEGMENT or 2 * size * chunks * count > _MOST_SEGMENTED_MESSAGES
+            if times and (too_fine or min(times) in times[:-2]):
+                break
+            algorithm = replace(shape, segment_bytes=segment) if times else shape
+            times.append(fabric.seconds(collective, nbytes, devices, algorithm, root))
+            if best is None or times[-1] < best.seconds * (1 - 1e-9):
+                best = Choice(algorithm, times[-1])
+    if best is None:
+        raise LaplacerError(f"among = {among!r}. Name one or more of {', '.join(ALGORITHMS)}.")
+    return best
+
+
+def _shapes(names: Sequence[str], hosts: Ints) -> Iterator[Algorithm]:
+    """Unsegmented algorithms, without those that only repeat the tree of another."""
+    crowds = np.unique(hosts, return_counts=True)[1]
+    for name in names:
+        if name in ("knomial", "hierarchical"):
+            if name == "hierarchical" and len(crowds) in (1, len(hosts)) and "knomial" in names:
+                continue
+            widest = len(hosts) if name == "knomial" else max(len(crowds), int(crowds.max()))
+            radices = {min(radix, max(widest, 2)) for radix in RADICES}
+            repeats = {2} if name == "knomial" and "binomial" in names else set()
+            yield from (Algorithm(name, radix) for radix in sorted(radices - repeats))
+        else:
+            yield Algorithm(name)
+
+
+def _ring_floor(fabric: Fabric, devices: Ints) -> float:
+    """Some chunk passes all the other ranks in turn."""
+    between = fabric.cluster.latency[np.ix_(devices, devices)][~np.eye(len(devices), dtype=bool)]
+    hop = between.min() + 2 * fabric.overhead[devices].min() if between.size else 0.0
+    return float((len(devices) - 1) * hop)

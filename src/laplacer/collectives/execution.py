@@ -1,0 +1,173 @@
+"""Running a schedule over the point-to-point calls of `torch.distributed`."""
+
+import hashlib
+import socket
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from laplacer.collectives.schedules import Algorithm, schedule
+from laplacer.errors import LaplacerError
+
+Group = dist.ProcessGroup | None
+Hosts = Sequence[Hashable] | None
+_Message = tuple[bool, int, int, bool]  # whether this rank sends it, the peer, the piece, whether it combines
+
+_COMBINERS: list[tuple[Any, Callable[..., torch.Tensor]]] = [
+    (dist.ReduceOp.SUM, torch.add),
+    (dist.ReduceOp.AVG, torch.add),
+    (dist.ReduceOp.PRODUCT, torch.mul),
+    (dist.ReduceOp.MIN, torch.minimum),
+    (dist.ReduceOp.MAX, torch.maximum),
+    (dist.ReduceOp.BAND, torch.bitwise_and),
+    (dist.ReduceOp.BOR, torch.bitwise_or),
+    (dist.ReduceOp.BXOR, torch.bitwise_xor),
+]
+_known_hosts: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
+
+
+def reduce(
+    tensor: torch.Tensor,
+    dst: int,
+    op: Any = dist.ReduceOp.SUM,
+    group: Group = None,
+    *,
+    algorithm: Algorithm | str = "hierarchical",
+    hosts: Hosts = None,
+) -> None:
+    """As `dist.reduce`, but ranks other than `dst` keep their tensors.
+
+    `hosts` labels each rank of the group, and is `rank_hosts(group)` by default.
+    """
+    _run("reduce", tensor, dst, op, group, algorithm, hosts)
+
+
+def broadcast(
+    tensor: torch.Tensor,
+    src: int,
+    group: Group = None,
+    *,
+    algorithm: Algorithm | str = "hierarchical",
+    hosts: Hosts = None,
+) -> None:
+    """As `dist.broadcast`."""
+    _run("broadcast", tensor, src, dist.ReduceOp.SUM, group, algorithm, hosts)
+
+
+def all_reduce(
+    tensor: torch.Tensor,
+    op: Any = dist.ReduceOp.SUM,
+    group: Group = None,
+    *,
+    algorithm: Algorithm | str = "hierarchical",
+    hosts: Hosts = None,
+) -> None:
+    """As `dist.all_reduce`. Every rank ends with the same bits."""
+    _run("all_reduce", tensor, None, op, group, algorithm, hosts)
+
+
+def rank_hosts(group: Group = None, device: torch.device | str = "cpu") -> list[int]:
+    """A number per rank, equal for ranks with one host name. All ranks make the first call together."""
+    group = _resolved(group)
+    if group not in _known_hosts:
+        digest = hashlib.sha256(socket.gethostname().encode()).digest()
+        own = torch.tensor([int.from_bytes(digest[:7])], device=device)
+        gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(gathered, own, group)
+        numbers: dict[int, int] = {}
+        _known_hosts[group] = [numbers.setdefault(int(name), len(numbers)) for name in gathered]
+    return list(_known_hosts[group])
+
+
+def _resolved(group: Group) -> Any:
+    if not dist.is_initialized():
+        raise LaplacerError("there is no process group. Call torch.distributed.init_process_group first.")
+    return dist.group.WORLD if group is None else group
+
+
+@torch.no_grad()
+def _run(
+    collective: str, tensor: torch.Tensor, root: int | None, op: Any, group: Any, algorithm: Any, hosts: Hosts
+) -> None:
+    group = _resolved(group)
+    if (rank := dist.get_rank(group)) < 0:
+        return  # as in torch, a rank outside the group does nothing
+    members, combine = dist.get_process_group_ranks(group), _combiner(op, tensor)
+    if root is not None and root not in members:
+        raise LaplacerError(f"the root is rank {root!r}, which is not in the group. Choose from {members}.")
+    # Asked even when `hosts` is given: NCCL wants a group's first call to come from all its ranks.
+    found = rank_hosts(group, tensor.device)
+    if hosts is not None and len(hosts) != len(members):
+        raise LaplacerError(f"hosts has {len(hosts)} entries. Give one for each of the {len(members)} ranks.")
+    seat = 0 if root is None else members.index(root)
+    labels = tuple(found if hosts is None else hosts)
+    pieces, steps = _own_steps(collective, tensor.nbytes, labels, algorithm, seat, rank)
+
+    gets_result = collective != "reduce" or rank == seat
+    work = tensor.contiguous() if gets_result else tensor.clone(memory_format=torch.contiguous_format)
+    parts = work.view(-1).tensor_split(pieces)
+    for messages in steps:
+        _exchange(messages, parts, combine, group)
+    if gets_result and op == dist.ReduceOp.AVG:
+        work /= len(members)
+    if gets_result and work is not tensor:
+        tensor.copy_(work)
+
+
+def _combiner(op: Any, tensor: torch.Tensor) -> Callable[..., torch.Tensor]:
+    """Refuses before any message, so that no rank is left waiting for one that has failed."""
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        raise LaplacerError(f"the {type(tensor).__name__} to send is no dense tensor. Give a dense tensor.")
+    for known, combine in _COMBINERS:
+        if op == known:
+            probe = tensor.new_empty(1)
+            try:
+                combine(probe, probe, out=probe)
+                if op == dist.ReduceOp.AVG:
+                    probe /= 1
+            except RuntimeError:
+                raise LaplacerError(f"{known.name} is not defined on {tensor.dtype}. Convert it.") from None
+            return combine
+    names = ", ".join(known.name for known, _ in _COMBINERS)
+    raise LaplacerError(f"op = {op!r}. Give one of torch.distributed.ReduceOp's {names}.")
+
+
+@lru_cache(maxsize=1024)
+def _own_steps(
+    collective: str, nbytes: int, hosts: tuple[Hashable, ...], algorithm: Any, root: int, rank: int
+) -> tuple[int, list[list[_Message]]]:
+    whole = schedule(collective, nbytes, hosts, algorithm, root)
+    own = (whole.source == rank) | (whole.target == rank)
+    columns = (
+        whole.step,
+        whole.source == rank,
+        whole.source + whole.target - rank,
+        whole.piece,
+        whole.combines,
+    )
+    rows = zip(*(column[own].tolist() for column in columns), strict=True)
+    return whole.pieces, [[row[1:] for row in step] for _, step in groupby(rows, key=lambda row: row[0])]
+
+
+def _exchange(
+    messages: list[_Message], parts: Sequence[torch.Tensor], combine: Callable[..., torch.Tensor], group: Any
+) -> None:
+    """One step. Pieces are combined in the schedule's order, so a run repeats bit for bit."""
+    calls, arrivals = [], []
+    for sends, peer, piece, combines in messages:
+        buffer = parts[piece]
+        if not buffer.numel():
+            continue
+        if combines and not sends:
+            buffer = torch.empty_like(buffer)
+            arrivals.append((parts[piece], buffer))
+        calls.append(dist.P2POp(dist.isend if sends else dist.irecv, buffer, group=group, group_peer=peer))
+    for request in dist.batch_isend_irecv(calls) if calls else ():
+        request.wait()
+    for own, arrived in arrivals:
+        combine(own, arrived, out=own)

@@ -1,0 +1,75 @@
+"""A discrete-event simulation of tasks that wait for each other and queue for resources."""
+
+import heapq
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import ArrayLike
+
+from laplacer.problem.arrays import Floats, Ints
+
+_MOST_RESOURCES = 3  # of one task
+
+
+class Tasks:
+    """Tasks and their dependencies, added an array at a time. Arguments broadcast against each other."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._columns: list[list[Any]] = []
+        self._waits: list[Any] = [(np.zeros(0, np.int32),) * 2]
+
+    def add(self, hold: ArrayLike, *resources: ArrayLike, delay: ArrayLike = 0.0) -> Ints:
+        """Tasks that hold their resources for `hold` seconds, and finish `delay` seconds after that."""
+        columns = np.broadcast_arrays(hold, delay, *resources, *[-1] * (_MOST_RESOURCES - len(resources)))
+        self._columns.append(list(columns))
+        self.count += columns[0].size
+        return np.arange(self.count - columns[0].size, self.count, dtype=np.int32).reshape(columns[0].shape)
+
+    def chain(self, first: ArrayLike, then: ArrayLike) -> None:
+        """Make each of `then` wait for the matching one of `first`."""
+        self._waits.append(np.broadcast_arrays(first, then))
+
+    def run(self) -> tuple[Floats, Floats]:
+        """The start and the finish of every task."""
+        hold, delay, *held = zip(*self._columns, strict=True)
+        resources = np.stack([np.concatenate(column, axis=None, dtype=np.int32) for column in held])
+        first, then = (np.concatenate(c, axis=None, dtype=np.int32) for c in zip(*self._waits, strict=True))
+        seconds = (np.concatenate(column, axis=None, dtype=np.float64) for column in (hold, delay))
+        times: tuple[Floats, Floats] = _run(*seconds, resources, first, then, np.zeros(resources.max() + 1))
+        return times
+
+
+@numba.njit(cache=True, nogil=True)
+def _run(hold: Floats, delay: Floats, resources: Ints, first: Ints, then: Ints, free: Floats) -> Any:
+    """First come, first served: tasks book their resources in the order that they become ready.
+
+    A task is ready when all that it waits for have finished, and starts when all of its resources
+    are free. Of tasks that are ready together, the one that was added first goes first.
+    """
+    count = len(hold)
+    start, finish = np.zeros(count), np.zeros(count)
+    waiting, last_wait = np.zeros(count, np.int32), np.zeros(count, np.int32)
+    earlier_wait = np.zeros(len(first) + 1, np.int32)  # a linked list per task, numbered from 1
+    for wait in range(len(first)):
+        waiting[then[wait]] += 1
+        earlier_wait[wait + 1], last_wait[first[wait]] = last_wait[first[wait]], wait + 1
+    ready = [(0.0, task) for task in range(count) if waiting[task] == 0]
+    while ready:
+        time, task = heapq.heappop(ready)
+        for slot in range(_MOST_RESOURCES):
+            if resources[slot, task] >= 0:
+                time = max(time, free[resources[slot, task]])
+        for slot in range(_MOST_RESOURCES):
+            if resources[slot, task] >= 0:
+                free[resources[slot, task]] = time + hold[task]
+        start[task], finish[task] = time, time + hold[task] + delay[task]
+        link = last_wait[task]
+        while link:
+            follower, link = np.int64(then[link - 1]), earlier_wait[link]
+            start[follower] = max(start[follower], finish[task])
+            waiting[follower] -= 1
+            if waiting[follower] == 0:
+                heapq.heappush(ready, (start[follower], follower))
+    return start, finish

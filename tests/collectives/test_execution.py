@@ -1,0 +1,36 @@
+"""Five processes on loopback run every case once. The tests read what each rank reported."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from laplacer import LaplacerError, collectives
+
+RANKS = 5
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, Path(__file__).with_name("collective_ranks.py"), folder, str(RANKS)]
+    subprocess.run(command, env=environment, check=True, timeout=600)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
+
+
+@pytest.mark.parametrize(
+    "topic", ["reduce", "broadcast", "all_reduce", "ops", "layouts", "hosts", "refusals"]
+)
+def test_every_rank_agrees_with_torch(reports, topic):
+    for report in reports:
+        assert report[topic], "no case ran"
+        assert [case for case, passed in report[topic].items() if not passed] == []
+
+
+def test_a_missing_process_group_is_named():
+    with pytest.raises(LaplacerError, match="init_process_group"):
+        collectives.rank_hosts()
