@@ -1,11 +1,29 @@
 """The built-in placers, by name."""
 
 from laplacer.errors import LaplacerError, suggest
+from laplacer.placers.anneal import Anneal
+from laplacer.placers.brkga import Brkga
+from laplacer.placers.cem import CrossEntropy
+from laplacer.placers.contiguous import Contiguous
+from laplacer.placers.heft import Heft
+from laplacer.placers.layers import Layers
+from laplacer.placers.m_etf import MEtf
+from laplacer.placers.m_topo import MTopo
+from laplacer.placers.metis import Metis
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.random_search import RandomSearch
 from laplacer.placers.single import Single
 
 _CLASSES: list[type[SearchPlacer]] = [
+    Anneal,
+    Heft,
+    Brkga,
+    CrossEntropy,
+    Contiguous,
+    Layers,
+    MEtf,
+    MTopo,
+    Metis,
     RandomSearch,
     Single,
 ]

@@ -3,13 +3,15 @@
 import platform
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from numbers import Integral
+from typing import cast
 
 from laplacer.cost import COST_MODELS
 from laplacer.cost.model import CostModel, Scorer, as_cost_model
 from laplacer.errors import LaplacerError, NoFitError, suggest
+from laplacer.placers.auto_microbatches import place_with_best_count
 from laplacer.placers.budget import Budget
 from laplacer.placers.catalog import placer_named
 from laplacer.placers.protocol import Placer, SearchPlacer
@@ -28,18 +30,23 @@ def place(
     seed: int = 0,
     *,
     cost_model: str | CostModelFactory = "stream",
-    microbatches: int = 1,
+    microbatches: int | str = 1,
 ) -> Plan:
     """Find a plan that fits, or raise `NoFitError`. Ctrl-C returns the best plan so far.
 
     `placer` is a built-in's name or any object with `place(simulator, budget, seed)`. `cost_model`
     is a name, or a function from a graph and a cluster to an object with `step_times` and `fits`.
+    `microbatches` splits the batch to pipeline it; "auto" spends a part of the budget on choosing the count.
     """
     method = placer_named(placer) if isinstance(placer, str) else placer
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
-    model = build_cost_model(cost_model, graph.split_batch(microbatches), cluster)
-    return replace(_run(method, model, budget, int(seed)), versions=_versions())
+    build, run = partial(build_cost_model, cost_model, cluster=cluster), partial(_run, method, seed=int(seed))
+    if isinstance(microbatches, str) and microbatches.casefold() == "auto":
+        plan = place_with_best_count(graph, build, run, budget)
+    else:
+        plan = run(build(graph.split_batch(cast(int, microbatches))), budget)
+    return replace(plan, seed=int(seed), versions=_versions())
 
 
 def build_cost_model(cost_model: str | CostModelFactory, graph: Graph, cluster: Cluster) -> CostModel:

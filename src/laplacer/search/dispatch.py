@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from laplacer.cost.bounds import longest_paths
 from laplacer.cost.compiled import kernel, step
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, device_bits, index
@@ -48,6 +49,24 @@ def dispatch_order(model: CostModel, assignment: Index, priority: Floats, in_fli
     heaps = new_heaps([*np.bincount(run.device, minlength=devices), graph.num_ops + devices])
     _dispatch(tables, run, heaps, in_flight)
     return run.order
+
+
+def critical_first_order(model: CostModel, assignment: Index) -> Index:
+    remaining = remaining_paths(model, assigned_seconds(model, assignment))
+    return dispatch_order(model, assignment, -remaining, model.graph.microbatches)
+
+
+def assigned_seconds(model: CostModel, assignment: Index) -> Floats:
+    columns = model.tables.column_of[assignment[model.graph.group_of]]
+    return floats(model.tables.seconds[np.arange(len(columns)), columns])
+
+
+def remaining_paths(model: CostModel, seconds: Floats) -> Floats:
+    """The longest path from each op's start to the end, with transfers between groups at the mean rate."""
+    tables, length = model.tables, np.zeros(model.graph.num_ops)
+    transfers = tables.size * tables.seconds_per_byte.mean()
+    longest_paths(tables, index(model.order), floats(seconds), transfers, length)
+    return length
 
 
 @step

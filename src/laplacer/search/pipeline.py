@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laplacer.cost.bounds import longest_paths
 from laplacer.cost.compiled import kernel
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.problem.arrays import Bools, Floats, positions
-from laplacer.search.dispatch import dispatch_order
+from laplacer.search.dispatch import assigned_seconds, dispatch_order, remaining_paths
 from laplacer.search.tracker import Search
 
 _USUAL_ORDERS = 12  # about how many `score_schedules` tries
@@ -108,10 +107,8 @@ def _count_crossings(tables: Tables, assignment: Index, order: Index, counted: B
 
 def _priorities(model: CostModel, assignment: Index, one_pass: Index) -> list[Floats]:
     """Oldest micro-batch first; then longest remaining path first, with later micro-batches set back."""
-    graph, tables, ops = model.graph, model.tables, len(one_pass)
-    device = assignment[graph.group_of[:ops]]
-    seconds, remaining = tables.seconds[np.arange(ops), tables.column_of[device]], np.zeros(ops)
-    longest_paths(tables, one_pass, seconds, tables.size * tables.seconds_per_byte.mean(), remaining)
-    microbatch, period = np.arange(graph.microbatches)[:, None], np.bincount(device, seconds).max()
+    graph, ops, seconds = model.graph, len(one_pass), assigned_seconds(model, assignment)
+    device, remaining = assignment[graph.group_of[:ops]], remaining_paths(model, seconds)[:ops]
+    microbatch, period = np.arange(graph.microbatches)[:, None], np.bincount(device, seconds[:ops]).max()
     oldest_first = (microbatch * float(ops) + positions(one_pass)).ravel()
     return [oldest_first, *((microbatch * period * share - remaining).ravel() for share in (1.0, 0.25))]

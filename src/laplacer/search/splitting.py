@@ -56,7 +56,7 @@ def new_line(model: CostModel, devices: Ints) -> Line:
 
 
 def best_split(stages: Stages, line: Line, slowest: float | None) -> Split | None:
-    """The least total with no stage or link above `slowest`; for None, the least slowest. None if none fits."""
+    """The least total with no stage or link above `slowest`, or else the least slowest, if any split fits."""
     shape = (len(line.device), len(stages.cuts))
     table = _Table(*np.full((2, *shape, 2), np.inf), *np.full((2, *shape), -1, np.int32))
     goal = int(slowest is None)
@@ -89,7 +89,7 @@ def _transfer(stages: Stages, line: Line, way: int, cut: int, source: int, targe
 
 @kernel
 def _fill(stages: Stages, line: Line, table: _Table, goal: int, ceiling: float) -> None:
-    """entry[d, i] = min over p < d of exit[p, i] and the link; exit[d, j] = min over i of entry and (i, j)."""
+    """entry[d, i] is the best exit[p < d, i] and its link; exit[d, j] the best entry[d, i] and stage."""
     for place in range(len(line.device)):
         seconds, barred = stages.seconds[line.device[place]], stages.barred[line.device[place]]
         table.entry[place, 0, 0] = table.entry[place, 0, 1] = 0.0

@@ -1,0 +1,45 @@
+"""Baechi's memory-constrained earliest-task-first scheduler."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import NonNegativeInt
+
+from laplacer.errors import LaplacerError
+from laplacer.placers.protocol import SearchPlacer
+from laplacer.search import Search
+from laplacer.search.earliest_start import earliest_start_plan
+from laplacer.search.pipeline import score_schedules
+
+MAX_PAIRS = 200_000_000  # of an op and a device; each may take a slot in two heaps
+
+
+@dataclass(frozen=True, kw_only=True)
+class MEtf(SearchPlacer):
+    """m-ETF (Jeon et al., SoCC 2020): place next the op that can start first, on a device with room.
+
+    It reserves only lasting memory. Where the true peak overflows, it runs again with less room there.
+    """
+
+    name = "m_etf"
+    retries: NonNegativeInt = 30
+
+    def run(self, search: Search) -> None:
+        model, memory = search.model, search.model.cluster.memory
+        if model.graph.num_ops * len(memory) > MAX_PAIRS:
+            raise LaplacerError(
+                f"m_etf weighs at most {MAX_PAIRS:,} pairs of an op and a device, not "
+                f"{model.graph.num_ops:,} x {len(memory):,}. Use fewer devices, or placer=heft."
+            )
+        capacity = memory.copy()
+        for _ in range(1 + self.retries):
+            assignment, order = earliest_start_plan(model, capacity)
+            score_schedules(search, assignment, order)
+            if not (search.fits or search.exhausted):
+                score_schedules(search, assignment)  # the program's order often frees tensors sooner
+            if search.fits or search.exhausted:
+                return
+            peaks = model.peak_memory(assignment[None], order)[0]
+            capacity *= np.where(
+                peaks > memory, np.maximum(0.98 * memory / np.maximum(peaks, memory), 0.7), 1
+            )

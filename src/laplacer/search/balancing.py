@@ -1,0 +1,55 @@
+"""What the one-shot partitioners share: memory estimates, and retries until a partition fits."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index
+from laplacer.problem.arrays import Bools, Floats, floats
+from laplacer.search.contiguous import obey_rules
+from laplacer.search.dispatch import critical_first_order
+from laplacer.search.pipeline import is_pipelined, one_f_one_b, score_schedules
+from laplacer.search.tracker import Search
+
+
+def saved_for_backward(model: CostModel) -> Bools:
+    """The tensors that the forward pass makes and the backward pass reads."""
+    graph, saved = model.graph, np.zeros(model.graph.num_tensors, bool)
+    saved[graph.read_tensor[graph.backward[graph.read_op]]] = model.uses_order
+    return saved & ~graph.backward[graph.tensor_producer]
+
+
+def lasting_bytes(model: CostModel) -> Floats:
+    """Each group's state, and its outputs that are saved for the backward pass."""
+    graph = model.graph
+    home, saved = graph.group_of[graph.tensor_producer], graph.tensor_bytes * saved_for_backward(model)
+    return floats(model.tables.state + np.bincount(home, saved, graph.num_groups))
+
+
+def score_partition(search: Search, assignment: Index) -> None:
+    """A method that only assigns devices is also given the order that a dynamic scheduler would run."""
+    score_schedules(search, assignment)
+    if search.model.uses_order and not (is_pipelined(search.model) or search.exhausted or search.solved):
+        search.score(assignment, critical_first_order(search.model, assignment))
+
+
+def rebalance_until_it_fits(search: Search, partition: Callable[[Floats], np.ndarray], retries: int) -> None:
+    """Score `partition(factors)`, where a device's factor scales its usual share of the graph.
+
+    The factors start at 1. While nothing fits, they move towards equally full devices.
+    """
+    model, factors, seen = search.model, np.ones(search.model.cluster.num_devices), set[bytes]()
+    for _ in range(1 + retries):
+        if search.exhausted:
+            return
+        assignment = obey_rules(model, partition(factors))
+        if assignment.tobytes() not in seen:
+            seen.add(assignment.tobytes())
+            score_partition(search, assignment)
+        if search.fits:
+            return
+        order = one_f_one_b(model, assignment) if is_pipelined(model) else None
+        fullness = model.peak_memory(assignment[None], order)[0] / model.cluster.memory + 1e-9
+        factors *= np.sqrt(np.clip(fullness.mean() / fullness, 0.25, 2))
+        factors /= factors.mean()
