@@ -1,0 +1,2 @@
+_target_: laplacer.cost.DataflowSimulator
+_partial_: true

@@ -1,0 +1,72 @@
+"""The dataflow model: devices run whatever is ready, as in Placeto's simulator of TensorFlow."""
+
+import math
+from numbers import Real
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from laplacer.cost import bounds
+from laplacer.cost.compiled import over_rows
+from laplacer.cost.dataflow_events import Rules, new_run, simulate_each
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index, index
+from laplacer.errors import LaplacerError
+from laplacer.problem import Cluster, Graph
+from laplacer.problem.arrays import Floats, floats, positions, row_starts
+
+
+class DataflowSimulator(CostModel):
+    """Each device runs its ready ops first come, first served, and sends over one bus of its own.
+
+    A device idles `op_gap` seconds after an op, and a bus `bus_gap` after a transfer. Times depend
+    on neither the plan's order nor the links' latency. Memory is counted as the stream model counts it.
+    """
+
+    name = "dataflow"
+    uses_order = False
+
+    def __init__(
+        self,
+        graph: Graph,
+        cluster: Cluster,
+        op_gap: float = 5.7e-6,
+        bus_gap: float = 25e-6,
+        microbatches: int | None = None,
+    ) -> None:
+        for label, gap in (("op_gap", op_gap), ("bus_gap", bus_gap)):
+            if not isinstance(gap, Real) or not 0 <= gap < math.inf:
+                raise LaplacerError(f"{label} = {gap!r}. Give a finite number of seconds, 0 or more.")
+        super().__init__(graph, cluster, microbatches)
+        graph, self.op_gap, self.bus_gap = self.graph, op_gap, bus_gap
+        name_rank = positions(np.array(sorted(range(graph.num_ops), key=graph.op_names.__getitem__)))
+        producers, readers = graph.edges
+        self._rules = Rules(
+            microseconds=_microseconds(self.tables.seconds),
+            bytes_per_microsecond=cluster.bandwidth / 1e6,
+            op_gap=float(_microseconds(op_gap)),
+            bus_gap=float(_microseconds(bus_gap)),
+            name_rank=index(name_rank),
+            successor_start=index(row_starts(producers, graph.num_ops)),
+            successors=index(readers[np.lexsort((name_rank[readers], producers))]),
+            readers=index(readers[np.lexsort((name_rank[readers], graph.read_tensor))]),
+        )
+
+    def _step_times(self, assignments: Index, orders: Index) -> Floats:
+        times = np.empty(len(assignments))
+
+        def run(rows: slice) -> None:
+            simulate_each(self.tables, self._rules, assignments[rows], new_run(self.tables), times[rows])
+
+        over_rows(run, len(times), 8 * self.graph.num_ops)
+        return times / 1e6
+
+    def lower_bound(self) -> float:
+        return bounds.lower_bound(self.graph, self.tables)
+
+
+def _microseconds(seconds: ArrayLike) -> Floats:
+    """Rounding decides which events tie, so the original's unit is kept and round figures stay round."""
+    scaled = floats(seconds) * 1e6
+    rounded = np.round(scaled, 6)
+    return floats(np.where(np.abs(rounded - scaled) <= 1e-14 * scaled, rounded, scaled))
