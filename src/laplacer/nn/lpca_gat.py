@@ -1,0 +1,60 @@
+"""The encoder of Han et al. (The Computer Journal 68(2), doi:10.1093/comjnl/bxae102)."""
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.data import Data
+
+from laplacer.nn.gat import GAT
+from laplacer.nn.spectral import Reading, lpca
+
+
+class LPCAGAT(nn.Module):
+    """A GAT over node features and LPCA positions, for any PyG `Data` or `Batch`.
+
+        embeddings = GAT([x, p]) + W p,    p = the LPCA scores, each column scaled to unit variance
+
+    Positions come from `data.lpca` where that is set. Otherwise they are computed for each graph of
+    the batch, and kept for as long as the same edges come back.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        k: int = 8,
+        reading: Reading = "smooth",
+        num_layers: int = 2,
+        heads: int = 4,
+        edge_dim: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.k, self.reading = k, reading
+        self.gat = GAT(in_channels + k, out_channels, num_layers, heads, edge_dim)
+        self.skip = nn.Linear(k, out_channels, bias=False)
+        self._latest: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def forward(self, data: Data) -> Tensor:
+        positions = self.positions(data).to(self.skip.weight)  # (nodes, k)
+        x = positions if data.x is None else torch.cat([data.x, positions], dim=1)
+        embeddings: Tensor = self.gat(data, x) + self.skip(positions)
+        return embeddings
+
+    def positions(self, data: Data) -> Tensor:
+        if "lpca" in data:
+            given: Tensor = data.lpca
+            return given
+        edges = data.edge_index.cpu()
+        bounds = data.ptr.cpu() if "ptr" in data else torch.tensor([0, data.num_nodes])
+        if not (self._latest and self._latest[0].equal(edges) and self._latest[1].equal(bounds)):
+            parts = [
+                lpca(
+                    edges[:, (edges[0] >= first) & (edges[0] < end)] - first,
+                    end - first,
+                    self.k,
+                    self.reading,
+                )
+                for first, end in bounds.unfold(0, 2, 1).tolist()
+            ]
+            scaled = [nn.functional.normalize(part, dim=0) * len(part) ** 0.5 for part in parts]
+            self._latest = edges.clone(), bounds, torch.cat(scaled)
+        return self._latest[2]

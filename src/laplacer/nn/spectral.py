@@ -1,0 +1,132 @@
+"""Laplacian PCA: low-dimensional positions for the nodes of a graph."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components, laplacian
+from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh, splu
+
+from laplacer.errors import LaplacerError, suggest
+from laplacer.problem.arrays import Floats
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Reading = Literal["smooth", "literal"]
+_DENSE_NODES = 200
+# Tried in turn. The top of a long chain's spectrum is so crowded that only a loose one converges.
+_TOLERANCES = (1e-9, 1e-5, 1e-3, 1e-1)
+_RESTARTS = 30
+
+
+def lpca(edge_index: "Tensor", num_nodes: int, k: int, reading: Reading = "smooth") -> "Tensor":
+    """The first `k` principal-component scores of each node, `(num_nodes, k)`.
+
+    With L = D - A the Laplacian of the graph without directions, repeats or self-loops,
+    `"smooth"` is PCA of the rows of L's pseudo-inverse (v / λ for the smallest λ above 0), and
+    `"literal"` is PCA of the rows of L (v λ for the largest λ). Each column's largest entry is
+    positive. Columns beyond the rank of L are zero.
+    """
+    import torch
+
+    edges = torch.as_tensor(edge_index)
+    scores = laplacian_pca(edges.cpu().numpy(), num_nodes, k, reading)
+    return torch.from_numpy(scores).to(edges.device, torch.get_default_dtype())
+
+
+def laplacian_pca(edge_index: ArrayLike, num_nodes: int, k: int, reading: Reading = "smooth") -> Floats:
+    """`lpca` on NumPy arrays."""
+    edges = _checked_edges(np.asarray(edge_index), num_nodes, k, reading)
+    scores = np.zeros((num_nodes, k))
+    if not (k and edges.size):
+        return scores
+    adjacency = sparse.csr_matrix((np.ones(edges.shape[1]), tuple(edges)), shape=(num_nodes, num_nodes))
+    matrix = sparse.csr_matrix(laplacian((adjacency + adjacency.T).sign()))
+    parts, part_of = connected_components(matrix, directed=False)
+    wanted = min(k, num_nodes - parts)
+    if num_nodes <= max(_DENSE_NODES, 4 * k):
+        values, vectors = (array[..., parts:] for array in np.linalg.eigh(matrix.toarray()))
+        spread, vectors = (1 / values, vectors) if reading == "smooth" else (values[::-1], vectors[:, ::-1])
+    else:
+        apply = _pseudo_inverse(matrix, part_of) if reading == "smooth" else matrix.dot
+        spread, vectors = _largest_eigenpairs(apply, num_nodes, wanted)
+    scores[:, :wanted] = _fix_signs(vectors[:, :wanted]) * spread[:wanted]
+    return scores
+
+
+def _checked_edges(edges: np.ndarray, num_nodes: int, k: int, reading: str) -> np.ndarray:
+    if reading not in ("smooth", "literal"):
+        raise LaplacerError(
+            f"there is no LPCA reading {reading!r}. {suggest(reading, ['smooth', 'literal'])}"
+        )
+    if k < 0 or num_nodes < 0:
+        raise LaplacerError(f"num_nodes = {num_nodes} and k = {k}. Neither may be negative.")
+    if edges.ndim != 2 or len(edges) != 2 or (edges.size and edges.dtype.kind not in "iu"):
+        raise LaplacerError(
+            f"edge_index is {edges.dtype} of shape {edges.shape}. Give ints of shape (2, edges)."
+        )
+    if (outside := edges[(edges < 0) | (edges >= num_nodes)]).size:
+        raise LaplacerError(f"edge_index names node {outside[0]}. Use 0 to {num_nodes - 1}.")
+    return edges[:, edges[0] != edges[1]]
+
+
+def _pseudo_inverse(matrix: sparse.csr_matrix, part_of: np.ndarray) -> Callable[[Floats], Floats]:
+    """Tying one node of each component to the ground makes L definite; centring undoes the tie."""
+    sizes, ground = np.bincount(part_of), np.zeros(len(part_of))
+    ground[np.unique(part_of, return_index=True)[1]] = 1
+    factors = splu(
+        (matrix + sparse.diags(ground)).tocsc(),
+        permc_spec="COLAMD",
+        diag_pivot_thresh=0,
+        options={"SymmetricMode": True},
+    )
+
+    def centred(vector: Floats) -> Floats:
+        return vector - (np.bincount(part_of, vector) / sizes)[part_of]
+
+    return lambda vector: centred(factors.solve(centred(vector)))
+
+
+def _largest_eigenpairs(apply: Callable[[Floats], Floats], size: int, count: int) -> tuple[Floats, Floats]:
+    """Lanczos can miss copies of a repeated eigenvalue, so look again beside what it found."""
+    rng = np.random.default_rng(0)
+    values, vectors, tolerance = _lanczos(apply, size, count, rng, _TOLERANCES)
+    for _ in range(count):
+
+        def beside(vector: Floats, found: Floats = vectors) -> Floats:
+            product = apply(vector - found @ (vector @ found))
+            return product - found @ (product @ found) + 1e-3 * values[-1] * vector
+
+        value, vector, reached = _lanczos(beside, size, 1, rng, [t for t in _TOLERANCES if t >= tolerance])
+        value -= 1e-3 * values[-1]  # the shift keeps the operator from vanishing on a graph of low rank
+        if value[0] <= values[-1] * (1 + max(1e-6, reached)):
+            break
+        place = int(np.searchsorted(-values, -value[0]))
+        values, vectors = np.insert(values, place, value)[:-1], np.insert(vectors, [place], vector, 1)[:, :-1]
+    return values, vectors
+
+
+def _lanczos(
+    apply: Callable[[Floats], Floats], size: int, count: int, rng: np.random.Generator, tolerances: ArrayLike
+) -> tuple[Floats, Floats, float]:
+    operator, start = LinearOperator((size, size), apply, dtype=float), rng.standard_normal(size)
+    for tolerance in np.asarray(tolerances):
+        try:
+            values, vectors = eigsh(
+                operator, count, which="LA", v0=start, tol=tolerance, maxiter=_RESTARTS, rng=0
+            )
+        except ArpackNoConvergence:
+            continue
+        return values[::-1], vectors[:, ::-1], float(tolerance)
+    raise LaplacerError(f"LPCA did not converge for {count} components. Ask for fewer, or the other reading.")
+
+
+def _fix_signs(vectors: Floats) -> Floats:
+    """The first entry that is largest in size, rounding aside, becomes positive."""
+    magnitude = np.abs(vectors)
+    leader = (magnitude >= (1 - 1e-6) * magnitude.max(axis=0)).argmax(axis=0)
+    signed: Floats = vectors * np.sign(vectors[leader, np.arange(vectors.shape[1])])
+    return signed
