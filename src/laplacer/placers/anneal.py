@@ -1,0 +1,18 @@
+"""Simulated annealing: the strongest placer that learns nothing."""
+
+from dataclasses import dataclass
+
+from laplacer.placers.protocol import SearchPlacer
+from laplacer.search import Search
+from laplacer.search.anneal import anneal, score_classical
+
+
+@dataclass(frozen=True, kw_only=True)
+class Anneal(SearchPlacer):
+    """Anneals devices and order, from the best of one device, HEFT and the contiguous split."""
+
+    name = "anneal"
+
+    def run(self, search: Search) -> None:
+        score_classical(search)
+        anneal(search)

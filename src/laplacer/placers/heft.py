@@ -1,0 +1,17 @@
+"""HEFT (Topcuoglu, Hariri and Wu, IEEE TPDS 13(3), 2002)."""
+
+from dataclasses import dataclass
+
+from laplacer.placers.protocol import SearchPlacer
+from laplacer.search import Search
+from laplacer.search.heft import score_heft
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heft(SearchPlacer):
+    """By upward rank, each op takes the device and idle gap where it ends soonest and has memory."""
+
+    name = "heft"
+
+    def run(self, search: Search) -> None:
+        score_heft(search)

@@ -1,0 +1,32 @@
+"""Local search under any cost model, with the fastest annealer that the model allows."""
+
+from laplacer.cost import Simulator
+from laplacer.cost.max_load import MaxLoad
+from laplacer.search.anneal_any import anneal_any
+from laplacer.search.anneal_load import anneal_load
+from laplacer.search.anneal_stream import anneal_stream
+from laplacer.search.contiguous import score_contiguous
+from laplacer.search.heft import score_heft
+from laplacer.search.starts import on_one_device
+from laplacer.search.tracker import Search
+
+
+def score_classical(search: Search) -> None:
+    """One device, HEFT and the best contiguous split, as far as the budget goes."""
+    if not search.exhausted:
+        search.score(on_one_device(search))
+    for score in (score_heft, score_contiguous):
+        if not (search.exhausted or search.solved):
+            score(search)
+
+
+def anneal(search: Search) -> None:
+    """Improve the best plan so far with the rest of the budget."""
+    if search.exhausted or search.solved:
+        return
+    if type(search.model) is Simulator:
+        anneal_stream(search, search.incumbent)
+    elif isinstance(search.model, MaxLoad):
+        anneal_load(search, search.incumbent)
+    else:
+        anneal_any(search, search.incumbent)

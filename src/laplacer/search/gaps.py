@@ -1,0 +1,66 @@
+"""Each device's idle gaps, so that a list scheduler can insert an op before ones already placed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from laplacer.cost.compiled import step
+from laplacer.cost.tables import Index
+from laplacer.cost.timing import later
+from laplacer.problem.arrays import Floats
+
+MAX_GAPS = 512  # per device; forgetting the oldest keeps wide graphs linear
+
+
+class Gaps(NamedTuple):
+    """Sorted by time. A device's last gap never ends."""
+
+    count: Index  # (devices,)
+    begin: Floats  # (devices, MAX_GAPS)
+    end: Floats
+
+
+def new_gaps(devices: int) -> Gaps:
+    return Gaps(np.zeros(devices, np.uint32), np.zeros((devices, MAX_GAPS)), np.zeros((devices, MAX_GAPS)))
+
+
+@step
+def reset_gaps(gaps: Gaps) -> None:
+    for device in range(len(gaps.count)):
+        gaps.count[device], gaps.begin[device, 0], gaps.end[device, 0] = 1, 0.0, np.inf
+
+
+@step
+def find_gap(gaps: Gaps, device: int, ready: float, seconds: float, insertion: bool) -> int:
+    """The earliest gap that holds an op which is ready at `ready`; the last one without insertion."""
+    gap = int(np.int64(gaps.count[device]) - 1)
+    if insertion:
+        while gap > 0 and gaps.end[device, gap - 1] >= ready + seconds:
+            gap -= 1
+        while later(ready, gaps.begin[device, gap]) + seconds > gaps.end[device, gap]:
+            gap += 1
+    return gap
+
+
+@step
+def _shift(gaps: Gaps, device: int, first: int, by: int) -> None:
+    """Move the gaps from `first` on by `by` places."""
+    count = np.int64(gaps.count[device])
+    for offset in range(count - first):
+        gap = count - 1 - offset if by > 0 else first + offset
+        gaps.begin[device, gap + by], gaps.end[device, gap + by] = (
+            gaps.begin[device, gap],
+            gaps.end[device, gap],
+        )
+    gaps.count[device] = count + by
+
+
+@step
+def occupy(gaps: Gaps, device: int, gap: int, start: float, finish: float) -> None:
+    if start > gaps.begin[device, gap]:
+        _shift(gaps, device, gap, 1)
+        gaps.end[device, gap] = start
+        gap += 1
+    gaps.begin[device, gap] = finish
+    if gaps.count[device] == MAX_GAPS:
+        _shift(gaps, device, MAX_GAPS // 2, -(MAX_GAPS // 2))

@@ -1,0 +1,79 @@
+"""Heterogeneous earliest finish time (Topcuoglu, Hariri and Wu, 2002), with insertion."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from laplacer.cost.compiled import kernel
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index, Tables
+from laplacer.cost.timing import duration, later
+from laplacer.problem.arrays import Floats
+from laplacer.search.board import (
+    UNPLACED,
+    Board,
+    Walk,
+    fill,
+    inputs_ready,
+    new_board,
+    order_by_start,
+    put,
+    reset_board,
+    upward_ranks,
+    walk_by,
+)
+from laplacer.search.gaps import find_gap
+from laplacer.search.pipeline import score_schedules
+from laplacer.search.tracker import Search
+
+# The board only estimates memory, so a schedule that overflows is tried again with less of it.
+MEMORY_SHARES = (1.0, 0.97, 0.93, 0.88, 0.8, 0.7, 0.55, 0.01)
+
+
+class ListSchedule(NamedTuple):
+    assignment: Index
+    order: Index
+    makespan: float  # by HEFT's own rules, under which transfers never wait for a link
+
+
+@kernel
+def _earliest_finish(tables: Tables, walk: Walk, board: Board, assignment: Index, keys: Floats) -> None:
+    """A group goes where its first op ends soonest, of the devices with room; with none, to the emptiest."""
+    reset_board(tables, board, assignment)
+    for here in range(len(walk.ops)):
+        op = walk.ops[here]
+        group = tables.group_of[op]
+        chosen, least = assignment[group], (np.inf, np.inf)
+        for device in range(len(walk.capacity) if chosen == UNPLACED else 0):
+            if tables.allowed[group, device]:
+                ready, _, local = inputs_ready(tables, walk, board, assignment, op, device, False)
+                seconds = duration(tables, op, device)
+                gap = find_gap(board.gaps, device, ready, seconds, True)
+                finish = later(ready, board.gaps.begin[device, gap]) + seconds
+                cost = later(fill(tables, walk, board, group, device, local), 1.0), finish
+                if cost < least:
+                    chosen, least = np.uint32(device), cost
+        keys[here] = put(tables, walk, board, assignment, op, chosen)
+
+
+def heft_walk(model: CostModel) -> Walk:
+    return walk_by(model, upward_ranks(model), contention=False)
+
+
+def heft_schedule(model: CostModel, walk: Walk | None = None) -> ListSchedule:
+    walk, board = walk or heft_walk(model), new_board(model.tables)
+    assignment, keys = np.empty(model.graph.num_groups, np.uint32), np.empty(model.graph.num_ops)
+    _earliest_finish(model.tables, walk, board, assignment, keys)
+    return ListSchedule(assignment, order_by_start(walk, keys), float(board.finish.max()))
+
+
+def score_heft(search: Search) -> None:
+    """Score HEFT's schedule, with memory held back until one fits."""
+    model = search.model
+    walk = heft_walk(model)
+    for share in MEMORY_SHARES:
+        assignment, order, makespan = heft_schedule(model, walk._replace(capacity=share * walk.capacity))
+        search.details["heft_makespan"] = makespan
+        score_schedules(search, assignment, order)
+        if search.exhausted or model.overflow(assignment[None], order[None])[0] == 0:
+            return
