@@ -19,7 +19,7 @@ class Contiguous(SearchPlacer):
 
     name = "contiguous"
     cuts: Annotated[int, Field(ge=1, le=4096)] = 1024  # candidate cuts; with fewer groups, every cut is tried
-    orders: Count = 12  # topological orders to split
+    orders: Count = 32  # topological orders to split
     shortlist: Count = 3  # splits of each order that are scored
 
     def run(self, search: Search) -> None:

@@ -30,7 +30,7 @@ class Layers(SearchPlacer):
 
     def run(self, search: Search) -> None:
         graph, memory = search.model.graph.whole, search.model.cluster.memory
-        sequence, lasting = program_sequence(graph), lasting_bytes(search.model)
+        sequence, lasting = program_sequence(search.model), lasting_bytes(search.model)
         weights = graph.per_group(graph.weight_bytes)
         layer = _layer_of_group(graph, sequence, weights)
         for unit, sizes in ((layer, weights), (layer, lasting), (positions(sequence), lasting)):

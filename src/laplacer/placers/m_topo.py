@@ -23,7 +23,7 @@ class MTopo(SearchPlacer):
     retries: NonNegativeInt = 30  # with corrected shares, while the plan does not fit
 
     def run(self, search: Search) -> None:
-        sequence, memory = program_sequence(search.model.graph), search.model.cluster.memory
+        sequence, memory = program_sequence(search.model), search.model.cluster.memory
         need = lasting_bytes(search.model)[sequence]
         filled = np.concatenate([[0], np.cumsum(need)])
 

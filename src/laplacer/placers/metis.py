@@ -79,7 +79,7 @@ def _cut(traffic: csr_array, weights: Floats, targets: Floats, seed: int, factor
         pymetis.CSRAdjacency(traffic.indptr, traffic.indices),
         vweights=_whole_numbers(np.minimum(weights, fair)),
         eweights=traffic.data,
-        tpwgts=(_shares(targets[devices]) * (1 - 1e-7)).tolist(),
+        tpwgts=_shares(targets[devices]).tolist(),
         options=pymetis.Options(seed=seed),
     )
     return ints(devices[np.asarray(partition.vertex_part)])

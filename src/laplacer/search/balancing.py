@@ -24,7 +24,12 @@ def lasting_bytes(model: CostModel) -> Floats:
     """Each group's state, and its outputs that are saved for the backward pass."""
     graph = model.graph
     home, saved = graph.group_of[graph.tensor_producer], graph.tensor_bytes * saved_for_backward(model)
-    return floats(model.tables.state + np.bincount(home, saved, graph.num_groups))
+    return floats(model.tables.state + share_in_flight(model) * np.bincount(home, saved, graph.num_groups))
+
+
+def share_in_flight(model: CostModel) -> float:
+    """1F1B holds the activations of at most one micro-batch for each device."""
+    return min(1.0, model.cluster.num_devices / model.graph.microbatches)
 
 
 def score_partition(search: Search, assignment: Index) -> None:

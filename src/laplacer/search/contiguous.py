@@ -17,6 +17,7 @@ from laplacer.search.tracker import Search
 
 _SLACKS = (1 + 1e-9, 1.04, 1.15, 1.5, np.inf)  # a slower slowest stage may buy thinner cuts
 _RETRIES = 4
+_FREE_ORDERS = 5  # later ones only reorder the groups inside the best split's stages
 
 
 def score_contiguous(search: Search, cuts: int | None = None, orders: int = 2, shortlist: int = 1) -> None:
@@ -27,14 +28,23 @@ def score_contiguous(search: Search, cuts: int | None = None, orders: int = 2, s
     """
     model, seen = search.model, set[bytes]()
     cuts = cuts or int(np.clip(16 * model.cluster.num_devices, 96, 384))
-    for sequence in islice(sequences(model.graph, search.rng), orders):
+    for number, sequence in enumerate(islice(sequences(model, search.rng), orders)):
         if search.exhausted or search.solved:
             break
+        if number >= _FREE_ORDERS:
+            sequence = _keeping_stages(sequence, search.incumbent.assignment)
         if sequence.tobytes() not in seen:
             seen.add(sequence.tobytes())
             _score_sequence(search, sequence, measure_stages(model, sequence, cuts), shortlist)
     if search.best is None:
         score_schedules(search, on_one_device(search))
+
+
+def _keeping_stages(sequence: Ints, assignment: Index) -> Ints:
+    """The best split so far is a split of this line too, so the next can only be better."""
+    devices = assignment[sequence]
+    middle = np.bincount(devices, np.arange(len(devices))) / np.maximum(np.bincount(devices), 1)
+    return sequence[np.lexsort((devices, middle[devices]))]
 
 
 def _score_sequence(search: Search, sequence: Ints, stages: Stages, shortlist: int) -> None:

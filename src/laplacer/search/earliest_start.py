@@ -9,8 +9,8 @@ from laplacer.cost.compiled import kernel, routine, step
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, device_bits, index
 from laplacer.cost.timing import arrival, duration, first_visit, has_visited, later, send
-from laplacer.problem.arrays import Bools, Floats
-from laplacer.search.balancing import lasting_bytes, saved_for_backward
+from laplacer.problem.arrays import Floats
+from laplacer.search.balancing import lasting_bytes, saved_for_backward, share_in_flight
 from laplacer.search.dispatch import remaining_paths
 from laplacer.search.event_heap import Heaps, least_key, new_heaps, pop, push
 
@@ -18,7 +18,7 @@ from laplacer.search.event_heap import Heaps, least_key, new_heaps, pop, push
 class _State(NamedTuple):
     device: NDArray[np.int64]  # (groups,) -1 until placed
     need: Floats  # (groups,) bytes reserved when the group is placed
-    saved: Bools  # (tensors,) whether a copy stays until the backward pass
+    saved: Floats  # (tensors,) bytes reserved for a copy, which may stay until the backward pass
     room: Floats  # (devices,)
     urgency: Floats  # (ops,) breaks ties; lowest first
     waiting: Index  # (ops,) inputs not yet produced
@@ -36,7 +36,7 @@ def earliest_start_plan(model: CostModel, capacity: Floats) -> tuple[Index, Inde
     state = _State(
         device=np.full(graph.num_groups, -1, np.int64),
         need=lasting_bytes(model),
-        saved=saved_for_backward(model),
+        saved=tables.size * saved_for_backward(model) * share_in_flight(model),
         room=capacity.copy(),
         urgency=-remaining_paths(model, tables.seconds.mean(axis=1)),
         waiting=index(np.diff(tables.input_start)),
@@ -63,7 +63,7 @@ def _inputs_ready(tables: Tables, state: _State, op: int, device: int, book: boo
             if book:
                 first_visit(state.sent, tensor, device)
                 there = send(tables, state.link_free, source, device, size, there)
-                state.room[device] -= size * state.saved[tensor]
+                state.room[device] -= state.saved[tensor]
             else:
                 free, rate = state.link_free[tables.link_of[source, device]], tables.seconds_per_byte
                 there = arrival(there, free, tables.latency[source, device], size, rate[source, device])

@@ -5,46 +5,88 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.sparse import csr_array
 
+from laplacer.cost.bounds import longest_paths
 from laplacer.cost.compiled import kernel
-from laplacer.cost.tables import Index, index
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index, Tables, index
 from laplacer.problem import Graph
-from laplacer.problem.arrays import Floats, Ints, ints, positions
+from laplacer.problem.arrays import Bools, Floats, Ints, ints, positions
+
+_FARTHEST_NEIGHBOUR = 6
 
 
-def program_sequence(graph: Graph) -> Ints:
+def program_sequence(model: CostModel) -> Ints:
     """Groups by their first forward op in the graph's own order."""
-    return _by_first_op(graph.whole, graph.whole.order)
+    return _by_first_op(model, model.graph.whole.order)
 
 
-def sequences(graph: Graph, rng: np.random.Generator) -> Iterator[Ints]:
-    """The program's order, then depth-first ones, which keep branches whole: two fixed, the rest random."""
-    graph = graph.whole
-    yield program_sequence(graph)
-    if (ring := _around_tied_weight(graph)) is not None:
+def sequences(model: CostModel, rng: np.random.Generator) -> Iterator[Ints]:
+    """The program's order; then, ever anew, two that keep branches whole and one that interleaves them."""
+    graph = model.graph.whole
+    yield program_sequence(model)
+    if (ring := _around_tied_weight(model)) is not None:
         yield ring
     key = positions(graph.order).astype(float)
     while True:
-        yield _by_first_op(graph, _depth_first(graph, *graph.edges[::-1], key))
-        yield _by_first_op(graph, _depth_first(graph, *graph.edges, key)[::-1])
-        key = rng.random(graph.num_ops)
+        yield _by_first_op(model, _depth_first(graph, *graph.edges[::-1], key))
+        yield _by_first_op(model, _depth_first(graph, *graph.edges, key)[::-1])
+        key, remaining = rng.random(graph.num_ops), np.zeros(graph.num_ops)
+        longest_paths(model.tables, index(graph.order), key**4, np.zeros(graph.num_tensors), remaining)
+        yield _by_first_op(model, graph.order[np.argsort(-remaining[graph.order], kind="stable")])
 
 
-def _by_first_op(graph: Graph, order: Ints) -> Ints:
-    groups = graph.group_of[order[np.argsort(graph.backward[order], kind="stable")]]
-    return ints(np.argsort(np.unique(groups, return_index=True)[1]))
+def _by_first_op(model: CostModel, order: Ints) -> Ints:
+    """A group without a forward op goes beside the group with which it exchanges its largest tensor."""
+    graph, place = model.graph.whole, _places(model, order)
+    key = np.full(graph.num_groups, np.inf)
+    np.minimum.at(key, graph.group_of[~graph.backward], place[~graph.backward])
+    if np.isinf(key).any():
+        ends = graph.group_of[np.array(graph.edges)][:, np.argsort(-graph.tensor_bytes[graph.read_tensor])]
+        groups, neighbours = ends.T.ravel(), ends[::-1].T.ravel()
+        for _ in range(_FARTHEST_NEIGHBOUR):
+            usable = np.flatnonzero(np.isinf(key[groups]) & np.isfinite(key[neighbours]))
+            adrift, first = np.unique(groups[usable], return_index=True)
+            key[adrift] = key[neighbours[usable[first]]]
+    return ints(np.lexsort((np.unique(graph.group_of[order], return_index=True)[1], key)))
 
 
-def _around_tied_weight(graph: Graph) -> Ints | None:
+def _places(model: CostModel, order: Ints) -> Index:
+    place = np.zeros(len(order), np.uint32)
+    _delay_feeders(model.tables, index(order), np.zeros(len(order), bool), place)
+    return place
+
+
+@kernel
+def _delay_feeders(tables: Tables, order: Index, is_feeder: Bools, place: Index) -> None:
+    """Each op's place in the order. A chain from nothing, such as a weight, takes its reader's."""
+    for here, op in enumerate(order):
+        first, end = tables.input_start[op], tables.input_start[op + 1]
+        is_feeder[op] = first == end or (
+            first + 1 == end and is_feeder[tables.producer[tables.inputs[first]]]
+        )
+        place[op] = here
+    for here in range(len(order) - 1, -1, -1):
+        op, soonest = order[here], len(order)
+        for output in range(tables.output_start[op], tables.output_start[op + 1]):
+            tensor = tables.outputs[output]
+            for read in range(tables.reader_start[tensor], tables.reader_start[tensor + 1]):
+                soonest = min(soonest, place[tables.readers[read]])
+        if is_feeder[op] and soonest < len(order):
+            place[op] = soonest
+
+
+def _around_tied_weight(model: CostModel) -> Ints | None:
     """If a weight is used at both ends, as a tied embedding is, what follows its last use goes first."""
-    forward = graph.order[~graph.backward[graph.order]]
-    groups, place = graph.group_of[forward], np.arange(len(forward))
-    first, last = np.full(graph.num_groups, len(forward)), np.full(graph.num_groups, -1)
-    np.minimum.at(first, groups, place)
-    np.maximum.at(last, groups, place)
-    tied = graph.per_group(graph.state_bytes) * (last - first > len(forward) / 2)
+    graph, sequence = model.graph.whole, program_sequence(model)
+    place, forward = _places(model, graph.order), ~graph.backward
+    first, last = np.full(graph.num_groups, graph.num_ops), np.zeros(graph.num_groups, np.int64)
+    np.minimum.at(first, graph.group_of[forward], place[forward])
+    np.maximum.at(last, graph.group_of[forward], place[forward])
+    tied = model.tables.state * (last - first > forward.sum() / 2)
     if not tied.any():
         return None
-    return ints(np.argsort((first - last[tied.argmax()] - 1) % len(forward), kind="stable"))
+    after = np.flatnonzero((first[sequence] > last[tied.argmax()]) & (first[sequence] < graph.num_ops))
+    return ints(np.roll(sequence, -after[0])) if len(after) else None
 
 
 def _depth_first(graph: Graph, parents: Ints, children: Ints, key: Floats) -> Ints:
