@@ -45,7 +45,7 @@ def test_incremental_loads_stay_true(seed):
 def test_small_problems_are_solved_under_tight_memory(anneal, seed):
     graph = random_graph(seed, 8).bar("n2", 0)
     model = MaxLoad(graph, random_cluster(seed, memory=0.6 * graph.state_bytes.sum()))
-    assert run(anneal, model).plan("anneal").step_time == pytest.approx(optimum(model))
+    assert run(anneal, model, 30_000).plan("anneal").step_time == pytest.approx(optimum(model))
 
 
 def test_any_model_can_be_annealed():

@@ -1,12 +1,13 @@
-"""Step times that no plan can beat under the stream model."""
+"""Step times that no plan can beat, in near-linear time. docs/bounds.md gives the arguments."""
 
 import numpy as np
 
 from laplacer.cost.compiled import kernel
+from laplacer.cost.spine import Spine, usable_columns
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.timing import later
 from laplacer.problem import Graph
-from laplacer.problem.arrays import Floats
+from laplacer.problem.arrays import Bools, Floats, by_row, floats
 
 
 @kernel
@@ -24,25 +25,157 @@ def longest_paths(tables: Tables, order: Index, op_cost: Floats, tensor_cost: Fl
 
 
 def lower_bound(graph: Graph, tables: Tables) -> float:
-    """The longer of the critical path and the work per device, each op at its fastest."""
-    fastest, length = tables.seconds.min(axis=1), np.empty(graph.num_ops)
-    longest_paths(tables, index(graph.order), fastest, np.zeros(graph.num_tensors), length)
-    return float(max(length.max(), fastest.sum() / len(tables.capacity)))
-
-
-def work_bound(seconds: Floats, tables: Tables) -> float:
-    """The busiest device's least work, from each group's time in each column, `(groups, columns)`.
-
-    For any weights on the devices, the weighted mean load is at most the largest, and a group adds
-    to it at least its cheapest weighted time. Weights by speed make this exact for divisible work.
-    """
-    devices, totals = np.bincount(tables.column_of), seconds.sum(axis=0)
-    usable = np.column_stack(
-        [tables.allowed[:, tables.column_of == c].any(axis=1) for c in range(len(totals))]
+    """The best of four bounds. Only the last looks at links and memory."""
+    spine = Spine.of(graph, tables)
+    group_seconds = np.column_stack([graph.per_group(column) for column in tables.seconds.T])
+    return max(
+        work_bound(group_seconds, tables),
+        _split_bound(spine, tables),
+        _fill_bound(spine, group_seconds, tables),
+        float(spine.fastest[spine.path].sum()) + _forced_transfers(spine, tables),
     )
-    fastest = np.where(usable, seconds, np.inf).min(axis=1)
-    bound = max(fastest.max(), fastest.sum() / devices.sum())
-    if totals.all():
-        weighted = np.where(usable, seconds / totals, np.inf).min(axis=1)
-        bound = max(bound, weighted.sum() / (devices / totals).sum())
-    return float(bound)
+
+
+def _shares(tables: Tables) -> Floats:
+    """A weight for each column, by speed, that sums to 1 over the devices.
+
+    The busiest device's load is at least the weighted mean of the loads, to which a piece of work
+    adds at least its cheapest weighted time.
+    """
+    totals = tables.seconds.sum(axis=0)
+    speed = totals.min() / totals if totals.all() else np.ones(len(totals))
+    return floats(speed / speed[tables.column_of].sum())
+
+
+def _only_device(tables: Tables) -> tuple[Bools, np.ndarray]:
+    """The groups that have one device left to them, and those devices."""
+    pinned = tables.allowed.sum(axis=1) == 1
+    return pinned, tables.allowed[pinned].argmax(axis=1)
+
+
+def work_bound(group_seconds: Floats, tables: Tables) -> float:
+    """The least work of the busiest device, from each group's time in each column."""
+    seconds, devices = np.where(usable_columns(tables), group_seconds, np.inf), len(tables.capacity)
+    fastest, (pinned, homes) = seconds.min(axis=1), _only_device(tables)
+    # Of the k * devices + 1 longest groups, some k + 1 share a device.
+    running = np.concatenate([[0], np.cumsum(np.sort(fastest)[::-1])])
+    ends = np.arange(1, len(running), devices)
+    return float(
+        max(
+            fastest.sum() / devices,
+            (seconds * _shares(tables)).min(axis=1).sum(),
+            (running[ends] - running[ends - 1 - np.arange(len(ends))]).max(),
+            np.bincount(homes, fastest[pinned], devices).max(),
+        )
+    )
+
+
+def _split_bound(spine: Spine, tables: Tables) -> float:
+    """Between two stations lies at least the work of the ops that follow one and precede the other."""
+    work, stations = (spine.seconds * _shares(tables)).min(axis=1), len(spine.path) + 2
+    after, before = spine.after.copy(), spine.before.copy()
+    after[spine.path] -= 1
+    before[spine.path] += 1
+    starts, ops = by_row(before, np.arange(len(work)), stations)
+    seconds = np.concatenate([[0], spine.fastest[spine.path], [0]])
+    tree = np.zeros((2, 2 << stations.bit_length()))
+    return float(_last_finish(seconds, index(starts), index(after[ops]), work[ops], *tree))
+
+
+@kernel
+def _last_finish(
+    seconds: Floats, starts: Index, after: Index, work: Floats, best: Floats, added: Floats
+) -> float:
+    """finish[j] = seconds[j] + the largest finish[i] + work(i, j), over stations i before j.
+
+    Those sums are the leaves of a tree of maxima. An op due by j adds to leaves 0 to `after`.
+    """
+    leaves, finish = len(best) // 2, 0.0
+    for station in range(1, len(seconds)):
+        for op in range(starts[station], starts[station + 1]):
+            node = leaves + after[op]
+            best[node] += work[op]
+            while node > 1:
+                if node & 1:
+                    best[node - 1] += work[op]
+                    added[node - 1] += work[op]
+                node >>= 1
+                best[node] = added[node] + later(best[2 * node], best[2 * node + 1])
+        finish, node = best[1] + seconds[station], leaves + station
+        while node:
+            best[node] = finish
+            node >>= 1
+    return finish
+
+
+def _fill_bound(spine: Spine, group_seconds: Floats, tables: Tables) -> float:
+    """A device idles before its first op and after its last: a pipeline's fill and drain."""
+    busy, groups, devices = spine.fastest > 0, len(group_seconds), len(tables.capacity)
+    if not busy.any():
+        return 0.0
+    idle = np.full((2, groups), np.inf)  # the least head and the least tail in each group
+    for row, values in zip(idle, (spine.head, spine.tail), strict=True):
+        np.minimum.at(row, tables.group_of[busy], values[busy])
+    # An op that is free somewhere is left out, since it may run before the head or after the tail.
+    if tables.seconds[~busy].any():
+        group_seconds = np.column_stack([spine.graph.per_group(column * busy) for column in tables.seconds.T])
+    seconds, shares = np.where(usable_columns(tables), group_seconds, np.inf), _shares(tables)
+    load, (pinned, homes) = seconds.min(axis=1), _only_device(tables)
+    pinned_idle = np.full((2, devices), np.inf)
+    for row, values in zip(pinned_idle, idle, strict=True):
+        np.minimum.at(row, homes, values[pinned])
+    pinned_spans = pinned_idle.sum(axis=0) + np.bincount(homes, load[pinned], devices)
+    spans = np.concatenate([idle.sum(axis=0) + load, pinned_spans])
+    # If k devices work, they begin with k different groups and end with k different groups.
+    waits = np.cumsum(np.sort(idle, axis=1)[:, :devices].sum(axis=0))
+    capacity = np.cumsum(np.sort(shares[tables.column_of])[::-1])[: len(waits)]
+    together = ((seconds * shares).min(axis=1).sum() + shares.min() * waits) / capacity
+    return float(max(spans[np.isfinite(spans)].max(), together.min()))
+
+
+def _forced_transfers(spine: Spine, tables: Tables) -> float:
+    """The least time that the critical path spends in transfers, where it cannot stay on one device."""
+    graph, groups, devices = spine.graph, tables.group_of[spine.path], len(tables.capacity)
+    roomy = tables.state.sum() + tables.size.sum() <= tables.capacity.max()
+    if devices == 1 or (roomy and tables.allowed.all()):
+        return 0.0
+    (producers, readers), station = graph.edges, np.full(graph.num_ops, -2)
+    station[spine.path] = np.arange(len(groups))
+    along, size = station[readers] == station[producers] + 1, np.zeros(len(groups))
+    np.maximum.at(size, station[readers[along]], tables.size[graph.read_tensor[along]])
+    apart = ~np.eye(devices, dtype=bool)
+    cut = (size > 0) * (tables.latency[apart].min() + size * tables.seconds_per_byte[apart].min())
+    cut[1:][groups[1:] == groups[:-1]] = np.inf
+    must_cut = np.append(False, ~(tables.allowed[groups[1:]] & tables.allowed[groups[:-1]]).any(axis=1))
+    need, room = tables.state + spine.stash, tables.capacity.max() * (1 + 1e-9)
+    scratch = np.zeros(len(need), np.uint32), np.zeros(len(groups), np.uint32)
+    seconds = float(_cheapest_cuts(groups, need, room, must_cut, cut, *scratch))
+    return seconds if seconds < np.inf else 0.0  # no plan fits, which is for others to report
+
+
+@kernel
+def _cheapest_cuts(
+    groups: Index, need: Floats, room: float, must_cut: Bools, cut: Floats, inside: Index, queue: Index
+) -> float:
+    """Split a path into runs whose groups fit in `room`; a run that begins at i costs `cut[i]`.
+
+    `cut[i]` becomes the least cost up to a run that begins at i. `queue` holds the beginnings
+    still in reach, cheapest first.
+    """
+    first, front, back, held = 0, 0, 0, 0.0
+    for here in range(len(groups)):
+        if here:
+            cut[here] += cut[queue[front]]
+        while back > front and cut[queue[back - 1]] >= cut[here]:
+            back -= 1
+        queue[back], back = here, back + 1
+        held += need[groups[here]] * (inside[groups[here]] == 0)
+        inside[groups[here]] += 1
+        while first < here and (held > room or must_cut[here]):
+            inside[groups[first]] -= 1
+            held -= need[groups[first]] * (inside[groups[first]] == 0)
+            first += 1
+        while queue[front] < first:
+            front += 1
+    least: float = cut[queue[front]]
+    return least

@@ -62,7 +62,7 @@ class DataflowSimulator(CostModel):
         return times / 1e6
 
     def lower_bound(self) -> float:
-        return bounds.lower_bound(self.graph, self.tables)
+        return bounds.lower_bound(self.graph, self.tables._replace(latency=0 * self.tables.latency))
 
 
 def _microseconds(seconds: ArrayLike) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 from laplacer.cost.tables import Index
 from laplacer.search.tracker import Candidate, Search, penalized
 
-_HOTTEST, _COLDEST = 1.0, 0.01  # in units of the step time per group
+_HOTTEST, _COLDEST = 0.7, 0.007  # in units of the step time per group
 _OPS_PER_BATCH, _LARGEST_BATCH, _FEWEST_BATCHES = 200_000, 64, 200
 _CHAINS = 4  # they all go on from the best plan at each of `_MEETINGS`
 _MEETINGS = (0.5, 0.75, 0.9)

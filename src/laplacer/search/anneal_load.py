@@ -10,6 +10,7 @@ from laplacer.search.tracker import Candidate, Search
 # Temperatures and softness are shares of the largest load.
 _ROUNDS = (3e-2, 1e-2, 3e-3, 1e-3, 3e-4)  # the first temperature of each round
 _COLDEST = 2e-5
+_FEW_GROUPS = 30  # with fewer, every move is a large one and needs more heat
 _SOFTNESS = (0.1, 0.003)
 _STEPS = 100  # the fewest temperatures in a round, under a budget of evaluations
 
@@ -21,9 +22,10 @@ def anneal_load(search: Search, start: Candidate) -> None:
     if model.cluster.num_devices == 1:
         return
     terrain = build_terrain(model)
+    coarseness = max(1, _FEW_GROUPS / model.graph.num_groups)
     for done, hottest in enumerate(_ROUNDS):
         with search.share(1 / (len(_ROUNDS) - done)):
-            _cool(search, terrain, hottest)
+            _cool(search, terrain, hottest * coarseness)
 
 
 def _cool(search: Search, terrain: Terrain, hottest: float) -> None:

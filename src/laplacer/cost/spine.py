@@ -1,0 +1,80 @@
+"""A critical path, and where every other op stands against it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from laplacer.cost.compiled import kernel
+from laplacer.cost.tables import Index, Tables, index
+from laplacer.cost.timing import later
+from laplacer.problem import Graph
+from laplacer.problem.arrays import Floats, Ints, floats, ints, positions
+
+
+@kernel
+def _relax(sources: Index, targets: Index, cost: Floats, value: Floats) -> None:
+    """Raise each target's value to its source's value plus cost. Edges come in topological order."""
+    for edge in range(len(sources)):
+        source, target = sources[edge], targets[edge]
+        value[target] = later(value[target], value[source] + cost[source])
+
+
+def usable_columns(tables: Tables) -> np.ndarray:
+    """`(groups, columns)`: whether the group may be on some device of that column."""
+    columns = range(tables.seconds.shape[1])
+    return np.column_stack([tables.allowed[:, tables.column_of == c].any(axis=1) for c in columns])
+
+
+@dataclass(frozen=True, eq=False)
+class Spine:
+    """The path's ops are stations 1, 2, ...; station 0 is the step's start, and one more is its end."""
+
+    graph: Graph
+    seconds: Floats  # (ops, columns), infinite where the op may not run
+    fastest: Floats  # (ops,)
+    head: Floats  # (ops,) the least time before the op starts
+    tail: Floats  # (ops,) the least time after it ends
+    path: Ints
+    after: Ints  # (ops,) the last station that the op is, or waits for
+    before: Ints  # (ops,) the first station that the op is, or that waits for it
+
+    @classmethod
+    def of(cls, graph: Graph, tables: Tables) -> "Spine":
+        seconds = np.where(usable_columns(tables)[graph.group_of], tables.seconds, np.inf)
+        fastest, edges = floats(seconds.min(axis=1)), np.array(graph.edges)
+        edges = edges[:, np.argsort(positions(graph.order)[edges[0]])]
+        forwards, backwards = index(edges), index(edges[::-1, ::-1])
+        head, tail, after, before, free = np.zeros((5, graph.num_ops))
+        _relax(*forwards, fastest, head)
+        _relax(*backwards, fastest, tail)
+        tight = edges[:, tail[edges[0]] == tail[edges[1]] + fastest[edges[1]]]
+        following = np.full(graph.num_ops, -1)
+        following[tight[0]] = tight[1]
+        path, successor = [int((tail + fastest).argmax())], following.tolist()
+        while successor[path[-1]] >= 0:
+            path.append(successor[path[-1]])
+        stations = ints(path)
+        after[stations], before[stations] = np.arange(1, len(path) + 1), np.arange(len(path), 0, -1)
+        _relax(*forwards, free, after)
+        _relax(*backwards, free, before)
+        return cls(graph, seconds, fastest, head, tail, stations, ints(after), ints(len(path) + 1 - before))
+
+    @cached_property
+    def stash(self) -> Floats:
+        """Bytes of tensors that each group's device must hold at one moment, whatever the order.
+
+        A tensor made before a station, and read in its own group after it, is alive as that station
+        runs. The station with the most such bytes is taken: in training, the turn to the backward pass.
+        """
+        graph, (producers, readers) = self.graph, self.graph.edges
+        local = graph.group_of[producers] == graph.group_of[readers]
+        first = self.before[graph.tensor_producer]
+        last = first - 1
+        np.maximum.at(last, graph.read_tensor[local], self.after[readers[local]])
+        size, stations = graph.tensor_bytes, len(self.path) + 3
+        busiest = np.cumsum(
+            np.bincount(first, size, stations) - np.bincount(last + 1, size, stations)
+        ).argmax()
+        alive = (first <= busiest) & (busiest <= last)
+        return floats(np.bincount(graph.group_of[graph.tensor_producer], size * alive, graph.num_groups))
