@@ -12,6 +12,7 @@ from typing import Any
 from laplacer.cli.folders import CONFIG_FILE, writable_folder
 from laplacer.cli.schema import ProblemKeys, group, key
 from laplacer.cli.targets import build
+from laplacer.cost.replicas import check_stream_model, rescore_replicas
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.entry import CostModelFactory, build_cost_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
@@ -48,7 +49,8 @@ def run(config: Config) -> None:
 
 def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory) -> Plan:
     if saved.replica_devices:
-        raise LaplacerError("this plan has replicas, which evaluate does not score. Place the graph again.")
+        check_stream_model(build_cost_model(cost_model, graph, cluster))
+        return _with_history(rescore_replicas(saved, graph, cluster), saved)
     if (last := int(saved.devices.max())) >= cluster.num_devices:
         raise LaplacerError(
             f"the plan uses device {last}, and {cluster.name} has only {cluster.num_devices}. "
@@ -61,6 +63,10 @@ def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostM
     except NoFitError as error:
         seconds = format_seconds(model.step_times(assignment[None], order)[0])
         raise NoFitError(f"{error} Memory aside, a step would take {seconds} (simulated).") from None
+    return _with_history(plan, saved)
+
+
+def _with_history(plan: Plan, saved: Plan) -> Plan:
     kept = ("placer", "seed", "search_seconds", "evaluations", "interrupted", "versions")
     return replace(plan, **{name: getattr(saved, name) for name in kept})
 

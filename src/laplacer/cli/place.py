@@ -20,7 +20,8 @@ class Config(ProblemKeys):
     placer: Any = group("the method; `laplacer list` shows them all", "lpca_gat")
     cost_model: Any = group("what a step time means", "stream")
     budget: BudgetKeys = key("when the search ends", BudgetKeys)
-    microbatches: Any = key("parts that the batch is pipelined in: a number, or auto", 1)
+    microbatches: Any = key("parts that the batch is pipelined in: a number, or auto; unset is 1", None)
+    replicas: Any = key("data-parallel copies: a number, or auto, which also chooses unset microbatches", 1)
     seed: int = key("of the search's random numbers", 0)
     out: str = key("the folder for plan.json", "out")
 
@@ -40,6 +41,7 @@ def run(config: Config) -> None:
             config.seed,
             cost_model=cost_model,
             microbatches=config.microbatches,
+            replicas=config.replicas,
         )
     plan.save(out / "plan.json")
     save_config(config, out, "graph", "cluster")

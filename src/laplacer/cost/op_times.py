@@ -32,7 +32,8 @@ def _times_on(graph: Graph, device: Device) -> Floats:
     if unmeasured.any():
         seconds = np.where(unmeasured, _roofline(graph, device, unmeasured), seconds)
     overhead = np.minimum(seconds, device.launch_overhead)
-    return seconds if graph.microbatches == 1 else overhead + (seconds - overhead) / graph.microbatches
+    parts = graph.microbatches * graph.replicas
+    return seconds if parts == 1 else overhead + (seconds - overhead) / parts
 
 
 def _roofline(graph: Graph, device: Device, needed: np.ndarray) -> Floats:

@@ -15,6 +15,7 @@ from laplacer.placers.auto_microbatches import place_with_best_count
 from laplacer.placers.budget import Budget
 from laplacer.placers.catalog import placer_named
 from laplacer.placers.protocol import Placer, SearchPlacer
+from laplacer.placers.replicated import is_auto, place_replicas
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.search import clock
 from laplacer.search.tracker import refuse_if_nothing_fits
@@ -30,19 +31,25 @@ def place(
     seed: int = 0,
     *,
     cost_model: str | CostModelFactory = "stream",
-    microbatches: int | str = 1,
+    microbatches: int | str | None = None,
+    replicas: int | str = 1,
 ) -> Plan:
     """Find a plan that fits, or raise `NoFitError`. Ctrl-C returns the best plan so far.
 
     `placer` is a built-in's name or any object with `place(simulator, budget, seed)`. `cost_model`
     is a name, or a function from a graph and a cluster to an object with `step_times` and `fits`.
     `microbatches` splits the batch to pipeline it; "auto" spends a part of the budget on choosing the count.
+    `replicas` splits it among data-parallel copies; "auto" chooses how many, and the micro-batches unless given.
     """
     method = placer_named(placer) if isinstance(placer, str) else placer
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
     build, run = partial(build_cost_model, cost_model, cluster=cluster), partial(_run, method, seed=int(seed))
-    if isinstance(microbatches, str) and microbatches.casefold() == "auto":
+    if microbatches is None:
+        microbatches = "auto" if is_auto(replicas) else 1
+    if replicas != 1 or not isinstance(replicas, Integral) or isinstance(replicas, bool):
+        plan = place_replicas(build(graph.whole), run, budget, replicas, microbatches)
+    elif is_auto(microbatches):
         plan = place_with_best_count(graph, build, run, budget)
     else:
         plan = run(build(graph.split_batch(cast(int, microbatches))), budget)

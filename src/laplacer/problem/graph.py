@@ -58,6 +58,7 @@ class Graph:
     name: str = "graph"
     batch_size: int | None = None
     info: Mapping[str, Any] = field(default_factory=dict)  # JSON facts from the source; plans keep them
+    replicas: int = 1  # above 1, this is one replica's share of the batch; see `cost.layouts`
     split_from: "Graph | None" = None  # set by `split_batch`
     order: Ints = field(init=False)
 

@@ -10,6 +10,7 @@ from laplacer.errors import LaplacerError
 from laplacer.problem.arrays import Ints, ints, positions
 from laplacer.problem.files import PathLike
 from laplacer.problem.graph import Graph
+from laplacer.problem.replication import Reduction
 
 
 class Progress(NamedTuple):
@@ -31,7 +32,8 @@ class Plan:
     lower_bound: float
     peak_memory: list[float]
     microbatches: int = 1
-    replica_devices: list[list[int]] | None = None
+    replica_devices: list[list[int]] | None = None  # `devices` are the first replica's
+    reduction: Reduction | None = None
     # Per device, like `peak_memory`; empty if the plan's file did not have them.
     timeline_peak_memory: list[float] = field(default_factory=list)
     busy_seconds: list[float] = field(default_factory=list)

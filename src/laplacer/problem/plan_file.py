@@ -1,6 +1,7 @@
 """The plan file: JSON, with one op a line."""
 
 import json
+from dataclasses import asdict
 from typing import Annotated, Any, NotRequired
 
 from pydantic import ConfigDict, Field, with_config
@@ -12,6 +13,7 @@ from laplacer.problem.cluster import MAX_DEVICES
 from laplacer.problem.files import PathLike, Record, check_version, located, read_json, validate, write_atomic
 from laplacer.problem.graph import MAX_OPS
 from laplacer.problem.plan import Plan, Progress
+from laplacer.problem.replication import Reduction, check_replica_devices
 from laplacer.problem.units import Amount
 
 FORMAT, VERSION = "laplacer-plan", 1
@@ -32,6 +34,7 @@ class _PlanFile(Record):
     peak_memory: list[Amount] = Field(min_length=1)
     microbatches: Annotated[int, Field(ge=1, le=MAX_OPS)] = 1
     replica_devices: list[list[_Device]] | None = None
+    reduction: Reduction | None = None
     timeline_peak_memory: list[Amount] = Field([])
     busy_seconds: list[Amount] = Field([])
     device_memory: list[Amount] = Field([])
@@ -67,6 +70,7 @@ def load_plan(path: PathLike) -> Plan:
             **content,
         )
         _check_consistent(plan)
+        check_replica_devices(plan)
     return plan
 
 
@@ -92,6 +96,7 @@ def _check_consistent(plan: Plan) -> None:
 def write_plan(plan: Plan, path: PathLike) -> None:
     header = {"format": FORMAT, "version": VERSION}
     header |= {key: getattr(plan, key) for key in _PlanFile.model_fields if key != "ops"}
+    header["reduction"] = plan.reduction and asdict(plan.reduction)
     lines = [f' "{key}": {json.dumps(value)},' for key, value in header.items() if value is not None]
     ops = [
         json.dumps({"name": name, "device": device} | ({"microbatch": part} if plan.microbatches > 1 else {}))

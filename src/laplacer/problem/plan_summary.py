@@ -3,6 +3,7 @@
 import numpy as np
 
 from laplacer.problem.plan import Plan
+from laplacer.problem.replication import replica_advice, replica_lines
 from laplacer.problem.units import format_bytes, format_seconds
 
 
@@ -19,8 +20,7 @@ def summarize(plan: Plan) -> str:
         )
     if plan.microbatches > 1:
         lines.append(f"  pipeline     {plan.microbatches} micro-batches")
-    if plan.replica_devices:
-        lines.append(f"  replicas     {len(plan.replica_devices)}, on devices {plan.replica_devices}")
+    lines += replica_lines(plan)
     if plan.placer:
         effort = f"{plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s"
         lines.append(f"  search       {plan.placer}, {effort}{', interrupted' * plan.interrupted}")
@@ -29,6 +29,8 @@ def summarize(plan: Plan) -> str:
 
 def _device_table(plan: Plan) -> list[str]:
     counts = np.bincount(plan.devices[plan.microbatch == 0], minlength=plan.num_devices)
+    if plan.replica_devices:
+        counts[np.array(plan.replica_devices)] = counts[plan.replica_devices[0]]
     rows = [f"  {'device':<16}{'ops':>8}{'load':>7}   peak memory"]
     for device, peak in enumerate(plan.peak_memory):
         label = f"{device} {plan.device_kinds[device]}" if plan.device_kinds else str(device)
@@ -57,4 +59,5 @@ def _advice(plan: Plan) -> list[str]:
         notes.append(
             "The devices are idle over half of the time. Try microbatches=auto to pipeline the batch."
         )
+    notes += replica_advice(plan)
     return ["", *notes] if notes else []

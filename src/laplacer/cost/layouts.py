@@ -1,0 +1,84 @@
+"""Dividing a cluster among replicas, and the graph and cluster that one replica sees."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from laplacer.errors import LaplacerError
+from laplacer.problem import Cluster, Graph
+from laplacer.problem.arrays import Floats, Ints, ints
+
+# A layout has a row of devices for each replica. A column is a seat: its devices hold the same ops.
+Layout = Ints
+
+
+def topology_order(cluster: Cluster, device_seconds: Floats) -> Ints:
+    """From the fastest device, always on to the nearest one: by host, bandwidth, sharing and latency."""
+    crowd = np.bincount(cluster.link_of.ravel())[cluster.link_of]
+    path, left = [int(device_seconds.argmin())], np.arange(cluster.num_devices)
+    while len(left := left[left != path[-1]]):
+        here = path[-1]
+        away = cluster.host_of[left] != cluster.host_of[here]
+        keys = (cluster.latency[here, left], crowd[here, left], -cluster.bandwidth[here, left], away)
+        path.append(int(left[np.lexsort((device_seconds[left], *keys))[0]]))
+    return ints(path)
+
+
+def layouts(line: Ints, replicas: int, seats: int) -> list[Layout]:
+    """Neighbours in one replica, for cheap activations; and neighbours in one seat, for cheap gradients."""
+    used = line[: replicas * seats]
+    packed, spread = used.reshape(replicas, seats), used.reshape(seats, replicas).T
+    return [ints(packed)] if 1 in (replicas, seats) else [ints(packed), ints(spread)]
+
+
+def replica_graph(graph: Graph, replicas: int) -> Graph:
+    """The graph on one replica's share of the batch, without pins and bars."""
+    return replace(
+        graph.whole,
+        tensor_bytes=graph.whole.tensor_bytes / replicas,
+        batch_size=graph.batch_size and graph.batch_size // replicas,
+        replicas=replicas,
+        pinned={},
+        barred={},
+    )
+
+
+def seat_rules(graph: Graph, layout: Layout) -> dict[str, Any]:
+    """The graph's pins and bars by seat. A rule on one device holds for all the devices of its seat."""
+    seat_of = {int(device): seat for row in layout for seat, device in enumerate(row)}
+    for name, device in graph.pinned.items():
+        if device not in seat_of:
+            raise LaplacerError(
+                f"op {name!r} is pinned to device {device}, which none of the {len(layout)} replicas has. "
+                "Lift the pin, or choose replicas that divide the devices."
+            )
+    return {
+        "pinned": {name: seat_of[device] for name, device in graph.pinned.items()},
+        "barred": {name: tuple(seat_of[d] for d in ds if d in seat_of) for name, ds in graph.barred.items()},
+    }
+
+
+def replica_cluster(cluster: Cluster, layout: Layout, device_seconds: Floats, memory: Floats) -> Cluster:
+    """One device per seat, as slow as the seat's slowest. Replicas that share a link split its bandwidth."""
+    slowest = layout[device_seconds[layout].argmax(axis=0), np.arange(layout.shape[1])]
+    devices = [
+        asdict(cluster.devices[device]) | {"memory": room, "host": cluster.devices[first].host}
+        for device, first, room in zip(slowest, layout[0], memory.tolist(), strict=True)
+    ]
+    pairs = layout[:, :, None], layout[:, None, :]
+    link_of = cluster.link_of[pairs]
+    users = np.bincount(np.concatenate([np.unique(links) for links in link_of]))
+    bandwidth = (cluster.bandwidth[pairs] / users[link_of]).min(axis=0)
+    latency, crowd = cluster.latency[pairs].max(axis=0), np.bincount(link_of[0].ravel())
+    routes: dict[tuple[Any, ...], list[int]] = {}
+    for sender, receiver in np.argwhere(link_of[0] > 0).tolist():
+        link = link_of[0, sender, receiver]
+        shared = str(link) if crowd[link] > 1 else False
+        key = sender, bandwidth[sender, receiver], latency[sender, receiver], shared
+        routes.setdefault(key, []).append(receiver)
+    links = [
+        {"from": sender, "to": to, "bandwidth": rate, "latency": delay, "shared": shared, "both_ways": False}
+        for (sender, rate, delay, shared), to in routes.items()
+    ]
+    return Cluster(devices, links=links, name=f"each of {len(layout)} replicas on {cluster.name}")

@@ -1,0 +1,72 @@
+"""The ways to divide a cluster and a batch among replicas, most promising first."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from laplacer.cost import Simulator
+from laplacer.cost.bounds import longest_paths
+from laplacer.cost.layouts import Layout, layouts, topology_order
+from laplacer.cost.tables import index
+from laplacer.placers.auto_microbatches import counts_to_try
+from laplacer.problem import Cluster, Graph
+
+
+class Shape(NamedTuple):
+    layout: Layout
+    microbatches: int
+    floor: float  # no plan of this shape is faster
+    guess: float  # only decides what is tried first
+
+    @property
+    def kind(self) -> str:
+        """A key of `replication.KINDS`."""
+        replicas, seats = self.layout.shape
+        return "placement" if replicas == 1 else "data_parallel" if seats == 1 else "mixed"
+
+
+def shapes(whole: Simulator, replicas: int | None, microbatches: int | None) -> list[Shape]:
+    """`None` leaves a count open. Open replicas may also leave devices idle, to stay on fast links."""
+    graph, cluster = whole.graph, whole.cluster
+    batch, devices = graph.batch_size, cluster.num_devices
+    line, fastest = topology_order(cluster, whole.total_seconds), whole.tables.seconds.min(axis=1)
+    launch = np.minimum(fastest, min(device.launch_overhead for device in cluster.devices))
+    gradients = graph.gradient_bytes.sum()
+
+    @cache
+    def work_and_path(parts: int) -> tuple[float, float]:
+        seconds, length = launch + (fastest - launch) / parts, np.empty(graph.num_ops)
+        longest_paths(whole.tables, index(graph.order), seconds, np.zeros(graph.num_tensors), length)
+        return seconds.sum(), length.max()
+
+    found = []
+    for count in (
+        [replicas] if replicas else [r for r in range(1, devices + 1) if (batch or devices) % r == 0]
+    ):
+        splits = [microbatches] if microbatches else _microbatch_counts(graph, count)
+        widest = devices // count
+        narrower = [] if replicas or count == 1 else [2**power for power in range((widest - 1).bit_length())]
+        for seats in (widest, *narrower):
+            for layout in layouts(line, count, seats):
+                reducing = _ring_seconds(cluster, layout, gradients)
+                for split in (m for m in splits if not batch or batch % (count * m) == 0):
+                    work, path = work_and_path(count * split)
+                    pipeline = work * (1 + (split - 1) / seats)
+                    guess = max(pipeline, reducing) + min(pipeline, reducing) / 4
+                    found.append(Shape(layout, split, max(path, split * work / seats), guess))
+    return sorted(found, key=lambda shape: shape.guess)
+
+
+def _microbatch_counts(graph: Graph, replicas: int) -> list[int]:
+    """Those that `microbatches="auto"` tries, and the one that leaves single samples."""
+    share = graph.batch_size and graph.batch_size // replicas
+    counts = list(counts_to_try(graph))
+    return sorted({*counts, share}) if share and share < counts[-1] else counts
+
+
+def _ring_seconds(cluster: Cluster, layout: Layout, gradients: float) -> float:
+    """The busiest link's time if every seat reduced an equal share of the gradients in a ring."""
+    (replicas, seats), pairs = layout.shape, (layout.ravel(), np.roll(layout, -1, axis=0).ravel())
+    carried = 2 * (replicas - 1) / replicas * gradients / seats
+    return float(np.bincount(cluster.link_of[pairs], carried / cluster.bandwidth[pairs]).max())
