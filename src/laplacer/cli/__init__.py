@@ -14,6 +14,9 @@ from laplacer.errors import LaplacerError, suggest
 VERBS = {
     "place": "find a plan for a graph on a cluster",
     "evaluate": "score a saved plan again, also on another cluster or cost model",
+    "bench": "run an experiment: many placers, graphs and seeds, resumably",
+    "tables": "rebuild an experiment's tables and plots from its results.csv",
+    "profile": "time a model's ops and the copies between devices on this machine",
     "list": "show the bundled graphs, clusters, placers, cost models and experiments",
 }
 

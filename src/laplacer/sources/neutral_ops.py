@@ -59,9 +59,17 @@ def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
     return torch.native_dropout(tensor, probability, True)[0] if train and probability else tensor
 
 
+def _linear(tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Always one product with its bias. PyTorch's own splits them by strides, which the batch size sways."""
+    if bias is None or (weight.dim(), bias.dim()) != (2, 1):
+        return torch.ops.aten.linear.default.decompose(tensor, weight, bias)
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    return torch.ops.aten._unsafe_view(torch.addmm(bias, rows, weight.t()), (*tensor.shape[:-1], len(weight)))
+
+
 @contextmanager
 def neutral_ops(recorder: Recorder) -> Iterator[None]:
-    """While tracing: attention and dropout stay one op each, and no CPU-only fast path is taken."""
+    """While tracing: attention, dropout and linear are one op each, and no CPU-only fast path is taken."""
 
     def traced_attention(
         query: Tensor,
@@ -96,6 +104,7 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             only_when_tracing("scaled_dot_product_attention", traced_attention)
             only_when_tracing("dropout", _dropout)
+            only_when_tracing("linear", _linear)
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())

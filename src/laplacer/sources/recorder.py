@@ -25,6 +25,13 @@ def tensors_in(items: Sequence[Any]) -> list[torch.Tensor]:
     return [item for group in nested for item in group if isinstance(item, torch.Tensor)]
 
 
+def flat_results(result: Any) -> list[Any]:
+    """An op's results by position. One device may return `None` where another returns a tensor."""
+    if isinstance(result, list | tuple):
+        return [leaf for part in result for leaf in flat_results(part)]
+    return [result]
+
+
 def map_tensors(function: Callable[[Any], Any], item: Any) -> Any:
     if isinstance(item, list | tuple):
         return type(item)(map_tensors(function, part) for part in item)
@@ -94,7 +101,7 @@ class Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if sizes != [tensor.untyped_storage().nbytes() for tensor in written]:
             raise LaplacerError(f"{func} resizes a tensor in place. Use the form that returns a new one.")
-        made = tensors_in([result])
+        made = tensors_in(flat_results(result))
         if not written and all(map(self._is_view, made)) and not (made and func.overloadpacket in _SPLITS):
             if made and func is not aten.detach.default:
                 value = self.ref(made[0]).value
@@ -118,7 +125,7 @@ class Recorder(TorchDispatchMode):
         for tensor in written:
             self._write(op, tensor)
         self._order_state(op)
-        result = map_tensors(lambda tensor: self._keep(op, tensor, written), result)
+        result = self._keep(op, result, written)
         if node := torch._C._current_autograd_node():
             op.follows = self._forward_of.get(node._sequence_nr())
         self._own_autograd_node(op)
@@ -151,8 +158,10 @@ class Recorder(TorchDispatchMode):
         value = self._values[tensor.untyped_storage()] = Value(Layout.of(tensor), op)
         return value
 
-    def _keep(self, op: Op, tensor: torch.Tensor, written: Sequence[Any]) -> torch.Tensor:
-        if any(tensor is other for other in written):
+    def _keep(self, op: Op, tensor: Any, written: Sequence[Any]) -> Any:
+        if isinstance(tensor, list | tuple):
+            return type(tensor)(self._keep(op, part, written) for part in tensor)
+        if not isinstance(tensor, torch.Tensor) or any(tensor is other for other in written):
             op.results.append(None)
             return tensor
         if tensor.layout != torch.strided:

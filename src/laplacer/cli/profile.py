@@ -1,0 +1,68 @@
+"""Time a model's ops and the copies between devices on this machine.
+
+  laplacer profile graph=hf:openai-community/gpt2 device=cuda:0 out=out/gpt2
+  laplacer place graph=out/gpt2/graph.json.gz cluster=4xV100-pcie
+
+Writes OUT/graph.json.gz with the measured times, and OUT/link.yaml, a cluster file's `link` entry.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from laplacer.cli.folders import writable_folder
+from laplacer.cli.schema import GraphKeys, key
+from laplacer.problem.files import write_atomic
+from laplacer.problem.units import format_seconds
+from laplacer.sources.graphs import load_example
+from laplacer.sources.options import Options
+
+_GRAPH_FILE, _LINK_FILE = "graph.json.gz", "link.yaml"
+
+
+@dataclass
+class Config(GraphKeys):
+    graph: str = key("a bundled name, hf:<model id> or <module>:<factory>")
+    device: str | None = key("where ops are timed; the first GPU if there is one, else cpu", None)
+    peer: str | None = key("where copies go; the next GPU, or else the host or a second core", None)
+    kind: str | None = key("use the times only for a cluster's devices of this kind", None)
+    repeats: int = key("timed runs of each distinct op; the median counts", 5)
+    out: str = key(f"the folder for {_GRAPH_FILE} and {_LINK_FILE}", "out")
+
+
+def run(config: Config) -> None:
+    import torch
+
+    from laplacer.runtime.devices import parse_device
+    from laplacer.runtime.profiling import measure_link, with_measured_times
+
+    out = writable_folder(config.out, _GRAPH_FILE, _LINK_FILE)
+    gpus = torch.cuda.device_count()
+    device = parse_device(config.device or ("cuda:0" if gpus else "cpu"))
+    if device.type == "cuda":
+        peer = config.peer or (f"cuda:{(device.index + 1) % gpus}" if gpus > 1 else "cpu")
+    else:
+        peer = config.peer or f"cpu:{(device.index or 0) + 1}"
+    link = measure_link(device, peer, config.repeats)
+    traced = load_example(config.graph, Options(**config.graph_options())).trace()
+    console = Console(stderr=True)
+    bar = partial(
+        track, description="Timing ops", console=console, transient=True, disable=not console.is_terminal
+    )
+    graph = with_measured_times(*traced, device, config.kind, config.repeats, bar)
+    graph.save(out / _GRAPH_FILE)
+    entry = (
+        f"link: {{bandwidth: {link['bandwidth'] / 1e9:.3g} GB/s, latency: {link['latency'] * 1e6:.1f} us}}"
+    )
+    write_atomic(out / _LINK_FILE, f"{entry}\n")
+    facts = graph.info["profile"]
+    total = np.nansum(graph.kind_seconds[config.kind] if config.kind else graph.seconds)
+    print(
+        f"{graph.name} on {facts['device']} (measured)\n"
+        f"  ops     {graph.num_ops:,}, of which {facts['distinct_ops']:,} distinct; {format_seconds(total)} in all\n"
+        f"  copies  between {device} and {peer}, {entry}\n\n"
+        f"Wrote {out / _GRAPH_FILE} and {out / _LINK_FILE}. Give the first to `laplacer place` as graph=."
+    )

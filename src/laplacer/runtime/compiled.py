@@ -1,0 +1,118 @@
+"""A model traced for one kind of call, and scheduled by the plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from laplacer.errors import LaplacerError
+from laplacer.problem import Plan
+from laplacer.runtime.execution import Execution, Transport
+from laplacer.runtime.invoke import Tensors, conform, view
+from laplacer.runtime.matching import check_inputs, check_same_ops, tasks_in_order
+from laplacer.runtime.schedule import schedule
+from laplacer.sources.calls import Call, mode_fingerprint, state_names
+from laplacer.sources.capture import capture
+from laplacer.sources.options import OPTIMIZER_COPIES
+from laplacer.sources.program import Ref
+
+
+class CompiledCall:
+    def __init__(
+        self, model: torch.nn.Module, call: Call, training: bool, plan: Plan, homes: Mapping[str, int]
+    ) -> None:
+        info, self.model, self.count = plan.graph_info, model, plan.microbatches
+        check_inputs(call, plan, may_omit=training != info["training"])
+        whole = capture(model, call, training)
+        if training and not whole.has_loss:
+            raise LaplacerError(
+                f"{type(model).__name__} returns no scalar loss, so there is nothing to train on. Wrap it in "
+                "a module whose forward takes the targets and returns the loss, and trace that."
+            )
+        conditions = training, call.describe(), mode_fingerprint(model)
+        if conditions == (info["training"], info["inputs"], info["mode_fingerprint"]):
+            check_same_ops(whole, plan)
+        self.program = whole if self.count == 1 else capture(model, _split(call, self.count)[0], training)
+        self.whole_outputs = whole.outputs
+        tasks = tasks_in_order(self.program, plan, homes)
+        self.device_of = {value: task.device for task in tasks for value in task.op.state()}
+        self.device_of |= {value: task.device for task in tasks for value in task.op.outputs()}
+        self.instructions = schedule(self.program, tasks, self._room(plan, homes))
+        self._constants: Tensors = {}
+
+    def _room(self, plan: Plan, homes: Mapping[str, int]) -> list[float]:
+        """Each device's memory less its resident state. Without a known memory, the planned peak."""
+        room = list(plan.device_memory or plan.peak_memory)
+        copies = OPTIMIZER_COPIES.get(plan.graph_info["optimizer"], 1)
+        for tensor, names in state_names(self.model).items():
+            room[homes[names[0]]] -= tensor.nbytes * (copies if tensor.requires_grad else 1)
+        return room
+
+    def __call__(
+        self,
+        call: Call,
+        transport: Transport,
+        devices: Sequence[torch.device],
+        on_gradient: Callable[[torch.Tensor], None] | None = None,
+    ) -> Any:
+        parts = [part.tensors for part in _split(call, self.count)]
+        inputs = [{op: part[name] for name, op in self.program.inputs.items()} for part in parts]
+        tensors = [[dict(state) for _ in parts] for state in self._state(transport, devices)]
+        transport.run(Execution(transport, devices, tensors, inputs, on_gradient), self.instructions)
+        leaves = []
+        for leaf, whole in zip(self.program.outputs, self.whole_outputs, strict=True):
+            if isinstance(leaf, Ref):
+                value, device = leaf.value, self.device_of[leaf.value]
+                shared = [transport.share(value, part.get(value), device) for part in tensors[device]]
+                leaves.append(_join([view(leaf, {value: tensor}) for tensor in shared], whole))
+            else:
+                leaves.append(whole)
+        return pytree.tree_unflatten(leaves, self.program.output_structure)
+
+    def _state(self, transport: Transport, devices: Sequence[torch.device]) -> list[Tensors]:
+        """Looked up at every call, since a checkpoint may have replaced a parameter."""
+        named = {names[0]: tensor for tensor, names in state_names(self.model).items()}
+        state: list[Tensors] = [{} for _ in devices]
+        for value in self.program.state:
+            device = self.device_of.get(value)
+            if device is None or not transport.holds(device):
+                continue
+            if value.constant is not None and value not in self._constants:
+                if value.constant.is_meta:
+                    raise LaplacerError(
+                        "the model uses a meta tensor that is neither a parameter nor a buffer, so no "
+                        "checkpoint can fill it. Register it as a buffer."
+                    )
+                self._constants[value] = value.constant.to(devices[device])
+            tensor = named[value.names[0]] if value.names else self._constants[value]
+            state[device][value] = conform(tensor, value.layout)
+            if value.is_parameter and state[device][value] is not tensor:
+                raise LaplacerError(f"{value.names[0]} is not dense in memory. Make it contiguous first.")
+        return state
+
+
+def _split(call: Call, count: int) -> list[Call]:
+    """Cut each tensor whose first dimension is the batch; the others go to every micro-batch whole."""
+    if count == 1:
+        return [call]
+    batched = {name: t.chunk(count) for name, t in call.tensors.items() if t.shape[:1] == (call.batch_size,)}
+    return [call.with_tensors({name: cut[part] for name, cut in batched.items()}) for part in range(count)]
+
+
+def _join(parts: list[torch.Tensor], whole: Ref) -> torch.Tensor:
+    """Concatenate along the dimension that the split shortened. With none, as for a loss, take the mean."""
+    if len(parts) == 1:
+        return parts[0]
+    shape, first = whole.layout.shape, parts[0]
+    if first.shape == shape and first.is_floating_point():
+        return torch.stack(parts).mean(0)
+    if first.dim() + 1 == len(shape):  # a micro-batch of one, squeezed
+        parts = [part.unsqueeze(0) for part in parts]
+    for dim in range(len(shape)):
+        if (*parts[0].shape[:dim], parts[0].shape[dim] * len(parts), *parts[0].shape[dim + 1 :]) == shape:
+            return torch.cat(parts, dim)
+    raise LaplacerError(
+        f"an output of {first.dtype} and shape {shape} cannot be put together from micro-batches. "
+        "Return it per sample, or place with microbatches=1."
+    )

@@ -1,0 +1,45 @@
+"""Torch devices as users name them, and how one process drives them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from laplacer.errors import LaplacerError
+from laplacer.runtime.execution import Transport
+from laplacer.runtime.streams import StreamTransport
+from laplacer.runtime.threads import ThreadTransport
+
+DeviceLike = torch.device | str | int
+
+
+def parse_devices(devices: Sequence[DeviceLike], count: int) -> list[torch.device]:
+    if isinstance(devices, DeviceLike) or len(devices) != count:
+        raise LaplacerError(
+            f"the plan has {count} devices, but devices = {devices!r}. Give a list of {count}."
+        )
+    return [parse_device(device) for device in devices]
+
+
+def parse_device(device: DeviceLike) -> torch.device:
+    try:
+        if isinstance(device, int):
+            return torch.device("cuda", device)
+        parsed = torch.device(device.strip().lower() if isinstance(device, str) else device)
+    except (RuntimeError, TypeError):
+        raise LaplacerError(f"{device!r} is no torch device. Write it like 'cuda:0' or 'cpu'.") from None
+    return torch.device("cuda", 0) if parsed == torch.device("cuda") else parsed
+
+
+def check_present(device: torch.device) -> None:
+    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+        raise LaplacerError(
+            f"there is no {device}: this machine has {torch.cuda.device_count()} GPUs. "
+            "Name other devices; 'cpu' can stand in for any of them."
+        )
+
+
+def local_transport(devices: Sequence[torch.device]) -> Transport:
+    for device in devices:
+        check_present(device)
+    on_cores = len(devices) > 1 and all(device.type == "cpu" for device in devices)
+    return ThreadTransport(devices) if on_cores else StreamTransport(devices)

@@ -1,0 +1,87 @@
+"""One step in progress: the tensors on each device, and the loop that follows the instructions."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from laplacer.runtime.invoke import Tensors, add_gradients, conform, invoke
+from laplacer.runtime.schedule import Copy, Instruction, Run, Transfer, Turn
+from laplacer.sources.program import Op, Value
+
+
+class Transport(Protocol):
+    """How devices are driven and tensors move between them: by one thread, by many, or by processes."""
+
+    def holds(self, device: int) -> bool:
+        """Whether this process runs that device of the plan."""
+
+    def run(self, execution: "Execution", instructions: Sequence[Instruction]) -> None: ...
+
+    def send(self, copy: Copy, tensor: torch.Tensor) -> None: ...
+
+    def receive(self, copy: Copy) -> torch.Tensor: ...
+
+    def expect(self, copy: Copy) -> None:
+        """The target now has room for the copy."""
+
+    def settle(self, copy: Copy) -> None:
+        """The source needs the sent tensor's memory back."""
+
+    def take_turn(self, turn: Turn) -> None:
+        """Only devices that share a random generator and run at once need to take turns."""
+
+    def share(self, value: Value, tensor: torch.Tensor | None, device: int) -> torch.Tensor:
+        """Hand an output, which is on `device`, to the caller."""
+
+
+@dataclass
+class Execution:
+    transport: Transport
+    devices: Sequence[torch.device]
+    tensors: list[list[Tensors]]  # by device, then by micro-batch; each starts with the device's state
+    inputs: Sequence[Mapping[Op, torch.Tensor]]  # by micro-batch
+    on_gradient: Callable[[torch.Tensor], None] | None = None  # called with each weight once `.grad` is final
+
+    def follow(self, instructions: Iterable[Instruction]) -> None:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):  # the trace already holds any casts
+            for instruction in instructions:
+                if isinstance(instruction, Run):
+                    self._run(instruction)
+                elif isinstance(instruction, Transfer):
+                    self._transfer(instruction)
+                else:
+                    self.transport.take_turn(instruction)
+
+    def _run(self, run: Run) -> None:
+        op, device, tensors = run.op, self.devices[run.device], self.tensors[run.device][run.microbatch]
+        try:
+            if op in self.inputs[0]:
+                for value in op.outputs():
+                    tensors[value] = conform(
+                        self.inputs[run.microbatch][op].detach().to(device), value.layout
+                    )
+            invoke(op, tensors, device, run.reuses)
+            add_gradients(op, tensors, 1 / len(self.inputs))
+        except Exception as error:
+            error.add_note(f"in op {op.name!r} on device {run.device} ({device})")
+            raise
+        for value in run.drops:
+            del tensors[value]
+        if self.on_gradient:
+            for weight in run.completes:
+                self.on_gradient(tensors[weight])
+
+    def _transfer(self, transfer: Transfer) -> None:
+        copy = transfer.copy
+        tensors = self.tensors[transfer.device][copy.microbatch]
+        match transfer.action:
+            case "send":
+                self.transport.send(copy, tensors.pop(copy.value) if transfer.drops else tensors[copy.value])
+            case "expect":
+                self.transport.expect(copy)
+            case "receive":
+                tensors[copy.value] = self.transport.receive(copy)
+            case "settle":
+                self.transport.settle(copy)

@@ -1,0 +1,70 @@
+"""Calling one traced op on real tensors."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from laplacer.sources.program import Layout, Op, Ref, Value
+from laplacer.sources.recorder import flat_results
+
+Tensors = dict[Value, torch.Tensor]
+
+
+def view(ref: Ref, tensors: Tensors) -> torch.Tensor:
+    base = tensors[ref.value]
+    if ref.is_whole:
+        return base
+    return base.as_strided(ref.layout.shape, ref.layout.stride, base.storage_offset() + ref.offset)
+
+
+def conform(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Views were worked out on the traced strides, and a device's kernel may have chosen others."""
+    if tensor.stride() == layout.stride or tensor.shape != layout.shape:
+        return tensor
+    if all(
+        size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), layout.stride, strict=True)
+    ):
+        return tensor
+    return layout._replace(dtype=tensor.dtype).empty(tensor.device).copy_(tensor)
+
+
+def invoke(op: Op, tensors: Tensors, device: torch.device, reuses: Collection[Value] = ()) -> None:
+    """Run `op` on `tensors`, and add its results to them."""
+    if op.function is None:
+        return
+    seen = tensors
+    if op.rewrites:
+        seen = {value: tensors[value] for value in op.reads()}
+        for old, new in op.rewrites.items():
+            seen[old] = tensors[new] = tensors[old] if old in reuses else tensors[old].clone()
+    args = [_argument(item, seen) for item in op.args]
+    kwargs = {key: _argument(item, seen) for key, item in op.kwargs.items()}
+    if "device" in kwargs or (op.args and type(op.args[0]) is Layout):
+        kwargs["device"] = device
+    result = op.function(*args, **kwargs)
+    for value, tensor in zip(op.results, flat_results(result), strict=False):
+        if value and op.returns_views:
+            tensors[value] = value.layout.empty(device).copy_(tensor)
+        elif value:
+            tensors[value] = conform(tensor, value.layout)
+
+
+def add_gradients(op: Op, tensors: Tensors, scale: float) -> None:
+    for value, term in op.gradients:
+        weight, gradient = tensors[value], view(term, tensors)
+        if weight.grad is None:
+            weight.grad = torch.mul(gradient, scale, out=torch.empty_like(weight))
+        else:
+            weight.grad.add_(gradient, alpha=scale)
+
+
+def _argument(item: Any, tensors: Tensors) -> Any:
+    kind = type(item)
+    if kind is Ref:
+        return view(item, tensors)
+    if kind is Layout:  # only its shape is used, as by `zeros_like`
+        return item.empty("meta")
+    if kind is list or kind is tuple:
+        return [view(part, tensors) if type(part) is Ref else part for part in item]
+    return item

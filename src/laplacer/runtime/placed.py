@@ -1,0 +1,145 @@
+"""`apply`: a model that runs as its plan says."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+
+from laplacer.errors import LaplacerError
+from laplacer.problem import Plan
+from laplacer.runtime import processes
+from laplacer.runtime.compiled import CompiledCall
+from laplacer.runtime.devices import DeviceLike, check_present, local_transport, parse_devices
+from laplacer.runtime.execution import Transport
+from laplacer.runtime.matching import state_devices
+from laplacer.runtime.weights import Weights, place_state
+from laplacer.sources.calls import Call, mode_fingerprint, state_names
+from laplacer.sources.program import Layout, Value
+
+MAX_KEPT_TRACES = 32
+
+
+def apply(
+    model: torch.nn.Module,
+    plan: Plan,
+    devices: Sequence[DeviceLike] | None = None,
+    *,
+    weights: Weights | None = None,
+    distributed: bool | None = None,
+    timeout: float = 300.0,
+) -> "PlacedModel":
+    """Move `model`'s weights to their planned devices, and return a module that runs it as planned.
+
+    `devices` names the torch device of each of the plan's; by default the GPUs in order.
+    `weights` is a safetensors file, a folder of them or a state dict, loaded straight onto the devices.
+    Under `torchrun`, unless `distributed` is false, rank `d` runs device `d` and keeps only its weights.
+    A rank that is silent for `timeout` seconds is taken for dead.
+    """
+    if not isinstance(plan, Plan):
+        raise LaplacerError(f"the plan is a {type(plan).__name__}. Give what `place` or `load_plan` returns.")
+    homes, count = state_devices(model, plan), plan.num_devices
+    if plan.replica_devices and (distributed is False or processes.world_size() != count):
+        raise LaplacerError(
+            f"a plan with replicas needs a process for each of its {count} devices. Start the script with "
+            f"torchrun --nproc-per-node={count} or its equal over several hosts, or place without replicas."
+        )
+    transport: Transport
+    if distributed or (distributed is None and processes.world_size() > 1):
+        if processes.world_size() != count or count == 1:
+            raise LaplacerError(
+                f"the plan has {count} devices, and this job {processes.world_size()} processes. Start one "
+                "per device with torchrun, or pass distributed=False to run all devices in this process."
+            )
+        chosen = parse_devices([processes.own_device()] * count if devices is None else devices, count)
+        check_present(chosen[processes.own_rank()])
+        transport = processes.ProcessTransport(chosen, range(count), timeout)
+        transport.check_same_plan(plan)
+        if plan.replica_devices:
+            from laplacer.runtime.replicas import ReplicatedModel  # which is a `PlacedModel`
+
+            return ReplicatedModel(model, plan, chosen, transport, weights, timeout)
+    else:
+        chosen = parse_devices(
+            [f"cuda:{index}" for index in range(count)] if devices is None else devices, count
+        )
+        transport = local_transport(chosen)
+    held = [device if transport.holds(index) else torch.device("meta") for index, device in enumerate(chosen)]
+    place_state(model, {name: held[home] for name, home in homes.items()}, weights)
+    return PlacedModel(model, plan, chosen, transport, homes)
+
+
+class PlacedModel(torch.nn.Module):
+    """Shares the model's parameters and buffers, under the same names."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        plan: Plan,
+        devices: list[torch.device],
+        transport: Transport,
+        homes: dict[str, int],
+    ) -> None:
+        super().__init__()
+        self.plan, self.devices, self.training = plan, devices, model.training
+        self._transport, self._homes = transport, homes
+        self._compiled: dict[Any, CompiledCall] = {}
+        self._on_gradient: Callable[[torch.Tensor], None] | None = None
+        for table in ("_modules", "_parameters", "_buffers"):
+            vars(self)[table] = vars(model)[table]
+        self._model: torch.nn.Module
+        vars(self)["_model"] = model  # as a submodule it would put a prefix on every name
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's outputs, without gradients. Under `torchrun` every rank gets them."""
+        return self._call(args, kwargs, training=False)
+
+    def step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Run forward and backward, add to each weight's `.grad`, and return the loss."""
+        if not self.plan.graph_info["training"]:
+            raise LaplacerError("this plan is for inference. Trace with training=True and place again.")
+        return self._call(args, kwargs, training=True)
+
+    def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
+        if torch.is_autocast_enabled("cuda"):
+            raise LaplacerError("a plan cannot run under CUDA autocast. Cast the model, then trace it.")
+        call = Call.of(self._model, args, kwargs)
+        leaves = [
+            (x.shape, x.dtype) if isinstance(x, torch.Tensor) else repr(x) for x in call.leaves.values()
+        ]
+        key = training, call.structure, tuple(leaves), mode_fingerprint(self._model)
+        if key not in self._compiled:
+            if len(self._compiled) == MAX_KEPT_TRACES:
+                del self._compiled[next(iter(self._compiled))]
+            self._compiled[key] = CompiledCall(self._model, call, training, self.plan, self._homes)
+        return self._compiled[key](call, self._transport, self.devices, self._on_gradient)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = self._model.train(mode).training
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own. Under `torchrun`, only this rank's entries: see `full_state_dict`."""
+        entries = self._model.state_dict(*args, **kwargs)
+        for name in self._elsewhere():
+            entries.pop(kwargs.get("prefix", "") + name, None)
+        return entries
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        """Under `torchrun`, other ranks' entries may be there or not."""
+        if assign:
+            raise LaplacerError("assign=True would move the weights off their devices. Leave it out.")
+        own = self._model.state_dict()
+        absent = {name: own[name] for name in self._elsewhere() if name in own}
+        return self._model.load_state_dict({**state_dict, **absent}, strict)
+
+    def full_state_dict(self) -> dict[str, torch.Tensor]:
+        """Every rank's entries, on the CPU. Under `torchrun` all ranks must call it."""
+        gathered = {}
+        for tensor, names in state_names(self._model).items():
+            home, values = self._homes[names[0]], tensor.detach().contiguous()
+            own = values if self._transport.holds(home) else None
+            gathered |= dict.fromkeys(names, self._transport.share(Value(Layout.of(values)), own, home).cpu())
+        return {name: gathered.get(name, entry) for name, entry in self._model.state_dict().items()}
+
+    def _elsewhere(self) -> list[str]:
+        return [name for name, home in self._homes.items() if not self._transport.holds(home)]

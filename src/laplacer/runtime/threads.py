@@ -1,0 +1,82 @@
+"""One thread per device, so that CPU cores work as devices. PyTorch's kernels release the GIL."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from laplacer.runtime.execution import Execution
+from laplacer.runtime.schedule import Copy, Instruction, Turn
+from laplacer.runtime.streams import StreamTransport
+
+_TURN, _STOP = -1, object()
+
+
+class _StoppedError(Exception):
+    """Another device failed."""
+
+
+class ThreadTransport(StreamTransport):
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        super().__init__(devices)
+        self._workers = [ThreadPoolExecutor(1, "laplacer-device") for _ in devices]
+        self._queues: dict[
+            tuple[int, int], SimpleQueue[Any]
+        ] = {}  # a link delivers in the order of its reads
+
+    def run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
+        count = len(self.devices)
+        self._queues = {(a, b): SimpleQueue() for a in (_TURN, *range(count)) for b in range(count)}
+        if _get_current_dispatch_mode():  # such as fake tensors: a mode sees only its own thread
+            execution.follow(instructions)
+            return
+        threads = torch.get_num_threads()
+        futures = [
+            worker.submit(self._work, execution, instructions, device, max(threads // count, 1))
+            for device, worker in enumerate(self._workers)
+        ]
+        try:
+            wait(futures)
+        finally:
+            self._stop()
+            wait(futures)
+            if threads > 1:
+                torch.set_num_threads(threads)  # the workers' share also became the default for new threads
+        for error in (future.exception() for future in futures):
+            if error and not isinstance(error, _StoppedError):
+                raise error
+
+    def _work(
+        self, execution: Execution, instructions: Sequence[Instruction], device: int, threads: int
+    ) -> None:
+        try:
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+            execution.follow(each for each in instructions if each.device == device)
+        except BaseException:
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
+        for queue in self._queues.values():
+            queue.put(_STOP)
+
+    def _next(self, source: int, target: int) -> Any:
+        if (item := self._queues[source, target].get()) is _STOP:
+            raise _StoppedError
+        return item
+
+    def send(self, copy: Copy, tensor: torch.Tensor) -> None:
+        self._queues[copy.source, copy.target].put(tensor.to(self.devices[copy.target]))
+
+    def receive(self, copy: Copy) -> torch.Tensor:
+        return self._next(copy.source, copy.target)
+
+    def take_turn(self, turn: Turn) -> None:
+        if turn.to is None:
+            self._next(_TURN, turn.device)
+        else:
+            self._queues[_TURN, turn.to].put(None)

@@ -1,0 +1,55 @@
+"""What each process of test_processes.py runs: `rank_main.py SCENARIO [STORE]`."""
+
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from small_models import MODELS, assert_trains_alike, build, random_plan
+
+import laplacer as lp
+
+
+def train():
+    for name in MODELS:
+        for microbatches in (1, 2):
+            placed = assert_trains_alike(name, ["cpu", "cpu"], microbatches)
+            own, whole = placed.state_dict(), placed.full_state_dict()
+            assert len(own) < len(whole) and not any(tensor.is_meta for tensor in own.values())
+            placed.load_state_dict(own)
+            placed.load_state_dict(whole)
+
+    model, draw = build("lstm")
+    x = draw()[0][0]
+    graph, expected = lp.trace(model, x), model(x)
+    with pytest.raises(lp.LaplacerError, match="different plans"):
+        lp.apply(model, random_plan(graph, 2, seed=dist.get_rank()))
+    with pytest.raises(lp.LaplacerError, match="3 devices, and this job 2 processes"):
+        lp.apply(model, random_plan(graph, 3))
+    plan = random_plan(graph, 2, microbatches=2)
+    plan.device_memory[:] = plan.peak_memory  # no room to spare: copies are held back and waited for
+    torch.testing.assert_close(lp.apply(model, plan, ["cpu", "cpu"])(x), expected)
+    print(f"rank {dist.get_rank()} matches")
+
+
+def lose_a_rank(store):
+    """Rank 1 falls silent, and then dies."""
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    plan = random_plan(lp.trace(build("resnet")[0], *build("resnet")[1](), training=True), 2)
+    args, _ = build("resnet")[1]()
+    dist.barrier()
+    hasty, patient = (lp.apply(build("resnet")[0], plan, ["cpu", "cpu"], timeout=limit) for limit in (5, 600))
+    if rank == 0:
+        with pytest.raises(lp.LaplacerError, match="lost contact"):
+            hasty.step(*args)
+        print("silence noticed", flush=True)
+    dist.barrier()
+    if rank == 1:
+        os._exit(3)
+    patient.step(*args)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
