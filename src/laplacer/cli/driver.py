@@ -5,6 +5,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, fields
 from importlib import import_module
 from pathlib import Path
@@ -67,6 +68,13 @@ class Command:
         mode = RunMode.MULTIRUN if self.multirun else RunMode.RUN
         return self.hydra.compose_config(_PRIMARY, self.overrides, mode)
 
+    def compose_job(self) -> DictConfig:
+        """The verb's own keys, as a job would get them."""
+        composed = self.compose()
+        HydraConfig.instance().set_config(composed)
+        job: DictConfig = self.hydra.get_sanitized_cfg(deepcopy(composed), "job")
+        return job
+
     def start(self) -> None:
         if self.multirun:
             self.sweep(Task(self.verb, own_folder=True))
@@ -77,7 +85,12 @@ class Command:
 
     def sweep(self, task: Task, *more: str) -> None:
         with tempfile.TemporaryDirectory() as unwanted:
-            out = self.compose().get("out")
+            try:
+                out = self.compose_job().get("out")
+            except OmegaConfBaseException:  # it names a key that is swept
+                raise LaplacerError(
+                    "out must be the same for all jobs of a sweep. Add out=<folder>."
+                ) from None
             folder = f"hydra.sweep.dir={quoted(str(writable_folder(out)) if out else unwanted)}"
             overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
             jobs = [job for batch in self.hydra.multirun(_PRIMARY, task, overrides) or () for job in batch]
@@ -127,12 +140,9 @@ def _hydra_for(verb: str, schema: Any, options: Namespace) -> Iterator[Hydra]:
     groups = {one.name: one.metadata["choice"] for one in fields(schema) if "choice" in one.metadata}
     own = [options.config_name] if options.config_name else []
     given = {re.split("[=@]", override.lstrip("+"))[0] for override in options.overrides}
-    defaults: list[Any] = [
-        "_self_",
-        *({name: one} for name, one in groups.items() if name not in given),
-        *own,
-    ]
-    defaults += [{name: choice} for name, choice in groups.items() if name in given]
+    # A choice on the command line wins over the user's file, and that over the verb's default.
+    before = [{name: one} for name, one in groups.items() if name not in given and one != MISSING]
+    defaults = ["_self_", *before, *own, *({name: one} for name, one in groups.items() if name in given)]
     quiet = {"run": {"dir": "."}, "output_subdir": None}  # a verb writes under `out`, and nowhere else
     ConfigStore.instance().store(f"{_PRIMARY}_schema", schema)
     ConfigStore.instance().store(

@@ -12,6 +12,7 @@ from functools import partial
 
 from hydra.core.global_hydra import GlobalHydra
 
+from laplacer.cli.loader import config_named
 from laplacer.cli.schema import key
 from laplacer.cli.targets import locate
 from laplacer.errors import LaplacerError, suggest
@@ -44,10 +45,9 @@ def _clusters() -> Rows:
 
 
 def _group(name: str) -> Rows:
-    repository = GlobalHydra.instance().config_loader().repository  # type: ignore[attr-defined]
-    for choice in repository.get_group_options(name):
-        node = repository.load_config(f"{name}/{choice}").config
-        about = inspect.getdoc(locate(node._target_, name)) if "_target_" in node else node.get("about")
+    for choice in GlobalHydra.instance().config_loader().get_group_options(name):
+        node = config_named(name, choice)
+        about = inspect.getdoc(locate(node["_target_"], name)) if "_target_" in node else node.get("about")
         yield choice, " ".join((about or "").split("\n\n")[0].split())
 
 

@@ -5,11 +5,12 @@ lean on its private classes. That is why pyproject.toml holds Hydra at 1.3.
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
@@ -49,9 +50,9 @@ class Loader(ConfigLoaderImpl):
         try:
             return super().load_configuration(*args, **kwargs)
         except MissingConfigException as error:
-            raise LaplacerError(self._no_such_choice(error.missing_cfg_file or "")) from None
+            raise LaplacerError(self.no_such_choice(error.missing_cfg_file or "")) from None
 
-    def _no_such_choice(self, path: str) -> str:
+    def no_such_choice(self, path: str) -> str:
         group, _, name = path.rpartition("/")
         if group == "hydra/launcher" and name in _LAUNCHER_EXTRAS:
             command = f'pip install ".[{_LAUNCHER_EXTRAS[name]}]"'
@@ -79,6 +80,15 @@ class Loader(ConfigLoaderImpl):
         for override in self._overrides:
             _make_room(config, override, self._swept)
         return config
+
+
+def config_named(group: str, name: str) -> dict[str, Any]:
+    """A file of a config group, from the running command's search path."""
+    loader = GlobalHydra.instance().config_loader()
+    assert isinstance(loader, Loader)
+    if (found := loader.repository.load_config(f"{group}/{name}")) is None:
+        raise LaplacerError(loader.no_such_choice(f"{group}/{name}"))
+    return cast(dict[str, Any], OmegaConf.to_container(found.config))
 
 
 def _fill_defaults(node: DictConfig, where: str) -> None:

@@ -1,0 +1,25 @@
+about: Which parts of lpca_gat count. Each method differs from the full one in one setting.
+
+graphs: [inception_v3, nasnet, pnasnet]
+clusters: [4xV100-pcie]
+seeds: 5
+budgets:
+  - {seconds: 4}
+
+baseline: lpca_gat
+methods:
+  lpca_gat:
+    settings: &full {pretrained: false, refine: false}
+    versus: [encoder_none, encoder_gat]
+  encoder_none: {placer: lpca_gat, settings: {<<: *full, encoder: none}}
+  encoder_gat: {placer: lpca_gat, settings: {<<: *full, encoder: gat}}
+  encoder_lpca: {placer: lpca_gat, settings: {<<: *full, encoder: lpca}}
+  encoder_graphsage: {placer: lpca_gat, settings: {<<: *full, encoder: graphsage}}
+  encoder_pgnn: {placer: lpca_gat, settings: {<<: *full, encoder: pgnn}}
+  reading_literal: {placer: lpca_gat, settings: {<<: *full, reading: literal}}
+  no_position_features: {placer: lpca_gat, settings: {<<: *full, position_features: false}}
+  components_2: {placer: lpca_gat, settings: {<<: *full, components: 2}}
+  components_32: {placer: lpca_gat, settings: {<<: *full, components: 32}}
+  decoder_append: {placer: lpca_gat, settings: {<<: *full, decoder: append}}
+  decoder_independent: {placer: lpca_gat, settings: {<<: *full, decoder: independent}}
+  untrained: {placer: lpca_gat, settings: {<<: *full, learn: false}}

@@ -1,0 +1,96 @@
+"""The problems of an experiment: each of its graphs on each of its clusters."""
+
+import hashlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laplacer.cost import Simulator
+from laplacer.errors import LaplacerError, suggest
+from laplacer.experiments.spec import Experiment, GraphEntry
+from laplacer.problem import Cluster, Graph
+from laplacer.problem.files import located
+from laplacer.sources import load_cluster, load_graph
+from laplacer.sources.options import Options
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    graph_label: str
+    cluster_label: str
+    entry_label: str  # differs from `graph_label` where the entry finds many files
+    entry: GraphEntry
+    graph: Graph
+    cluster: Cluster
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that a run depends on: unlike the graph's own, it covers times, state and groups."""
+        digest = hashlib.sha256(f"{self.cluster.fingerprint} {self.entry.microbatches}".encode())
+        for column in fields(self.graph):
+            if column.name not in ("name", "info"):
+                digest.update(_content(getattr(self.graph, column.name)))
+        return digest.hexdigest()
+
+
+def _content(value: Any) -> bytes:
+    if isinstance(value, dict):
+        return b"".join(_content(part) for pair in value.items() for part in pair)
+    return value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode()
+
+
+def load_cases(experiment: Experiment, data: str | None, only: Collection[str] | None) -> list[Case]:
+    clusters = {label: _cluster(label, entry) for label, entry in experiment.clusters.items()}
+    sources = [found for label, entry in experiment.graphs.items() for found in _sources(label, entry, data)]
+    labels = [label for label, _, _ in sources]
+    for name in only or ():
+        if name not in labels:
+            raise LaplacerError(f"graphs names {name!r}, which the experiment lacks. {suggest(name, labels)}")
+    cases = []
+    for label, entry_label, source in sources:
+        if only is None or label in only:
+            entry = experiment.graphs[entry_label]
+            with located(f"graphs.{entry_label}"):
+                graph = load_graph(source, **{one.name: getattr(entry, one.name) for one in fields(Options)})
+                for name in entry.clusters or clusters:
+                    cluster = _sized(
+                        clusters[name], graph.split_batch(entry.microbatches), entry.memory_share
+                    )
+                    cases.append(Case(label, name, entry_label, entry, graph, cluster))
+    return cases
+
+
+def _cluster(label: str, entry: str | dict[str, Any]) -> Cluster:
+    with located(f"clusters.{label}"):
+        if entry and isinstance(entry, dict):
+            return Cluster.from_dict(entry, name=label)
+        return load_cluster(str(entry or label))
+
+
+def _sources(label: str, entry: GraphEntry, data: str | None) -> Iterator[tuple[str, str, str]]:
+    """The label, the entry's label and the source of each graph that an entry stands for."""
+    if entry.find is None:
+        yield label, label, entry.source or label
+        return
+    if data is None:
+        raise LaplacerError(f"graphs.{label} reads {entry.find} from a folder. Add data=<that folder>.")
+    folder = Path(data).expanduser().resolve()
+    paths = sorted(folder.glob(entry.find.lstrip("/")))
+    if not paths:
+        raise LaplacerError(
+            f"data = {data}: no file there matches {entry.find}. Give the folder of profiles."
+        )
+    names = [path.parent.name if path.stem == "graph" else path.stem for path in paths]
+    for name, path in zip(names, paths, strict=True):
+        yield name if names.count(name) == 1 else str(path.relative_to(folder)), label, str(path)
+
+
+def _sized(cluster: Cluster, graph: Graph, memory_share: float | None) -> Cluster:
+    if memory_share is None:
+        return cluster
+    alone = Simulator(graph, cluster).peak_memory(np.zeros((1, graph.num_groups), int))[0, 0]
+    return cluster.with_memory(float(max(1, round(memory_share * alone))))

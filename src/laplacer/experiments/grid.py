@@ -1,0 +1,132 @@
+"""An experiment spelled out as cells: one for each run of a placer."""
+
+import hashlib
+import inspect
+import json
+import os
+import pydoc
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from laplacer import __version__
+from laplacer.cost import COST_MODELS
+from laplacer.errors import LaplacerError, suggest
+from laplacer.experiments.cases import Case, load_cases
+from laplacer.experiments.spec import MAX_CELLS, BudgetEntry, Built, Experiment
+from laplacer.placers import Budget
+from laplacer.problem.files import located
+
+# Makes a "placer" or a "cost_model" from its name or config, and settings that replace its own.
+Builder = Callable[[str, str | Mapping[str, Any], Mapping[str, Any]], Built]
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    case: Case
+    label: str
+    placer: Built
+    groups: int | None
+    cost_model: Built
+    also_score: tuple[str, ...]
+    budget: Budget
+    budget_entry: BudgetEntry
+    seed: int
+    code: str  # fingerprint of the placer's and the cost model's files
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with anything that could change the result, and with no label."""
+        recipes = self.placer.recipe, self.cost_model.recipe
+        facts = [__version__, self.case.fingerprint, self.code, recipes, self.groups, self.also_score]
+        content = json.dumps([*facts, repr(self.budget), self.seed], sort_keys=True, default=repr)
+        return hashlib.sha256(content.encode()).hexdigest()[:24]
+
+    def __str__(self) -> str:
+        problem = f"{self.case.graph_label} on {self.case.cluster_label}"
+        return f"{self.label}, {problem}, {self.budget_entry.label}, seed {self.seed}"
+
+
+class Grid:
+    """Loads every graph and builds every placer at once, so that a mistake shows before the first run."""
+
+    def __init__(
+        self,
+        name: str,
+        experiment: Experiment,
+        build: Builder,
+        *,
+        data: str | None = None,
+        graphs: Collection[str] | None = None,
+        methods: Collection[str] | None = None,
+    ) -> None:
+        self.name, self.experiment, self._build = name, experiment, build
+        for label, names, known in (
+            ("methods", methods or (), experiment.methods),
+            ("also_score", experiment.also_score, COST_MODELS),
+        ):
+            if unknown := [one for one in names if one not in known]:
+                raise LaplacerError(
+                    f"{label} names {unknown[0]!r}, which is not known. {suggest(unknown[0], known)}"
+                )
+        self.methods = [label for label in experiment.methods if methods is None or label in methods]
+        self.cases = load_cases(experiment, data, graphs)
+        runs = sum(len(budget.seeds or experiment.seeds) for budget in experiment.budgets)
+        if (count := runs * len(self.cases) * len(self.methods)) > MAX_CELLS:
+            raise LaplacerError(f"{count:,} runs are past the limit of {MAX_CELLS:,}. Use fewer seeds.")
+        self._cost_model = build("cost_model", experiment.cost_model, {})
+        self.cells = [
+            cell
+            for budget in experiment.budgets
+            for label in self.methods
+            if budget.methods is None or label in budget.methods
+            for cell in self._cells(label, budget)
+        ]
+        if not self.cells:
+            raise LaplacerError("no method is left to run on any graph. Choose other graphs or methods.")
+
+    def _cells(self, label: str, entry: BudgetEntry) -> Iterator[Cell]:
+        experiment, method = self.experiment, self.experiment.methods[label]
+        with located(f"methods.{label}"):
+            placer = self._build("placer", method.placer or label, method.settings)
+            if entry.episodes and "episodes" not in placer.recipe:
+                return
+            if entry.episodes:
+                settings = method.settings | {"episodes": entry.episodes}
+                placer = self._build("placer", method.placer or label, settings)
+        groups = method.groups or experiment.groups
+        cell = partial(
+            Cell,
+            label=label,
+            placer=placer,
+            groups=groups if isinstance(groups, int) else None,
+            cost_model=self._cost_model,
+            also_score=tuple(experiment.also_score),
+            budget=Budget(entry.seconds, entry.evaluations, experiment.threads),
+            budget_entry=entry,
+            code=_files_behind(placer) + _files_behind(self._cost_model),
+        )
+        for case in self.cases:
+            if method.graphs is None or case.entry_label in method.graphs:
+                yield from (cell(case, seed=seed) for seed in dict.fromkeys(entry.seeds or experiment.seeds))
+
+
+def _files_behind(built: Built) -> str:
+    """A fingerprint of the modules that a recipe names, and of settings that are files, such as weights."""
+    digest = hashlib.sha256()
+    for path in _paths_in(built.recipe):
+        with Path(path).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _paths_in(recipe: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in recipe.items():
+        if isinstance(value, Mapping):
+            yield from _paths_in(value)
+        elif name == "_target_":
+            yield from filter(None, [getattr(inspect.getmodule(pydoc.locate(value)), "__file__", None)])
+        elif isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (takes any text)
+            yield value

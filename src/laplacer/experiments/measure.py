@@ -1,0 +1,129 @@
+"""Running one cell."""
+
+import os
+import platform
+import sys
+import traceback
+from contextlib import suppress
+from functools import cache, lru_cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from laplacer.errors import LaplacerError, NoFitError
+from laplacer.experiments.cases import Case
+from laplacer.experiments.grid import Cell
+from laplacer.placers import Budget, SearchPlacer, place
+from laplacer.placers.entry import build_cost_model
+from laplacer.problem import Cluster, Graph, GraphBuilder, Plan
+from laplacer.search import Search, clock, observing
+
+Outcome = dict[str, Any]  # the measured columns of a `Row`
+_warm: set[str] = set()
+
+
+def measure(cell: Cell) -> Outcome:
+    """Finding no plan that fits is a result. Any other exception is a failure, kept in `error`."""
+    try:
+        return _search(cell) | {"machine": machine(), "versions": versions()}
+    except (Exception, SystemExit) as error:
+        reason = str(error) if isinstance(error, LaplacerError) else f"{type(error).__name__}: {error}"
+        return failure(reason) | {"traceback": traceback.format_exc()}
+
+
+def failure(reason: str) -> Outcome:
+    return {"fits": False, "error": reason}
+
+
+def _search(cell: Cell) -> Outcome:
+    case, placer = cell.case, cell.placer.value
+    graph, microbatches = _coarsened(case, cell.groups), case.entry.microbatches
+    _warm_up(cell)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(cell.budget.threads)
+    searches: dict[Search, None] = {}
+    with threadpool_limits(cell.budget.threads), observing(searches.setdefault):
+        began = clock.now()
+        try:
+            plan = place(
+                graph,
+                case.cluster,
+                placer,
+                cell.budget,
+                cell.seed,
+                cost_model=cell.cost_model.value,
+                microbatches=microbatches,
+            )
+        except NoFitError:
+            return {
+                "fits": False,
+                "groups": graph.num_groups,
+                "search_seconds": clock.now() - began,
+                "evaluations": sum(search.evaluations for search in searches),
+                "episodes": next((search.details.get("episodes") for search in searches), None),
+            }
+    if plan.interrupted:
+        raise KeyboardInterrupt  # a search that was cut short is no result
+    return _columns(plan, graph) | {"other_step_times": _rescored(plan, graph, case.cluster, cell.also_score)}
+
+
+def _columns(plan: Plan, graph: Graph) -> Outcome:
+    curve = plan.curve or [(plan.search_seconds, plan.evaluations, plan.step_time)]
+    return {
+        "fits": True,
+        "groups": graph.num_groups,
+        "step_time": plan.step_time,
+        "lower_bound": plan.lower_bound,
+        "single_device_time": plan.single_device_time,
+        "search_seconds": plan.search_seconds,
+        "evaluations": int(plan.evaluations),
+        "episodes": plan.details.get("episodes"),
+        "policy_step_time": plan.details.get("policy_step_time"),
+        "curve": [(float(f"{at:.4g}"), int(count), float(f"{time:.8g}")) for at, count, time in curve],
+    }
+
+
+def _rescored(plan: Plan, graph: Graph, cluster: Cluster, names: tuple[str, ...]) -> dict[str, float]:
+    assignment, order = plan.resolve(graph)
+    models = {name: build_cost_model(name, graph.split_batch(plan.microbatches), cluster) for name in names}
+    return {name: float(model.step_times(assignment[None], order)[0]) for name, model in models.items()}
+
+
+@lru_cache(maxsize=64)
+def _coarsened(case: Case, groups: int | None) -> Graph:
+    if groups is None:
+        return case.graph
+    from laplacer.search.coarsen import coarsen
+
+    return coarsen(case.graph, case.cluster, groups=groups)
+
+
+def _warm_up(cell: Cell) -> None:
+    """Torch imports parts of itself on first use, which no cell's clock should be charged for."""
+    if not isinstance(cell.placer.value, SearchPlacer) or (recipe := repr(cell.placer.recipe)) in _warm:
+        return
+    _warm.add(recipe)
+    builder = GraphBuilder()
+    for op in range(8):
+        builder.add_op(f"op{op}", seconds=1e-3 * (1 + op % 3))
+        builder.add_tensor(f"op{op}", 1e7, [f"op{reader}" for reader in (op + 2, op + 3) if reader < 8])
+    budget = Budget(seconds=5, evaluations=300, threads=cell.budget.threads)
+    with suppress(Exception):  # the cell itself will report it
+        if place(builder.build(), cell.case.cluster, cell.placer.value, budget).interrupted:
+            raise KeyboardInterrupt
+
+
+@cache
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, {platform.system()}"
+
+
+@cache
+def versions() -> str:
+    libraries = ("laplacer", "numpy", "numba", "torch", "torch-geometric")
+    return ", ".join([f"Python {platform.python_version()}", *(f"{one} {version(one)}" for one in libraries)])

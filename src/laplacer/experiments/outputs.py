@@ -1,0 +1,41 @@
+"""Writing an experiment's tables and plots into a folder."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from laplacer.experiments.markup import Table, markdown_text, to_latex, to_markdown
+from laplacer.experiments.results import Row
+from laplacer.experiments.tables import make_tables
+from laplacer.problem.files import write_atomic
+
+REPORT_FILES = ("tables.md", "tables.tex", "convergence.png", "quality.png", "scaling.png")
+
+
+def write_report(rows: Sequence[Row], folder: Path) -> list[Table]:
+    """Write those of `REPORT_FILES` that the rows give something for, and return the tables."""
+    import matplotlib  # slow to import, and workers never need it
+
+    from laplacer.experiments.plots import make_plots
+
+    tables = make_tables(rows)
+    with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.min_exponent": 9}):
+        plots = make_plots(rows)
+        for name, figure in plots.items():
+            figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
+            write_atomic(folder / f"{name}.png", picture.getvalue())
+    parts = [f"# Experiment {markdown_text(rows[0].experiment)}".strip(), markdown_text(_setting(rows))]
+    parts += [*map(to_markdown, tables), *(f"![{name}]({name}.png)" for name in plots)]
+    write_atomic(folder / "tables.md", "\n\n".join(parts) + "\n")
+    needs = r"% Needs \usepackage{booktabs,graphicx}"
+    write_atomic(folder / "tables.tex", "\n\n".join([needs, *map(to_latex, tables)]) + "\n")
+    return tables
+
+
+def _setting(rows: Sequence[Row]) -> str:
+    def each(column: str) -> str:
+        return " and ".join(map(str, dict.fromkeys(filter(None, (getattr(row, column) for row in rows)))))
+
+    facts = {"Threads per run": each("threads"), "Machine": each("machine"), "Software": each("versions")}
+    counts = f"{len(rows)} runs over {len({row.seed for row in rows})} seeds. Step times are simulated."
+    return " ".join([counts, *(f"{name}: {fact}." for name, fact in facts.items() if fact)])

@@ -1,0 +1,137 @@
+"""results.csv: one row per run, holding all that the tables and plots are made from."""
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from laplacer.errors import LaplacerError
+from laplacer.problem.files import PathLike, located, read_text, validate, write_atomic
+from laplacer.problem.units import Amount
+
+REQUIRED = ("graph", "cluster", "placer", "seed", "step_time", "search_seconds", "evaluations", "fits")
+_OTHER_MODEL = "step_time_"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")  # a spreadsheet would run these; `'` makes them text
+_Json = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+
+
+class Row(BaseModel):
+    """Seconds and bytes. A run that found no fitting plan has no step time; one that failed has an error."""
+
+    model_config = ConfigDict(frozen=True)
+
+    graph: str
+    cluster: str
+    placer: str  # the method's label
+    seed: int
+    step_time: Amount | None = None
+    search_seconds: Amount = 0.0
+    evaluations: int = 0
+    fits: bool
+    budget: str = ""
+    other_step_times: dict[str, Amount] = Field({})  # one column each: step_time_<cost model>
+    episodes: int | None = None
+    policy_step_time: Amount | None = None
+    lower_bound: Amount | None = None
+    single_device_time: Amount | None = None
+    error: str = ""
+    experiment: str = ""
+    cost_model: str = "stream"
+    budget_episodes: int | None = None
+    threads: int | None = None
+    baseline: str = ""
+    versus: Annotated[list[str], _Json] = Field([])
+    ops: int | None = None
+    groups: int | None = None
+    devices: int | None = None
+    bandwidth: Amount | None = None
+    memory: Amount | None = None
+    nearest_training_graph: str = ""
+    similarity: Amount | None = None
+    machine: str = ""
+    versions: str = ""
+    settings: Annotated[dict[str, Any], _Json] = Field({})
+    curve: Annotated[list[tuple[Amount, int, Amount]], _Json] = Field([])  # seconds, evaluations, step time
+
+    @model_validator(mode="after")
+    def _has_a_time_if_it_fits(self) -> Self:
+        if self.fits and self.step_time is None:
+            raise ValueError("fits is true, but step_time is empty. Fill it in")
+        return self
+
+    @property
+    def case(self) -> tuple[str, str]:
+        return self.graph, self.cluster
+
+    @property
+    def progress(self) -> list[tuple[float, float]]:
+        """Seconds and step time of each improvement. The last is the final plan's."""
+        if not self.fits or self.step_time is None:
+            return []
+        points = [(at, time) for at, _, time in self.curve] or [(self.search_seconds, self.step_time)]
+        return [*points[:-1], (points[-1][0], self.step_time)]
+
+
+def _encode(value: Any) -> str:
+    if isinstance(value, str):
+        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
+    return "" if value is None else json.dumps(value, separators=(",", ":"))
+
+
+def write_results(rows: Sequence[Row], path: PathLike) -> None:
+    others = sorted({_OTHER_MODEL + name for row in rows for name in row.other_step_times})
+    columns = [name for one in Row.model_fields for name in (others if one == "other_step_times" else [one])]
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(columns)
+    for row in rows:
+        values = dict(row) | {_OTHER_MODEL + name: time for name, time in row.other_step_times.items()}
+        writer.writerow(_encode(values.get(column)) for column in columns)
+    write_atomic(path, text.getvalue())
+
+
+def read_results(path: PathLike) -> list[Row]:
+    """Read results.csv, or the one in a folder. Columns beyond `REQUIRED` may be missing."""
+    path = Path(path).expanduser()
+    path = path / "results.csv" if path.is_dir() else path
+    reader = csv.reader(io.StringIO(read_text(path)), strict=True)
+    rows: dict[tuple[object, ...], Row] = {}
+    with located(path):
+        try:
+            lines = (line for line in reader if any(value.strip() for value in line))
+            header = [name.strip().casefold() for name in next(lines, [])]
+            if missing := [name for name in REQUIRED if name not in header]:
+                raise LaplacerError(f"it has no column {missing[0]!r}. Give a results.csv, with commas.")
+            if len(set(header) - {""}) < len(header) - header.count(""):
+                raise LaplacerError("two columns have one name. Drop one of them.")
+            for line in lines:
+                with located(f"line {reader.line_num}"):
+                    row = _parse(header, line)
+                    if rows.setdefault((row.case, row.placer, row.budget, row.seed), row) is not row:
+                        raise LaplacerError(
+                            f"{row.placer} has run on {row.graph} with this seed above. Drop one."
+                        )
+        except csv.Error as error:
+            raise LaplacerError(
+                f"line {reader.line_num}: {error}. If it was cut short, rerun bench."
+            ) from None
+        if not rows:
+            raise LaplacerError("it holds no run. Run `laplacer bench` first.")
+    return list(rows.values())
+
+
+def _parse(header: list[str], line: list[str]) -> Row:
+    if len(line) != len(header):
+        raise LaplacerError(
+            f"{len(line)} values for {len(header)} columns. If it was cut short, rerun bench."
+        )
+    values = {
+        name: one.strip().removeprefix("'") for name, one in zip(header, line, strict=True) if one.strip()
+    }
+    others = {
+        name.removeprefix(_OTHER_MODEL): values[name] for name in values if name.startswith(_OTHER_MODEL)
+    }
+    return validate(Row, values | {"other_step_times": others})

@@ -1,0 +1,120 @@
+"""An experiment's file: graphs x clusters x methods x budgets x seeds."""
+
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from laplacer.errors import suggest
+from laplacer.placers.settings import Count, Share
+from laplacer.problem.files import Record
+from laplacer.problem.units import Seconds, format_seconds
+
+MAX_CELLS = 1_000_000
+
+
+class Built(NamedTuple):
+    """A placer or a cost model, with the config that made it: JSON values, defaults included."""
+
+    value: Any
+    recipe: Mapping[str, Any]
+
+
+def _by_label(entries: Any) -> Any:
+    """A list of names stands for entries with no settings. `false` drops an inherited entry."""
+    if isinstance(entries, list) and all(isinstance(name, str) for name in entries):
+        entries = dict.fromkeys(entries)
+    if not isinstance(entries, Mapping):
+        return entries
+    return {str(label): {} if one is None else one for label, one in entries.items() if one is not False}
+
+
+def _count_or_list(seeds: Any) -> Any:
+    return list(range(min(seeds, MAX_CELLS + 1))) if type(seeds) is int else seeds
+
+
+_Labelled = BeforeValidator(_by_label)
+_Seeds = Annotated[
+    list[Annotated[int, Field(ge=0, lt=2**63)]], Field(min_length=1), BeforeValidator(_count_or_list)
+]
+_Groups = Count | Literal["all"]
+
+
+class GraphEntry(Record):
+    source: str | None = None  # as for `load_graph`; the label if not given
+    find: str | None = None  # instead, every file under the data folder that matches this pattern
+    batch_size: int | None = None
+    sequence_length: int | None = None
+    dtype: str | None = None
+    optimizer: str | None = None
+    training: bool | None = None
+    microbatches: Count = 1
+    memory_share: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None  # of its one-device peak
+    clusters: list[str] | None = None  # only on these
+    nearest_training_graph: str = ""
+    similarity: Share | None = None
+
+
+class Method(Record):
+    placer: str | dict[str, Any] | None = None  # a name or a `_target_`; the label if not given
+    settings: dict[str, Any] = Field({})
+    groups: _Groups | None = None  # the experiment's if not given
+    graphs: list[str] | None = None  # only on these
+    versus: list[str] = Field([])  # methods to compare with, beside the experiment's baseline
+
+
+class BudgetEntry(Record):
+    seconds: Annotated[Seconds, Field(gt=0)] | None = None
+    evaluations: Count | None = None
+    episodes: Count | None = None  # for the methods that have this setting; `seconds` then is a cap
+    methods: list[str] | None = None  # only for these
+    seeds: _Seeds | None = None  # the experiment's if not given
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if not (self.seconds or self.evaluations):
+            raise ValueError("a budget needs seconds or evaluations. Add one")
+        return self
+
+    @property
+    def label(self) -> str:
+        if self.episodes:
+            return f"{self.episodes} episodes"
+        time = self.seconds and (
+            f"{self.seconds:g} s" if self.seconds >= 0.1 else format_seconds(self.seconds)
+        )
+        return " or ".join(filter(None, (time, self.evaluations and f"{self.evaluations} evaluations")))  # type: ignore[arg-type]
+
+
+class Experiment(Record):
+    about: str = ""
+    graphs: Annotated[dict[str, GraphEntry], Field(min_length=1), _Labelled]
+    clusters: Annotated[dict[str, str | dict[str, Any]], Field(min_length=1), _Labelled]
+    methods: Annotated[dict[str, Method], Field(min_length=1), _Labelled]
+    budgets: list[BudgetEntry] = Field(min_length=1)
+    seeds: _Seeds = Field([0])
+    threads: Count = 1
+    groups: _Groups = "all"  # every method gets the graph coarsened to about this many
+    cost_model: str | dict[str, Any] = "stream"
+    also_score: list[str] = Field([])  # cost models under which each final plan is scored too
+    baseline: str | None = None  # every method is compared with this one; the first if not given
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        _require("baseline", [self.baseline] if self.baseline else None, self.methods)
+        for label, method in self.methods.items():
+            _require(f"methods.{label}.versus", method.versus, self.methods)
+            _require(f"methods.{label}.graphs", method.graphs, self.graphs)
+        for label, graph in self.graphs.items():
+            _require(f"graphs.{label}.clusters", graph.clusters, self.clusters)
+        for index, budget in enumerate(self.budgets):
+            _require(f"budgets[{index}].methods", budget.methods, self.methods)
+        if len({budget.label for budget in self.budgets}) < len(self.budgets):
+            raise ValueError("two budgets are the same. Drop one")
+        return self
+
+
+def _require(place: str, names: list[str] | None, known: Collection[str]) -> None:
+    for name in names or ():
+        if name not in known:
+            raise ValueError(f"{place} names {name!r}, which the experiment lacks. {suggest(name, known)}")

@@ -1,0 +1,141 @@
+import csv
+from pathlib import Path
+
+import pytest
+import yaml
+from instances import chain, fork_join
+
+from laplacer.experiments import Experiment, read_results
+
+EXPERIMENT = """
+graphs:
+  wide: {source: g.json}
+clusters: [c.yaml]
+seeds: 3
+budgets: [{evaluations: 20}]
+also_score: [dataflow]
+methods:
+  fixed: {placer: {_target_: own.Fixed}}
+  random:
+"""
+TROUBLE = "+experiment.methods.fixed.settings.trouble="
+
+
+@pytest.fixture
+def bench(laplacer, monkeypatch):
+    monkeypatch.setattr("laplacer.experiments.plots.make_plots", lambda rows: {})  # slow; tested apart
+    Path("configs/experiment").mkdir(parents=True)
+    Path("configs/experiment/mine.yaml").write_text(EXPERIMENT)
+    return lambda *more: laplacer("bench", "experiment=mine", "workers=0", "out=o", "-cd", "configs", *more)
+
+
+def calls():
+    """The runs of own.Fixed since the last look."""
+    path = Path("calls.txt")
+    lines = path.read_text().splitlines() if path.exists() else []
+    path.unlink(missing_ok=True)
+    return sorted(lines)
+
+
+def test_bench_writes_a_row_per_run_and_tables_rebuilds_its_report(bench, laplacer):
+    result = bench()
+    rows = list(csv.DictReader(Path("o/results.csv").read_text().splitlines()))
+    assert result.status == 0 and "Paired comparisons" in result.out
+    assert [(row["placer"], row["seed"]) for row in rows] == [
+        (p, s) for p in ("fixed", "random") for s in "012"
+    ]
+    assert (rows[0]["step_time"], rows[0]["fits"], rows[3]["evaluations"]) == ("12.0", "true", "20")
+    assert 12 < float(rows[0]["step_time_dataflow"]) < 12.001
+    Path("alone").mkdir()
+    Path("o/results.csv").rename("alone/results.csv")
+    assert laplacer("tables", "results=alone").status == 0
+    for name in ("tables.md", "tables.tex"):
+        assert Path("alone", name).read_text() == Path("o", name).read_text()
+
+
+def test_an_interrupted_run_resumes_with_no_cell_lost_or_repeated(bench):
+    Path("broken").touch()
+    assert bench(TROUBLE + "interrupt").status == 130
+    assert calls() == ["0 0", "0 1"] and [row.seed for row in read_results("o") if row.placer == "fixed"] == [
+        0
+    ]
+    Path("broken").unlink()
+    assert bench(TROUBLE + "interrupt").status == 0
+    assert calls() == ["0 1", "0 2"] and len(read_results("o")) == 6
+
+
+@pytest.mark.parametrize(("trouble", "workers", "words"), [("raise", 0, "no luck"), ("die", 1, "status 7")])
+def test_a_failed_cell_is_reported_and_alone_is_retried(bench, trouble, workers, words):
+    Path("broken").touch()
+    result = bench(TROUBLE + trouble, f"workers={workers}")
+    assert result.status == 1 and words in result.err and words in Path("o/tables.md").read_text()
+    assert [bool(row.error) for row in read_results("o")] == [False, True, False, False, False, False]
+    assert len(calls()) == 3
+    Path("broken").unlink()
+    assert bench(TROUBLE + trouble).status == 0 and calls() == ["0 1"]
+
+
+def test_only_what_a_change_touches_runs_again(bench):
+    bench()
+    calls()
+    assert bench("seeds=4").status == 0 and calls() == ["0 3"]
+    assert bench("seeds=1").status == 0 and calls() == [] and len(read_results("o")) == 2
+    changes = ["experiment.methods.fixed.placer.device=1", "budget.evaluations=21", "cost_model=dataflow"]
+    for change in [*changes, "+experiment.graphs.wide.memory_share=2", "redo=fixed"]:
+        assert bench("seeds=1", change).status == 0 and len(calls()) == 1, change
+    fork_join(state=1e6, seconds=2.0).save("g.json")
+    assert bench("seeds=1").status == 0 and len(calls()) == 1 and read_results("o")[0].step_time == 24
+    Path("own.py").write_text(Path("own.py").read_text() + "# edited\n")
+    assert bench("seeds=1").status == 0 and len(calls()) == 1
+
+
+def test_a_damaged_cell_runs_again(bench):
+    bench("methods=fixed", "seeds=1")
+    next(Path("o/cells").iterdir()).write_text('{"fits": tr')
+    assert bench("methods=fixed", "seeds=1").status == 0 and calls() == ["0 0", "0 0"]
+
+
+def test_finding_no_fit_is_a_result(bench):
+    chain(8, state=1e9).save("g.json")
+    assert bench("+experiment.graphs.wide.memory_share=0.7").status == 0
+    assert [(row.fits, row.error) for row in read_results("o")] == [(False, "")] * 3 + [(True, "")] * 3
+    assert "| fixed | - (0/3 fit) |" in Path("o/tables.md").read_text()
+
+
+@pytest.mark.parametrize(("launcher", "extra"), [("joblib", "joblib"), ("submitit_local", "submitit")])
+def test_a_launchers_jobs_share_the_cells(bench, launcher, extra):
+    pytest.importorskip(f"hydra_plugins.hydra_{extra}_launcher")
+    assert bench(f"hydra/launcher={launcher}", "workers=2", "methods=fixed").status == 0
+    assert calls() == ["0 0", "0 1", "0 2"] and len(read_results("o")) == 3
+    assert bench("methods=fixed").status == 0 and calls() == []
+
+
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [
+        ("methods=[randon]", "'random'"),
+        ("graphs=wid", "'wide'"),
+        ("+experiment.baseline=fix", "'fixed'"),
+        ("+experiment.seed=1", "'seeds'"),
+        ("+experiment.methods.hefty={}", "'heft'"),
+        ("+experiment.graphs.more.find='*.txt'", "Add data="),
+        ("seeds=999999", "limit"),
+        ("workers=-1", "workers = -1"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_run(bench, argument, words):
+    result = bench(argument)
+    assert result.status == 1 and words in result.err and not Path("o").exists()
+
+
+SHIPPED = [path.stem for path in (Path(__file__).parents[2] / "configs/experiment").glob("*.yaml")]
+
+
+@pytest.mark.parametrize("name", sorted(SHIPPED))
+def test_every_method_of_a_shipped_experiment_can_be_built(laplacer, name):
+    from laplacer.placers import PLACERS
+
+    shown = laplacer("bench", f"experiment={name}", "--cfg", "job").out
+    for label, method in Experiment(**yaml.safe_load(shown)["experiment"]).methods.items():
+        placer = PLACERS[method.placer or label](**method.settings)
+        assert all(getattr(placer, setting) == value for setting, value in method.settings.items())

@@ -1,0 +1,83 @@
+import pytest
+
+from laplacer import LaplacerError
+from laplacer.experiments import Row, read_results, write_report, write_results
+from laplacer.experiments.markup import Best, latex_text, markdown_text
+from laplacer.experiments.plots import make_plots
+from laplacer.experiments.tables import make_tables
+
+NAME = '=a|b_$x^{2}$ & <i>"\\input{z}", é'
+
+
+def run(placer, step_time, seed=0, **columns):
+    columns = {"graph": "g", "cluster": "c", "search_seconds": 2, "budget": "2 s"} | columns
+    return Row(placer=placer, seed=seed, step_time=step_time, fits=step_time is not None, **columns)
+
+
+def titled(rows, words):
+    return next(table for table in make_tables(rows) if words in table.title)
+
+
+def test_rows_survive_the_file_as_a_spreadsheet_saves_it(tmp_path):
+    rows = [run(NAME, 0.1, curve=[(0.5, 3, 0.1)], other_step_times={"dataflow": 0.2}), run("'b", None)]
+    write_results(rows, path := tmp_path / "results.csv")
+    assert ",\"'=a|b" in path.read_text()
+    path.write_bytes(
+        b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n").replace(b"true", b"TRUE")
+    )
+    assert read_results(tmp_path) == rows
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda text: text[:-9], "line 2: .*cut short"),
+        (lambda text: text.replace("0.1", "-0.1"), "line 2: step_time = '-0.1'"),
+        (lambda text: text.replace("0.1", "nan"), "line 2: step_time = 'nan'"),
+        (lambda text: text.replace("0.1", ""), "line 2: .*step_time is empty"),
+        (lambda text: text.replace(",", ";"), "no column 'graph'"),
+        (lambda text: text + text.splitlines()[1], "line 3: .*Drop one"),
+        (lambda text: text.splitlines()[0], "no run"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_its_place(tmp_path, damage, words):
+    write_results([run("a", 0.1)], path := tmp_path / "results.csv")
+    path.write_text(damage(path.read_text()))
+    with pytest.raises(LaplacerError, match=f"results.csv: .*{words}"):
+        read_results(path)
+
+
+def test_a_method_that_sometimes_finds_no_fit_is_never_the_best():
+    rows = [run("steady", 2), run("steady", 2, 1), run("lucky", 1), run("lucky", None, 1)]
+    (_, steady), (_, lucky) = titled(rows, "Step time").rows
+    assert (steady, lucky) == ("2000", "1000 (1/2 fit)")
+    assert isinstance(steady, Best) and not isinstance(lucky, Best)
+    assert titled(rows, "Paired").rows[0][3:5] == ["50.00% (both fit in 1/2)", "1/0/1"]
+
+
+def test_equal_episodes_compare_measured_search_times():
+    episodes = {"budget": "20 episodes", "budget_episodes": 20, "episodes": 20}
+    rows = [run("slow", 1, search_seconds=10, **episodes), run("fast", 1, search_seconds=1, **episodes)]
+    assert titled(rows, "Paired").rows == [["fast", "slow", "90.00%", "0.00%", "0/2"]]
+
+
+def test_names_stay_text(tmp_path):
+    assert markdown_text("a|b <i> *c* _d_ e_f [x](y)") == r"a\|b \<i\> \*c\* \_d\_ e_f [x]\(y)"
+    assert latex_text(r"a_b & 5% \input{z}") == r"a\_b \& 5\% \textbackslash{}input\{z\}"
+    write_report([run(NAME, 1, graph=NAME), run("_b", None, graph=NAME)], tmp_path)
+    assert r"\input" not in (tmp_path / "tables.tex").read_text()
+    assert (tmp_path / "quality.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_quality_against_time_has_a_point_per_budget():
+    rows = [
+        run("a", time, budget=f"{seconds} s", search_seconds=seconds) for seconds, time in [(5, 2), (1, 3)]
+    ]
+    assert make_plots(rows)["quality"].axes[0].lines[0].get_xydata().tolist() == [[1, 1.5], [5, 1]]
+
+
+def test_scaling_is_plotted_along_what_varies():
+    facts = {"bandwidth": 1e9, "ops": 9, "single_device_time": 8}
+    rows = [run("a", 8 / count, cluster=str(count), devices=count, **facts) for count in (2, 4, 8)]
+    (axes,) = make_plots(rows)["scaling"].axes
+    assert axes.get_xlabel() == "devices" and axes.lines[0].get_ydata().tolist() == [2, 4, 8]
