@@ -19,7 +19,7 @@ from laplacer.spmv.synthetic import training_matrices
 
 LARGEST = 8_000_000
 REPEATS = 6
-PULL = 0.02  # towards the starting prices, which settles those that the timings leave open
+PULL = 0.1  # towards the starting prices, which settles those that the timings leave open
 
 
 class Sample(NamedTuple):

@@ -8,17 +8,30 @@ from laplacer.spmv.kernels import LANES, TILE
 from laplacer.spmv.matrix import Rows
 
 FORMATS = ("csr", "coo", "ell", "dia", "hyb")
+WINDOW = 2048  # CSR sorts this many rows at a time by length, which keeps y and most of x local
+LONG_ROW = 255  # and leaves longer rows unsorted among themselves
 
 
 def pack(rows: Rows, format: str, width: int) -> tuple[NDArray, ...]:
     """`width` is the padded row length of ELL and HYB, or DIA's number of diagonals."""
     if format == "csr":
-        return tuple(rows)
+        return _sorted_rows(rows)
     if format == "dia":
         return _diagonals(rows, width)
     head = _heads(rows, width) if format != "coo" else ()
     tail = _tails(rows, width) if format != "ell" else ()
     return head + tail
+
+
+def _sorted_rows(rows: Rows) -> tuple[NDArray, ...]:
+    count = rows.starts[-1] - rows.starts[0]
+    order = np.empty(len(rows.starts) - 1, rows.starts.dtype)
+    out = Rows(
+        np.zeros_like(rows.starts), np.empty(count, rows.columns.dtype), np.empty(count, rows.values.dtype)
+    )
+    _order_by_length(rows.starts, order)
+    _fill_in_order(*rows, order, *out)
+    return order, *out
 
 
 def _heads(rows: Rows, width: int) -> tuple[NDArray, ...]:
@@ -102,3 +115,39 @@ def _fill_tails(
         for k in range(np.int64(starts[row]) + skip, np.int64(starts[row + 1])):
             out_rows[at], out_columns[at], out_values[at] = row, columns[k], values[k]
             at += 1
+
+
+@njit(cache=True, nogil=True)
+def _order_by_length(starts: NDArray, order: NDArray) -> None:
+    """A counting sort of each window."""
+    place = np.empty(LONG_ROW + 2, np.int64)
+    for first in range(0, len(order), WINDOW):
+        stop = min(first + WINDOW, len(order))
+        place[:] = 0
+        place[0] = first
+        for row in range(first, stop):
+            place[min(np.int64(starts[row + 1] - starts[row]), LONG_ROW) + 1] += 1
+        for length in range(LONG_ROW):
+            place[length + 1] += place[length]
+        for row in range(first, stop):
+            length = min(np.int64(starts[row + 1] - starts[row]), LONG_ROW)
+            order[place[length]] = row
+            place[length] += 1
+
+
+@njit(cache=True, nogil=True)
+def _fill_in_order(
+    starts: NDArray,
+    columns: NDArray,
+    values: NDArray,
+    order: NDArray,
+    out_starts: NDArray,
+    out_columns: NDArray,
+    out_values: NDArray,
+) -> None:
+    at = 0
+    for i in range(len(order)):
+        for k in range(uint64(starts[order[i]]), uint64(starts[order[i] + 1])):
+            out_columns[at], out_values[at] = columns[k], values[k]
+            at += 1
+        out_starts[i + 1] = at

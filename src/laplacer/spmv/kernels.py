@@ -5,28 +5,54 @@ same to the last bit whatever the formats and the split. Indices are unsigned, w
 test for negative ones. A padded kernel returns True if it wrote a NaN, which may be padding's 0 × inf.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit, uint64
 from numpy.typing import NDArray
 
-LANES = 4  # rows that ELL interleaves, so that four sums are in flight
+LANES = 4  # rows that CSR and ELL take in step, so that four sums are in flight
 TILE = 256  # rows of DIA whose sums stay in the first-level cache while the diagonals pass
 
 
+@njit(cache=True, nogil=True, inline="always")
+def _continue_sum(total: Any, start: int, stop: int, columns: NDArray, values: NDArray, x: NDArray) -> Any:
+    for k in range(start, stop):
+        total += values[k] * x[columns[k]]
+    return total
+
+
 @njit(cache=True, nogil=True)
-def csr(starts: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
-    """y[i] = Σ values[k] x[columns[k]] over starts[i] ≤ k < starts[i + 1]."""
-    for row in range(len(y)):
-        total = y.dtype.type(0)
-        for k in range(uint64(starts[row]), uint64(starts[row + 1])):
-            total += values[k] * x[columns[k]]
-        y[row] = total
+def csr(order: NDArray, starts: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
+    """y[order[i]] = Σ values[k] x[columns[k]] over starts[i] ≤ k < starts[i + 1].
+
+    Rows are stored with their like in length, so loops end predictably and four rows go in step.
+    """
+    zero, grouped = y.dtype.type(0), len(y) - len(y) % LANES
+    for i in range(0, grouped, LANES):
+        p, q, r, s = uint64(starts[i]), uint64(starts[i + 1]), uint64(starts[i + 2]), uint64(starts[i + 3])
+        end = uint64(starts[i + 4])
+        common = min(q - p, r - q, s - r, end - s)
+        a = b = c = d = zero
+        for k in range(common):
+            a += values[p + k] * x[columns[p + k]]
+            b += values[q + k] * x[columns[q + k]]
+            c += values[r + k] * x[columns[r + k]]
+            d += values[s + k] * x[columns[s + k]]
+        if end - p != common * uint64(LANES):
+            a = _continue_sum(a, p + common, q, columns, values, x)
+            b = _continue_sum(b, q + common, r, columns, values, x)
+            c = _continue_sum(c, r + common, s, columns, values, x)
+            d = _continue_sum(d, s + common, end, columns, values, x)
+        y[order[i]], y[order[i + 1]], y[order[i + 2]], y[order[i + 3]] = a, b, c, d
+    for i in range(grouped, len(y)):
+        y[order[i]] = _continue_sum(zero, uint64(starts[i]), uint64(starts[i + 1]), columns, values, x)
     return False
 
 
 @njit(cache=True, nogil=True)
 def csr_many(starts: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> None:
-    """`csr` for the columns of x (n, vectors) at once: each entry is read once for all of them."""
+    """Plain CSR for the columns of x (n, vectors) at once: each entry is read once for all of them."""
     for row in range(len(y)):
         for vector in range(x.shape[1]):
             y[row, vector] = 0

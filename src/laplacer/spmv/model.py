@@ -94,16 +94,16 @@ class DeviceModel(Record):
 
 
 def typical_cpu(kind: str = "cpu") -> DeviceModel:
-    """Round figures for a current core. They plan small matrices, and a fit starts from them."""
+    """Round figures from fits of one server core. They plan small matrices, and a fit starts from them."""
     nanoseconds = {  # in the order of TERMS
-        "csr": (2000, 1.0, 0.5, 1, 0.1, 4.0, 0.3, 0.2, 0.5, 1.0),
-        "coo": (2000, 0.5, 0.9, 1, 0.1, 0.3, 1.0, 0.2, 0.5, 1.0),
-        "ell": (2000, 0.5, 0.5, 1, 0.1, 0.05, 0.02, 0.2, 0.5, 1.0),
-        "dia": (2000, 0.3, 0.15, 5, 0.1, 0.05, 0.02, 0.2, 0.5, 1.0),
-        "hyb": (3000, 0.6, 0.5, 1, 1.2, 0.3, 0.3, 0.2, 0.5, 1.0),
+        "csr": (3000, 3.5, 0.7, 1, 0.1, 2.0, 0.2, 1.0, 2.0, 8.0),
+        "coo": (3000, 0.5, 1.4, 1, 0.1, 0.5, 1.8, 1.0, 2.0, 8.0),
+        "ell": (3000, 1.5, 0.7, 1, 0.1, 0.05, 0.02, 1.0, 2.0, 8.0),
+        "dia": (3000, 0.8, 0.4, 5, 0.1, 0.05, 0.02, 1.0, 2.0, 8.0),
+        "hyb": (4000, 1.8, 0.65, 1, 1.8, 2.0, 0.2, 1.0, 2.0, 8.0),
     }
     terms = np.array([nanoseconds[name] for name in FORMATS]) * 1e-9
-    alone = Prices(8e-6, terms, 1 / np.array([80e9, 60e9, 40e9, 25e9, 20e9]))
+    alone = Prices(8e-6, terms, 1 / np.array([60e9, 35e9, 30e9, 25e9, 25e9]))
     together = Prices(80e-6, terms, alone.per_byte * 1.2)
     return DeviceModel(kind=kind, fitted=False, alone=Rates.of(alone), together=Rates.of(together), team=2)
 

@@ -71,7 +71,7 @@ def describe(rows: Rows, cuts: NDArray) -> Structure:
     lanes, tiles = -(-height // LANES) * LANES, -(-height // TILE) * TILE
     pair, triple, none = itemsize + index_size, itemsize + 2 * index_size, np.zeros_like(height)
     by_format = {  # slots, width, tail, bytes
-        "csr": (entries, none, none, entries * pair + height * index_size),
+        "csr": (entries, none, none, entries * pair + 2 * height * index_size),
         "coo": (entries, none, none, entries * triple),
         "ell": (lanes * widest, widest, none, lanes * widest * pair),
         "dia": (tiles * diagonals, diagonals, none, tiles * diagonals * itemsize),

@@ -84,7 +84,6 @@ class TorchRunner:
 
     def _upload(self, block: Block, dtype: np.dtype) -> list[Step]:
         rows, left = self._rows.between(block.rows.start, block.rows.stop), block.columns.start
-        arrays = pack(rows, block.format, block.width)
 
         def values(array: NDArray) -> Tensor:
             return torch.from_numpy(np.ascontiguousarray(array, dtype)).to(self._device)
@@ -104,6 +103,7 @@ class TorchRunner:
                 values(rows.values[own]),
             )
             return [_csr(*parts, (len(block.rows), len(block.columns)))]
+        arrays = pack(rows, block.format, block.width)
         if block.format == "dia":
             return [_dia((arrays[0] - left).tolist(), values(by_row(arrays[1])))]
         steps = []
