@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt
 
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.problem import Graph
-from laplacer.problem.arrays import Floats, Ints, ints, positions
+from laplacer.problem.arrays import Floats, Ints, floats, ints, positions
 from laplacer.search import Search
 from laplacer.search.balancing import lasting_bytes, rebalance_until_it_fits
 from laplacer.search.sequences import program_sequence
@@ -35,7 +35,7 @@ class Layers(SearchPlacer):
         layer = _layer_of_group(graph, sequence, weights)
         for unit, sizes in ((layer, weights), (layer, lasting), (positions(sequence), lasting)):
             if not search.fits:
-                amounts = np.bincount(unit, sizes if sizes.any() else lasting)
+                amounts = floats(np.bincount(unit, sizes if sizes.any() else lasting))
                 rebalance_until_it_fits(search, partial(_deal, unit, amounts, memory), self.retries)
 
 

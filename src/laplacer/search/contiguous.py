@@ -17,6 +17,7 @@ from laplacer.search.tracker import Search
 
 _SLACKS = (1 + 1e-9, 1.04, 1.15, 1.5, np.inf)  # a slower slowest stage may buy thinner cuts
 _RETRIES = 4
+_SLOTS = 8  # places in the line that are tried for the slowest device
 _FREE_ORDERS = 5  # later ones only reorder the groups inside the best split's stages
 
 
@@ -113,16 +114,20 @@ def _splits(model: CostModel, stages: Stages, line: Line) -> Iterator[tuple[floa
 
 
 def _device_orders(model: CostModel, sequence: Ints) -> list[Ints]:
-    """As listed; along the fastest links; by speed and by memory; as the pins come; and each reversed."""
+    """As listed; along fast links; by speed, memory and pins; each reversed; the slowest in between."""
     tables, devices = model.tables, np.arange(model.cluster.num_devices)
-    orders = [devices, _along_fast_links(tables.seconds_per_byte)]
+    orders: list[np.ndarray] = [devices, _along_fast_links(tables.seconds_per_byte)]
     orders += [np.argsort(key, kind="stable") for key in (model.total_seconds, -tables.capacity)]
     if not tables.allowed.all():
         pinned = (tables.allowed & (tables.allowed.sum(axis=1) == 1)[:, None])[sequence]
         where = np.where(pinned.any(axis=0), pinned.argmax(axis=0), len(sequence) / 2)
         orders.append(np.argsort(where, kind="stable"))
+    orders += [order[::-1] for order in orders]
+    if (slowest := model.total_seconds.argmax()) != model.total_seconds.argmin():
+        slots = np.unique(np.linspace(0, len(devices) - 1, _SLOTS).round().astype(int))
+        orders += [np.insert(np.delete(devices, slowest), slot, slowest) for slot in slots]
     distinct: dict[bytes, Ints] = {}
-    for order in [*orders, *(order[::-1] for order in orders)]:
+    for order in orders:
         links = tables.seconds_per_byte[order[:-1], order[1:]]
         traits = (tables.column_of[order], tables.capacity[order], links, tables.allowed[:, order])
         distinct.setdefault(b"".join(trait.tobytes() for trait in traits), ints(order))

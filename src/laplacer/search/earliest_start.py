@@ -120,7 +120,7 @@ def _schedule(tables: Tables, state: _State, arriving: Heaps, present: Heaps) ->
                 op = heaps.item[heaps.start[other]]
                 rank = (start, state.urgency[op], duration(tables, op, other))
                 if rank < best:
-                    device, best = other, rank
+                    device, best = np.int64(other), rank
         op = pop(present if present.count[device] else arriving, device)
         group = tables.group_of[op]
         is_new = state.device[group] < 0

@@ -70,10 +70,10 @@ def score_other_schedules(search: Search, assignment: Index, order: Index | None
 def one_f_one_b(model: CostModel, assignment: Index, order: Index | None = None) -> Index:
     """PipeDream-Flush: of S stages, stage s runs S - s forward passes, then a backward and a forward in turn.
 
-    A backward op lags one round for each change of device on the backward path that leads to it.
+    An op lags one round for each change of device on the forward path that leads to it.
     """
     one_pass = _one_pass(model, order)
-    return _staggered(model, one_pass, _crossings(model, index(assignment), one_pass, model.graph.backward))
+    return _staggered(model, one_pass, _crossings(model, index(assignment), one_pass, ~model.graph.backward))
 
 
 def _one_pass(model: CostModel, order: Index | None) -> Index:

@@ -10,9 +10,10 @@ from laplacer.cost.compiled import kernel
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.problem import Graph
-from laplacer.problem.arrays import Bools, Floats, Ints, ints, positions
+from laplacer.problem.arrays import Floats, Ints, ints, positions
 
 _FARTHEST_NEIGHBOUR = 6
+_LONGEST_FEEDER = 4  # ops, as in weight, read, cast, transpose
 
 
 def program_sequence(model: CostModel) -> Ints:
@@ -52,26 +53,25 @@ def _by_first_op(model: CostModel, order: Ints) -> Ints:
 
 def _places(model: CostModel, order: Ints) -> Index:
     place = np.zeros(len(order), np.uint32)
-    _delay_feeders(model.tables, index(order), np.zeros(len(order), bool), place)
+    _delay_feeders(model.tables, index(order), np.zeros_like(place), place)
     return place
 
 
 @kernel
-def _delay_feeders(tables: Tables, order: Index, is_feeder: Bools, place: Index) -> None:
-    """Each op's place in the order. A chain from nothing, such as a weight, takes its reader's."""
+def _delay_feeders(tables: Tables, order: Index, length: Index, place: Index) -> None:
+    """Each op's place in the order. A short chain from nothing, like a weight, takes its reader's."""
     for here, op in enumerate(order):
         first, end = tables.input_start[op], tables.input_start[op + 1]
-        is_feeder[op] = first == end or (
-            first + 1 == end and is_feeder[tables.producer[tables.inputs[first]]]
-        )
-        place[op] = here
+        place[op], length[op] = here, 1 if first == end else _LONGEST_FEEDER + 1
+        if first + 1 == end:
+            length[op] = length[tables.producer[tables.inputs[first]]] + 1
     for here in range(len(order) - 1, -1, -1):
         op, soonest = order[here], len(order)
         for output in range(tables.output_start[op], tables.output_start[op + 1]):
             tensor = tables.outputs[output]
             for read in range(tables.reader_start[tensor], tables.reader_start[tensor + 1]):
                 soonest = min(soonest, place[tables.readers[read]])
-        if is_feeder[op] and soonest < len(order):
+        if length[op] <= _LONGEST_FEEDER and soonest < len(order):
             place[op] = soonest
 
 

@@ -42,11 +42,13 @@ def stage_activations(model: CostModel, block: Ints, state: Floats) -> tuple[Flo
     width = 1 << max(3, int(math.log2(graph.num_ops) / 2) - 1)
     chunks = graph.num_ops // width + 1
     profile = _Profile(
-        np.full(graph.num_tensors, -1, np.int32),
-        *np.zeros((2, graph.num_tensors), np.int32),
-        np.zeros((chunks, width)),
-        np.zeros(chunks, bool),
-        *np.zeros((2, chunks)),
+        owner=np.full(graph.num_tensors, -1, np.int32),
+        born=np.zeros(graph.num_tensors, np.int32),
+        dies=np.zeros(graph.num_tensors, np.int32),
+        change=np.zeros((chunks, width)),
+        stale=np.zeros(chunks, bool),
+        total=np.zeros(chunks),
+        highest=np.zeros(chunks),
     )
     peak, held = np.full((cuts, cuts), np.inf), np.zeros((cuts, cuts))
     limit = _BEYOND_ANY_DEVICE * model.cluster.memory.max()
