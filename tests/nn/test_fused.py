@@ -124,6 +124,13 @@ def test_an_empty_relation_adds_its_bias_and_an_absent_one_does_not(path, edges)
     assert_equal_to_pyg(make_conv(heads=2, aggr="mean"), make_data(edges))
 
 
+@pytest.mark.parametrize(("width", "heads", "channels"), [(64, 4, 8), (32, 1, 64), (19, 3, 11)])
+def test_gat_equals_hetero_conv_at_widths_that_fill_vectors(width, heads, channels):
+    convs = {kind: GATConv(width, channels, heads, add_self_loops=False, edge_dim=3) for kind in EDGES}
+    data = make_data(widths=dict.fromkeys(SIZES, width))
+    assert_equal_to_pyg(HeteroConv(convs).double(), data)
+
+
 def test_large_scores_do_not_overflow(path):
     data, conv = make_data(), make_conv(heads=2)
     x = {name: 1e4 * rows for name, rows in data.x_dict.items()}

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from laplacer.nn.fused_gat import FusedHeteroGAT as FusedHeteroGAT
+    from laplacer.nn.fused_index import HeteroIndex as HeteroIndex
+    from laplacer.nn.fused_prefetch import prefetch as prefetch
     from laplacer.nn.fused_rgcn import FusedRGCN as FusedRGCN
     from laplacer.nn.gat import GAT as GAT
     from laplacer.nn.graphsage import GraphSAGE as GraphSAGE
@@ -18,9 +20,11 @@ _HOMES = {
     "FusedRGCN": "fused_rgcn",
     "GAT": "gat",
     "GraphSAGE": "graphsage",
+    "HeteroIndex": "fused_index",
     "LPCAGAT": "lpca_gat",
     "PGNN": "pgnn",
     "lpca": "spectral",
+    "prefetch": "fused_prefetch",
 }
 __all__ = list(_HOMES)
 

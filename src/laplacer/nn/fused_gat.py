@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from laplacer.errors import LaplacerError
 from laplacer.nn.fused_index import EdgeType, HeteroIndex, Metadata
-from laplacer.nn.fused_layer import Edges, FusedLayer, check_aggr, check_positive, glorot, project, widen
-from laplacer.nn.fused_ops import attend
+from laplacer.nn.fused_layer import Edges, FusedLayer, check_aggr, check_positive, glorot, widen
+from laplacer.nn.fused_ops import attend, project
 from laplacer.nn.fused_pyg import copy_gat_weights, gat_settings
 
 

@@ -5,7 +5,13 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-_compile = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
+from laplacer.simd import exp, full, load, store, total
+
+LANES = 8
+
+# Nothing here allocates, and counting references to arrays would cost more than the arithmetic.
+_compile = numba.njit(cache=True, nogil=True, _nrt=False, error_model="numpy")
+_inline = numba.njit(cache=True, _nrt=False, error_model="numpy", forceinline=True)
 
 
 class Segments(NamedTuple):
@@ -29,59 +35,83 @@ class Operands(NamedTuple):
     edge_vector: np.ndarray  # (relations, heads, edge_dim), with edge_attr
 
 
+@_inline
+def _dot(a: np.ndarray, i: int, b: np.ndarray, j: int, count: int) -> float:
+    """Of `count` elements from the flat offsets i and j."""
+    sums, rest, k = full(a, 0, LANES), full(a, 0, 1), 0
+    while k + LANES <= count:
+        sums += load(a, i + k, LANES) * load(b, j + k, LANES)
+        k += LANES
+    while k < count:
+        rest += load(a, i + k, 1) * load(b, j + k, 1)
+        k += 1
+    return total(rest) + total(sums) if count >= LANES else total(rest)
+
+
+@_inline
+def _add(a: np.ndarray, i: int, b: np.ndarray, j: int, count: int, scale: float) -> None:
+    """a += scale * b, for `count` elements from the flat offsets i and j."""
+    k = 0
+    while k + LANES <= count:
+        store(a, i + k, load(a, i + k, LANES) + load(b, j + k, LANES) * scale)
+        k += LANES
+    while k < count:
+        store(a, i + k, load(a, i + k, 1) + load(b, j + k, 1) * scale)
+        k += 1
+
+
 @_compile
 def add_rows(
     out: np.ndarray, target: np.ndarray, x: np.ndarray, source: np.ndarray, weights: np.ndarray
 ) -> None:
     """out[target[e]] += weights[e] * x[source[e]], for each e."""
+    width = x.shape[1]
     for e in range(len(source)):
-        into, row, weight = target[e], source[e], weights[e]
-        for c in range(x.shape[1]):
-            out[into, c] += weight * x[row, c]
+        _add(out, target[e] * width, x, source[e] * width, width, weights[e])
 
 
 @_compile
-def attend(
-    index: Segments,
-    operands: Operands,
-    slope: float,
-    weights: np.ndarray,
-    slopes: np.ndarray,
-    out: np.ndarray,
-) -> None:
-    """Add each segment's messages to `out`, weighted by the softmax of their leaky scores."""
+def score(index: Segments, operands: Operands, slope: float, scores: np.ndarray, slopes: np.ndarray) -> None:
+    """Each edge's leaky score less its segment's best, and the slope taken. A lone edge needs neither."""
     x, messages, edge_attr, source_vector, target_vector, edge_vector = operands
-    _, heads, channels = source_vector.shape
-    zero = out.dtype.type(0)
+    heads, channels, width, edge_dim = *source_vector.shape[1:], x.shape[1], edge_attr.shape[1]
     for s in range(len(index.segment_node)):
         start, stop = index.segment_start[s], index.segment_start[s + 1]
-        node, r = index.segment_node[s], index.segment_relation[s]
-        if stop - start == 1:  # the softmax of one score is 1
-            slot = index.edge_slot[start]
-            for c in range(out.shape[1]):
-                out[node, c] += messages[slot, c]
+        for h in range(heads if stop - start > 1 else 0):
+            head = index.segment_relation[s] * heads + h
+            base, best = _dot(x, index.segment_node[s] * width, target_vector, head * width, width), -np.inf
+            for e in range(start, stop):
+                value = base + _dot(
+                    edge_attr, index.edge_row[e] * edge_dim, edge_vector, head * edge_dim, edge_dim
+                )
+                sent = (index.edge_slot[e] * heads + h) * channels
+                value += _dot(messages, sent, source_vector, head * channels, channels)
+                slopes[e, h] = slope + (value > 0) * (1 - slope)  # a branch here would be a coin toss
+                scores[e, h] = value * slopes[e, h]
+                best = max(best, scores[e, h])
+            for e in range(start, stop):
+                scores[e, h] -= best
+
+
+@_compile
+def attend(index: Segments, messages: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """Turn scores, padded to whole vectors, into each segment's softmax, and add its messages to `out`."""
+    heads, width = weights.shape[1], out.shape[1]
+    channels = width // heads
+    for k in range(0, weights.size, LANES):
+        store(weights, k, exp(load(weights, k, LANES)))
+    for s in range(len(index.segment_node)):
+        start, stop, into = index.segment_start[s], index.segment_start[s + 1], index.segment_node[s] * width
+        if stop - start == 1:
+            _add(out, into, messages, index.edge_slot[start] * width, width, 1)
             continue
         for h in range(heads):
-            base, top, total = zero, out.dtype.type(-np.inf), zero
-            for c in range(x.shape[1]):
-                base += x[node, c] * target_vector[r, h, c]
+            mass, at = weights[start, h], h * channels
+            for e in range(start + 1, stop):
+                mass += weights[e, h]
             for e in range(start, stop):
-                score, slot, row = base, index.edge_slot[e], index.edge_row[e]
-                for c in range(channels):
-                    score += messages[slot, h * channels + c] * source_vector[r, h, c]
-                for c in range(edge_attr.shape[1]):
-                    score += edge_attr[row, c] * edge_vector[r, h, c]
-                slopes[e, h] = 1 if score > 0 else slope
-                weights[e, h] = score * slopes[e, h]
-                top = max(top, weights[e, h])
-            for e in range(start, stop):
-                weights[e, h] = np.exp(weights[e, h] - top)
-                total += weights[e, h]
-            for e in range(start, stop):
-                weight, slot = weights[e, h] / total, index.edge_slot[e]
-                weights[e, h] = weight
-                for c in range(h * channels, (h + 1) * channels):
-                    out[node, c] += weight * messages[slot, c]
+                weights[e, h] /= mass
+                _add(out, into + at, messages, index.edge_slot[e] * width + at, channels, weights[e, h])
 
 
 @_compile
@@ -91,41 +121,36 @@ def attend_backward(
     weights: np.ndarray,
     slopes: np.ndarray,
     grad: np.ndarray,
+    d_weights: np.ndarray,
     into: Operands,
 ) -> None:
-    """Add the gradient of `attend` with respect to each operand to `into`."""
+    """Add the gradient of `score` and `attend` with respect to each operand to `into`."""
     x, messages, edge_attr, source_vector, target_vector, edge_vector = operands
     d_x, d_messages, d_edge_attr, d_source, d_target, d_edge = into
-    _, heads, channels = source_vector.shape
-    zero = grad.dtype.type(0)
-    d_weights = np.empty(len(weights), grad.dtype)
+    heads, channels, width, edge_dim = *source_vector.shape[1:], x.shape[1], edge_attr.shape[1]
     for s in range(len(index.segment_node)):
-        start, stop = index.segment_start[s], index.segment_start[s + 1]
-        node, r = index.segment_node[s], index.segment_relation[s]
+        start, stop, node = index.segment_start[s], index.segment_start[s + 1], index.segment_node[s]
         if stop - start == 1:
-            slot = index.edge_slot[start]
-            for c in range(grad.shape[1]):
-                d_messages[slot, c] += grad[node, c]
+            row = heads * channels
+            _add(d_messages, index.edge_slot[start] * row, grad, node * row, row, 1)
             continue
         for h in range(heads):
-            mean, d_base = zero, zero
+            head, received = index.segment_relation[s] * heads + h, (node * heads + h) * channels
+            mean = d_base = grad.dtype.type(0)
             for e in range(start, stop):
-                d_weight, slot = zero, index.edge_slot[e]
-                for c in range(h * channels, (h + 1) * channels):
-                    d_weight += grad[node, c] * messages[slot, c]
-                d_weights[e] = d_weight
-                mean += weights[e, h] * d_weight
+                d_weights[e] = _dot(
+                    grad, received, messages, (index.edge_slot[e] * heads + h) * channels, channels
+                )
+                mean += weights[e, h] * d_weights[e]
             for e in range(start, stop):
-                weight, slot, row = weights[e, h], index.edge_slot[e], index.edge_row[e]
-                d_score = weight * (d_weights[e] - mean) * slopes[e, h]
+                sent, row = (index.edge_slot[e] * heads + h) * channels, index.edge_row[e] * edge_dim
+                d_score = weights[e, h] * (d_weights[e] - mean) * slopes[e, h]
                 d_base += d_score
-                for c in range(channels):
-                    k = h * channels + c
-                    d_messages[slot, k] += weight * grad[node, k] + d_score * source_vector[r, h, c]
-                    d_source[r, h, c] += d_score * messages[slot, k]
-                for c in range(edge_attr.shape[1]):
-                    d_edge_attr[row, c] += d_score * edge_vector[r, h, c]
-                    d_edge[r, h, c] += d_score * edge_attr[row, c]
-            for c in range(x.shape[1]):
-                d_x[node, c] += d_base * target_vector[r, h, c]
-                d_target[r, h, c] += d_base * x[node, c]
+                _add(d_messages, sent, grad, received, channels, weights[e, h])
+                _add(d_messages, sent, source_vector, head * channels, channels, d_score)
+                _add(d_source, head * channels, messages, sent, channels, d_score)
+                _add(d_edge, head * edge_dim, edge_attr, row, edge_dim, d_score)
+                if d_edge_attr.size:
+                    _add(d_edge_attr, row, edge_vector, head * edge_dim, edge_dim, d_score)
+            _add(d_x, node * width, target_vector, head * width, width, d_base)
+            _add(d_target, head * width, x, node * width, width, d_base)

@@ -1,4 +1,4 @@
-"""What the fused layers share: their schema, the contiguous feature matrix and the grouped product."""
+"""What the fused layers share: their schema and the contiguous feature matrix."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.nn.fused_index import EdgeType, HeteroIndex, Metadata, build_index
-from laplacer.nn.fused_ops import take_rows
 
 Edges = HeteroIndex | Mapping[EdgeType, Tensor]
 
@@ -80,12 +79,6 @@ class FusedLayer(nn.Module):
                 f"{(edges.num_nodes, self.in_channels)}, as layer.pack(x_dict) does."
             )
         return x, edges if edges.slot_node.device == x.device else edges.to(x.device)
-
-
-def project(x: Tensor, weight: Tensor, index: HeteroIndex) -> Tensor:
-    """Each slot's message: its node's features times its relation's weight, (slots, out)."""
-    rows = take_rows(x, index.slot_node).view(-1, index.chunk_size, x.shape[1])
-    return torch.bmm(rows, take_rows(weight, index.chunk_relation)).flatten(0, 1)
 
 
 def widen(x: Tensor, width: int, padded: int, what: str) -> Tensor:

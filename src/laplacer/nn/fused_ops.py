@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from laplacer.nn import fused_kernels as kernels
+from laplacer.nn import fused_products as products
 from laplacer.nn.fused_index import HeteroIndex
 
 
@@ -20,6 +21,18 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     if is_compiled(x) and x.requires_grad:
         return _TakeRows.apply(x, rows)
     return x.index_select(0, rows)
+
+
+def project(x: Tensor, weight: Tensor, index: HeteroIndex) -> Tensor:
+    """Each slot's message: its node's features times its relation's weight, (slots, out)."""
+    if (
+        is_compiled(x)
+        and weight.dtype == x.dtype
+        and all(width in products.WIDTHS for width in weight.shape[1:])
+    ):
+        return _Project.apply(x, weight, index)
+    rows = take_rows(x, index.slot_node).view(-1, index.chunk_size, x.shape[1])
+    return torch.bmm(rows, take_rows(weight, index.chunk_relation)).flatten(0, 1)
 
 
 def sum_messages(messages: Tensor, weights: Tensor, index: HeteroIndex) -> Tensor:
@@ -105,9 +118,11 @@ class _Attend(torch.autograd.Function):
         ctx.segments = kernels.Segments(*(getattr(index, name).numpy() for name in kernels.Segments._fields))
         operands = kernels.Operands(*map(_array, tensors))
         dtype = operands.x.dtype
-        ctx.weights, ctx.slopes = np.empty((2, len(index.edge_slot), operands.source_vector.shape[1]), dtype)
+        edges = -(-len(index.edge_slot) // kernels.LANES) * kernels.LANES
+        ctx.weights, ctx.slopes = np.zeros((2, edges, operands.source_vector.shape[1]), dtype)
         out = np.zeros((index.num_nodes, operands.messages.shape[1]), dtype)
-        kernels.attend(ctx.segments, operands, dtype.type(slope), ctx.weights, ctx.slopes, out)
+        kernels.score(ctx.segments, operands, dtype.type(slope), ctx.weights, ctx.slopes)
+        kernels.attend(ctx.segments, operands.messages, ctx.weights, out)
         return torch.from_numpy(out)
 
     @staticmethod
@@ -115,5 +130,34 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         operands = kernels.Operands(*map(_array, ctx.saved_tensors))
         grads = kernels.Operands(*map(np.zeros_like, operands))
-        kernels.attend_backward(ctx.segments, operands, ctx.weights, ctx.slopes, _array(grad), grads)
-        return None, None, *map(torch.from_numpy, grads)
+        wanted = ctx.needs_input_grad[2:]
+        if not wanted[kernels.Operands._fields.index("edge_attr")]:
+            grads = grads._replace(edge_attr=grads.edge_attr[:0])
+        spare = np.empty_like(ctx.weights[:, 0])
+        kernels.attend_backward(ctx.segments, operands, ctx.weights, ctx.slopes, _array(grad), spare, grads)
+        return (
+            None,
+            None,
+            *(torch.from_numpy(g) if keep else None for g, keep in zip(grads, wanted, strict=True)),
+        )
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, index: HeteroIndex) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.nodes, ctx.relation = index.slot_node.numpy(), index.chunk_relation.numpy()
+        rows, slots = _array(x), np.arange(len(ctx.nodes))
+        out = np.zeros((len(slots), weight.shape[2]), rows.dtype)
+        products.multiply(out, slots, rows, ctx.nodes, _array(weight), ctx.relation)
+        return torch.from_numpy(out)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, rows = map(_array, (*ctx.saved_tensors, grad))
+        d_x, d_weight = np.zeros_like(x), np.zeros_like(weight)
+        transposed = weight.transpose(0, 2, 1).copy()
+        products.multiply(d_x, ctx.nodes, rows, np.arange(len(rows)), transposed, ctx.relation)
+        products.add_outer_products(d_weight, ctx.relation, x, ctx.nodes, rows)
+        return torch.from_numpy(d_x), torch.from_numpy(d_weight), None
