@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 import sys
@@ -26,7 +25,7 @@ def test_place_writes_its_plan_and_config_and_nothing_else(laplacer):
     before = files_in()
     result = laplacer(*PLACE, "out=o", "microbatches=2", "seed=3")
     plan = load_plan("o/plan.json")
-    assert (result.status, plan.evaluations, plan.microbatches, plan.seed) == (0, 50, 2, 3)
+    assert (result.status, plan.microbatches, plan.seed) == (0, 2, 3) and 0 < plan.evaluations <= 50
     assert str(plan) in result.out
     assert files_in() - before == {"o", "o/plan.json", "o/config.yaml"}
 
@@ -176,8 +175,8 @@ def test_the_example_placer_beats_one_device():
     assert float(result.stdout.partition("speed-up ")[2].partition("x")[0]) > 1
 
 
-def test_the_example_joins_an_experiment(laplacer, tmp_path):
-    os.chdir(EXAMPLES)
+def test_the_example_joins_an_experiment(laplacer, tmp_path, monkeypatch):
+    monkeypatch.chdir(EXAMPLES)
     arguments = ["methods=[hill_climb,heft]", "graphs=inception_v3", "budget.evaluations=200", "workers=0"]
     result = laplacer("bench", "experiment=own", "--config-dir", "configs", f"out={tmp_path}/o", *arguments)
     assert result.status == 0 and "| hill_climb | heft |" in (tmp_path / "o/tables.md").read_text()

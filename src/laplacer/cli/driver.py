@@ -117,6 +117,8 @@ def drive(verb: str, arguments: Sequence[str]) -> None:
         return
     if options.experimental_rerun:
         raise LaplacerError("--experimental-rerun loads a pickle. Use --config-dir OUT --config-name config.")
+    if options.shell_completion:
+        raise LaplacerError("Hydra's shell completion cannot see past the verb. `--help` lists the keys.")
     multirun = options.multirun or "hydra.mode=MULTIRUN" in options.overrides
     text_keys = [name for name, kind in get_type_hints(module.Config).items() if kind in (str, str | None)]
     overrides = [protect(override, text_keys, multirun) for override in options.overrides]
@@ -127,8 +129,6 @@ def drive(verb: str, arguments: Sequence[str]) -> None:
             hydra.show_cfg(_PRIMARY, overrides, options.cfg, options.package, options.resolve)
         elif options.info:
             hydra.show_info(options.info, _PRIMARY, overrides)
-        elif options.shell_completion:
-            hydra.shell_completion(_PRIMARY, options.overrides)
         else:
             getattr(module, "launch", Command.start)(Command(verb, hydra, overrides, multirun))
 
