@@ -30,28 +30,21 @@ def choose(
     cluster: Cluster,
     *,
     among: Sequence[str] = ALGORITHMS,
+    radices: Sequence[int] = RADICES,
     devices: Sequence[int] | None = None,
     root: int = 0,
     overhead: float | None = None,
     arithmetic: float | None = None,
 ) -> Choice:
-    """The cheapest by `cost`, whose arguments these are. A tie goes to the simpler algorithm."""
+    """The cheapest by `cost`, whose arguments these are. A tie goes to the simpler algorithm.
+
+    Each shape is cut into ever more segments, until that has failed to help twice running.
+    """
     fabric = Fabric(cluster, overhead, arithmetic)
-    return choose_on(fabric, collective, nbytes, fabric.checked(devices), among, root)
-
-
-def choose_on(
-    fabric: Fabric,
-    collective: str,
-    nbytes: float,
-    devices: Ints,
-    among: Sequence[str] = ALGORITHMS,
-    root: int = 0,
-) -> Choice:
-    """Each shape is cut into ever more segments, until that has failed to help twice running."""
-    nbytes, size, best = amount("nbytes", nbytes), len(devices), None
-    for shape in _shapes([among] if isinstance(among, str) else among, fabric.cluster.host_of[devices]):
-        if best and shape.name == "ring" and _ring_floor(fabric, devices) >= best.seconds:
+    ranks = fabric.checked(devices)
+    nbytes, size, best = amount("nbytes", nbytes), len(ranks), None
+    for shape in _shapes([among] if isinstance(among, str) else among, radices, cluster.host_of[ranks]):
+        if best and shape.name == "ring" and _ring_floor(fabric, ranks) >= best.seconds:
             continue
         chunks, times = size if shape.name == "ring" else 1, list[float]()
         for count in SEGMENT_COUNTS:
@@ -60,15 +53,15 @@ def choose_on(
             if times and (too_fine or min(times) in times[:-2]):
                 break
             algorithm = replace(shape, segment_bytes=segment) if times else shape
-            times.append(fabric.seconds(collective, nbytes, devices, algorithm, root))
+            times.append(fabric.seconds(collective, nbytes, ranks, algorithm, root))
             if best is None or times[-1] < best.seconds * (1 - 1e-9):
                 best = Choice(algorithm, times[-1])
     if best is None:
-        raise LaplacerError(f"among = {among!r}. Name one or more of {', '.join(ALGORITHMS)}.")
+        raise LaplacerError(f"among = {among!r} and radices = {radices!r}. Name one or more of each.")
     return best
 
 
-def _shapes(names: Sequence[str], hosts: Ints) -> Iterator[Algorithm]:
+def _shapes(names: Sequence[str], radices: Sequence[int], hosts: Ints) -> Iterator[Algorithm]:
     """Unsegmented algorithms, without those that only repeat the tree of another."""
     crowds = np.unique(hosts, return_counts=True)[1]
     for name in names:
@@ -76,9 +69,9 @@ def _shapes(names: Sequence[str], hosts: Ints) -> Iterator[Algorithm]:
             if name == "hierarchical" and len(crowds) in (1, len(hosts)) and "knomial" in names:
                 continue
             widest = len(hosts) if name == "knomial" else max(len(crowds), int(crowds.max()))
-            radices = {min(radix, max(widest, 2)) for radix in RADICES}
+            distinct = {min(radix, max(widest, 2)) for radix in radices}
             repeats = {2} if name == "knomial" and "binomial" in names else set()
-            yield from (Algorithm(name, radix) for radix in sorted(radices - repeats))
+            yield from (Algorithm(name, radix) for radix in sorted(distinct - repeats))
         else:
             yield Algorithm(name)
 

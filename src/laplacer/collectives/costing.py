@@ -13,14 +13,15 @@ from laplacer.problem import Cluster
 from laplacer.problem.arrays import Floats, Ints, floats, ints
 
 _TOUCHES = 3  # adding two buffers reads both and writes one
+# A device's resources: its processor, then a local and a network port out, then the same two in.
+_OUT, _IN, _PER_DEVICE = 1, 3, 5
 
 
 class Booking(NamedTuple):
-    """The tasks of one collective: where each rank enters and leaves it, and each message's transfer."""
+    """The tasks at which each rank enters and leaves each collective, `(times, ranks)`."""
 
     enter: Ints
     leave: Ints
-    transfers: Ints
 
 
 class Fabric:
@@ -58,31 +59,31 @@ class Fabric:
             raise LaplacerError(f"devices = {named}. Give each rank a device of its own.")
         return ints(named)
 
-    def book(self, tasks: Tasks, messages: Schedule, nbytes: float, devices: Ints) -> Booking:
+    def book(self, tasks: Tasks, messages: Schedule, nbytes: float, devices: Ints, times: int = 1) -> Booking:
+        """Add `times` such collectives. Nothing orders them yet."""
         cluster, step, size = self.cluster, messages.step, nbytes / messages.pieces
-        source, target = devices[messages.source], devices[messages.target]
+        source, target, each = devices[messages.source], devices[messages.target], np.ones((times, 1))
         remote = cluster.host_of[source] != cluster.host_of[target]
-        sender, receiver = self._links + 5 * source, self._links + 5 * target  # an engine and four ports each
+        sender, receiver = self._links + _PER_DEVICE * source, self._links + _PER_DEVICE * target
+        combining = messages.combines * size * self.arithmetic[target]
 
-        begun = tasks.add(np.zeros((step.max(initial=-1) + 2, messages.ranks)))  # (step, rank)
-        sends = tasks.add(self.overhead[source], sender)
+        begun = tasks.add(np.zeros((times, step.max(initial=-1) + 2, messages.ranks)))
+        sends = tasks.add(each * self.overhead[source], sender)
         transfers = tasks.add(
-            size / cluster.bandwidth[source, target],
-            *(cluster.link_of[source, target], sender + 1 + remote, receiver + 3 + remote),
+            each * size / cluster.bandwidth[source, target],
+            *(cluster.link_of[source, target], sender + _OUT + remote, receiver + _IN + remote),
             delay=cluster.latency[source, target],
         )
-        receipts = tasks.add(
-            self.overhead[target] + messages.combines * size * self.arithmetic[target], receiver
-        )
+        receipts = tasks.add(each * (self.overhead[target] + combining), receiver)
 
-        tasks.chain(begun[:-1], begun[1:])
-        tasks.chain(begun[step, messages.source], sends)
-        tasks.chain(begun[step, messages.target], transfers)
+        tasks.chain(begun[:, :-1], begun[:, 1:])
+        tasks.chain(begun[:, step, messages.source], sends)
+        tasks.chain(begun[:, step, messages.target], transfers)
         tasks.chain(sends, transfers)
         tasks.chain(transfers, receipts)
-        tasks.chain(transfers, begun[step + 1, messages.source])
-        tasks.chain(receipts, begun[step + 1, messages.target])
-        return Booking(begun[0], begun[-1], transfers)
+        tasks.chain(transfers, begun[:, step + 1, messages.source])
+        tasks.chain(receipts, begun[:, step + 1, messages.target])
+        return Booking(begun[:, 0], begun[:, -1])
 
     def seconds(
         self, collective: str, nbytes: float, devices: Ints, algorithm: Algorithm | str, root: int

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from laplacer.collectives.tasks import rows_of
 from laplacer.collectives.trees import hierarchical_tree, knomial_tree, ranks_by_host, whole_number
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.arrays import Bools, Ints, ints
@@ -121,9 +122,6 @@ def _along_ring(collective: str, ring: Ints, segments: int) -> Schedule:
 
 def _assemble(ranks: int, pieces: int, parts: list[Any]) -> Schedule:
     """Each part is a step, a source, a target, a piece and a flag, which broadcast against each other."""
-    columns = zip(*(np.broadcast_arrays(*part) for part in parts), strict=True)
-    step, source, target, piece, combines = (np.concatenate(c, axis=None, dtype=np.int32) for c in columns)
-    order = np.argsort(step, kind="stable")
-    return Schedule(
-        ranks, pieces, step[order], source[order], target[order], piece[order], combines[order] > 0
-    )
+    rows = np.hstack([rows_of(np.broadcast(*part).shape, np.int32, *part) for part in parts])
+    step, source, target, piece, combines = rows[:, np.argsort(rows[0], kind="stable")]
+    return Schedule(ranks, pieces, step, source, target, piece, combines > 0)

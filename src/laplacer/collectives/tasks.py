@@ -1,6 +1,7 @@
 """A discrete-event simulation of tasks that wait for each other and queue for resources."""
 
 import heapq
+import math
 from typing import Any
 
 import numba
@@ -17,28 +18,35 @@ class Tasks:
 
     def __init__(self) -> None:
         self.count = 0
-        self._columns: list[list[Any]] = []
-        self._waits: list[Any] = [(np.zeros(0, np.int32),) * 2]
+        self._seconds: list[Floats] = []
+        self._resources: list[Ints] = []
+        self._waits: list[Ints] = [np.zeros((2, 0), np.int32)]
 
     def add(self, hold: ArrayLike, *resources: ArrayLike, delay: ArrayLike = 0.0) -> Ints:
         """Tasks that hold their resources for `hold` seconds, and finish `delay` seconds after that."""
-        columns = np.broadcast_arrays(hold, delay, *resources, *[-1] * (_MOST_RESOURCES - len(resources)))
-        self._columns.append(list(columns))
-        self.count += columns[0].size
-        return np.arange(self.count - columns[0].size, self.count, dtype=np.int32).reshape(columns[0].shape)
+        shape, unused = np.broadcast(hold, delay, *resources).shape, [-1] * (_MOST_RESOURCES - len(resources))
+        self._seconds.append(rows_of(shape, np.float64, hold, delay))
+        self._resources.append(rows_of(shape, np.int32, *resources, *unused))
+        first, self.count = self.count, self.count + math.prod(shape)
+        return np.arange(first, self.count, dtype=np.int32).reshape(shape)
 
     def chain(self, first: ArrayLike, then: ArrayLike) -> None:
         """Make each of `then` wait for the matching one of `first`."""
-        self._waits.append(np.broadcast_arrays(first, then))
+        self._waits.append(rows_of(np.broadcast(first, then).shape, np.int32, first, then))
 
     def run(self) -> tuple[Floats, Floats]:
         """The start and the finish of every task."""
-        hold, delay, *held = zip(*self._columns, strict=True)
-        resources = np.stack([np.concatenate(column, axis=None, dtype=np.int32) for column in held])
-        first, then = (np.concatenate(c, axis=None, dtype=np.int32) for c in zip(*self._waits, strict=True))
-        seconds = (np.concatenate(column, axis=None, dtype=np.float64) for column in (hold, delay))
-        times: tuple[Floats, Floats] = _run(*seconds, resources, first, then, np.zeros(resources.max() + 1))
+        seconds, resources, waits = map(np.hstack, (self._seconds, self._resources, self._waits))
+        times: tuple[Floats, Floats] = _run(*seconds, resources, *waits, np.zeros(resources.max() + 1))
         return times
+
+
+def rows_of(shape: tuple[int, ...], dtype: type, *values: ArrayLike) -> Any:
+    """One flat row for each value, broadcast to `shape`."""
+    rows: Any = np.empty((len(values), *shape), dtype)
+    for row, value in enumerate(values):
+        rows[row] = value
+    return rows.reshape(len(values), -1)
 
 
 @numba.njit(cache=True, nogil=True)

@@ -1,6 +1,7 @@
 """One step of all replicas together: their ops, their activations and their gradients' reduction."""
 
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -63,11 +64,11 @@ def simulate_replicas(
     tasks, cluster, moves, buckets = Tasks(), fabric.cluster, alone.transfers, []
     if len(layout) > 1:
         buckets = fill_buckets(alone, reduction.bucket_bytes)
-    producer = alone.graph.tensor_producer[moves.tensor]
+    producer, closers = alone.graph.tensor_producer[moves.tensor], ints([bucket.op for bucket in buckets])
 
     # Ops that follow each other on a device, with nothing arriving or leaving between, are one task.
     queue = alone.order[np.argsort(alone.device[alone.order], kind="stable")]
-    is_awaited = np.isin(queue, np.append(producer, [bucket.op for bucket in buckets]))
+    is_awaited = np.isin(queue, np.append(producer, closers))
     opens = np.isin(queue, moves.reader) | np.append(
         True, is_awaited[:-1] | (np.diff(alone.device[queue]) > 0)
     )
@@ -88,17 +89,14 @@ def simulate_replicas(
     tasks.chain(copies, runs[:, run_of[moves.reader]])
     _chain_equals(tasks, copies[:, carried], links[:, carried])
 
-    spans, busy_until, schedules = [], dict[int, Ints](), {}
-    for seat, nbytes, op in buckets:
-        if (seat, nbytes) not in schedules:
-            hosts = cluster.host_of[layout[:, seat]].tolist()
-            schedules[seat, nbytes] = schedule("all_reduce", nbytes, hosts, algorithm_of(reduction))
-        booking = fabric.book(tasks, schedules[seat, nbytes], nbytes, layout[:, seat])
-        tasks.chain(runs[:, run_of[op]], booking.enter)
-        if seat in busy_until:
-            tasks.chain(busy_until[seat], booking.enter)
-        busy_until[seat] = booking.leave
-        spans.append((booking.enter[0], booking.leave[0]))
+    enter, leave = np.zeros((2, len(buckets), len(layout)), np.int32)
+    for (seat, nbytes), equals in groupby(range(len(buckets)), key=lambda bucket: buckets[bucket][:2]):
+        rows, devices = list(equals), layout[:, seat]
+        messages = schedule("all_reduce", nbytes, cluster.host_of[devices].tolist(), algorithm_of(reduction))
+        enter[rows], leave[rows] = fabric.book(tasks, messages, nbytes, devices, len(rows))
+    tasks.chain(runs[:, run_of[closers]].T, enter)
+    follows = np.flatnonzero(np.diff([bucket.seat for bucket in buckets]) == 0)
+    tasks.chain(leave[follows], enter[follows + 1])
 
     start, finish = tasks.run()
     device = layout[0, alone.device]
@@ -115,7 +113,11 @@ def simulate_replicas(
     )
     first = Timeline(alone.graph, cluster, alone.order, device, op_start, op_start + own_seconds, transfers)
     return ReplicaStep(
-        float(finish.max()), float(finish[runs].max()), first, buckets, finish[ints(spans).reshape(-1, 2)]
+        float(finish.max()),
+        float(finish[runs].max()),
+        first,
+        buckets,
+        finish[np.column_stack([enter[:, 0], leave[:, 0]])],
     )
 
 

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from laplacer.collectives import Algorithm, schedule
-from laplacer.collectives.chooser import choose_on
+from laplacer.collectives import Algorithm, Choice, choose, schedule
 from laplacer.collectives.costing import Fabric
 from laplacer.cost.layouts import Layout, replica_cluster, replica_graph, seat_rules
 from laplacer.cost.model import CostModel
@@ -43,7 +42,7 @@ def check_replicas(graph: Graph, cluster: Cluster, replicas: Any, microbatches: 
         valid = [count for count in range(1, devices + 1) if batch % (count * microbatches) == 0]
         remedy = f"Choose replicas from {valid}" if valid else "Choose other micro-batches"
         raise LaplacerError(
-            f"{replicas} replicas{each} do not divide the batch of {batch}. {remedy}, or change the batch size."
+            f"{replicas} replicas{each} do not divide the batch of {batch}. {remedy}, or another batch."
         )
     return int(replicas)
 
@@ -85,8 +84,8 @@ class Replicas:
     def step(self, alone: Timeline, reduction: Reduction) -> ReplicaStep:
         if self._messages(alone, reduction) > _MOST_MESSAGES:
             raise LaplacerError(
-                f"buckets of {format_bytes(reduction.bucket_bytes)} make over {_MOST_MESSAGES:,} messages in a "
-                "step, which is past the limit. Use larger buckets or segments, or fewer replicas."
+                f"buckets of {format_bytes(reduction.bucket_bytes)} make over {_MOST_MESSAGES:,} messages "
+                "in a step, which is past the limit. Use larger buckets or segments, or fewer replicas."
             )
         return simulate_replicas(alone, self._seconds, self._column_of, self.fabric, self.layout, reduction)
 
@@ -96,13 +95,13 @@ class Replicas:
         The likeliest comes first. There is always one, and each has room for its buffers.
         """
         gradients, found = self._gradients(alone), False
-        devices = self.layout[:, gradients.argmax()]
+        devices = tuple(self.layout[:, gradients.argmax()].tolist())
         spare = self.cluster.memory[self.layout] - self._replica_peaks(alone)
         sizes = dict.fromkeys(math.ceil(min(self._finest_bucket * s, gradients.max())) for s in (1, 4, 16))
         for size in filter(None, sizes):
-            choices = [choose_on(self.fabric, "all_reduce", size, devices, _TREES)]
+            choices = [_best_of(_TREES, size, self.cluster, devices)]
             if 2 * len(devices) ** 2 * gradients.sum() / size <= _USUAL_MESSAGES:
-                choices.append(choose_on(self.fabric, "all_reduce", size, devices, ["ring"]))
+                choices.append(_best_of(("ring",), size, self.cluster, devices))
             for choice in sorted(choices, key=lambda choice: choice.seconds):
                 reduction = _reduction(size, choice.algorithm)
                 roomy = (self._buffers(alone, reduction) <= spare).all()
@@ -178,7 +177,7 @@ class Replicas:
         return peaks
 
     def _schedules(self, alone: Timeline, reduction: Reduction) -> Iterator[tuple[int, float, float, Any]]:
-        """For each seat with gradients: its number, its count of buckets, and its largest with its messages."""
+        """Each seat that has gradients, its count of buckets, and its largest one's bytes and messages."""
         for seat, total in enumerate(self._gradients(alone).tolist()):
             if size := min(total, reduction.bucket_bytes):
                 hosts = self.cluster.host_of[self.layout[:, seat]].tolist()
@@ -195,6 +194,11 @@ class Replicas:
             np.add.at(arriving, (messages.step, messages.target), messages.combines)
             buffers[:, seat] = size * (1 + arriving.max(axis=0) / messages.pieces)
         return buffers
+
+
+@lru_cache(maxsize=64)
+def _best_of(among: tuple[str, ...], nbytes: int, cluster: Cluster, devices: tuple[int, ...]) -> Choice:
+    return choose("all_reduce", nbytes, cluster, among=among, devices=devices)
 
 
 def _reduction(bucket_bytes: int, algorithm: Algorithm) -> Reduction:

@@ -71,7 +71,9 @@ def simulate(experiment: ReduceExperiment) -> Iterator[Result]:
         axes = (experiment.overheads, experiment.mappings, experiment.sizes)
         for overhead, mapping, size in product(*map(dict.fromkeys, axes)):
             setting = {"devices": dealt if mapping == "cyclic" else None, "overhead": overhead}
-            choices = {m: choose(experiment.collective, size, cluster, **o, **setting) for m, o in METHODS.items()}
+            choices = {
+                m: choose(experiment.collective, size, cluster, **o, **setting) for m, o in METHODS.items()
+            }
             for method, (algorithm, seconds) in choices.items():
                 gain = 1 - seconds / choices["binomial"].seconds
                 shape = algorithm.radix, algorithm.segment_bytes
@@ -111,11 +113,14 @@ def _summary(experiment: ReduceExperiment, by_method: dict[str, list[Result]]) -
             gains = np.percentile([cell.gain for cell in cells], [0, 50, 100])
             shown = [f"{gain:z.0%}" for gain in gains]
             rows.append([method, mapping, format_seconds(overhead), *shown, PAPER.get(method, "-")])
-    links = {name: ", ".join(f"{k} {v}" for k, v in getattr(experiment, name).items()) for name in ("link", "network")}
+    links = {
+        name: ", ".join(f"{k} {v}" for k, v in getattr(experiment, name).items())
+        for name in ("link", "network")
+    }
     note = (
         f"Over all sizes and rank counts. {experiment.ranks_per_host} {experiment.device} devices to a host. "
         f"Within a host: {links['link']}. Between hosts: {links['network']}. {experiment.source} "
-        "The paper (Zhao et al. 2020) measured MPI on its own machine, so its figures are no target for these."
+        "The paper (Zhao et al. 2020) ran on another machine, so its figures are no target for these."
     )
     header = ["method", "mapping", "overhead", "least", "median", "most", "the paper reports"]
     return Table(f"Simulated gain over the binomial {experiment.collective}", note, header, rows)

@@ -39,7 +39,7 @@ def place(
     `placer` is a built-in's name or any object with `place(simulator, budget, seed)`. `cost_model`
     is a name, or a function from a graph and a cluster to an object with `step_times` and `fits`.
     `microbatches` splits the batch to pipeline it; "auto" spends a part of the budget on choosing the count.
-    `replicas` splits it among data-parallel copies; "auto" chooses how many, and the micro-batches unless given.
+    `replicas` splits it among data-parallel copies; "auto" also chooses `microbatches`, unless given.
     """
     method = placer_named(placer) if isinstance(placer, str) else placer
     budget = Budget() if budget is None else budget

@@ -120,7 +120,7 @@ class _Planner:
             except LaplacerError as error:
                 self.refusals.append((len(shape.layout), error))
                 continue
-            if len(ranked) > 1 or shape.kind == "data_parallel":
+            if shape.kind == "data_parallel" or (len(ranked) > 1 and self._left(_RESCUE_SHARE)[1] >= 1):
                 self._probe(trial, min(share, _RESCUE_SHARE))
             if shape.kind == "data_parallel" and trial.probe:
                 settled.add(shape.layout.shape)

@@ -1,0 +1,140 @@
+"""Forks the four ranks of test_replicas.py. Each compares itself with the model in one process."""
+
+import copy
+import json
+import sys
+import threading
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import laplacer as lp
+from laplacer.cost.replicas import Replicas
+from laplacer.problem.replication import Reduction
+from laplacer.runtime import buckets, execution
+
+RANKS = 4
+CLUSTER = lp.Cluster([{"count": RANKS, "memory": "1 GB"}], {"bandwidth": "10 GB/s"})
+CASES = {  # layout, micro-batches, reduction
+    "two of two": ([[0, 1], [2, 3]], 1, Reduction(100, "ring")),
+    "spread and pipelined": ([[3, 1], [0, 2]], 2, Reduction(256, "hierarchical", 2, 50)),
+    "three and an idle device": ([[0], [3], [1]], 1, Reduction(10**6, "knomial", 3)),
+    "four of one": ([[0], [1], [2], [3]], 1, Reduction(64, "binomial")),
+}
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(5, 7), nn.Linear(7, 7), nn.Linear(7, 3)
+        self.first.bias.requires_grad_(False)
+        self.register_buffer("seen", torch.zeros(5))
+
+    def forward(self, x, y=None):
+        if self.training:
+            self.seen += x.sum(0)
+        out = self.last(self.middle(self.middle(self.first(x).tanh()).tanh()))
+        return out if y is None else nn.functional.mse_loss(out, y)
+
+
+def make_plan(graph, layout, microbatches, reduction):
+    model = Replicas(graph, CLUSTER, np.array(layout), microbatches)
+    alone = model.simulator.timeline(np.arange(graph.num_groups) * len(layout[0]) // graph.num_groups)
+    step = model.step(alone, reduction)
+    return model.plan(alone, reduction), step.buckets
+
+
+def close(ours, expected):
+    return ours.shape == expected.shape and torch.allclose(ours, expected, atol=1e-6)
+
+
+def run_case(rank, plan, planned_buckets, original, batch):
+    reference, model, report = copy.deepcopy(original), copy.deepcopy(original), {}
+    rows = plan.replica_devices
+    if rank not in rows[0]:
+        nn.init.zeros_(model.last.weight)  # the first replica's weights must replace these
+    placed = lp.apply(model, plan, ["cpu"] * RANKS, timeout=120)
+    with patch.object(buckets, "all_reduce", wraps=buckets.all_reduce) as calls:
+        loss = placed.step(*batch)
+    (expected := reference(*batch)).backward()
+    own = {name: weight for name, weight in placed.named_parameters() if not weight.is_meta}
+    trained = [name for name, weight in own.items() if weight.requires_grad]
+
+    def gradients_agree():
+        return all(close(own[name].grad, reference.get_parameter(name).grad) for name in trained)
+
+    report |= {"holds": sorted(own), "loss": close(loss, expected.detach()), "gradients": gradients_agree()}
+    seat = next((row.index(rank) for row in rows if rank in row), None)
+    sizes = [call.args[0].nbytes for call in calls.call_args_list]
+    report["buckets as simulated"] = sizes == [b.nbytes for b in planned_buckets if b.seat == seat]
+
+    placed.step(*(2 * tensor for tensor in batch))
+    reference(*(2 * tensor for tensor in batch)).backward()
+    report["accumulated gradients"] = gradients_agree()
+    state = placed.full_state_dict()
+    report["first replica's buffers"] = close(state["seen"], 3 * batch[0].chunk(len(rows))[0].sum(0))
+    report["weights"] = all(close(state[name], weight) for name, weight in reference.named_parameters())
+    report["outputs"] = close(placed.eval()(batch[0]), reference.eval()(batch[0]).detach())
+    try:
+        placed(batch[0][:5])
+    except lp.LaplacerError as error:
+        report["an odd batch is refused"] = "do not divide a batch of 5" in str(error)
+    return report, placed.train()
+
+
+def reduces_during_the_backward_pass(placed, batch):
+    """Holds the last gradient back until a bucket has been reduced: without overlap, that never comes."""
+    reduced, add_gradients, all_reduce, waits = (
+        threading.Event(),
+        execution.add_gradients,
+        buckets.all_reduce,
+        [],
+    )
+
+    def add_later(op, *arguments):
+        if op.gradients and op.module == "first":
+            waits.append(reduced.wait(30))
+        add_gradients(op, *arguments)
+
+    def reduce_and_tell(*arguments, **options):
+        all_reduce(*arguments, **options)
+        reduced.set()
+
+    with (
+        patch.object(execution, "add_gradients", add_later),
+        patch.object(buckets, "all_reduce", reduce_and_tell),
+    ):
+        placed.step(*batch)
+    return waits == [True]
+
+
+def main(rank, folder, plans, model, batch):
+    store = (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=RANKS, rank=rank)
+    reports = {}
+    for name, plan in plans.items():
+        reports[name], placed = run_case(rank, *plan, model, batch)
+    reports["overlap"] = reduces_during_the_backward_pass(placed, batch)
+    try:
+        lp.apply(model, replace(plan[0], reduction=Reduction(64 + rank, "ring")), ["cpu"] * RANKS)
+    except lp.LaplacerError as error:
+        reports["different plans"] = str(error)
+    (folder / f"{rank}.json").write_text(json.dumps(reports))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    net, example = Net(), (torch.randn(12, 5), torch.randn(12, 3))
+    traced = lp.trace(net, example, training=True)
+    made = {name: make_plan(traced, *case) for name, case in CASES.items()}
+    torch.multiprocessing.start_processes(
+        main, (Path(sys.argv[1]), made, net, example), RANKS, start_method="fork"
+    )
