@@ -53,3 +53,34 @@ def test_bad_input_is_refused():
         lpca(torch.tensor([[0], [5]]), 3, 2)
     with pytest.raises(LaplacerError, match="Did you mean 'smooth'"):
         lpca(torch.tensor([[0], [1]]), 3, 2, "smoth")
+
+
+def no_call(*args, **kwargs):
+    raise AssertionError("this graph should not need it")
+
+
+@pytest.mark.parametrize("name", ["sparse", "identical components", "star"])
+def test_iterating_finds_what_factorising_does(name, monkeypatch):
+    graph = GRAPHS[name]
+    expected = lpca(one_way_edges(graph), len(graph), 4, solver="factorise").double().numpy()
+    monkeypatch.setattr("laplacer.nn.spectral.splu", no_call)
+    scores = lpca(one_way_edges(graph), len(graph), 4, solver="iterate").double().numpy()
+    spread = np.linalg.norm(expected, axis=0)
+    np.testing.assert_allclose(scores.T @ scores, np.diag(spread**2), atol=1e-4 * spread[0] ** 2)
+    np.testing.assert_allclose(nx.laplacian_matrix(graph) @ scores, scores / spread, atol=2e-4)
+
+
+def test_a_graph_that_would_fill_in_is_iterated_repeatably(monkeypatch):
+    monkeypatch.setattr("laplacer.nn.spectral.splu", no_call)
+    monkeypatch.setattr("laplacer.spmv.api.MIN_ENTRIES_TO_FIT", 0)
+    monkeypatch.setattr("laplacer.spmv.fitting.fit", no_call)
+    edges = torch.from_numpy(np.random.default_rng(0).integers(4000, size=(2, 30_000)))
+    assert lpca(edges, 4000, 2).equal(lpca(edges, 4000, 2))
+
+
+def test_a_chain_with_a_hub_is_factorised(monkeypatch):
+    monkeypatch.setattr("laplacer.nn.spectral.smallest_eigenpairs", no_call)
+    graph = nx.path_graph(5000)
+    graph.add_edges_from((0, node) for node in range(2, 5000, 3))
+    graph.add_edges_from((node, node + 2) for node in range(2000))
+    assert lpca(one_way_edges(graph), 5000, 1).any()

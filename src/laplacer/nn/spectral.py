@@ -1,7 +1,7 @@
 """Laplacian PCA: low-dimensional positions for the nodes of a graph."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,36 +10,47 @@ from scipy.sparse.csgraph import connected_components, laplacian
 from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh, splu
 
 from laplacer.errors import LaplacerError, suggest
+from laplacer.nn.spectral_iterative import is_cheap_to_factorise, smallest_eigenpairs
 from laplacer.problem.arrays import Floats
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Reading = Literal["smooth", "literal"]
+Solver = Literal["auto", "factorise", "iterate"]
 _DENSE_NODES = 200
 # Tried in turn. The top of a long chain's spectrum is so crowded that only a loose one converges.
 _TOLERANCES = (1e-9, 1e-5, 1e-3, 1e-1)
 _RESTARTS = 30
 
 
-def lpca(edge_index: "Tensor", num_nodes: int, k: int, reading: Reading = "smooth") -> "Tensor":
+def lpca(
+    edge_index: "Tensor", num_nodes: int, k: int, reading: Reading = "smooth", solver: Solver = "auto"
+) -> "Tensor":
     """The first `k` principal-component scores of each node, `(num_nodes, k)`.
 
     With L = D - A the Laplacian of the graph without directions, repeats or self-loops,
     `"smooth"` is PCA of the rows of L's pseudo-inverse (v / λ for the smallest λ above 0), and
     `"literal"` is PCA of the rows of L (v λ for the largest λ). Each column's largest entry is
     positive. Columns beyond the rank of L are zero.
+
+    The smooth reading has two solvers: `"factorise"` (shift-invert Lanczos) and `"iterate"` (LOBPCG,
+    which factorises only if it fails to converge). `"auto"` iterates where the factors would fill in.
     """
     import torch
 
     edges = torch.as_tensor(edge_index)
-    scores = laplacian_pca(edges.cpu().numpy(), num_nodes, k, reading)
+    scores = laplacian_pca(edges.cpu().numpy(), num_nodes, k, reading, solver)
     return torch.from_numpy(scores).to(edges.device, torch.get_default_dtype())
 
 
-def laplacian_pca(edge_index: ArrayLike, num_nodes: int, k: int, reading: Reading = "smooth") -> Floats:
+def laplacian_pca(
+    edge_index: ArrayLike, num_nodes: int, k: int, reading: Reading = "smooth", solver: Solver = "auto"
+) -> Floats:
     """`lpca` on NumPy arrays."""
     edges = _checked_edges(np.asarray(edge_index), num_nodes, k, reading)
+    if solver not in get_args(Solver):
+        raise LaplacerError(f"there is no LPCA solver {solver!r}. {suggest(solver, get_args(Solver))}")
     scores = np.zeros((num_nodes, k))
     if not (k and edges.size):
         return scores
@@ -50,11 +61,23 @@ def laplacian_pca(edge_index: ArrayLike, num_nodes: int, k: int, reading: Readin
     if num_nodes <= max(_DENSE_NODES, 4 * k):
         values, vectors = (array[..., parts:] for array in np.linalg.eigh(matrix.toarray()))
         spread, vectors = (1 / values, vectors) if reading == "smooth" else (values[::-1], vectors[:, ::-1])
+    elif reading == "smooth":
+        spread, vectors = _smoothest(matrix, parts, part_of, wanted, solver)
     else:
-        apply = _pseudo_inverse(matrix, part_of) if reading == "smooth" else matrix.dot
-        spread, vectors = _largest_eigenpairs(apply, num_nodes, wanted)
+        spread, vectors = _largest_eigenpairs(matrix.dot, num_nodes, wanted)
     scores[:, :wanted] = _fix_signs(vectors[:, :wanted]) * spread[:wanted]
     return scores
+
+
+def _smoothest(
+    matrix: sparse.csr_matrix, parts: int, part_of: np.ndarray, count: int, solver: Solver
+) -> tuple[Floats, Floats]:
+    """The largest eigenpairs of L's pseudo-inverse."""
+    iterate = solver == "iterate" or (solver == "auto" and not is_cheap_to_factorise(matrix, parts))
+    has_room = len(part_of) - parts > 5 * count + 20  # LOBPCG searches several blocks of vectors at once
+    if iterate and has_room and (found := smallest_eigenpairs(matrix, part_of, count)):
+        return 1 / found[0], found[1]
+    return _largest_eigenpairs(_pseudo_inverse(matrix, part_of), len(part_of), count)
 
 
 def _checked_edges(edges: np.ndarray, num_nodes: int, k: int, reading: str) -> np.ndarray:
@@ -81,6 +104,7 @@ def _pseudo_inverse(matrix: sparse.csr_matrix, part_of: np.ndarray) -> Callable[
         (matrix + sparse.diags(ground)).tocsc(),
         permc_spec="COLAMD",
         diag_pivot_thresh=0,
+        relax=1,  # supernodes padded with zeros slow every solve on a thin graph
         options={"SymmetricMode": True},
     )
 
@@ -96,9 +120,9 @@ def _largest_eigenpairs(apply: Callable[[Floats], Floats], size: int, count: int
     values, vectors, tolerance = _lanczos(apply, size, count, rng, _TOLERANCES)
     for _ in range(count):
 
-        def beside(vector: Floats, found: Floats = vectors) -> Floats:
+        def beside(vector: Floats, found: Floats = vectors, shift: float = 1e-3 * values[-1]) -> Floats:
             product = apply(vector - found @ (vector @ found))
-            return product - found @ (product @ found) + 1e-3 * values[-1] * vector
+            return product - found @ (product @ found) + shift * vector
 
         value, vector, reached = _lanczos(beside, size, 1, rng, [t for t in _TOLERANCES if t >= tolerance])
         value -= 1e-3 * values[-1]  # the shift keeps the operator from vanishing on a graph of low rank
@@ -120,7 +144,8 @@ def _lanczos(
             )
         except ArpackNoConvergence:
             continue
-        return values[::-1], vectors[:, ::-1], float(tolerance)
+        # Copied because BLAS does not take a reversed view.
+        return values[::-1], vectors[:, ::-1].copy(order="F"), float(tolerance)
     raise LaplacerError(f"LPCA did not converge for {count} components. Ask for fewer, or the other reading.")
 
 
