@@ -218,7 +218,7 @@ def main():
         summary(list(results.values())),
         "## Speed",
         f"Two threads read 512 MiB at {bandwidth / 1e9:.1f} GB/s. A share counts the blocks, x and y once "
-        "each, and passes 100% where the cache holds some of them. Set-up leaves out compilation and the fit.",
+        "each, and passes 100% where the cache holds some of them. Set-up omits compiling and the fit.",
         speed_table(results),
         "## Formats and predictions",
         "Measured ms on two devices, with the prediction's error in brackets. A format is refused "

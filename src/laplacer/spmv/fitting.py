@@ -18,7 +18,7 @@ from laplacer.spmv.structure import Structure, cut_by_work, describe
 from laplacer.spmv.synthetic import training_matrices
 
 LARGEST = 8_000_000
-REPEATS = 6
+ROUNDS, REPEATS = 3, 3
 PULL = 0.1  # towards the starting prices, which settles those that the timings leave open
 
 
@@ -47,14 +47,18 @@ def measure(device: str, guess: DeviceModel, team: int, largest: int) -> dict[in
         structure = describe(rows, np.unique(cut_by_work(rows, np.ones(team))))
         chunks, whole = len(structure.cuts) - 1, structure.bytes[0, -1]
         moving = 2 * guess.latency + sum(matrix.shape) * x.itemsize * guess.transfer_per_byte
-        for threads, taken in samples.items():
+        trials = []
+        for threads in samples:
             i, j = ([0], [chunks]) if threads == 1 else (list(range(chunks)), list(range(1, chunks + 1)))
             for format in np.flatnonzero(structure.allowed[i, j].all(0)):
                 operator = _uniform(matrix, structure, list(zip(i, j, strict=True)), format, device)
-                seconds = quickest(partial(operator.dot, x))
                 counts, stored = structure.counts[i, j].mean(0), structure.bytes[i, j].mean(0)
-                kernel = max(seconds - moving, seconds / 10)
-                taken.append(Sample(format, counts, stored, whole[format] + x.nbytes, kernel))
+                sample = Sample(int(format), counts, stored, whole[format] + x.nbytes, 0.0)
+                trials.append((threads, partial(operator.dot, x), sample))
+        # In rounds, so that one slow spell of the machine does not fall on one format.
+        rounds = [[quickest(work) for _, work, _ in trials] for _ in range(ROUNDS)]
+        for (threads, _, sample), seconds in zip(trials, np.min(rounds, axis=0), strict=True):
+            samples[threads].append(sample._replace(seconds=max(seconds - moving, seconds / 10)))
     return samples
 
 

@@ -37,7 +37,7 @@ def canonical(matrix: Any) -> sparse.csr_array:
     """A checked copy with sorted columns and summed duplicates. Explicit zeros stay."""
     if not sparse.issparse(matrix):
         raise LaplacerError(
-            f"matrix is a {type(matrix).__name__}. Give a SciPy sparse matrix: scipy.sparse.csr_array(matrix)."
+            f"matrix is a {type(matrix).__name__}. Make it sparse: scipy.sparse.csr_array(matrix)."
         )
     if matrix.ndim != 2:
         raise LaplacerError(f"matrix has shape {matrix.shape}. Reshape it to two dimensions.")
