@@ -12,9 +12,8 @@ from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.settings import Share
 from laplacer.problem.arrays import Floats
 from laplacer.search import Search, penalized
-from laplacer.search.balancing import score_partition
 from laplacer.search.dispatch import remaining_paths
-from laplacer.search.pipeline import is_pipelined
+from laplacer.search.pipeline import is_pipelined, score_partition
 from laplacer.search.starts import random_assignments
 
 _OPS_PER_GENERATION = 4_000_000

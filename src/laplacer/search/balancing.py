@@ -5,11 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from laplacer.cost.model import CostModel
-from laplacer.cost.tables import Index
 from laplacer.problem.arrays import Bools, Floats, floats
 from laplacer.search.contiguous import obey_rules
-from laplacer.search.dispatch import critical_first_order
-from laplacer.search.pipeline import is_pipelined, one_f_one_b, score_schedules
+from laplacer.search.pipeline import is_pipelined, one_f_one_b, score_partition
 from laplacer.search.tracker import Search
 
 
@@ -30,13 +28,6 @@ def lasting_bytes(model: CostModel) -> Floats:
 def share_in_flight(model: CostModel) -> float:
     """1F1B holds the activations of at most one micro-batch for each device."""
     return min(1.0, model.cluster.num_devices / model.graph.microbatches)
-
-
-def score_partition(search: Search, assignment: Index) -> None:
-    """A method that only assigns devices is also given the order that a dynamic scheduler would run."""
-    score_schedules(search, assignment)
-    if search.model.uses_order and not (is_pipelined(search.model) or search.exhausted or search.solved):
-        search.score(assignment, critical_first_order(search.model, assignment))
 
 
 def rebalance_until_it_fits(search: Search, partition: Callable[[Floats], np.ndarray], retries: int) -> None:

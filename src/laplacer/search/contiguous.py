@@ -8,7 +8,7 @@ import numpy as np
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import Floats, Ints, ints, positions
-from laplacer.search.pipeline import is_pipelined, score_schedules
+from laplacer.search.pipeline import is_pipelined, score_partition
 from laplacer.search.sequences import sequences
 from laplacer.search.splitting import Line, Split, best_split, new_line
 from laplacer.search.stages import Stages, measure_stages
@@ -38,7 +38,7 @@ def score_contiguous(search: Search, cuts: int | None = None, orders: int = 2, s
             seen.add(sequence.tobytes())
             _score_sequence(search, sequence, measure_stages(model, sequence, cuts), shortlist)
     if search.best is None:
-        score_schedules(search, on_one_device(search))
+        score_partition(search, on_one_device(search))
 
 
 def _keeping_stages(sequence: Ints, assignment: Index) -> Ints:
@@ -59,7 +59,7 @@ def _score_sequence(search: Search, sequence: Ints, stages: Stages, shortlist: i
             assignment = obey_rules(model, np.repeat(blocks, np.diff(stages.cuts))[positions(sequence)])
             if assignment.tobytes() not in seen and not search.exhausted:
                 seen.add(assignment.tobytes())
-                score_schedules(search, assignment)
+                score_partition(search, assignment)
         if search.fits or search.exhausted:
             return
         if not splits:
@@ -86,10 +86,12 @@ def _ranked_splits(search: Search, stages: Stages, lines: list[Line], scale: Flo
     for variant in variants:
         found: dict[bytes, tuple[float, Ints]] = {}
         for line in lines:
-            if not search.exhausted:
+            if not found or search.progress < 1:
                 scaled = line._replace(capacity=line.capacity * scale[line.device])
                 for estimate, split in _splits(search.model, variant, scaled):
                     found.setdefault(split.device_of_block.tobytes(), (estimate, split.device_of_block))
+                    if search.progress >= 1:
+                        break
         ranked += list(enumerate(blocks for _, blocks in sorted(found.values(), key=lambda pair: pair[0])))
     return [blocks for _, blocks in sorted(ranked, key=lambda pair: pair[0])]
 

@@ -8,7 +8,7 @@ from laplacer.cost.compiled import kernel
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.problem.arrays import Bools, Floats, positions
-from laplacer.search.dispatch import assigned_seconds, dispatch_order, remaining_paths
+from laplacer.search.dispatch import assigned_seconds, critical_first_order, dispatch_order, remaining_paths
 from laplacer.search.tracker import Search
 
 _USUAL_ORDERS = 12  # about how many `score_schedules` tries
@@ -29,6 +29,13 @@ def score_schedules(search: Search, assignment: Index, order: Index | None = Non
     """Score the assignment in `order` (GPipe's by default) and, with micro-batches, in other schedules."""
     search.score(assignment, order)
     score_other_schedules(search, assignment, order)
+
+
+def score_partition(search: Search, assignment: Index) -> None:
+    """A method that only assigns devices is also given the order that a dynamic scheduler would run."""
+    score_schedules(search, assignment)
+    if search.model.uses_order and not (is_pipelined(search.model) or search.exhausted or search.solved):
+        search.score(assignment, critical_first_order(search.model, assignment))
 
 
 def score_other_schedules(search: Search, assignment: Index, order: Index | None = None) -> None:
