@@ -1,11 +1,11 @@
 about: The LPCA-GAT comparison on six models, at equal seconds and at equal episodes.
 
-# A chain gains nothing from placement while it fits on one device, so those get less memory than that.
+# A chain gains nothing from placement while it fits on one device, so these four get half of that memory.
 graphs:
   resnet50: {memory_share: 0.5}
-  nmt: {memory_share: 0.6}
-  vgg16: {memory_share: 0.6}
-  inception_v3: {}
+  nmt: {memory_share: 0.5}
+  vgg16: {memory_share: 0.5}
+  inception_v3: {memory_share: 0.5}
   nasnet: {}
   pnasnet: {}
 clusters: [4xV100-pcie]

@@ -6,7 +6,7 @@ from laplacer.experiments.markup import Best, latex_text, markdown_text
 from laplacer.experiments.plots import make_plots
 from laplacer.experiments.tables import make_tables
 
-NAME = '=a|b_$x^{2}$ & <i>"\\input{z}", é'
+NAME = '=a|b_$x^^{2}$ & <i>"\\input{z}", é'
 
 
 def run(placer, step_time, seed=0, **columns):
@@ -59,6 +59,14 @@ def test_equal_episodes_compare_measured_search_times():
     episodes = {"budget": "20 episodes", "budget_episodes": 20, "episodes": 20}
     rows = [run("slow", 1, search_seconds=10, **episodes), run("fast", 1, search_seconds=1, **episodes)]
     assert titled(rows, "Paired").rows == [["fast", "slow", "90.00%", "0.00%", "0/2"]]
+
+
+def test_the_papers_comparison_gives_both_counts_of_search_time():
+    rows = [
+        run("placeto", 4, curve=[(1, 9, 4)]),
+        run("lpca_gat_unrefined", 3, curve=[(0.1, 1, 4), (2, 9, 3)]),
+    ]
+    assert titled(rows, "published").rows[1][1:] == ["25.00%", "90.00%", "95.00%"]
 
 
 def test_names_stay_text(tmp_path):

@@ -18,6 +18,7 @@ from laplacer.experiments.grid import Cell
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.entry import build_cost_model
 from laplacer.problem import Cluster, Graph, GraphBuilder, Plan
+from laplacer.problem.plan import Progress
 from laplacer.search import Search, clock, observing
 
 Outcome = dict[str, Any]  # the measured columns of a `Row`
@@ -70,7 +71,7 @@ def _search(cell: Cell) -> Outcome:
 
 
 def _columns(plan: Plan, graph: Graph) -> Outcome:
-    curve = plan.curve or [(plan.search_seconds, plan.evaluations, plan.step_time)]
+    curve = plan.curve or [Progress(plan.search_seconds, plan.evaluations, plan.step_time)]
     return {
         "fits": True,
         "groups": graph.num_groups,

@@ -19,7 +19,7 @@ def write_report(rows: Sequence[Row], folder: Path) -> list[Table]:
     from laplacer.experiments.plots import make_plots
 
     tables = make_tables(rows)
-    with matplotlib.rc_context({"text.parse_math": False, "axes.formatter.min_exponent": 9}):
+    with matplotlib.rc_context({"axes.formatter.min_exponent": 9}):
         plots = make_plots(rows)
         for name, figure in plots.items():
             figure.savefig(picture := io.BytesIO(), format="png", dpi=110)

@@ -45,10 +45,16 @@ def _panels(count: int) -> tuple[Figure, list[Axes]]:
 
 def _finish(figure: Figure) -> Figure:
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
-    figure.legend(lines.values(), [f" {label}" for label in lines], loc="outside right upper", frameon=False)
+    figure.legend(lines.values(), list(map(_plain, lines)), loc="outside right upper", frameon=False)
     for axes in figure.axes:
         axes.grid(alpha=0.25)
+        axes.set_title(_plain(axes.get_title()))
     return figure
+
+
+def _plain(name: str) -> str:
+    """Matplotlib reads `$` as the start of a formula, and hides a label that starts with `_`."""
+    return " " + name.replace("$", r"\$")
 
 
 def _moments(rows: Sequence[Row]) -> Floats:
@@ -84,7 +90,9 @@ def _quality(rows: Sequence[Row], styles: Styles) -> Figure:
         if {row.case for row in own} != cases:
             continue
         missing = sum(not row.fits for row in own)
-        style = styles[method] | {"label": method + f" (no fit in {missing} runs)" * bool(missing)}
+        style: dict[str, Any] = styles[method] | {
+            "label": method + f" (no fit in {missing} runs)" * bool(missing)
+        }
         if several:
             points = [
                 np.mean([(row.search_seconds, quality(row) / best[row.case]) for row in runs], axis=0)

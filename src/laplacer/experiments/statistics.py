@@ -100,6 +100,11 @@ def race(pair: Pair) -> tuple[float, float]:
     return whole if ours is None else ours, pair[1].search_seconds if theirs is None else theirs
 
 
+def race_against_whole_search(pair: Pair) -> tuple[float, float]:
+    """The laxer count: the rival is charged for searching on after it had its best plan."""
+    return race(pair)[0], pair[1].search_seconds
+
+
 def reached(pairs: Iterable[Pair]) -> int:
     return sum(time_to_reach(ours, quality(theirs)) is not None for ours, theirs in pairs)
 

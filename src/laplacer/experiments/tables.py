@@ -115,24 +115,32 @@ def _step_entry(pairs: Sequence[stats.Pair]) -> str:
     return _percent(stats.step_reduction(pairs)) + f" (both fit in {both}/{len(pairs)})" * (both < len(pairs))
 
 
-def _race_entry(pairs: Sequence[stats.Pair]) -> str:
+def _race_entry(
+    pairs: Sequence[stats.Pair], race: Callable[[stats.Pair], tuple[float, float]] = stats.race
+) -> str:
     reached = stats.reached(pairs)
-    saved = _percent(stats.reduction(pairs, stats.race)) if reached else _NOTHING
+    saved = _percent(stats.reduction(pairs, race)) if reached else _NOTHING
     return saved + f" (reached in {reached}/{len(pairs)})" * (reached < len(pairs))
 
 
 def _beside_the_paper(pairs: dict[tuple[str, str], list[stats.Pair]], budget: str) -> Table:
     lines = [
-        [f"{_PAPERS_METHOD} against {rival}", _step_entry(found), _race_entry(found)]
+        [
+            f"{_PAPERS_METHOD} against {rival}",
+            _step_entry(found),
+            _race_entry(found),
+            _race_entry(found, stats.race_against_whole_search),
+        ]
         for rival in _PAPERS_RIVALS
         if (found := pairs.get((_PAPERS_METHOD, rival)))
     ]
     return Table(
         f"Beside the published figures, at {budget}",
         "Ours are simulated, averaged over problems, and count the search time to reach the rival's final "
-        f"step time. The paper's abstract names neither its rival nor how it counted. {_INTERVALS}",
-        ["comparison", "step time lower by", "search time lower by"],
-        [["published for LPCA-GAT", *_PUBLISHED], *lines] if lines else [],
+        "step time: against when the rival first had it, and against the rival's whole search. "
+        f"The paper's abstract names neither its rival nor how it counted. {_INTERVALS}",
+        ["comparison", "step time lower by", "search time lower by", "against its whole search"],
+        [["published for LPCA-GAT", *_PUBLISHED, _NOTHING], *lines] if lines else [],
     )
 
 

@@ -1,7 +1,9 @@
 """Long-lived worker processes. One that dies fails only its own cell, and is replaced."""
 
 import multiprocessing
+import os
 import signal
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -19,8 +21,16 @@ def in_this_process(cells: Sequence[Cell], save: Save) -> Iterator[tuple[Cell, O
         yield cell, outcome
 
 
+def _end_with_parent() -> None:
+    """The cell of a killed run must not take a core from the run that resumes it."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _serve(connection: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent acts on it
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):  # the parent is gone
         cells = connection.recv()
         while True:
