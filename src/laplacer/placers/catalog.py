@@ -5,17 +5,22 @@ from laplacer.placers.anneal import Anneal
 from laplacer.placers.brkga import Brkga
 from laplacer.placers.cem import CrossEntropy
 from laplacer.placers.contiguous import Contiguous
+from laplacer.placers.exact import Exact
 from laplacer.placers.heft import Heft
 from laplacer.placers.layers import Layers
+from laplacer.placers.lpca_gat import LpcaGat
 from laplacer.placers.m_etf import MEtf
 from laplacer.placers.m_topo import MTopo
 from laplacer.placers.metis import Metis
+from laplacer.placers.placeto import Placeto, PlacetoGraphSAGE, PlacetoPGNN
+from laplacer.placers.pretrained import Pretrained
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.random_search import RandomSearch
 from laplacer.placers.single import Single
 
 _CLASSES: list[type[SearchPlacer]] = [
     Anneal,
+    Exact,
     Heft,
     Brkga,
     CrossEntropy,
@@ -24,6 +29,11 @@ _CLASSES: list[type[SearchPlacer]] = [
     MEtf,
     MTopo,
     Metis,
+    Placeto,
+    PlacetoGraphSAGE,
+    PlacetoPGNN,
+    LpcaGat,
+    Pretrained,
     RandomSearch,
     Single,
 ]

@@ -1,0 +1,34 @@
+"""One pass of a trained policy, with no training and no search."""
+
+from dataclasses import dataclass
+from importlib import import_module
+
+from laplacer.placers.protocol import SearchPlacer
+from laplacer.search import Search
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretrained(SearchPlacer):
+    """`weights` is a file from `laplacer train`, by default the shipped one. `trained=False` is the control."""
+
+    name = "pretrained"
+
+    weights: str | None = None
+    trained: bool = True
+
+    def load(self) -> None:
+        import_module("laplacer.rl.trainer")
+        import_module("laplacer.rl.policy_file")
+
+    def run(self, search: Search) -> None:
+        from laplacer.rl.instance import prepare
+        from laplacer.rl.policy import torch_session
+        from laplacer.rl.policy_file import SHIPPED, load_policy
+        from laplacer.rl.trainer import greedy_pass
+
+        with torch_session(search.seed):
+            policy, design, *_ = load_policy(self.weights or SHIPPED)
+            instance = prepare(
+                search.model, design.components, design.reading, True, design.position_features
+            )
+            greedy_pass(search, instance, policy if self.trained else design.build())

@@ -1,0 +1,129 @@
+"""Guided list decoding: a list scheduler whose choice of device is sampled from the policy.
+
+    logit(group, d) = bias[group, d] + weights[group] · features(group, d)
+
+The features describe the schedule built so far; the network supplies the weights. The loop also
+records the gradient of each choice's log-probability, so torch never sees the samples.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laplacer.cost.compiled import kernel, step
+from laplacer.cost.tables import Index, Tables
+from laplacer.cost.timing import clear, later
+from laplacer.problem.arrays import Floats
+from laplacer.rl.features import FEATURES, Hints, Outlook, describe, note_choice, reset_outlook
+from laplacer.search.board import UNPLACED, Board, Walk, put, reset_board
+from laplacer.search.dice import Dice, uniform
+
+Singles = NDArray[np.float32]
+
+
+class Guide(NamedTuple):
+    weights: Singles  # (groups, features)
+    bias: Singles  # (groups, devices)
+
+
+class Samples(NamedTuple):
+    assignments: Index  # (samples, groups)
+    starts: Floats  # (samples, ops) along the walk
+    weight_scores: Singles  # (samples, groups, features): ∂ log p(choice) / ∂ weights
+    bias_scores: Singles  # (samples, groups, devices)
+
+
+def new_samples(tables: Tables, count: int, scores: bool) -> Samples:
+    groups, devices = tables.allowed.shape
+    return Samples(
+        np.empty((count, groups), np.uint32),
+        np.empty((count, len(tables.group_of))),
+        np.empty((count, groups * scores, len(FEATURES)), np.float32),
+        np.empty((count, groups * scores, devices), np.float32),
+    )
+
+
+@step
+def _choose(outlook: Outlook, guide: Guide, group: int, roll: float) -> int:
+    """Turn logits into probabilities over the open devices, and pick. A negative roll picks the best."""
+    chance, best, total = outlook.chance, 0, 0.0
+    for device in range(len(chance)):
+        logit = guide.bias[group, device]
+        for feature in range(outlook.features.shape[1]):
+            logit += guide.weights[group, feature] * outlook.features[device, feature]
+        chance[device] = logit if outlook.open[device] else -np.inf
+        if not outlook.open[best] or chance[device] > chance[best]:
+            best = device
+    top = chance[best]
+    for device in range(len(chance)):
+        chance[device] = math.exp(chance[device] - top)
+        total += chance[device]
+    chosen = best
+    for device in range(len(chance)):
+        chance[device] /= total
+        if 0 <= roll < chance[device]:
+            chosen = device
+        roll -= chance[device]
+    return chosen
+
+
+@step
+def _record(outlook: Outlook, chosen: int, weight_score: Singles, bias_score: Singles) -> None:
+    """For a softmax, the gradient is the chosen device's features less their expectation."""
+    clear(weight_score)
+    for device in range(len(bias_score)):
+        surprise = bias_score[device] = (device == chosen) - outlook.chance[device]
+        for feature in range(len(weight_score)):
+            weight_score[feature] += np.float32(surprise) * outlook.features[device, feature]
+
+
+@kernel
+def decode(
+    tables: Tables,
+    walk: Walk,
+    hints: Hints,
+    guide: Guide,
+    board: Board,
+    outlook: Outlook,
+    dice: Dice,
+    greedy: bool,
+    out: Samples,
+) -> None:
+    for sample in range(len(out.assignments)):
+        assignment = out.assignments[sample]
+        reset_board(tables, board, assignment)
+        reset_outlook(outlook)
+        for here in range(len(walk.ops)):
+            op = walk.ops[here]
+            group = tables.group_of[op]
+            device = assignment[group]
+            if device == UNPLACED:
+                describe(tables, walk, hints, board, outlook, assignment, op)
+                device = np.uint32(_choose(outlook, guide, group, -1.0 if greedy else uniform(dice)))
+                note_choice(tables, hints, outlook, assignment, group, device)
+                if out.bias_scores.shape[1]:
+                    _record(outlook, device, out.weight_scores[sample, group], out.bias_scores[sample, group])
+            out.starts[sample, here] = put(tables, walk, board, assignment, op, device)
+
+
+@kernel
+def delays_after(
+    tables: Tables, walk: Walk, ranks: Floats, starts: Floats, discount: float, out: Floats
+) -> None:
+    """Blame each group for how much the projected end slipped soon after its ops, `(samples, groups)`.
+
+    The projected end is the latest start + rank so far. One reward for a thousand choices teaches
+    little about each; this sum forgets what happens far down the walk, which a choice hardly affects.
+    `starts` is overwritten.
+    """
+    for sample in range(len(starts)):
+        row, projected, blame = starts[sample], 0.0, 0.0
+        for here in range(len(row)):
+            row[here] = later(row[here] + ranks[walk.ops[here]] - projected, 0.0)
+            projected += row[here]
+        clear(out[sample])
+        for here in range(len(row) - 1, -1, -1):
+            blame, group = row[here] + discount * blame, tables.group_of[walk.ops[here]]
+            out[sample, group] += blame / (tables.member_start[group + 1] - tables.member_start[group])

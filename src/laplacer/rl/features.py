@@ -1,0 +1,170 @@
+"""What the decoder tells the policy about putting one group on each device.
+
+Times are measured in mean op times and squashed, so one policy fits any graph and any cluster.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from laplacer.cost.compiled import routine, step
+from laplacer.cost.tables import Index, Tables
+from laplacer.cost.timing import clear, duration, later
+from laplacer.problem.arrays import Bools, Floats
+from laplacer.search.board import UNPLACED, Board, Walk, fill, inputs_ready
+from laplacer.search.gaps import find_gap
+
+# Each feature, with the weight that it has before any training: close to earliest finish.
+FEATURES = {
+    "ends a little later than on the best device": -6.0,
+    "ends clearly later": -8.0,
+    "ends far later": -8.0,
+    "needs short transfers": 0.0,
+    "needs long transfers": 0.0,
+    "leaves the device idle before it": 0.0,
+    "share of input bytes already there": 1.0,
+    "device is booked beyond it": 0.0,
+    "device has its heaviest producer": 0.0,
+    "device's share of the work so far": 0.0,
+    "device would pass its fair share": 0.0,
+    "device is unused": 0.0,
+    "memory fill": 0.0,
+    "memory nearly full": 0.0,
+    "the whole group is slower there": 0.0,
+    "its readers' other inputs are there": 0.0,
+    "work waiting to follow on the device": 0.0,
+    "LPCA distance to the device's recent groups": 0.0,
+}
+_LOOKAHEAD = 8  # readers of a tensor, and inputs of a reader, that are looked at
+_RECENCY = 0.3  # the weight of the newest group in a device's running centroid
+
+
+class Hints(NamedTuple):
+    """What is known before decoding. `parent` is the group that sends a group's first op the most."""
+
+    unit: float
+    group_seconds: Floats  # (groups, columns)
+    fair_seconds: float  # each device's load if all were equally busy
+    parent: Index  # (groups,) UNPLACED if none
+    chain_seconds: Floats  # (groups,) of the unbranched chain that starts there
+    offspring_seconds: Floats  # (groups,) of its children's chains
+    input_bytes: Floats  # (ops,)
+    transfer_seconds: Floats  # (tensors,)
+    positions: NDArray[np.float32]  # (groups, components), scaled so that neighbours are about 1 apart
+
+
+class Outlook(NamedTuple):
+    """Per device."""
+
+    features: NDArray[np.float32]  # (devices, features)
+    open: Bools
+    chance: Floats
+    finish: Floats
+    fill: Floats
+    pull: Floats
+    load: Floats
+    waiting: Floats
+    centroid: NDArray[np.float32]  # (devices, components)
+
+
+def new_outlook(devices: int, components: int) -> Outlook:
+    rows = [np.zeros(devices) for _ in range(6)]
+    features, centroid = (np.zeros((devices, width), np.float32) for width in (len(FEATURES), components))
+    return Outlook(features, np.zeros(devices, bool), *rows, centroid)  # type: ignore[call-arg]
+
+
+@step
+def reset_outlook(outlook: Outlook) -> None:
+    clear(outlook.load)
+    clear(outlook.waiting)
+    clear(outlook.centroid)
+
+
+@step
+def _squash(value: float, half: float) -> float:
+    """0 at 0, a half at `half`, and 1 in the limit."""
+    return value / (value + half)
+
+
+@step
+def _pull_of_readers(tables: Tables, hints: Hints, outlook: Outlook, assignment: Index, op: int) -> None:
+    """The transfer time that each device may save because the op's readers need data from there too."""
+    clear(outlook.pull)
+    for output in range(tables.output_start[op], tables.output_start[op + 1]):
+        tensor = tables.outputs[output]
+        first = tables.reader_start[tensor]
+        for read in range(first, min(tables.reader_start[tensor + 1], first + _LOOKAHEAD)):
+            reader, seconds = tables.readers[read], hints.transfer_seconds[tensor]
+            device, start = assignment[tables.group_of[reader]], tables.input_start[reader]
+            if device != UNPLACED:
+                outlook.pull[device] += seconds
+                continue
+            for slot in range(start, min(tables.input_start[reader + 1], start + _LOOKAHEAD)):
+                device = assignment[tables.group_of[tables.producer[tables.inputs[slot]]]]
+                if device != UNPLACED:
+                    outlook.pull[device] += min(seconds, hints.transfer_seconds[tables.inputs[slot]])
+
+
+@routine
+def describe(
+    tables: Tables, walk: Walk, hints: Hints, board: Board, outlook: Outlook, assignment: Index, op: int
+) -> None:
+    """Fill in `features`, in the order of `FEATURES`, and `open`: the devices with room, or else the emptiest."""
+    group, unit, devices = tables.group_of[op], hints.unit, len(outlook.load)
+    parent_device = UNPLACED if hints.parent[group] == UNPLACED else assignment[hints.parent[group]]
+    quickest = soonest = emptiest = np.inf
+    for column in range(hints.group_seconds.shape[1]):
+        quickest = min(quickest, hints.group_seconds[group, column])
+    _pull_of_readers(tables, hints, outlook, assignment, op)
+    for device in range(devices):
+        ready, moving, local = inputs_ready(tables, walk, board, assignment, op, device, False)
+        seconds, row = duration(tables, op, device), outlook.features[device]
+        gap = find_gap(board.gaps, device, ready, seconds, walk.insertion)
+        free, booked = board.gaps.begin[device, gap], board.gaps.begin[device, board.gaps.count[device] - 1]
+        finish = outlook.finish[device] = later(ready, free) + seconds
+        full = fill(tables, walk, board, group, device, local)
+        outlook.fill[device] = later(full, 1.0) if tables.allowed[group, device] else np.inf
+        if outlook.fill[device] < emptiest:
+            emptiest, soonest = outlook.fill[device], finish
+        elif outlook.fill[device] == emptiest:
+            soonest = min(soonest, finish)
+        work, distance = hints.group_seconds[group, tables.column_of[device]], 0.0
+        for component in range(hints.positions.shape[1]):
+            distance += abs(hints.positions[group, component] - outlook.centroid[device, component])
+        waiting = outlook.waiting[device] - (device == parent_device) * hints.chain_seconds[group]
+        row[3], row[4] = _squash(moving, unit), _squash(moving, 10 * unit)
+        row[5] = _squash(later(ready - free, 0.0), 2 * unit)
+        row[6] = local / later(hints.input_bytes[op], 1e-9)
+        row[7] = _squash(later(booked - finish, 0.0), 4 * unit)
+        row[8] = device == parent_device
+        row[9] = min(outlook.load[device] / hints.fair_seconds, 3.0)
+        row[10] = _squash(later((outlook.load[device] + work / 2) / hints.fair_seconds - 1, 0.0), 0.05)
+        row[11] = outlook.load[device] == 0
+        row[12], row[13] = min(full, 1.0), min(later(full - 0.8, 0.0) * 5, 1.0)
+        row[14] = _squash(work - quickest, 4 * unit)
+        row[15] = _squash(outlook.pull[device], unit)
+        row[16] = _squash(later(waiting, 0.0), 4 * unit)
+        row[17] = _squash(distance, 3.0)
+    for device in range(devices):
+        outlook.open[device] = outlook.fill[device] == emptiest
+        delay, row = later(outlook.finish[device] - soonest, 0.0), outlook.features[device]
+        row[0], row[1], row[2] = (
+            _squash(delay, 0.3 * unit),
+            _squash(delay, 3 * unit),
+            _squash(delay, 30 * unit),
+        )
+
+
+@step
+def note_choice(
+    tables: Tables, hints: Hints, outlook: Outlook, assignment: Index, group: int, device: int
+) -> None:
+    recency = _RECENCY if outlook.load[device] else 1.0
+    for component in range(hints.positions.shape[1]):
+        moved = hints.positions[group, component] - outlook.centroid[device, component]
+        outlook.centroid[device, component] += recency * moved
+    outlook.load[device] += hints.group_seconds[group, tables.column_of[device]]
+    outlook.waiting[device] += hints.offspring_seconds[group]
+    if hints.parent[group] != UNPLACED:
+        outlook.waiting[assignment[hints.parent[group]]] -= hints.chain_seconds[group]

@@ -1,0 +1,64 @@
+"""The placement policy: an encoder, and a head that turns each embedding into the decoder's weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from laplacer.errors import LaplacerError
+from laplacer.rl.encoders import EncoderFactory
+from laplacer.rl.features import FEATURES
+from laplacer.rl.instance import Instance
+from laplacer.rl.node_features import NODE_FEATURES
+
+WIDTH = 32
+_GAIN = 4.0  # useful weights are several units large; Adam's steps are not
+
+
+class Policy(nn.Module):
+    """Knows nothing of the number of devices. Untrained, it gives every group the weights in `FEATURES`."""
+
+    prior: Tensor
+
+    def __init__(self, encoder: EncoderFactory | nn.Module, example: Instance | None = None) -> None:
+        """`example` shows how wide the embeddings of an encoder from outside are."""
+        super().__init__()
+        built = isinstance(encoder, nn.Module)
+        self.encoder = encoder if built else encoder(in_channels=NODE_FEATURES, out_channels=WIDTH)
+        width = WIDTH if example is None else _embedding_width(self.encoder, example)
+        output = nn.Linear(2 * WIDTH, len(FEATURES))
+        nn.init.zeros_(output.weight)
+        nn.init.zeros_(output.bias)
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * WIDTH), nn.ReLU(), output)
+        self.register_buffer("prior", torch.tensor(list(FEATURES.values())))
+
+    def forward(self, instance: Instance) -> Tensor:
+        """`(groups, features)`."""
+        embeddings = self.encoder(instance.data).index_select(0, instance.node_of_group.to(self.prior.device))
+        weights: Tensor = self.prior + _GAIN * self.head(embeddings)
+        return weights
+
+
+def _embedding_width(encoder: nn.Module, instance: Instance) -> int:
+    with torch.no_grad():
+        embeddings, nodes = encoder(instance.data), len(instance.data.x)
+    if not isinstance(embeddings, Tensor) or embeddings.dim() != 2 or len(embeddings) != nodes:
+        found = tuple(embeddings.shape) if isinstance(embeddings, Tensor) else type(embeddings).__name__
+        raise LaplacerError(
+            f"{type(encoder).__name__} returned {found}. Return a tensor of shape ({nodes}, width)."
+        )
+    return embeddings.shape[1]
+
+
+@contextmanager
+def torch_session(seed: int, threads: int = 1) -> Iterator[None]:
+    """Seeded, with gradients on, and leaving the caller's generator and thread count as they were."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        torch.set_num_threads(before)

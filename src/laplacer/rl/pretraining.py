@@ -1,0 +1,150 @@
+"""Training one policy over many graphs and clusters, with checkpoints and a validation curve."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from laplacer.errors import LaplacerError, suggest
+from laplacer.problem.files import PathLike, validate, write_atomic
+from laplacer.rl.curriculum import draw_problem
+from laplacer.rl.instance import Instance, prepare
+from laplacer.rl.policy import Policy, torch_session
+from laplacer.rl.policy_file import Design, SavedPolicy, load_policy
+from laplacer.rl.reinforce import as_guide, cost_gradients
+from laplacer.rl.training_settings import TrainingSettings
+from laplacer.search import Search, penalized
+from laplacer.search.heft import score_heft
+from laplacer.sources.generators import FAMILIES
+
+_TRAINING, _VALIDATION, _STEP = range(3)  # independent streams of random numbers
+_MAY_CHANGE_ON_RESUME = ("device", "checkpoint_every")
+_ENTROPY = 0.02
+_WARM_UP_STEPS = 50
+
+
+def pretrain(
+    settings: TrainingSettings, out: PathLike, on_step: Callable[[int], None] = lambda step: None
+) -> SavedPolicy:
+    """Write `checkpoint.safetensors`, `policy.safetensors` and `validation.csv` to `out`.
+
+    A step's random numbers depend on its number alone, so on a CPU a run that resumes from the
+    checkpoint in `out` ends with the same weights as one that never stopped.
+    """
+    design, device, folder = *_checked(settings), Path(out).expanduser()
+
+    @cache
+    def problem(stream: int, number: int) -> Instance:
+        model = draw_problem((settings.seed, stream, number), settings.families, settings.graphs)
+        instance = prepare(
+            model, design.components, design.reading, position_features=design.position_features
+        )
+        instance.data.to(device)
+        return instance
+
+    with torch_session(settings.seed):
+        policy, optimizer, curve = _start_or_resume(
+            settings, design, device, folder / "checkpoint.safetensors"
+        )
+        validation = [problem(_VALIDATION, number) for number in range(settings.validation_problems)]
+        curve = curve or [[0, _against_heft(policy, validation)]]
+        for step in range(curve[-1][0] + 1, settings.steps + 1):
+            rng = np.random.default_rng((settings.seed, _STEP, step))
+            decay = (1 + math.cos(math.pi * (step - 1) / settings.steps)) / 2
+            optimizer.param_groups[0]["lr"] = settings.learning_rate * decay * min(1, step / _WARM_UP_STEPS)
+            optimizer.zero_grad()
+            for number in rng.integers(settings.problems, size=settings.problems_per_step).tolist():
+                _add_gradient(policy, problem(_TRAINING, number), settings.samples, rng)
+            torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+            optimizer.step()
+            if step % settings.checkpoint_every == 0 or step == settings.steps:
+                curve.append([step, _against_heft(policy, validation)])
+                _save(
+                    SavedPolicy(policy, design, {**asdict(settings), "curve": curve}, {}), optimizer, folder
+                )
+            on_step(step)
+        finished = SavedPolicy(policy, design, {**asdict(settings), "curve": curve}, {})
+        _save(finished, optimizer, folder)
+    return finished
+
+
+def _checked(settings: TrainingSettings) -> tuple[Design, torch.device]:
+    least = dict.fromkeys(
+        ("steps", "problems_per_step", "problems", "validation_problems", "checkpoint_every"), 1
+    )
+    for name, lowest in (least | {"samples": 2, "seed": 0, "learning_rate": 1e-12}).items():
+        if not lowest <= getattr(settings, name) < 2**31:
+            raise LaplacerError(f"{name} = {getattr(settings, name)}. Give a number from {lowest}.")
+    for family in set(settings.families) - FAMILIES.keys():
+        raise LaplacerError(f"there is no graph family {family!r}. {suggest(family, FAMILIES)}")
+    if not (settings.families or settings.graphs):
+        raise LaplacerError("families and graphs are both empty. Give something to train on.")
+    devices = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+    devices += [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    if settings.device.lower() not in devices:
+        raise LaplacerError(
+            f"this machine has no device {settings.device!r}. Choose from: {', '.join(devices)}."
+        )
+    design = validate(Design, {name: getattr(settings, name) for name in Design.model_fields})
+    return design, torch.device(settings.device.lower())
+
+
+def _start_or_resume(
+    settings: TrainingSettings, design: Design, device: torch.device, checkpoint: Path
+) -> tuple[Policy, torch.optim.Adam, list[list[Any]]]:
+    saved = load_policy(checkpoint) if checkpoint.exists() else None
+    policy = (saved.policy if saved else design.build()).to(device)
+    optimizer = torch.optim.Adam(policy.parameters(), settings.learning_rate, fused=True)
+    if not saved:
+        return policy, optimizer, []
+    for name, value in asdict(settings).items():
+        if name not in _MAY_CHANGE_ON_RESUME and saved.training.get(name) != value:
+            raise LaplacerError(
+                f"{checkpoint} was trained with {name} = {saved.training.get(name)!r}, not {value!r}. "
+                "Give the same settings to resume, or another `out`."
+            )
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    for key, tensor in saved.optimizer.items():
+        _, number, slot = key.split(".")
+        state.setdefault(int(number), {})[slot] = tensor
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    return policy, optimizer, list(saved.training["curve"])
+
+
+def _add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random.Generator) -> None:
+    weights = policy(instance)
+    samples, orders = instance.decode(as_guide(instance, weights), count, rng, scores=True)
+    costs = penalized(*instance.model.score(samples.assignments, orders))
+    weights.backward(
+        torch.from_numpy(cost_gradients(instance, samples, costs, _ENTROPY)[0]).to(weights.device)
+    )
+
+
+@torch.no_grad()
+def _against_heft(policy: Policy, instances: list[Instance]) -> float:
+    """The geometric mean of one greedy pass's cost over HEFT's, overflow penalised in both."""
+    ratios = []
+    for instance in instances:
+        samples, orders = instance.decode(as_guide(instance, policy(instance)), 1, None)
+        score_heft(rival := Search(instance.model))
+        overflow, step_time = np.array(rival.incumbent.rank)
+        ratios.append(
+            penalized(*instance.model.score(samples.assignments, orders))[0] / penalized(step_time, overflow)
+        )
+    return float(np.exp(np.log(ratios).mean()))
+
+
+def _save(saved: SavedPolicy, optimizer: torch.optim.Adam, folder: Path) -> None:
+    state = optimizer.state_dict()["state"]
+    slots = {
+        f"adam.{number}.{slot}": tensor for number, entry in state.items() for slot, tensor in entry.items()
+    }
+    saved._replace(optimizer=slots).save(folder / "checkpoint.safetensors")
+    saved.save(folder / "policy.safetensors")
+    rows = "".join(f"{step},{ratio:.5f}\n" for step, ratio in saved.training["curve"])
+    write_atomic(folder / "validation.csv", "step,simulated_cost_over_heft\n" + rows)
