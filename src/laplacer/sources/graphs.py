@@ -10,6 +10,7 @@ from laplacer.problem.files import PathLike, located, read_json, read_text
 from laplacer.problem.graph_file import graph_from_dict
 from laplacer.sources.bundle import bundled_example, bundled_graphs, load_bundled
 from laplacer.sources.example import Example
+from laplacer.sources.onnx_model import read_onnx
 from laplacer.sources.options import Options, adapt
 from laplacer.sources.partitioning import is_workload, workload_graph
 from laplacer.sources.pipedream import parse_pipedream
@@ -85,6 +86,8 @@ def _read_file(path: Path, options: Options) -> Graph:
         with located(path):
             graph = workload_graph(data, path.stem) if is_workload(data) else graph_from_dict(data)
             return adapt(graph, options)
+    if path.suffix.casefold() == ".onnx":
+        return read_onnx(path, options)
     if path.suffix.casefold() in (".py", ".pt", ".pth", ".pkl", ".bin", ".safetensors"):
         raise LaplacerError(
             f"{path}: this is code or weights, not a graph. Give <file>.py:<factory>, "

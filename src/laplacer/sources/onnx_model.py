@@ -1,0 +1,112 @@
+"""ONNX models as graphs: one op per node that does work, and for training an estimated backward op too."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+from networkx.utils import UnionFind
+
+from laplacer.errors import LaplacerError, import_extra
+from laplacer.problem import Graph, GraphBuilder
+from laplacer.problem.files import located
+from laplacer.sources import onnx_costs
+from laplacer.sources.onnx_nodes import Node, working_nodes
+from laplacer.sources.onnx_shapes import Tensor, fix_inputs, infer_tensors, read_model
+from laplacer.sources.options import DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Options
+
+# The gradients of these need none of their inputs' values.
+_LINEAR = {"Add", "Sub", "Sum", "Neg", "Transpose", "Concat", "Split", "Slice", "Expand", "Pad", "Cast"}
+_FROM_OUTPUT = {"Relu", "Sigmoid", "Tanh", "Softmax", "LogSoftmax", "Exp", "Sqrt"}
+
+
+def read_onnx(path: Path, options: Options) -> Graph:
+    onnx, training = import_extra("onnx", "onnx"), bool(options.training)
+    optimizer = (options.optimizer or DEFAULT_OPTIMIZER) if training else None
+    with located(path):
+        try:
+            model = read_model(path)
+            info: dict[str, Any] = {"source": "onnx", "training": training, "optimizer": optimizer}
+            sizes = fix_inputs(model.graph, options)
+            options.refuse_unless(
+                info | sizes, "the file fixes that. Leave it out, or export the model again."
+            )
+            tensors = infer_tensors(model)
+            nodes, results = working_nodes(onnx, model.graph, tensors)
+        except (
+            onnx.shape_inference.InferenceError,
+            onnx.checker.ValidationError,
+            ValueError,
+            IndexError,
+        ) as error:
+            raise LaplacerError(f"not a valid ONNX model ({error}). Export it again.") from None
+        info["ops_without_formula"] = dict(Counter(node.kind for node in nodes if node.flops is None))
+        builder = _build(nodes, results, tensors, OPTIMIZER_COPIES[optimizer] if optimizer else None)
+        return builder.build(name=path.stem, batch_size=sizes.get("batch_size"), info=info)
+
+
+def _differentiated(
+    nodes: list[Node], results: list[str], tensors: dict[str, Tensor]
+) -> tuple[list[Node], set[str]]:
+    """The ops between a trained weight and a result, last first, and the tensors that get a gradient."""
+    varies: set[str] = set()
+    for node in nodes:
+        if node.trained or varies.intersection(node.reads):
+            varies.update(name for name in node.writes if tensors[name].is_float)
+    wanted, chosen = varies.intersection(results), []
+    for node in reversed(nodes):
+        if wanted.intersection(node.writes):
+            chosen.append(node)
+            wanted.update(varies.intersection(node.reads))
+    if not chosen:
+        raise LaplacerError(
+            "training = true, but no output depends on a floating-point weight. Leave it out."
+        )
+    return chosen, wanted
+
+
+def _build(
+    nodes: list[Node], results: list[str], tensors: dict[str, Tensor], copies: int | None
+) -> GraphBuilder:
+    """`copies` of each trained weight stay resident; `None` is inference."""
+    builder, groups, holder = GraphBuilder(), UnionFind(), dict[str, str]()
+    backward, has_gradient = _differentiated(nodes, results, tensors) if copies else ([], set())
+    completed_by = {weight: node.name for node in backward for weight in node.trained}
+    readers: dict[str, list[str]] = defaultdict(list)
+    for node in nodes:
+        groups.union(node.name, *(holder.setdefault(weight, node.name) for weight in node.weights))
+        for name in node.reads:
+            readers[name].append(node.name)
+
+    def add(node: Node, name: str, op_type: str, **columns: Any) -> None:
+        module = ".".join(node.name.strip("/").split("/")[:-1])
+        builder.add_op(
+            name, group=groups[node.name], half=node.half, op_type=op_type, module=module, **columns
+        )
+
+    for node in nodes:
+        held = {weight: tensors[weight].nbytes for weight in node.weights if holder[weight] == node.name}
+        state = sum(size * (copies or 1 if weight in completed_by else 1) for weight, size in held.items())
+        work = {"flops": node.flops or 0, "bytes_moved": node.bytes_moved}
+        add(node, node.name, node.kind, state_bytes=state, weight_bytes=sum(held.values()), **work)
+    producer = {name: node for node in nodes for name in node.writes}
+    for node in backward:
+        inputs = [name for name in node.reads if name in has_gradient]
+        # A product costs itself again for each of its two factors that needs a gradient.
+        passes = min(2, len(inputs) + bool(node.trained)) if node.kind in onnx_costs.PRODUCTS else 1
+        done = sum(tensors[weight].nbytes for weight in node.trained if completed_by[weight] == node.name)
+        work = {"flops": passes * (node.flops or 0), "bytes_moved": passes * node.bytes_moved}
+        add(node, node.backward_name, f"{node.kind}.backward", backward=True, gradient_bytes=done, **work)
+        for name in node.writes if node.kind in _FROM_OUTPUT else [] if node.kind in _LINEAR else node.reads:
+            readers[name].append(node.backward_name)
+        for name in inputs:
+            builder.add_tensor(node.backward_name, tensors[name].nbytes, [producer[name].backward_name])
+    for name, node in producer.items():
+        if name in readers or name not in results:
+            builder.add_tensor(node.name, tensors[name].nbytes, readers.get(name, ()))
+        if name in results:  # a tensor that nothing reads lives to the end, as an output must
+            builder.add_tensor(node.name, tensors[name].nbytes)
+    if backward:  # the loss is not in the file: it costs nothing here, but waits for every result
+        ends = list(dict.fromkeys(producer[name].name for name in results if name in has_gradient))
+        for end in ends:
+            builder.add_tensor(end, 0, [f"{other}.backward" for other in ends])
+    return builder
