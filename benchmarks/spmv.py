@@ -77,7 +77,7 @@ def with_narrow_indices(matrix):
     return sparse.csr_array((matrix.data, *indices), matrix.shape)
 
 
-def race(jobs, rounds=4, repeats=6):
+def race(jobs, rounds=8, repeats=4):
     """Each job's times. Jobs take turns, so that a slow spell of the machine falls on all of them."""
     times = {name: [] for name in jobs}
     for _ in range(rounds):
@@ -102,7 +102,7 @@ def read_bandwidth(size):
     """Bytes a second that two threads read from `size` bytes."""
     halves = np.array_split(np.ones(size // 8, np.int64), 2)
     job = partial(run_together, [partial(read_all, half) for half in halves])
-    return size / min(race({"read": job}, rounds=2)["read"])
+    return size / min(race({"read": job}, rounds=3)["read"])
 
 
 def compare(matrix, memory_bandwidth):
@@ -214,7 +214,8 @@ def main():
         "spmv",
         "Sparse products on two CPU devices",
         f"The model of `{model.kind}` was fitted in this run, in {fit_seconds:.1f} s, on none of these "
-        "matrices. Values are float64. A time is the least of 24 products unless stated.",
+        "matrices. Values are float64. A time is the least of 32 products unless stated. "
+        f"The load average was {os.getloadavg()[0]:.1f}; other programs delay the second thread.",
         summary(list(results.values())),
         "## Speed",
         f"Two threads read 512 MiB at {bandwidth / 1e9:.1f} GB/s. A share counts the blocks, x and y once "
@@ -222,7 +223,7 @@ def main():
         speed_table(results),
         "## Formats and predictions",
         "Measured ms on two devices, with the prediction's error in brackets. A format is refused "
-        "where its padding is past the limit.",
+        "where its padding is past the limit. The same format under both headings shows the noise.",
         format_table(results),
         "## Small matrices",
         small_matrices(arguments.data / "suitesparse"),

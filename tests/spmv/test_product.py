@@ -37,7 +37,7 @@ def test_every_format_equals_scipy(device, dtype, data, devices, vectors):
     tolerance = 500 * np.finfo(dtype).eps
     for name in spmv.FORMATS:
         y = spmv.optimize(matrix, [device] * devices, formats=[name], use_all=True) @ x
-        np.testing.assert_allclose(y, matrix @ x, tolerance, tolerance, strict=True)
+        np.testing.assert_allclose(y, matrix.tocsr() @ x, tolerance, tolerance, strict=True)
         np.testing.assert_allclose(y, plain_product(matrix, x), tolerance, tolerance)
 
 

@@ -18,7 +18,7 @@ from laplacer.spmv.structure import Structure, cut_by_work, describe
 from laplacer.spmv.synthetic import training_matrices
 
 LARGEST = 8_000_000
-ROUNDS, REPEATS = 3, 3
+ROUNDS, REPEATS = 2, 7  # the last-level cache takes several products to settle on a matrix
 PULL = 0.1  # towards the starting prices, which settles those that the timings leave open
 
 
@@ -50,10 +50,10 @@ def measure(device: str, guess: DeviceModel, team: int, largest: int) -> dict[in
         trials = []
         for threads in samples:
             i, j = ([0], [chunks]) if threads == 1 else (list(range(chunks)), list(range(1, chunks + 1)))
-            for format in np.flatnonzero(structure.allowed[i, j].all(0)):
+            for format in np.flatnonzero(structure.allowed[i, j].all(0)).tolist():
                 operator = _uniform(matrix, structure, list(zip(i, j, strict=True)), format, device)
                 counts, stored = structure.counts[i, j].mean(0), structure.bytes[i, j].mean(0)
-                sample = Sample(int(format), counts, stored, whole[format] + x.nbytes, 0.0)
+                sample = Sample(format, counts, stored, whole[format] + x.nbytes, 0.0)
                 trials.append((threads, partial(operator.dot, x), sample))
         # In rounds, so that one slow spell of the machine does not fall on one format.
         rounds = [[quickest(work) for _, work, _ in trials] for _ in range(ROUNDS)]

@@ -1,5 +1,7 @@
 """Turning rows of CSR into the arrays that each format's kernel takes."""
 
+from typing import Any
+
 import numpy as np
 from numba import njit, uint64
 from numpy.typing import NDArray
@@ -118,6 +120,12 @@ def _fill_tails(
 
 
 @njit(cache=True, nogil=True)
+def _sort_key(starts: NDArray, row: int) -> int:
+    length: Any = np.int64(starts[row + 1] - starts[row])
+    return min(length, LONG_ROW)
+
+
+@njit(cache=True, nogil=True)
 def _order_by_length(starts: NDArray, order: NDArray) -> None:
     """A counting sort of each window."""
     place = np.empty(LONG_ROW + 2, np.int64)
@@ -126,11 +134,11 @@ def _order_by_length(starts: NDArray, order: NDArray) -> None:
         place[:] = 0
         place[0] = first
         for row in range(first, stop):
-            place[min(np.int64(starts[row + 1] - starts[row]), LONG_ROW) + 1] += 1
+            place[_sort_key(starts, row) + 1] += 1
         for length in range(LONG_ROW):
             place[length + 1] += place[length]
         for row in range(first, stop):
-            length = min(np.int64(starts[row + 1] - starts[row]), LONG_ROW)
+            length = _sort_key(starts, row)
             order[place[length]] = row
             place[length] += 1
 

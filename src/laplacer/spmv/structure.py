@@ -5,7 +5,7 @@ i to j - 1, for every i < j.
 """
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit, uint64
@@ -135,7 +135,7 @@ def _row_lengths(starts: NDArray, cuts: NDArray) -> tuple[NDArray, NDArray, NDAr
     previous = 0
     for chunk in range(len(cuts) - 1):
         for row in range(cuts[chunk], cuts[chunk + 1]):
-            length = np.int64(starts[row + 1]) - np.int64(starts[row])
+            length: Any = np.int64(starts[row + 1]) - np.int64(starts[row])
             lengths[chunk, min(length, MAX_HEAD)] += 1
             longest[chunk] = max(longest[chunk], length)
             ragged[chunk] += length != previous
@@ -158,7 +158,7 @@ def _read_columns(
     for chunk in range(len(cuts) - 1):
         low, high, missed_near, missed_middle, missed_far = 2**31, 0, 0, 0, 0
         for k in range(uint64(starts[cuts[chunk]]), uint64(starts[cuts[chunk + 1]])):
-            column = np.int64(columns[k])
+            column: Any = np.int64(columns[k])
             low, high, line = min(low, column), max(high, column), column >> shift
             a = uint64(line & (near - 1))
             if tags[a] != line:
