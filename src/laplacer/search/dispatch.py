@@ -101,7 +101,7 @@ def _dispatch(tables: Tables, run: _Run, heaps: Heaps, in_flight: int) -> None:
     ops, events, microbatches, issued = len(run.order), len(run.awake), len(run.left), 0
     for microbatch in range(min(in_flight, microbatches)):
         _admit(tables, run, heaps, microbatch, 0.0)
-    while heaps.count[events]:
+    while heaps.size[events]:
         time = least_key(heaps, events)
         event = pop(heaps, events)
         device = np.int64(run.device[event]) if event < ops else event - ops
@@ -117,6 +117,6 @@ def _dispatch(tables: Tables, run: _Run, heaps: Heaps, in_flight: int) -> None:
             run.done[microbatch] = later(run.done[microbatch], finish)
             if not run.left[microbatch] and microbatch + in_flight < microbatches:
                 _admit(tables, run, heaps, microbatch + in_flight, run.done[microbatch])
-        if heaps.count[device] and not run.awake[device]:
+        if heaps.size[device] and not run.awake[device]:
             run.awake[device] = True
             push(heaps, events, later(time, run.device_free[device]), ops + device)

@@ -83,15 +83,15 @@ def _offer(tables: Tables, state: _State, arriving: Heaps, op: int) -> None:
 @step
 def _earliest(state: _State, arriving: Heaps, present: Heaps, device: int) -> Any:
     """When the device can start an op. Ops whose inputs come before it is free wait in `present`."""
-    while arriving.count[device]:
+    while arriving.size[device]:
         is_due = least_key(arriving, device) <= state.device_free[device]
         if state.offers[arriving.item[arriving.start[device]]] and not is_due:
             break
         op = pop(arriving, device)
         push(present, device, state.urgency[op], op)
-    while present.count[device] and not state.offers[present.item[present.start[device]]]:
+    while present.size[device] and not state.offers[present.item[present.start[device]]]:
         pop(present, device)
-    return state.device_free[device] if present.count[device] else least_key(arriving, device)
+    return state.device_free[device] if present.size[device] else least_key(arriving, device)
 
 
 @step
@@ -116,12 +116,12 @@ def _schedule(tables: Tables, state: _State, arriving: Heaps, present: Heaps) ->
         for other in range(len(state.room)):
             start = _earliest(state, arriving, present, other)
             if start < np.inf and start <= best[0]:
-                heaps = present if present.count[other] else arriving
+                heaps = present if present.size[other] else arriving
                 op = heaps.item[heaps.start[other]]
                 rank = (start, state.urgency[op], duration(tables, op, other))
                 if rank < best:
                     device, best = np.int64(other), rank
-        op = pop(present if present.count[device] else arriving, device)
+        op = pop(present if present.size[device] else arriving, device)
         group = tables.group_of[op]
         is_new = state.device[group] < 0
         if state.need[group] > state.room[device] if is_new else state.device[group] != device:

@@ -11,12 +11,12 @@ from laplacer.problem.arrays import Floats
 
 
 class Heaps(NamedTuple):
-    """Heap `h` holds `count[h]` entries from `start[h]` on. Equal keys leave in the order of their items."""
+    """Heap `h` holds `size[h]` entries from `start[h]` on. Equal keys leave in the order of their items."""
 
     key: Floats
     item: Index
     start: Index
-    count: Index
+    size: Index
 
 
 def new_heaps(capacities: ArrayLike) -> Heaps:
@@ -26,7 +26,7 @@ def new_heaps(capacities: ArrayLike) -> Heaps:
 
 @step
 def least_key(heaps: Heaps, heap: int) -> Any:
-    return heaps.key[heaps.start[heap]] if heaps.count[heap] else np.inf
+    return heaps.key[heaps.start[heap]] if heaps.size[heap] else np.inf
 
 
 @step
@@ -36,8 +36,8 @@ def _precedes(heaps: Heaps, slot: int, key: float, item: int) -> Any:
 
 @routine
 def push(heaps: Heaps, heap: int, key: float, item: int) -> None:
-    base, hole = np.int64(heaps.start[heap]), np.int64(heaps.count[heap])
-    heaps.count[heap] += 1
+    base, hole = np.int64(heaps.start[heap]), np.int64(heaps.size[heap])
+    heaps.size[heap] += 1
     while hole and not _precedes(heaps, base + (hole - 1) // 2, key, item):
         parent = base + (hole - 1) // 2
         heaps.key[base + hole], heaps.item[base + hole] = heaps.key[parent], heaps.item[parent]
@@ -47,8 +47,8 @@ def push(heaps: Heaps, heap: int, key: float, item: int) -> None:
 
 @routine
 def pop(heaps: Heaps, heap: int) -> Any:
-    heaps.count[heap] -= 1
-    base, count, hole = np.int64(heaps.start[heap]), np.int64(heaps.count[heap]), np.int64(0)
+    heaps.size[heap] -= 1
+    base, count, hole = np.int64(heaps.start[heap]), np.int64(heaps.size[heap]), np.int64(0)
     least, key, item = heaps.item[base], heaps.key[base + count], heaps.item[base + count]
     while 2 * hole + 1 < count:
         child = base + 2 * hole + 1
