@@ -1,0 +1,88 @@
+"""Placeto's decision process, for many episodes in lockstep."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index, index
+from laplacer.problem.arrays import Floats, Ints, number_by_first, positions
+
+Features = NDArray[np.float32]
+Score = Callable[[Index], tuple[Floats, Floats]]  # a device per group -> step times, overflows
+
+
+class NodeGraph:
+    """What a policy sees: one node per group, or per label, numbered in the order of their visits.
+
+    Nodes are visited as their first ops come in the default order. A backward op reads against that
+    order, so every edge is turned to point from the earlier node to the later one.
+    """
+
+    def __init__(self, model: CostModel, labels: ArrayLike | None = None) -> None:
+        graph = model.graph
+        label_of_op = graph.group_of if labels is None else np.asarray(labels)[graph.group_of]
+        node_of_op = number_by_first(label_of_op[model.order])[positions(model.order)]
+        self.num_nodes, self.num_devices = int(node_of_op.max()) + 1, model.cluster.num_devices
+        self.serial_time = float(model.total_seconds.min()) or 1.0
+        self.node_of_group: Ints = np.empty(graph.num_groups, np.int32)
+        self.node_of_group[graph.group_of] = node_of_op
+        self.allowed = np.ones((self.num_nodes, self.num_devices), bool)
+        np.logical_and.at(self.allowed, self.node_of_group, model.tables.allowed)
+
+        ends = np.sort(node_of_op[np.stack(graph.edges)], axis=0).astype(np.int64)
+        crosses = ends[0] != ends[1]
+        keys = np.unique(ends[0, crosses] * self.num_nodes + ends[1, crosses])
+        self.edge_index = np.stack(np.divmod(keys, self.num_nodes))
+
+        sent, owner = np.unique(graph.read_tensor[crosses]), node_of_op[graph.tensor_producer]
+        totals = [
+            np.bincount(node_of_op, model.tables.seconds.mean(axis=1), self.num_nodes),
+            np.bincount(owner[sent], graph.tensor_bytes[sent], self.num_nodes),
+            np.bincount(node_of_op, graph.state_bytes, self.num_nodes)
+            + np.bincount(owner, graph.tensor_bytes, self.num_nodes),
+        ]
+        self.costs = np.column_stack([total / (total.max() or 1) for total in totals]).astype(np.float32)
+        self.num_features = self.costs.shape[1] + 2 + self.num_devices
+
+    def features(self, placements: Index, current: ArrayLike) -> Features:
+        """`(nodes, batch, features)`: time, output bytes, memory, visited, current, device one-hot."""
+        nodes = np.arange(self.num_nodes)[:, None]
+        x = np.zeros((self.num_nodes, len(placements), self.num_features), np.float32)
+        x[..., :3], x[..., 3], x[..., 4] = self.costs[:, None], nodes < current, nodes == current
+        x[nodes, np.arange(len(placements)), 5 + placements.T] = 1
+        return x
+
+    def random_placements(self, count: int, rng: np.random.Generator) -> Index:
+        return index((rng.random((count, *self.allowed.shape)) + self.allowed).argmax(axis=2))
+
+
+class Episodes:
+    """Each starts from a full placement, `(episodes, nodes)`, and re-places one node per step.
+
+    A step's reward is the drop in `cost`: the step time, with a penalty where memory overflows.
+    """
+
+    def __init__(self, nodes: NodeGraph, score: Score, starts: Index) -> None:
+        self.nodes, self.score, self.placements, self.current = nodes, score, starts.copy(), 0
+        self.step_time, self.overflow = score(starts[:, nodes.node_of_group])
+
+    @property
+    def cost(self) -> Floats:
+        """The penalty is added, not multiplied, and mild: a steep one drowns the other rewards in noise."""
+        return self.step_time + self.nodes.serial_time * (0.05 * (self.overflow > 0) + 1.5 * self.overflow)
+
+    @property
+    def done(self) -> bool:
+        return self.current == self.nodes.num_nodes
+
+    def step(self, devices: NDArray[np.integer]) -> Floats:
+        """Only the episodes whose placement changes are simulated again."""
+        before, moved = self.cost, np.flatnonzero(devices != self.placements[:, self.current])
+        self.placements[:, self.current] = devices
+        self.current += 1
+        if len(moved):
+            assignments = self.placements[moved][:, self.nodes.node_of_group]
+            self.step_time[moved], self.overflow[moved] = self.score(assignments)
+        return before - self.cost
