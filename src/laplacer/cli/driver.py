@@ -43,14 +43,14 @@ class Task:
     verb: str
     own_folder: bool = False
 
-    def __call__(self, composed: DictConfig) -> LaplacerError | None:
+    def __call__(self, composed: DictConfig) -> Exception | None:
         """A refusal is returned: raised, it would be reported by Hydra, and hide the other jobs' refusals."""
         try:
             config = as_object(composed)
             if self.own_folder and getattr(config, "out", None):
                 config.out = HydraConfig.get().runtime.output_dir
             import_module(f"laplacer.cli.{self.verb}").run(config)
-        except LaplacerError as error:
+        except (LaplacerError, BrokenPipeError) as error:
             return error
         return None
 
