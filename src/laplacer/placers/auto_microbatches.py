@@ -111,7 +111,7 @@ class _Probes:
                 return model
             search = Search(model, 0, seconds, evaluations)
             self.searches.append(search)
-            score_contiguous(search)
+            score_contiguous(search, shortlist=1)
             is_better = self.chosen is None or _gains(search, self.chosen)
             self.chosen, misses = (search, 0) if is_better else (self.chosen, misses + 1)
         if self.chosen is None:

@@ -17,11 +17,14 @@ from laplacer.search.tracker import Search
 
 _SLACKS = (1 + 1e-9, 1.04, 1.15, 1.5, np.inf)  # a slower slowest stage may buy thinner cuts
 _RETRIES = 4
+_FEW_OPS = 5_000
 _SLOTS = 8  # places in the line that are tried for the slowest device
 _FREE_ORDERS = 5  # later ones only reorder the groups inside the best split's stages
 
 
-def score_contiguous(search: Search, cuts: int | None = None, orders: int = 2, shortlist: int = 1) -> None:
+def score_contiguous(
+    search: Search, cuts: int | None = None, orders: int = 2, shortlist: int | None = None
+) -> None:
     """Split `orders` lines of the groups at up to `cuts` candidate cuts, and score each one's best splits.
 
     The goal is the total time; with micro-batches, total + (M - 1) * slowest stage; and the largest
@@ -29,6 +32,8 @@ def score_contiguous(search: Search, cuts: int | None = None, orders: int = 2, s
     """
     model, seen = search.model, set[bytes]()
     cuts = cuts or int(np.clip(16 * model.cluster.num_devices, 96, 384))
+    # A pipeline's estimate is only a guide, so a few splits are scored where that is cheap.
+    shortlist = shortlist or (3 if is_pipelined(model) and model.graph.num_ops <= _FEW_OPS else 1)
     for number, sequence in enumerate(islice(sequences(model, search.rng), orders)):
         if search.exhausted or search.solved:
             break
