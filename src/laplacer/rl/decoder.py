@@ -16,7 +16,8 @@ from laplacer.cost.compiled import kernel, step
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.timing import clear, later
 from laplacer.problem.arrays import Floats
-from laplacer.rl.features import FEATURES, Hints, Outlook, describe, note_choice, reset_outlook
+from laplacer.rl.features import FEATURES, Outlook, describe, note_choice, reset_outlook
+from laplacer.rl.hints import Hints
 from laplacer.search.board import UNPLACED, Board, Walk, put, reset_board
 from laplacer.search.dice import Dice, uniform
 

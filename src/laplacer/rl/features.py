@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from laplacer.cost.compiled import routine, step
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.timing import clear, duration, later
+from laplacer.cost.timing import arrival, clear, duration, later
 from laplacer.problem.arrays import Bools, Floats
+from laplacer.rl.hints import Hints
 from laplacer.search.board import UNPLACED, Board, Walk, fill, inputs_ready
 from laplacer.search.gaps import find_gap
 
@@ -35,27 +36,20 @@ FEATURES = {
     "its readers' other inputs are there": 0.0,
     "work waiting to follow on the device": 0.0,
     "LPCA distance to the device's recent groups": 0.0,
+    "its chain, both passes counted, ends a little later": 0.0,
+    "its chain ends clearly later": 0.0,
+    "its chain ends far later": 0.0,
 }
 _LOOKAHEAD = 8  # readers of a tensor, and inputs of a reader, that are looked at
 _RECENCY = 0.3  # the weight of the newest group in a device's running centroid
 
 
-class Hints(NamedTuple):
-    """What is known before decoding. `parent` is the group that sends a group's first op the most."""
-
-    unit: float
-    group_seconds: Floats  # (groups, columns)
-    fair_seconds: float  # each device's load if all were equally busy
-    parent: Index  # (groups,) UNPLACED if none
-    chain_seconds: Floats  # (groups,) of the unbranched chain that starts there
-    offspring_seconds: Floats  # (groups,) of its children's chains
-    input_bytes: Floats  # (ops,)
-    transfer_seconds: Floats  # (tensors,)
-    positions: NDArray[np.float32]  # (groups, components), scaled so that neighbours are about 1 apart
-
-
 class Outlook(NamedTuple):
-    """Per device."""
+    """Per device, but for `rough_finish`.
+
+    The `rough` arrays are a second schedule, in which a group's ops run as one and a chain is booked
+    whole. It foresees what the real one learns too late: the rest of the chain, and the backward pass.
+    """
 
     features: NDArray[np.float32]  # (devices, features)
     open: Bools
@@ -65,11 +59,16 @@ class Outlook(NamedTuple):
     pull: Floats
     load: Floats
     waiting: Floats
+    rough_start: Floats
+    rough_end: Floats  # of the group's chain
+    rough_free: Floats
+    rough_finish: Floats  # (groups,)
     centroid: NDArray[np.float32]  # (devices, components)
 
 
-def new_outlook(devices: int, components: int) -> Outlook:
-    rows = [np.zeros(devices) for _ in range(6)]
+def new_outlook(tables: Tables, hints: Hints) -> Outlook:
+    (groups, devices), components = tables.allowed.shape, hints.positions.shape[1]
+    rows = [*(np.zeros(devices) for _ in range(9)), np.zeros(groups)]
     features, centroid = (np.zeros((devices, width), np.float32) for width in (len(FEATURES), components))
     return Outlook(features, np.zeros(devices, bool), *rows, centroid)  # type: ignore[call-arg]
 
@@ -78,6 +77,7 @@ def new_outlook(devices: int, components: int) -> Outlook:
 def reset_outlook(outlook: Outlook) -> None:
     clear(outlook.load)
     clear(outlook.waiting)
+    clear(outlook.rough_free)
     clear(outlook.centroid)
 
 
@@ -106,14 +106,36 @@ def _pull_of_readers(tables: Tables, hints: Hints, outlook: Outlook, assignment:
                     outlook.pull[device] += min(seconds, hints.transfer_seconds[tables.inputs[slot]])
 
 
+@step
+def _rough_chain(
+    tables: Tables, hints: Hints, outlook: Outlook, assignment: Index, op: int, device: int
+) -> None:
+    group = tables.group_of[op]
+    is_booked = hints.only_child[group] and assignment[hints.parent[group]] == device
+    start = 0.0 if is_booked else outlook.rough_free[device]
+    for read in range(tables.input_start[op], tables.input_start[op + 1]):
+        size, sender = tables.size[tables.inputs[read]], tables.group_of[tables.producer[tables.inputs[read]]]
+        source = assignment[sender]
+        moving = arrival(
+            0.0, 0.0, tables.latency[source, device], size, tables.seconds_per_byte[source, device]
+        )
+        start = later(start, outlook.rough_finish[sender] + hints.transfer_trips * moving)
+    work = hints.group_seconds[group, tables.column_of[device]] / hints.microbatches
+    slowdown = (work + 1e-3 * hints.unit) / (hints.mean_seconds[group] + 1e-3 * hints.unit)
+    outlook.rough_start[device], outlook.rough_end[device] = (
+        start,
+        start + slowdown * hints.chain_seconds[group],
+    )
+
+
 @routine
 def describe(
     tables: Tables, walk: Walk, hints: Hints, board: Board, outlook: Outlook, assignment: Index, op: int
 ) -> None:
-    """Fill in `features`, in the order of `FEATURES`, and `open`: the devices with room, or else the emptiest."""
+    """Fill in `features`, ordered as `FEATURES`, and `open`: the devices with room, or else the emptiest."""
     group, unit, devices = tables.group_of[op], hints.unit, len(outlook.load)
     parent_device = UNPLACED if hints.parent[group] == UNPLACED else assignment[hints.parent[group]]
-    quickest = soonest = emptiest = np.inf
+    quickest = soonest = roughly_soonest = emptiest = np.inf
     for column in range(hints.group_seconds.shape[1]):
         quickest = min(quickest, hints.group_seconds[group, column])
     _pull_of_readers(tables, hints, outlook, assignment, op)
@@ -125,10 +147,11 @@ def describe(
         finish = outlook.finish[device] = later(ready, free) + seconds
         full = fill(tables, walk, board, group, device, local)
         outlook.fill[device] = later(full, 1.0) if tables.allowed[group, device] else np.inf
+        _rough_chain(tables, hints, outlook, assignment, op, device)
         if outlook.fill[device] < emptiest:
-            emptiest, soonest = outlook.fill[device], finish
-        elif outlook.fill[device] == emptiest:
-            soonest = min(soonest, finish)
+            emptiest, soonest, roughly_soonest = outlook.fill[device], np.inf, np.inf
+        if outlook.fill[device] == emptiest:
+            soonest, roughly_soonest = min(soonest, finish), min(roughly_soonest, outlook.rough_end[device])
         work, distance = hints.group_seconds[group, tables.column_of[device]], 0.0
         for component in range(hints.positions.shape[1]):
             distance += abs(hints.positions[group, component] - outlook.centroid[device, component])
@@ -144,7 +167,7 @@ def describe(
         row[12], row[13] = min(full, 1.0), min(later(full - 0.8, 0.0) * 5, 1.0)
         row[14] = _squash(work - quickest, 4 * unit)
         row[15] = _squash(outlook.pull[device], unit)
-        row[16] = _squash(later(waiting, 0.0), 4 * unit)
+        row[16] = _squash(later(waiting, 0.0), 12 * unit)
         row[17] = _squash(distance, 3.0)
     for device in range(devices):
         outlook.open[device] = outlook.fill[device] == emptiest
@@ -154,6 +177,8 @@ def describe(
             _squash(delay, 3 * unit),
             _squash(delay, 30 * unit),
         )
+        delay = later(outlook.rough_end[device] - roughly_soonest, 0.0)
+        row[18], row[19], row[20] = _squash(delay, unit), _squash(delay, 6 * unit), _squash(delay, 40 * unit)
 
 
 @step
@@ -164,7 +189,13 @@ def note_choice(
     for component in range(hints.positions.shape[1]):
         moved = hints.positions[group, component] - outlook.centroid[device, component]
         outlook.centroid[device, component] += recency * moved
-    outlook.load[device] += hints.group_seconds[group, tables.column_of[device]]
+    work = hints.group_seconds[group, tables.column_of[device]]
+    outlook.load[device] += work
+    outlook.rough_finish[group] = outlook.rough_start[device] + work / hints.microbatches
+    outlook.rough_free[device] = later(outlook.rough_free[device], outlook.rough_end[device])
+    if hints.only_child[group] and assignment[hints.parent[group]] != device:
+        left, parent_finish = assignment[hints.parent[group]], outlook.rough_finish[hints.parent[group]]
+        outlook.rough_free[left] = later(outlook.rough_free[left] - hints.chain_seconds[group], parent_finish)
     outlook.waiting[device] += hints.offspring_seconds[group]
     if hints.parent[group] != UNPLACED:
         outlook.waiting[assignment[hints.parent[group]]] -= hints.chain_seconds[group]

@@ -8,17 +8,15 @@ from torch_geometric.data import Data
 
 from laplacer.cost import CostModel
 from laplacer.cost.compiled import in_threads, num_threads
-from laplacer.cost.tables import Index, index
+from laplacer.cost.tables import Index
 from laplacer.nn.spectral import Reading, laplacian_pca
-from laplacer.problem.arrays import Floats, Ints, floats, ints, number_by_first, positions
+from laplacer.problem.arrays import Floats, ints, number_by_first, positions
 from laplacer.rl.decoder import Guide, Samples, decode, new_samples
-from laplacer.rl.features import Hints, new_outlook
+from laplacer.rl.features import new_outlook
+from laplacer.rl.hints import Hints, build_hints
 from laplacer.rl.node_features import node_features, typed_edges
 from laplacer.search.board import (
-    UNPLACED,
     Walk,
-    mean_op_seconds,
-    mean_transfer_seconds,
     new_board,
     order_by_start,
     upward_ranks,
@@ -54,7 +52,7 @@ class Instance:
 
         def run(part: int) -> None:
             rows = slice(count * part // parts, count * (part + 1) // parts)
-            outlook = new_outlook(len(tables.capacity), self.hints.positions.shape[1])
+            outlook = new_outlook(tables, self.hints)
             out = Samples(*(array[rows] for array in samples))
             decode(
                 tables, self.walk, self.hints, guide, new_board(tables), outlook, dice[part], rng is None, out
@@ -79,30 +77,15 @@ def prepare(
     if graph.num_groups > MAX_ENCODED_GROUPS:
         labels = coarse_labels(model, MAX_ENCODED_GROUPS)
     node_of_op = number_by_first(2 * labels[graph.group_of].astype(np.int64) + graph.backward)
-    seconds = mean_op_seconds(model)
-    unit = float(seconds.mean() or mean_transfer_seconds(model).max(initial=0) or 1)
-    parent, chain_seconds = _chains(model, walk, first_op, seconds)
-    edge_index, edge_type, edge_attr = typed_edges(model, node_of_op, labels, unit)
-    x = node_features(model, node_of_op, ranks, chain_seconds, unit)
+    hints = build_hints(model, first_op, positions(walk.ops))
+    edge_index, edge_type, edge_attr = typed_edges(model, node_of_op, labels, hints.unit)
+    x = node_features(model, node_of_op, ranks, hints.chain_seconds, hints.unit)
     scores = _standardised(laplacian_pca(edge_index, len(x), components, reading))
-    stride = np.abs(scores[edge_index[0]] - scores[edge_index[1]]).sum(axis=1)
-    spread = scores[node_of_op[first_op], : components * position_features] / (
-        np.median(stride) + 1e-6 if len(stride) else 1
-    )
-    has_parent = parent != UNPLACED
-    hints = Hints(
-        unit=unit,
-        group_seconds=floats(np.column_stack([graph.per_group(column) for column in model.tables.seconds.T])),
-        fair_seconds=float(1 / (1 / np.maximum(model.total_seconds, unit)).sum()),
-        parent=parent,
-        chain_seconds=chain_seconds,
-        offspring_seconds=floats(
-            np.bincount(parent[has_parent], chain_seconds[has_parent], graph.num_groups)
-        ),
-        input_bytes=floats(np.bincount(graph.read_op, graph.tensor_bytes[graph.read_tensor], graph.num_ops)),
-        transfer_seconds=mean_transfer_seconds(model),
-        positions=np.array(spread, np.float32, order="C"),
-    )
+    if position_features and edge_index.size:
+        stride = np.median(np.abs(scores[edge_index[0]] - scores[edge_index[1]]).sum(axis=1)) + 1e-6
+        hints = hints._replace(
+            positions=np.array(scores[node_of_op[first_op]] / stride, np.float32, order="C")
+        )
     data = Data(
         x=torch.tensor(x, dtype=torch.float32),
         edge_index=torch.tensor(edge_index, dtype=torch.long),
@@ -118,21 +101,3 @@ def prepare(
 def _standardised(scores: Floats) -> Floats:
     """Unit variance, clipped because the literal reading puts a whole component on a few hubs."""
     return np.clip(scores / np.maximum(scores.std(axis=0), 1e-30), -4, 4)
-
-
-def _chains(model: CostModel, walk: Walk, first_op: Ints, seconds: Floats) -> tuple[Index, Floats]:
-    """Each group's parent, and the first ops' time down the line of only children from it."""
-    graph, (producers, readers) = model.graph, model.graph.edges
-    reads = np.flatnonzero(first_op[graph.group_of[readers]] == readers)
-    reads = reads[
-        np.lexsort((positions(walk.ops)[producers[reads]], graph.tensor_bytes[graph.read_tensor[reads]]))
-    ]
-    heaviest = np.full(graph.num_groups, -1)
-    np.maximum.at(heaviest, graph.group_of[readers[reads]], np.arange(len(reads)))
-    parent = np.append(graph.group_of[producers[reads]], -1)[heaviest]
-    children = np.bincount(parent + 1, minlength=graph.num_groups + 1)[1:].tolist()
-    chain, parents = seconds[first_op].tolist(), parent.tolist()
-    for group in np.argsort(-positions(walk.ops)[first_op]).tolist():
-        if parents[group] >= 0 and children[parents[group]] == 1:
-            chain[parents[group]] += chain[group]
-    return index(np.where(parent < 0, UNPLACED, parent)), floats(chain)

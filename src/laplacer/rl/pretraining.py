@@ -16,10 +16,12 @@ from laplacer.rl.curriculum import draw_problem
 from laplacer.rl.instance import Instance, prepare
 from laplacer.rl.policy import Policy, torch_session
 from laplacer.rl.policy_file import Design, SavedPolicy, load_policy
-from laplacer.rl.reinforce import as_guide, cost_gradients
+from laplacer.rl.reinforce import R, as_guide, cost_gradients
+from laplacer.rl.trainer import greedy_pass
 from laplacer.rl.training_settings import TrainingSettings
 from laplacer.search import Search, penalized
 from laplacer.search.heft import score_heft
+from laplacer.search.pipeline import score_other_schedules
 from laplacer.sources.generators import FAMILIES
 
 _TRAINING, _VALIDATION, _STEP = range(3)  # independent streams of random numbers
@@ -121,7 +123,7 @@ def _add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random
     samples, orders = instance.decode(as_guide(instance, weights), count, rng, scores=True)
     costs = penalized(*instance.model.score(samples.assignments, orders))
     weights.backward(
-        torch.from_numpy(cost_gradients(instance, samples, costs, _ENTROPY)[0]).to(weights.device)
+        torch.from_numpy(cost_gradients(instance, samples, costs, R["pent"])[0]).to(weights.device)
     )
 
 
@@ -130,12 +132,12 @@ def _against_heft(policy: Policy, instances: list[Instance]) -> float:
     """The geometric mean of one greedy pass's cost over HEFT's, overflow penalised in both."""
     ratios = []
     for instance in instances:
-        samples, orders = instance.decode(as_guide(instance, policy(instance)), 1, None)
-        score_heft(rival := Search(instance.model))
-        overflow, step_time = np.array(rival.incumbent.rank)
-        ratios.append(
-            penalized(*instance.model.score(samples.assignments, orders))[0] / penalized(step_time, overflow)
-        )
+        ours, rival = Search(instance.model), Search(instance.model)
+        found = greedy_pass(ours, instance, policy)
+        score_other_schedules(ours, found.assignment, found.order)
+        score_heft(rival)
+        overflow, step_times = np.transpose([ours.incumbent.rank, rival.incumbent.rank])
+        ratios.append(np.divide(*penalized(step_times, overflow)))
     return float(np.exp(np.log(ratios).mean()))
 
 

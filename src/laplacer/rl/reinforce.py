@@ -10,7 +10,9 @@ from laplacer.problem.arrays import Floats
 from laplacer.rl.decoder import Guide, Samples, Singles, delays_after
 from laplacer.rl.instance import Instance
 
-R = dict(a=0.6, horizon=40, glob=0.6, lr=0.004, blr=0.1, wlr=0.1, batch=16, ent=0.1, flr=0.002)
+R = dict(
+    fl=1.0, pent=0.03, a=0.6, horizon=40, glob=0.6, lr=0.004, blr=0.1, wlr=0.1, batch=16, ent=0.1, flr=0.002
+)
 R.update(eval(os.environ.get("R", "{}")))
 
 
@@ -37,7 +39,10 @@ def cost_gradients(
         delays_after(
             model.tables, instance.walk, R["a"] * instance.ranks, samples.starts, 1 - 1 / horizon, blame
         )
-    excess = _standardised(blame) + R["glob"] * _standardised(costs)[:, None]
+    excess = (
+        _standardised(blame, R["fl"] * instance.hints.unit * model.graph.microbatches)
+        + R["glob"] * _standardised(costs, R["fl"] * 0.01 * costs.mean())[:, None]
+    )
     surprise = np.take_along_axis(samples.bias_scores, samples.assignments[..., None], axis=2)[..., 0]
     log_chance = np.log(np.maximum(1 - surprise, 1e-6))
     excess = (excess + entropy * (log_chance - log_chance.mean(axis=0))).astype(np.float32) / blame.size
@@ -46,6 +51,6 @@ def cost_gradients(
     )
 
 
-def _standardised(costs: Floats) -> Floats:
+def _standardised(costs: Floats, floor: float) -> Floats:
     centred: Floats = costs - costs.mean(axis=0)
-    return centred / (centred.std() + 1e-9 * np.abs(costs).mean() + 1e-300)
+    return centred / (centred.std() + floor + 1e-300)
