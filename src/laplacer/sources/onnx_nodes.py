@@ -57,7 +57,8 @@ def working_nodes(onnx: Any, graph: Any, tensors: dict[str, Tensor]) -> tuple[li
         if not live or kind in ("Shape", "Size"):
             continue
         if kind in onnx_costs.VIEWS:
-            under |= {node.output[0]: under[name] for name in node.input[:1] if name in under}
+            if node.input[0] in under:
+                under[node.output[0]] = under[node.input[0]]
             continue
         given, writes = (
             [name for name in node.input if name],

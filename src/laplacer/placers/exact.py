@@ -1,0 +1,109 @@
+"""A plan and a proved bound from OR-Tools' CP-SAT."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from laplacer.cost import MaxLoad, Simulator
+from laplacer.cost.model import CostModel
+from laplacer.errors import LaplacerError, NoFitError
+from laplacer.placers.protocol import SearchPlacer
+from laplacer.placers.settings import Share
+from laplacer.search import Search
+from laplacer.search.anneal import anneal, score_classical
+from laplacer.search.exact_load import LoadProgram
+from laplacer.search.exact_order import OrderedProgram, can_order
+from laplacer.search.exact_program import Program, cp_model
+from laplacer.search.exact_stream import WholeProgram
+from laplacer.search.exact_stretches import MOST_OPS, bound_by_stretches
+
+MAX_OPS, MAX_DEVICES, MAX_CHOICES = 5000, 16, 40_000
+_MOST_OPS_TO_IMPROVE = 200  # past this, the solver has no hope of beating an annealed plan
+_OPTIMAL_WITHIN = 1e-6  # what rounding to whole ticks can cost the bound
+_WARM_UP_PER_OP = 2000  # evaluations; a tiny graph should not wait for a share of a long budget
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exact(SearchPlacer):
+    """CP-SAT: an optimal plan for a small graph, and a tighter bound for a large one.
+
+    Annealing first gets `warm_up` of the budget, so that the solver has a plan to beat.
+    """
+
+    name = "exact"
+    warm_up: Share = 0.2
+
+    def load(self) -> None:
+        cp_model()
+
+    def run(self, search: Search) -> None:
+        model = search.model
+        _refuse_unless_solvable(model)
+        score_classical(search)
+        with search.share(self.warm_up):
+            search.max_evaluations = min(
+                search.max_evaluations, search.evaluations + _WARM_UP_PER_OP * model.graph.num_ops
+            )
+            anneal(search)
+        if isinstance(model, MaxLoad):
+            _solve(search, LoadProgram, 1.0)
+        else:
+            _solve_stream(search)
+        if not _is_optimal(search):
+            anneal(search)
+        search.details["optimal"] = _is_optimal(search)
+
+
+def _solve_stream(search: Search) -> None:
+    """Stretches raise the bound quickest. Only the whole program finds plans, or proves that none fits."""
+    model, ops = search.model, search.model.graph.num_ops
+    try_whole = ops <= _MOST_OPS_TO_IMPROVE or not search.fits
+    if (ops <= MOST_OPS or model.graph.microbatches == 1) and not _is_optimal(search):
+        with search.share(0.3 if try_whole else 1.0):
+            bound_by_stretches(search, _horizon(search))
+    if try_whole:
+        _solve(search, WholeProgram, 0.3 if can_order(model) else 0.7)
+    if can_order(model):
+        _solve(search, OrderedProgram, 1.0)
+
+
+def _refuse_unless_solvable(model: CostModel) -> None:
+    if type(model) not in (Simulator, MaxLoad):
+        raise LaplacerError(
+            f"exact has no formulation of the cost model {model.name!r}. "
+            "Use cost_model=stream or max_load, or placer=anneal."
+        )
+    ops, devices = model.graph.num_ops, model.cluster.num_devices
+    if ops > MAX_OPS or devices > MAX_DEVICES or ops * devices > MAX_CHOICES:
+        raise LaplacerError(
+            f"{ops:,} ops on {devices} devices are past exact's limit of {MAX_OPS:,} ops (counted once per "
+            f"micro-batch), {MAX_DEVICES} devices and {MAX_CHOICES:,} ops x devices. Use placer=anneal."
+        )
+
+
+def _is_optimal(search: Search) -> bool:
+    bound = max(search.proved_bound, search.model.bound)
+    return search.fits and search.incumbent.step_time <= bound * (1 + _OPTIMAL_WITHIN)
+
+
+def _horizon(search: Search) -> float:
+    """The time of a plan that fits, or else a time that every plan stays within."""
+    if search.fits:
+        return search.incumbent.step_time
+    tables = search.model.tables
+    slowest = tables.latency.max() + tables.size * tables.seconds_per_byte.max()
+    return float(tables.seconds.max(axis=1).sum() + slowest.sum() * len(tables.capacity))
+
+
+def _solve(search: Search, formulation: Callable[[Any, float], Program], share: float) -> None:
+    if search.exhausted or _is_optimal(search):
+        return
+    with search.share(share):
+        outcome = formulation(search.model, _horizon(search)).solve(search)
+    search.proved_bound = max(search.proved_bound, outcome.bound)
+    if outcome.is_infeasible and not search.fits:
+        raise NoFitError(
+            f"no plan can fit: CP-SAT proved that {search.model.graph.name} overflows a device of "
+            f"{search.model.cluster.name} however it is placed. Add devices or memory, or lower the batch size.",
+            proved=True,
+        )

@@ -1,0 +1,62 @@
+"""A bound for graphs too large to solve whole: the sum of the optima of stretches of the critical path."""
+
+import math
+
+import numpy as np
+
+from laplacer.cost.spine import Spine
+from laplacer.search.exact_stream import StreamProgram
+from laplacer.search.tracker import Search
+
+MOST_OPS, _FEWEST_OPS = 80, 10  # in one stretch
+
+
+def bound_by_stretches(search: Search, horizon: float) -> None:
+    """From one station's end to a later one's, the ops that must run between them take their optimum."""
+    model = search.model
+    spine = Spine.of(model.graph, model.tables)
+    finish = np.concatenate([[0.0], np.cumsum(spine.fastest[spine.path]), [spine.fastest[spine.path].sum()]])
+    stretches = []
+    for first, last in _cuts(spine):
+        inside = (spine.after >= first) & (spine.before <= last)
+        plain = finish[last] - finish[first]
+        if inside.sum() > inside[spine.path].sum():
+            stretches.append((np.flatnonzero(inside).tolist(), first, plain))
+    total = float(finish[-1])
+    # Small ones go first: they leave time for the others.
+    for done, (ops, first, plain) in enumerate(sorted(stretches, key=lambda stretch: len(stretch[0]))):
+        if search.exhausted:
+            break
+        with search.share(1 / (len(stretches) - done)):
+            program = StreamProgram(model, horizon, ops, int(spine.path[first - 1]) if first else None)
+            total += max(0.0, program.solve(search).bound - plain)
+        search.proved_bound = max(search.proved_bound, total)
+
+
+def _cuts(spine: Spine) -> list[tuple[int, int]]:
+    """Cut at the stations that the least work bypasses, for the work that a stretch keeps.
+
+    An op that bypasses a cut is in no stretch. Ops that no station waits for are not held against one.
+    """
+    end, first, cuts = len(spine.path) + 1, 0, []
+    while first < end:
+        ahead = spine.after >= first
+        after, before, work = spine.after[ahead], spine.before[ahead], spine.fastest[ahead]
+        count, kept = (np.cumsum(np.bincount(before, weights, end + 1)) for weights in (None, work))
+        bypasses = work * (after < before) * (before < end)
+        lost = np.cumsum(np.bincount(after + 1, bypasses, end + 2) - np.bincount(before, bypasses, end + 2))
+        options = [
+            last for last in range(first + 1, min(end, first + MOST_OPS) + 1) if count[last] <= MOST_OPS
+        ]
+
+        scores = [
+            round(lost[last] / kept[last], 6) if kept[last] and count[last] >= _FEWEST_OPS else math.inf
+            for last in options
+        ]
+        if not options:
+            last = first + 1
+        else:
+            last = options[int(np.argmin(scores)) if min(scores) < math.inf else -1]
+        cuts.append((first, last))
+        first = last
+    return cuts
