@@ -131,7 +131,7 @@ def test_a_mistake_is_refused_before_any_run(bench, argument, words):
 SHIPPED = [path.stem for path in (Path(__file__).parents[2] / "configs/experiment").glob("*.yaml")]
 
 
-@pytest.mark.parametrize("name", sorted(SHIPPED))
+@pytest.mark.parametrize("name", sorted(set(SHIPPED) - {"reduce"}))  # which has no placers
 def test_every_method_of_a_shipped_experiment_can_be_built(laplacer, name):
     from laplacer.placers import PLACERS
 
@@ -139,3 +139,18 @@ def test_every_method_of_a_shipped_experiment_can_be_built(laplacer, name):
     for label, method in Experiment(**yaml.safe_load(shown)["experiment"]).methods.items():
         placer = PLACERS[method.placer or label](**method.settings)
         assert all(getattr(placer, setting) == value for setting, value in method.settings.items())
+
+
+def test_an_encoder_of_ones_own_reaches_a_worker(bench):
+    Path("encoders.py").write_text(
+        "import torch\n"
+        "class Plain(torch.nn.Linear):\n"
+        "    def __init__(self, in_channels, out_channels):\n"
+        "        super().__init__(in_channels, out_channels)\n"
+        "    def forward(self, data):\n"
+        "        open('calls.txt', 'a').write('encoded\\n')\n"
+        "        return super().forward(data.x)\n"
+    )
+    method = "{settings:{refine:false,encoder:{_target_:encoders.Plain,_partial_:true}}}"
+    result = bench(f"+experiment.methods.lpca_gat={method}", "methods=lpca_gat", "seeds=1", "workers=1")
+    assert result.status == 0 and read_results("o")[0].episodes > 0 and "encoded" in calls()

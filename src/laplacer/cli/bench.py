@@ -58,7 +58,11 @@ def launch(command: Command) -> None:
     swept = any(
         one.is_sweep_override() for one in OverridesParser.create().parse_overrides(command.overrides)
     )
-    if swept or composed.hydra.runtime.choices["hydra/launcher"] == "basic" or is_reduce_experiment(composed.get("experiment")):
+    if (
+        swept
+        or composed.hydra.runtime.choices["hydra/launcher"] == "basic"
+        or is_reduce_experiment(composed.get("experiment"))
+    ):
         command.start()
         return
     config = as_object(command.compose_job())
@@ -100,7 +104,9 @@ def run(config: Config) -> None:
 def _run_reduce(config: Config) -> None:
     """No placer runs, so it is one short job with nothing to share out or resume."""
     if unused := [name for name, value in vars(config).items() if name in _GRID_KEYS and value is not None]:
-        raise LaplacerError(f"experiment reduce takes no {unused[0]}. Set experiment.ranks or experiment.sizes.")
+        raise LaplacerError(
+            f"experiment reduce takes no {unused[0]}. Set experiment.ranks or experiment.sizes."
+        )
     out = writable_folder(config.out, "results.csv", CONFIG_FILE, *REPORT_FILES)
     with located("experiment reduce"):
         print_tables(run_reduce_experiment(validate(ReduceExperiment, config.experiment), out))
