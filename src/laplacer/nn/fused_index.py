@@ -166,8 +166,12 @@ def _distinct(relation: np.ndarray, node: np.ndarray, sizes: np.ndarray) -> tupl
 
 
 def _pad_to_chunks(relation: np.ndarray, num_relations: int) -> tuple[int, np.ndarray, np.ndarray]:
-    """The chunk size, each chunk's relation, and each sender's slot. Padding adds about a sixteenth."""
-    chunk_size = int(np.clip(len(relation) // (8 * num_relations) // 16 * 16, 16, 1024))
+    """The chunk size, each chunk's relation, and each sender's slot.
+
+    Large chunks waste padding, and small ones copies of the weight: a relation gets two to eight or so.
+    """
+    mean = len(relation) // num_relations
+    chunk_size = int(np.clip(max(mean // 8, min(mean // 2, 128)) // 16 * 16, 16, 1024))
     counts = np.bincount(relation, minlength=num_relations)
     chunks = -(-counts // chunk_size)
     padding = chunks * chunk_size - counts

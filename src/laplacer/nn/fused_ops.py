@@ -25,11 +25,7 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
 
 def project(x: Tensor, weight: Tensor, index: HeteroIndex) -> Tensor:
     """Each slot's message: its node's features times its relation's weight, (slots, out)."""
-    if (
-        is_compiled(x)
-        and weight.dtype == x.dtype
-        and all(width in products.WIDTHS for width in weight.shape[1:])
-    ):
+    if is_compiled(x) and weight.dtype == x.dtype and _suits_own_product(*weight.shape[1:]):
         return _Project.apply(x, weight, index)
     rows = take_rows(x, index.slot_node).view(-1, index.chunk_size, x.shape[1])
     return torch.bmm(rows, take_rows(weight, index.chunk_relation)).flatten(0, 1)
@@ -71,6 +67,12 @@ def attend(index: HeteroIndex, slope: float, dropout: float, *operands: Tensor) 
     weight = weight / blank.index_add(0, segment, weight).index_select(0, segment)
     weighted = (torch.nn.functional.dropout(weight, dropout)[..., None] * sent).flatten(1)
     return weighted.new_zeros(len(x), heads * channels).index_add(0, index.segment_node[segment], weighted)
+
+
+def _suits_own_product(*widths: int) -> bool:
+    """It is serial, so wide layers are left to BLAS where that has several threads."""
+    widest = 512 if torch.get_num_threads() == 1 else 128
+    return all(width % products.LANES == 0 and width <= widest for width in widths)
 
 
 def _array(tensor: Tensor) -> np.ndarray:

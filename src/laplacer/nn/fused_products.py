@@ -12,7 +12,6 @@ import numpy as np
 from laplacer.simd import full, load, store
 
 LANES = 32
-WIDTHS = range(LANES, 129, LANES)
 
 _compile = numba.njit(cache=True, nogil=True, _nrt=False)
 
