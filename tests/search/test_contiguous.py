@@ -117,7 +117,8 @@ def test_a_pipeline_keeps_to_the_fast_links():
 
 def test_stages_follow_the_pins():
     graph = chain(6, training=True).pin("l0", 2).pin("l3", 0).pin("l5", 1)
-    assert best_found(lp.Simulator(graph, uniform_cluster(3), 6)).assignment.tolist() == [2, 2, 0, 0, 1, 1]
+    model = lp.Simulator(graph, uniform_cluster(3), 6)
+    assert best_found(model, shortlist=1).assignment.tolist() == [2, 2, 0, 0, 1, 1]
 
 
 def test_few_candidate_cuts_still_balance_a_long_chain():
