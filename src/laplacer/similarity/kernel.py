@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import networkx as nx
 import numba
@@ -20,7 +20,7 @@ from laplacer.similarity.reading import Arcs, Attributes, read_graph
 if TYPE_CHECKING:
     from laplacer.similarity.gpu import TritonSolver
 
-AnyGraph = Graph | nx.Graph
+AnyGraph: TypeAlias = Graph | nx.Graph
 MAX_NODE_PAIRS = 50_000_000  # 56 bytes each in float64
 _TOLERANCE = {"float64": 1e-9, "float32": 1e-6}
 _SMALLEST_Q = {"float64": 1e-8, "float32": 1e-3}  # rounding errors grow as 1 / q

@@ -67,9 +67,9 @@ def pack(
     node_features, node_mismatch = _varying([graph.node_features for graph in graphs], mismatches[0])
     edge_features, edge_mismatch = _varying([graph.features for graph in graphs], mismatches[1])
     if tiled:  # a strip is one column, empty places included
-        columns = np.zeros(strips // TILE, np.int32)
-        columns[strip // TILE] = column // TILE * TILE
-        columns = np.repeat(columns[:, None] + np.arange(TILE, dtype=np.int32), TILE).reshape(-1, TILE)
+        leftmost = np.zeros(strips // TILE, np.int32)
+        leftmost[strip // TILE] = column // TILE * TILE
+        columns = np.repeat(leftmost[:, None] + np.arange(TILE, dtype=np.int32), TILE).reshape(-1, TILE)
     else:
         columns = spread(column, strip, row, strips, np.int32)
     return Packed(

@@ -83,7 +83,7 @@ def read_graph(graph: Graph | nx.Graph, name: str, nodes: Attributes, edges: Att
                 f"{name} has two edges between {u!r} and {v!r}. Merge them, as nx.Graph does."
             )
         weight = attributes.get("weight", 1)
-        if not (isinstance(weight, Real) and 0 <= weight < math.inf):
+        if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
             raise LaplacerError(
                 f"{name}: edge {(u, v)!r} has weight={weight!r}. Give a finite number, 0 or more."
             )
