@@ -1,7 +1,8 @@
 about: Which parts of lpca_gat count. Each method differs from the full one in one setting.
 
 graphs: [inception_v3, nasnet, pnasnet]
-clusters: [4xV100-pcie]
+# Over PCIe one device is nearly the best plan for these models, which would hide every difference.
+clusters: [4xV100-nvlink]
 seeds: 5
 budgets:
   - {seconds: 4}

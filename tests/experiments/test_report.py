@@ -69,6 +69,12 @@ def test_the_papers_comparison_gives_both_counts_of_search_time():
     assert titled(rows, "published").rows[1][1:] == ["25.00%", "90.00%", "95.00%"]
 
 
+def test_a_policy_that_loses_to_its_starting_plan_is_shown_as_it_is():
+    assert titled([run("heft", 1), run("policy", 1, policy_step_time=3)], "own best").rows == [
+        ["policy", "3000"]
+    ]
+
+
 def test_names_stay_text(tmp_path):
     assert markdown_text("a|b <i> *c* _d_ e_f [x](y)") == r"a\|b \<i\> \*c\* \_d\_ e_f [x]\(y)"
     assert latex_text(r"a_b & 5% \input{z}") == r"a\_b \& 5\% \textbackslash{}input\{z\}"

@@ -5,6 +5,7 @@ import platform
 import sys
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, lru_cache
 from importlib.metadata import version
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
+from laplacer.cost import Simulator
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.experiments.cases import Case
 from laplacer.experiments.grid import Cell
@@ -22,6 +24,7 @@ from laplacer.problem.plan import Progress
 from laplacer.search import Search, clock, observing
 
 Outcome = dict[str, Any]  # the measured columns of a `Row`
+_WARM_UP_EPISODES = 40  # enough for a gradient step
 _warm: set[str] = set()
 
 
@@ -67,6 +70,8 @@ def _search(cell: Cell) -> Outcome:
             }
     if plan.interrupted:
         raise KeyboardInterrupt  # a search that was cut short is no result
+    if microbatches > 1:  # one device would not split the batch
+        plan = replace(plan, single_device_time=float(Simulator(graph, case.cluster).total_seconds.min()))
     return _columns(plan, graph) | {"other_step_times": _rescored(plan, graph, case.cluster, cell.also_score)}
 
 
@@ -110,9 +115,12 @@ def _warm_up(cell: Cell) -> None:
     for op in range(8):
         builder.add_op(f"op{op}", seconds=1e-3 * (1 + op % 3))
         builder.add_tensor(f"op{op}", 1e7, [f"op{reader}" for reader in (op + 2, op + 3) if reader < 8])
-    budget = Budget(seconds=5, evaluations=300, threads=cell.budget.threads)
+    budget = Budget(seconds=5, evaluations=3000, threads=cell.budget.threads)
     with suppress(Exception):  # the cell itself will report it
-        if place(builder.build(), cell.case.cluster, cell.placer.value, budget).interrupted:
+        placer = cell.placer.value
+        if "episodes" in cell.placer.recipe:
+            placer = replace(placer, episodes=_WARM_UP_EPISODES)
+        if place(builder.build(), cell.case.cluster, placer, budget).interrupted:
             raise KeyboardInterrupt
 
 

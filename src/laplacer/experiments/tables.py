@@ -87,6 +87,11 @@ def _equal_budget(rows: Sequence[Row], budget: str) -> Iterator[Table]:
     for model in dict.fromkeys(name for row in rows for name in row.other_step_times):
         again = f"The same plans, found under the {rows[0].cost_model} model and scored again. {note}"
         yield _per_case(rows, partial(_under, model), f"{title}, {model} model", again)
+    policies = {row.placer for row in rows if row.policy_step_time is not None}
+    if any(row.policy_step_time not in (None, row.step_time) for row in rows):
+        own = f"Without the one-device plan, other starts and refinement. {note}"
+        sampled = [row for row in rows if row.placer in policies]
+        yield _per_case(sampled, lambda row: row.policy_step_time, f"{title}, the policy's own best", own)
     yield _comparisons(pairs, budget)
     yield _races(rows, pairs, budget)
 
