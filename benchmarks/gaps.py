@@ -72,8 +72,8 @@ def main():
     write_result(
         "gaps",
         "Gaps to the best lower bound",
-        f"Simulated step time ÷ best bound − 1, under the stream model without micro-batches. Each placer had "
-        f"{arguments.seconds:g} s on one thread, seed 0. The best bound includes a separate run of `exact` for "
+        f"Simulated step time ÷ best bound − 1, stream model, no micro-batches. Each placer had "
+        f"{arguments.seconds:g} s on one thread, seed 0. The best bound includes a run of `exact` for "
         f"{arguments.bound_seconds:g} s. `4 roomy` is four devices of 1 TiB, joined at 12 GB/s and 10 µs; "
         "its rows are PipeDream's measured profiles.",
         table(

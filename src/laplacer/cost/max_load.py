@@ -24,7 +24,7 @@ class LoadTables(NamedTuple):
     pin_start: Index
     pins: Index  # groups, by net: the producer, then the readers
     size: Floats  # (nets,) bytes of all its tensors
-    count: Floats  # (nets,) its tensors
+    tensors: Floats  # (nets,) how many
     pays: Bools  # (devices,) whether transfers add to the device's load
     latency: Floats  # (devices, devices)
     seconds_per_byte: Floats  # (devices, devices)
@@ -48,7 +48,7 @@ class MaxLoad(CostModel):
             pin_start=index(np.cumsum([0, *map(len, nets)])),
             pins=index([group for pins in nets for group in pins]),
             size=floats([sum(sizes) for sizes in nets.values()]),
-            count=floats([len(sizes) for sizes in nets.values()]),
+            tensors=floats([len(sizes) for sizes in nets.values()]),
             pays=np.array([fold_kind(device.kind) != "cpu" for device in self.cluster.devices]),
             latency=tables.latency,
             seconds_per_byte=tables.seconds_per_byte,
@@ -106,7 +106,7 @@ def charge(tables: LoadTables, assignment: Index, net: int, sign: float, seen: B
         device = assignment[tables.pins[pin]]
         if device != home and not seen[device]:
             seen[device] = True
-            seconds = tables.count[net] * tables.latency[home, device]
+            seconds = tables.tensors[net] * tables.latency[home, device]
             seconds += tables.size[net] * tables.seconds_per_byte[home, device]
             loads[device] += sign * seconds * tables.pays[device]
             slowest = later(slowest, seconds)

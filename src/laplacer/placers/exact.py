@@ -104,6 +104,6 @@ def _solve(search: Search, formulation: Callable[[Any, float], Program], share: 
     if outcome.is_infeasible and not search.fits:
         raise NoFitError(
             f"no plan can fit: CP-SAT proved that {search.model.graph.name} overflows a device of "
-            f"{search.model.cluster.name} however it is placed. Add devices or memory, or lower the batch size.",
+            f"{search.model.cluster.name} however it is placed. Add memory, or lower the batch size.",
             proved=True,
         )

@@ -20,7 +20,7 @@ class LoadProgram(Program):
             for device, column in enumerate(loads.column_of)
         ]
         for net, (first, end) in enumerate(pairwise(loads.pin_start)):
-            seconds = loads.count[net] * loads.latency + loads.size[net] * loads.seconds_per_byte
+            seconds = loads.tensors[net] * loads.latency + loads.size[net] * loads.seconds_per_byte
             costs = {pair: self.ticks(seconds[pair]) for pair in permutations(self.devices, 2)}
             home, *readers = (self.on[group] for group in loads.pins[first:end].tolist())
             for device in self.devices:

@@ -65,7 +65,7 @@ class Program:
         return int(min(self.tables.capacity[device], 2**60))
 
     def _break_symmetry(self) -> None:
-        """Of two devices that nothing tells apart, the first is the first to get one of the longest groups."""
+        """Of two devices that nothing tells apart, the first is the first to get a long group."""
         longest = self.longest_first[:_GROUPS_THAT_BREAK_TIES]
         for device in self.devices[1:]:
             if _interchangeable(self.tables, device - 1, device):
@@ -123,8 +123,9 @@ def _interchangeable(tables: Tables, first: int, second: int) -> bool:
     swap = np.arange(len(tables.capacity))
     swap[[first, second]] = second, first
     pairs = np.ix_(swap, swap)
+    links, swapped_links = (number_by_first(a.ravel()) for a in (tables.link_of, tables.link_of[pairs]))
     return (
         all(np.array_equal(a, a[..., swap]) for a in (tables.column_of, tables.capacity, tables.allowed))
         and all(np.array_equal(a, a[pairs]) for a in (tables.latency, tables.seconds_per_byte))
-        and np.array_equal(*(number_by_first(a.ravel()) for a in (tables.link_of, tables.link_of[pairs])))
+        and np.array_equal(links, swapped_links)
     )

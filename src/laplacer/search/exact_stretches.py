@@ -1,7 +1,5 @@
 """A bound for graphs too large to solve whole: the sum of the optima of stretches of the critical path."""
 
-import math
-
 import numpy as np
 
 from laplacer.cost.spine import Spine
@@ -45,18 +43,11 @@ def _cuts(spine: Spine) -> list[tuple[int, int]]:
         count, kept = (np.cumsum(np.bincount(before, weights, end + 1)) for weights in (None, work))
         bypasses = work * (after < before) * (before < end)
         lost = np.cumsum(np.bincount(after + 1, bypasses, end + 2) - np.bincount(before, bypasses, end + 2))
-        options = [
-            last for last in range(first + 1, min(end, first + MOST_OPS) + 1) if count[last] <= MOST_OPS
-        ]
-
-        scores = [
-            round(lost[last] / kept[last], 6) if kept[last] and count[last] >= _FEWEST_OPS else math.inf
-            for last in options
-        ]
-        if not options:
-            last = first + 1
-        else:
-            last = options[int(np.argmin(scores)) if min(scores) < math.inf else -1]
+        reach = range(first + 1, min(end, first + MOST_OPS) + 1)
+        options = [last for last in reach if count[last] <= MOST_OPS] or [first + 1]
+        worthwhile = [last for last in options if kept[last] and count[last] >= _FEWEST_OPS]
+        scores = {last: round(lost[last] / kept[last], 6) for last in worthwhile}
+        last = min(scores, key=scores.__getitem__, default=options[-1])
         cuts.append((first, last))
         first = last
     return cuts

@@ -54,7 +54,7 @@ def build_terrain(model: MaxLoad) -> Terrain:
     loads, tables = model.load_tables, model.tables
     pins = np.diff(loads.pin_start).astype(np.int64)
     net_start, nets = by_row(loads.pins, np.repeat(np.arange(len(pins)), pins), len(tables.state))
-    seconds = loads.count * loads.latency.mean() + loads.size * loads.seconds_per_byte.mean()
+    seconds = loads.tensors * loads.latency.mean() + loads.size * loads.seconds_per_byte.mean()
     memory = tables.state, tables.allowed, tables.capacity, float(tables.capacity.mean())
     return Terrain(loads, index(net_start), index(nets), seconds / (pins - 1), *memory)
 
@@ -92,7 +92,7 @@ def _between(random: NDArray[np.uint64], first: int, end: int) -> Any:
 
 
 @step
-def _pick(terrain: Terrain, walker: Walker, source: int) -> tuple[int, int]:
+def _pick(terrain: Terrain, walker: Walker, source: int) -> tuple[Any, Any]:
     """A group on `source` (any device if -1) and a device for it: mostly that of a neighbour."""
     loads, random, assignment = terrain.loads, walker.random, walker.assignment
     wants_boundary, group = _uniform(random) < 0.6, _between(random, 0, len(assignment))
@@ -153,7 +153,7 @@ def _propose(terrain: Terrain, walker: Walker) -> int:
             origin = walker.assignment[seed]
         elif _uniform(walker.random) < 0.5:
             target = np.uint32(origin)
-        count, source = _grow(terrain, walker, seed, target, count), np.int64(target)
+        count, source = _grow(terrain, walker, seed, target, count), int(target)
         if target == origin or _uniform(walker.random) < 0.5:
             break
     return count
@@ -183,7 +183,7 @@ def _make_move(terrain: Terrain, walker: Walker, count: int) -> int:
             net = terrain.nets[entry]
             if not walker.is_touched[net]:
                 walker.touched[nets], walker.is_touched[net] = net, True
-                nets, work = nets + 1, work + np.int64(loads.pin_start[net + 1] - loads.pin_start[net])
+                nets, work = nets + 1, work + int(loads.pin_start[net + 1]) - int(loads.pin_start[net])
                 charge(loads, walker.assignment, net, -1.0, walker.seen, load)
     _swap(walker, count)
     for slot in range(nets):
