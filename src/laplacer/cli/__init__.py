@@ -16,6 +16,7 @@ VERBS = {
     "evaluate": "score a saved plan again, also on another cluster or cost model",
     "bench": "run an experiment: many placers, graphs and seeds, resumably",
     "tables": "rebuild an experiment's tables and plots from its results.csv",
+    "train": "train one policy over many graphs and clusters",
     "profile": "time a model's ops and the copies between devices on this machine",
     "spmv": "split a sparse matrix's product among devices, each block in its best format",
     "list": "show the bundled graphs, clusters, placers, cost models and experiments",

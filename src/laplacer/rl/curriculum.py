@@ -12,7 +12,7 @@ from laplacer.problem.hardware import PRESETS
 from laplacer.sources import load_graph
 from laplacer.sources.generators import generate_graph
 
-_TRACED_SHARE, _PIPELINED_SHARE, _TIGHT_SHARE = 0.12, 0.1, 0.35
+_TRACED_SHARE, _PIPELINED_SHARE, _TIGHT_SHARE = 0.15, 0.08, 0.3
 _loaded = cache(load_graph)
 
 
@@ -24,9 +24,9 @@ def draw_problem(seed: Sequence[int], families: Sequence[str], graphs: Sequence[
         graph, cluster = _loaded(str(rng.choice(graphs))), read_cluster(str(rng.choice(list(PRESETS))))
         microbatches = int(np.gcd(min(microbatches, 2), graph.batch_size or 2))
     else:
-        layers = int(rng.integers(60, 400) / microbatches**0.5)
+        layers = int(rng.integers(40, 250) / microbatches**0.5)
         graph = generate_graph(
-            str(rng.choice(families)), layers, int(rng.integers(2**31)), rng.random() < 0.75
+            str(rng.choice(families)), layers, int(rng.integers(2**31)), rng.random() < 0.8
         )
         cluster = _draw_cluster(graph, rng)
     needed = Simulator(graph, cluster).peak_memory(np.zeros((1, graph.num_groups), int)).max()

@@ -19,6 +19,7 @@ from laplacer.search.board import (
     Walk,
     new_board,
     order_by_start,
+    thrifty_ranks,
     upward_ranks,
     walk_by,
 )
@@ -71,7 +72,7 @@ def prepare(
     position_features: bool = True,
 ) -> Instance:
     graph, ranks = model.graph, upward_ranks(model)
-    walk = walk_by(model, ranks, insertion)
+    walk = walk_by(model, thrifty_ranks(model, ranks), insertion)
     first_op = ints(walk.ops[np.unique(graph.group_of[walk.ops], return_index=True)[1]])
     labels = np.arange(graph.num_groups)
     if graph.num_groups > MAX_ENCODED_GROUPS:

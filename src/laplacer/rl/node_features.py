@@ -10,13 +10,13 @@ from laplacer.problem.arrays import Floats, Ints, ints
 from laplacer.search.board import mean_op_seconds, mean_transfer_seconds, upward_ranks
 
 RELATIONS = ("activation", "gradient", "colocation")
-NODE_FEATURES, EDGE_FEATURES = 23, 1
+NODE_FEATURES, EDGE_FEATURES = 24, 1
 
 
 def node_features(
     model: CostModel, node_of_op: Ints, ranks: Floats, chain_seconds: Floats, unit: float
 ) -> Floats:
-    """Each op's own figures, averaged over its node, then the problem's as a whole. All are near 1 in size."""
+    """Each op's own figures, averaged over its node, then the whole problem's. All are of order 1."""
     graph, (producers, readers) = model.graph, model.graph.edges
     count, seconds, transfers = graph.num_ops, mean_op_seconds(model), mean_transfer_seconds(model)
     apart = graph.group_of[producers] != graph.group_of[readers]
@@ -24,6 +24,7 @@ def node_features(
     longest, earliest = ranks.max() or 1, np.zeros(count)
     _earliest_starts(model.tables, index(model.order), seconds, transfers, earliest)
     slack = np.maximum(longest - earliest - ranks, 0)
+    is_leaf = np.bincount(producers, minlength=count) == 0  # such as a weight's gradient, which can wait
     room = model.cluster.memory.mean()
     by_op = [
         np.log1p(seconds / unit),
@@ -39,6 +40,7 @@ def node_features(
         np.log1p(_width(earliest, seconds) / model.cluster.num_devices),
         np.log1p(100 * model.tables.state[graph.group_of] / room),
         np.log1p(100 * np.bincount(graph.tensor_producer, graph.tensor_bytes, count) / room),
+        np.log1p(graph.per_group(seconds * is_leaf)[graph.group_of] / unit / graph.microbatches),
         graph.backward,
     ]
     sizes = np.bincount(node_of_op)

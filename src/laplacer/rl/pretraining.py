@@ -1,5 +1,6 @@
 """Training one policy over many graphs and clusters, with checkpoints and a validation curve."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict
@@ -104,7 +105,7 @@ def _start_or_resume(
     optimizer = torch.optim.Adam(policy.parameters(), settings.learning_rate, fused=True)
     if not saved:
         return policy, optimizer, []
-    for name, value in asdict(settings).items():
+    for name, value in json.loads(json.dumps(asdict(settings))).items():
         if name not in _MAY_CHANGE_ON_RESUME and saved.training.get(name) != value:
             raise LaplacerError(
                 f"{checkpoint} was trained with {name} = {saved.training.get(name)!r}, not {value!r}. "

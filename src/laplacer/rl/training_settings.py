@@ -1,34 +1,31 @@
 """What `laplacer train` can be told. Kept apart from the training loop, which imports torch."""
 
 from dataclasses import dataclass, field
+from typing import Any
+
+from laplacer.sources.generators import FAMILIES
+
+
+def _setting(meaning: str, default: Any) -> Any:
+    return field(default=default, metadata={"help": meaning})
 
 
 @dataclass
 class TrainingSettings:
     """The defaults made the shipped policy."""
 
-    steps: int = 4000
-    problems_per_step: int = 6
-    samples: int = 8
-    learning_rate: float = 0.003
-    problems: int = 600
-    validation_problems: int = 60
-    families: list[str] = field(
-        default_factory=lambda: [
-            "branches",
-            "residual",
-            "towers",
-            "nested",
-            "random_wiring",
-            "layered",
-            "long_skips",
-        ]
-    )
-    graphs: list[str] = field(default_factory=lambda: ["resnet50", "vgg16", "inception_v3"])
-    encoder: str = "lpca_gat"
-    components: int = 8
-    reading: str = "smooth"
-    position_features: bool = True
-    seed: int = 0
-    checkpoint_every: int = 250
-    device: str = "cpu"
+    steps: int = _setting("optimizer steps", 3000)
+    problems_per_step: int = _setting("the size of a mini-batch", 6)
+    samples: int = _setting("plans sampled for each problem of a mini-batch", 12)
+    learning_rate: float = _setting("Adam's, before it falls along a cosine", 0.004)
+    problems: int = _setting("how many problems to train on", 600)
+    validation_problems: int = _setting("how many others to validate on", 60)
+    families: tuple[str, ...] = _setting("of generated graphs", tuple(FAMILIES))
+    graphs: tuple[str, ...] = _setting("bundled names or files", ("resnet50", "vgg16", "inception_v3"))
+    encoder: str = _setting("none, gat, lpca, lpca_gat, graphsage or pgnn", "lpca_gat")
+    components: int = _setting("of LPCA", 8)
+    reading: str = _setting("of LPCA: smooth or literal", "smooth")
+    position_features: bool = _setting("whether the decoder sees LPCA distances", True)
+    seed: int = _setting("fixes the problems, the first weights and the samples", 0)
+    checkpoint_every: int = _setting("steps between checkpoints and validations", 300)
+    device: str = _setting("where the network runs: cpu, cuda or cuda:N", "cpu")

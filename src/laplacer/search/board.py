@@ -11,7 +11,7 @@ from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, device_bits, index
 from laplacer.cost.timing import arrival, clear, duration, first_visit, has_visited, later
 from laplacer.problem import Graph
-from laplacer.problem.arrays import Floats, positions
+from laplacer.problem.arrays import Floats, Ints, positions
 from laplacer.search.gaps import Gaps, find_gap, new_gaps, occupy, reset_gaps
 
 UNPLACED = 2**32 - 1
@@ -75,8 +75,30 @@ def upward_ranks(model: CostModel, transfer_share: float = 1.0) -> Floats:
 
 def walk_by(model: CostModel, priority: Floats, insertion: bool = True, contention: bool = True) -> Walk:
     """Highest priority first. No op may have a higher one than its inputs' producers."""
-    ops = model.order[np.argsort(-priority[model.order], kind="stable")]
+    ops = _highest_first(model, priority)
     return Walk(index(ops), _footprints(model.graph, ops), model.tables.capacity, insertion, contention)
+
+
+def thrifty_ranks(model: CostModel, ranks: Floats) -> Floats:
+    """`ranks`, unless memory is short and the default order needs clearly less of it.
+
+    Upward ranks put off each weight's gradient to the very end, which keeps its inputs alive.
+    """
+    if model.is_roomy:
+        return ranks
+    together, by_rank = np.zeros((1, model.graph.num_groups), np.int32), _highest_first(model, ranks)
+    ranked, default = (model.peak_memory(together, order)[0, 0] for order in (by_rank, model.order))
+    if ranked < max(1.1 * default, 0.5 * model.cluster.memory.sum()):
+        return ranks
+    producers, readers = model.graph.edges
+    backward, in_default_order = model.graph.backward, -positions(model.order).astype(np.float64)
+    if (backward[producers] > backward[readers]).any() or not backward.any():
+        return in_default_order
+    return np.where(backward, in_default_order - 1, ranks)
+
+
+def _highest_first(model: CostModel, priority: Floats) -> Ints:
+    return model.order[np.argsort(-priority[model.order], kind="stable")]
 
 
 def _footprints(graph: Graph, ops: Any) -> Floats:

@@ -19,6 +19,7 @@ from laplacer.search.board import (
     order_by_start,
     put,
     reset_board,
+    thrifty_ranks,
     upward_ranks,
     walk_by,
 )
@@ -57,7 +58,7 @@ def _earliest_finish(tables: Tables, walk: Walk, board: Board, assignment: Index
 
 
 def heft_walk(model: CostModel) -> Walk:
-    return walk_by(model, upward_ranks(model), contention=False)
+    return walk_by(model, thrifty_ranks(model, upward_ranks(model)), contention=False)
 
 
 def heft_schedule(model: CostModel, walk: Walk | None = None) -> ListSchedule:

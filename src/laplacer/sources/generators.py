@@ -121,21 +121,30 @@ def generate_graph(family: str, layers: int, seed: int = 0, training: bool = Tru
 
 
 def _build(sketch: _Sketch, training: bool) -> GraphBuilder:
-    """A backward op takes about twice its forward op's time, and reads that op's inputs and output."""
+    """A backward op takes about twice its forward op's time, and reads that op's inputs and output.
+
+    In half of the graphs a weight's gradient is an op of its own, as in a traced model.
+    """
     builder, readers = GraphBuilder(), list[list[int]]([[] for _ in sketch.inputs])
+    is_split = sketch.rng.random() < 0.5
+    backward = [
+        [f"b{layer}", f"w{layer}"][: 1 + bool(is_split and w)] for layer, w in enumerate(sketch.weights)
+    ]
+    backward = [names * (training and layer > 0) for layer, names in enumerate(backward)]
     for layer, inputs in enumerate(sketch.inputs):
         for source in inputs:
             readers[source].append(layer)
     for layer, weights in enumerate(sketch.weights):
         state = weights * (_ADAM_COPIES if training else 1)
         builder.add_op(f"f{layer}", seconds=sketch.seconds[layer], state_bytes=state, weight_bytes=weights)
-        backward = [f"b{reader}" for reader in (*readers[layer], layer) if reader and training]
-        builder.add_tensor(
-            f"f{layer}", sketch.sizes[layer], [f"f{reader}" for reader in readers[layer]] + backward
-        )
-    for layer in range(len(sketch.inputs) - 1 if training else 0, 0, -1):
-        seconds, weights = sketch.seconds[layer] * sketch.rng.uniform(1, 2.5), sketch.weights[layer]
-        builder.add_op(f"b{layer}", seconds=seconds, group=f"f{layer}", backward=True, gradient_bytes=weights)
-        for source in filter(None, sketch.inputs[layer]):
-            builder.add_tensor(f"b{layer}", sketch.sizes[source], [f"b{source}"])
+        saved_for = [name for reader in readers[layer] for name in backward[reader]] + backward[layer][:1]
+        builder.add_tensor(f"f{layer}", sketch.sizes[layer], [f"f{r}" for r in readers[layer]] + saved_for)
+    for layer, names in reversed(list(enumerate(backward))):
+        for name in names:
+            seconds = sketch.seconds[layer] * sketch.rng.uniform(1.5, 2.5) / len(names)
+            gradients = sketch.weights[layer] * (name == names[-1])
+            builder.add_op(name, seconds=seconds, group=f"f{layer}", backward=True, gradient_bytes=gradients)
+        for source in sketch.inputs[layer]:
+            if backward[source]:
+                builder.add_tensor(names[0], sketch.sizes[source], backward[source])
     return builder
