@@ -1,4 +1,4 @@
-"""Small models of every awkward kind, random plans for them, and the check that a placed model trains alike."""
+"""Small awkward models, random plans for them, and the check that a placed model trains alike."""
 
 import copy
 
@@ -48,7 +48,7 @@ class Recurrent(nn.Module):
 
 
 class Untidy(nn.Module):
-    """Dict inputs, several outputs, shared, frozen and unused weights, writes through views, moving buffers."""
+    """Dicts in and out; shared, frozen and unused weights; writes through views; moving buffers."""
 
     def __init__(self):
         super().__init__()

@@ -146,7 +146,7 @@ def test_bfloat16_matches():
 def test_an_error_on_one_device_stops_the_others_and_names_the_op():
     model, _, kwargs, plan = planned("gpt2")
     placed = lp.apply(model, plan, CORES)
-    with pytest.raises(IndexError, match="transformer.wte/embedding"):
+    with pytest.raises(IndexError, match="wte/embedding"):
         placed.step(**kwargs | {"input_ids": kwargs["input_ids"] + 100})
     assert placed.step(**kwargs).isfinite()
 
@@ -160,7 +160,7 @@ def test_a_plan_for_another_model_is_refused():
     with pytest.raises(lp.LaplacerError, match="not traced from a model"):
         lp.apply(model, replace(plan, graph_info={}), CORES)
     model.head.register_forward_hook(lambda module, inputs, logits: logits.tanh())
-    with pytest.raises(lp.LaplacerError, match="tanh.* is in only one"):
+    with pytest.raises(lp.LaplacerError, match=r"tanh.* is in only one"):
         lp.apply(model, plan, CORES).step(*args)
 
 

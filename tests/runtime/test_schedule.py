@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from small_models import build, random_plan
 
 import laplacer as lp
@@ -9,23 +10,25 @@ from laplacer.runtime import execution
 from laplacer.runtime.schedule import Run, Transfer
 
 
-def peak_bytes_of_a_step(name, memory_of, monkeypatch):
-    """What each device really holds after each op, copies on their way included, and the plan."""
-    model, draw = build(name)
-    args, kwargs = draw()
-    graph = lp.trace(model, args, kwargs, training=True)
-    plan = random_plan(graph, 3, microbatches=2)
-    plan = replace(plan, device_memory=memory_of(plan))
-    state = np.bincount(plan.resolve(graph)[0][graph.group_of], graph.state_bytes)
+def peak_bytes(model, args, graph, plan, monkeypatch):
+    """The most that each device really holds after an op, with the copies that are on their way."""
+    state = np.bincount(plan.resolve(graph)[0][graph.group_of], graph.state_bytes, plan.num_devices)
     monkeypatch.setattr(lp.runtime.devices, "ThreadTransport", lp.runtime.devices.StreamTransport)
-    peaks, arriving, follow = np.zeros(3), {}, execution.Execution.follow
+    peaks, arriving, follow = np.zeros(plan.num_devices), {}, execution.Execution.follow
 
     def watched(self, instructions):
         for instruction in instructions:
             if isinstance(instruction, Run):
                 follow(self, [instruction._replace(drops=[])])
                 held = self.tensors[instruction.device]
-                live = {id(t): t.nbytes for part in held for value, t in part.items() if not value.is_state}
+                # A plan counts a weight's gradient as state, not as the tensor that it briefly is.
+                brief = set(instruction.drops) & set(instruction.op.results)
+                live = {
+                    id(tensor): tensor.nbytes
+                    for part in held
+                    for value, tensor in part.items()
+                    if not value.is_state and value not in brief
+                }
                 early = sum(size for copy, size in arriving.items() if copy.target == instruction.device)
                 peaks[instruction.device] = max(peaks[instruction.device], sum(live.values()) + early)
                 for value in instruction.drops:
@@ -37,20 +40,33 @@ def peak_bytes_of_a_step(name, memory_of, monkeypatch):
                 del arriving[instruction.copy]
             follow(self, [instruction])
         left = [value for device in self.tensors for part in device for value in part if not value.is_state]
-        assert len(left) == 2  # the loss of each micro-batch
+        assert len(left) == 1  # the output
 
     monkeypatch.setattr(execution.Execution, "follow", watched)
-    lp.apply(model, plan, ["cpu:0", "cpu:1", "cpu:2"]).step(*args, **kwargs)
-    return peaks + state, plan
+    placed = lp.apply(model, plan, [f"cpu:{device}" for device in range(plan.num_devices)])
+    (placed.step if graph.backward.any() else placed)(*args)
+    return peaks + state
 
 
 @pytest.mark.parametrize("name", ["resnet", "lstm"])
-def test_copies_are_held_back_to_stay_within_the_plan(name, monkeypatch):
-    peaks, plan = peak_bytes_of_a_step(name, lambda plan: plan.peak_memory, monkeypatch)
-    # Batch norm's statistics and the loss do not shrink with the micro-batch, as the plan assumes.
-    assert (peaks <= np.array(plan.peak_memory) * 1.01).all()
+def test_a_step_with_no_memory_to_spare_stays_within_the_plan(name, monkeypatch):
+    model, draw = build(name)
+    args, _ = draw()
+    graph = lp.trace(model, args, training=True)
+    plan = random_plan(graph, 3)
+    peaks = peak_bytes(model, args, graph, replace(plan, device_memory=plan.peak_memory), monkeypatch)
+    assert (peaks <= plan.peak_memory).all()
 
 
-def test_with_room_to_spare_copies_start_early(monkeypatch):
-    peaks, plan = peak_bytes_of_a_step("lstm", lambda plan: plan.device_memory, monkeypatch)
-    assert (peaks > np.array(plan.peak_memory) * 1.01).any()
+class Fan(torch.nn.Module):
+    def forward(self, x):
+        return torch.stack([part.sum() for part in [x * factor for factor in range(2, 10)]])
+
+
+@pytest.mark.parametrize(("memory", "held"), [(4100, 1), (12_100, 3), (1e6, 8)])
+def test_copies_start_as_early_as_the_targets_memory_allows(memory, held, monkeypatch):
+    args = (torch.ones(1000),)
+    graph = lp.trace(Fan(), args)
+    cluster = lp.Cluster([{"memory": 1e6}, {"memory": memory}], {"bandwidth": 1e9})
+    plan = lp.Simulator(graph, cluster).plan(np.isin(graph.op_types, ["sum", "stack"]).astype(int))
+    assert peak_bytes(Fan(), args, graph, plan, monkeypatch)[1] // 4000 == held

@@ -62,7 +62,7 @@ def run(config: Config) -> None:
     total = np.nansum(graph.kind_seconds[config.kind] if config.kind else graph.seconds)
     print(
         f"{graph.name} on {facts['device']} (measured)\n"
-        f"  ops     {graph.num_ops:,}, of which {facts['distinct_ops']:,} distinct; {format_seconds(total)} in all\n"
+        f"  ops     {graph.num_ops:,} ({facts['distinct_ops']:,} distinct), {format_seconds(total)} in all\n"
         f"  copies  between {device} and {peer}, {entry}\n\n"
         f"Wrote {out / _GRAPH_FILE} and {out / _LINK_FILE}. Give the first to `laplacer place` as graph=."
     )

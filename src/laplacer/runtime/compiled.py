@@ -84,7 +84,7 @@ class CompiledCall:
                         "the model uses a meta tensor that is neither a parameter nor a buffer, so no "
                         "checkpoint can fill it. Register it as a buffer."
                     )
-                self._constants[value] = value.constant.to(devices[device])
+                self._constants[value] = value.constant.detach().to(devices[device])
             tensor = named[value.names[0]] if value.names else self._constants[value]
             state[device][value] = conform(tensor, value.layout)
             if value.is_parameter and state[device][value] is not tensor:

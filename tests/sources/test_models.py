@@ -1,0 +1,103 @@
+"""`hf:<id>` and `<module>:<factory>`."""
+
+import json
+import sys
+
+import pytest
+
+import laplacer as lp
+
+SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+CONFIGS = {
+    "gpt2": {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 16},
+    "t5": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0},
+    "opt": SIZES | {"ffn_dim": 8, "word_embed_proj_dim": 8},
+    "mixtral": SIZES | {"num_key_value_heads": 1, "num_local_experts": 2},
+    "vit": SIZES | {"image_size": 32, "architectures": ["ViTForImageClassification"]},
+}
+FACTORIES = """
+import torch
+
+def plain():
+    return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout()), (torch.zeros(2, 4),)
+
+def sized(batch_size=1, sequence_length=1):
+    return torch.nn.Linear(4, 4), {"input": torch.zeros(batch_size, sequence_length, 4)}
+
+def lonely():
+    return torch.nn.ReLU()
+
+def broken():
+    return 1 / 0
+"""
+
+
+def address(folder, model_type, **more):
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": model_type, **CONFIGS.get(model_type, {}), **more})
+    )
+    return f"hf:{folder}"
+
+
+@pytest.mark.parametrize("model_type", CONFIGS)
+def test_a_config_alone_gives_a_training_graph(model_type, tmp_path):
+    graph = lp.load_graph(address(tmp_path, model_type), batch_size=2, dtype="bfloat16")
+    assert graph.info["inputs"]["labels"]["shape"][0] == 2 and graph.info["ops_without_formula"].keys() <= {
+        "sort",
+        "topk",
+    }
+    assert graph.gradient_bytes.sum() == 2 * graph.info["parameters"]
+
+
+def test_inference_has_no_labels_dropout_or_optimizer(tmp_path):
+    graph = lp.load_graph(address(tmp_path, "gpt2"), training=False, sequence_length=5)
+    assert graph.info["inputs"] == {"input_ids": {"shape": [8, 5], "dtype": "int64"}}
+    assert "native_dropout" not in graph.op_types and graph.state_bytes.sum() == 4 * graph.info["parameters"]
+
+
+def test_remote_code_and_impossible_options_are_refused(tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(lp.LaplacerError, match="never run"):
+        lp.load_graph(address(tmp_path, "unheard_of", auto_map={"AutoConfig": "own.Config"}))
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(lp.LaplacerError, match="past its 16 positions"):
+        lp.load_graph(address(tmp_path, "gpt2"), sequence_length=17)
+    with pytest.raises(lp.LaplacerError, match="reads no text"):
+        lp.load_graph(address(tmp_path, "vit"), sequence_length=17)
+
+
+@pytest.fixture
+def factories(tmp_path, monkeypatch):
+    (tmp_path / "my_models.py").write_text(FACTORIES)
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path / "my_models.py"
+    sys.modules.pop("my_models", None)
+
+
+def test_a_factory_is_found_in_the_current_folder_or_by_its_file(factories):
+    graph = lp.load_graph("my_models:plain")
+    assert graph.backward.any() and "native_dropout" in graph.op_types
+    assert lp.load_graph(f"{factories}:plain").fingerprint == graph.fingerprint
+
+
+def test_options_reach_the_factory_or_are_applied_to_its_result(factories):
+    sized = lp.load_graph("my_models:sized", batch_size=3, sequence_length=5)
+    assert sized.info["inputs"]["input"]["shape"] == [3, 5, 4]
+    plain = lp.load_graph("my_models:plain", batch_size=6, dtype="float16", training=False)
+    assert plain.info["inputs"]["input"] == {"shape": [6, 4], "dtype": "float16"}
+    assert plain.op_types == ("input", "addmm")
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("my_models:plane", {}, "Did you mean 'plain'"),
+        ("no_such_models:plain", {}, "No module named 'no_such_models'"),
+        ("my_models:lonely", {}, r"Return \(model, args\)"),
+        ("my_models:broken", {}, "my_models.py, line 14: ZeroDivisionError"),
+        ("my_models:plain", {"sequence_length": 2}, "cannot honour sequence_length"),
+    ],
+)
+def test_a_bad_factory_is_refused(factories, source, options, message):
+    with pytest.raises(lp.LaplacerError, match=f"{source}: .*{message}"):
+        lp.load_graph(source, **options)
