@@ -40,7 +40,7 @@ def test_the_network_carries_the_lighter_of_gradients_and_activations():
     [(1e6, 4, "plain data parallelism"), (4e9, 2, "replicas of a placement"), (1e12, 1, "placement without")],
 )
 def test_auto_finds_each_kind_and_never_loses_to_a_pure_one(gradient, replicas, words):
-    graph, cluster = trained(gradient, size=1e6), TWO_HOSTS.with_memory(1e15)
+    graph, cluster = trained(gradient, batch=4, size=1e6), TWO_HOSTS.with_memory(1e15)
     plan = place(graph, cluster, replicas="auto")
     assert len(plan.replica_devices or [0]) == replicas
     assert f"Best found: {words}" in str(plan)

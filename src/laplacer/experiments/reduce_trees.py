@@ -101,9 +101,11 @@ def make_tables(experiment: ReduceExperiment, results: list[Result]) -> list[Tab
 def _entry(result: Result) -> str:
     if result.method == "binomial":
         return format_seconds(result.simulated_seconds)
-    if result.gain < -1:
-        return f"{1 - result.gain:.1f}x slower"
-    return f"{result.gain:z.0%}" + f" ({result.radix})" * ("k-nomial" in result.method)
+    return _gain(result.gain) + f" ({result.radix})" * ("k-nomial" in result.method)
+
+
+def _gain(gain: float) -> str:
+    return f"{1 - gain:.1f}x the time" if gain < -1 else f"{gain:z.0%}"
 
 
 def _summary(experiment: ReduceExperiment, by_method: dict[str, list[Result]]) -> Table:
@@ -111,8 +113,9 @@ def _summary(experiment: ReduceExperiment, by_method: dict[str, list[Result]]) -
     for method, own in list(by_method.items())[1:]:
         for (overhead, mapping), cells in groupby(own, key=lambda result: result[1:3]):
             gains = np.percentile([cell.gain for cell in cells], [0, 50, 100])
-            shown = [f"{gain:z.0%}" for gain in gains]
-            rows.append([method, mapping, format_seconds(overhead), *shown, PAPER.get(method, "-")])
+            rows.append(
+                [method, mapping, format_seconds(overhead), *map(_gain, gains), PAPER.get(method, "-")]
+            )
     links = {
         name: ", ".join(f"{k} {v}" for k, v in getattr(experiment, name).items())
         for name in ("link", "network")

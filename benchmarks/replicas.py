@@ -1,0 +1,108 @@
+"""Replicas: `auto` compares plans, `scale` times a search on 64 devices, `reduce` compares trees."""
+
+import time
+from pathlib import Path
+
+from common import options, table, write_result
+
+import laplacer as lp
+from laplacer.experiments.markup import to_markdown
+from laplacer.experiments.reduce_trees import ReduceExperiment, make_tables, simulate
+from laplacer.problem.files import parse_yaml, read_text, validate
+from laplacer.problem.hardware import _switched_machines
+from laplacer.sources import bundled_graphs
+
+REDUCE = Path(__file__).parents[1] / "configs/experiment/reduce.yaml"
+
+
+def milliseconds(plan):
+    return f"{plan.step_time * 1e3:.2f}"
+
+
+def shape(plan):
+    rows = plan.replica_devices or [range(plan.num_devices)]
+    return f"{len(rows)} x {len(rows[0])} x {plan.microbatches}"
+
+
+def warm_up(placer):
+    """Imports and compilation are no part of a budget."""
+    lp.place(
+        lp.load_graph("vgg16"),
+        lp.load_cluster("two-host"),
+        placer,
+        lp.Budget(evaluations=2000),
+        replicas="auto",
+    )
+
+
+def auto(args):
+    cluster, rows, losses = lp.load_cluster("two-host"), [], 0
+    budget = lp.Budget(evaluations=args.evaluations) if args.evaluations else lp.Budget(seconds=args.seconds)
+    warm_up(args.placer)
+    for name in args.graphs or bundled_graphs():
+        graph = lp.load_graph(name)
+        parallel, placed, chosen = (
+            lp.place(graph, cluster, args.placer, budget, **keys)
+            for keys in ({"replicas": 8}, {"microbatches": "auto"}, {"replicas": "auto"})
+        )
+        ratio = chosen.step_time / min(parallel.step_time, placed.step_time)
+        losses += ratio > 1
+        rows.append([name, *map(milliseconds, (parallel, placed, chosen)), shape(chosen), f"{ratio:.3f}"])
+        print(rows[-1], flush=True)
+    header = [
+        "graph",
+        "replicas=8",
+        "microbatches=auto",
+        "replicas=auto",
+        "its shape",
+        "over the better of the two",
+    ]
+    spent = f"{args.evaluations:,} evaluations" if args.evaluations else f"{args.seconds:g} s"
+    write_result(
+        "replicas",
+        "replicas=auto against data parallelism and placement",
+        f"Simulated step times in ms on `two-host`, with placer `{args.placer}`, {spent} for each plan and seed 0. "
+        "A shape is replicas x devices in each x micro-batches.",
+        table(header, rows),
+        f"`replicas=auto` is slower than one of the two on {losses} of {len(rows)} graphs.",
+    )
+
+
+def scale(args):
+    cluster, rows = lp.Cluster(**_switched_machines("A100", 8, 12, hosts=8)), []
+    warm_up(args.placer)
+    for name in args.graphs or ["nmt", "nasnet", "gpt2"]:
+        graph, began = lp.load_graph(name), time.perf_counter()
+        plan = lp.place(graph, cluster, args.placer, lp.Budget(seconds=args.seconds), replicas="auto")
+        seconds, parallel = time.perf_counter() - began, plan.details["best_by_kind"]["data_parallel"]
+        probes = len(plan.details["replica_probes"])
+        rows.append(
+            [name, f"{seconds:.1f}", probes, shape(plan), milliseconds(plan), f"{parallel * 1e3:.2f}"]
+        )
+    header = ["graph", "wall seconds", "shapes probed", "chosen", "simulated ms", "best data parallelism, ms"]
+    write_result(
+        "replicas_scale",
+        "replicas=auto on 64 devices",
+        f"Eight hosts of the `8xA100-nvlink` preset on the network of `two-host`; placer `{args.placer}` and a "
+        f"budget of {args.seconds:g} s. A shape is replicas x devices in each x micro-batches.",
+        table(header, rows),
+    )
+
+
+def reduce(_):
+    experiment = validate(ReduceExperiment, parse_yaml(read_text(REDUCE)))
+    tables = make_tables(experiment, list(simulate(experiment)))
+    origin = "These are the tables of `laplacer bench experiment=reduce`. No figure depends on the machine."
+    write_result("reduce", "Reduce trees against the binomial tree", origin, *map(to_markdown, tables))
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (auto, scale, reduce)}
+    parser = options(__doc__)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--placer", default="lpca_gat")
+    parser.add_argument("--seconds", type=float, default=20.0)
+    parser.add_argument("--evaluations", type=int, help="in place of seconds, for plans that repeat exactly")
+    parser.add_argument("--graphs", nargs="+")
+    arguments = parser.parse_args()
+    parts[arguments.part](arguments)
