@@ -80,6 +80,8 @@ def _completed(config: Config, plan: Plan, path: Path) -> Config:
     if not (isinstance(earlier, dict) and "graph" in earlier):
         earlier = {"graph": plan.graph_name, "cluster": plan.cluster_name or None}
     names = [entry.name for entry in fields(ProblemKeys)] + ["cost_model"]
+    if config.cluster:
+        names.remove("gpu")  # it belongs to the earlier cluster
     config = replace(config, **{n: earlier.get(n) for n in names if getattr(config, n) in (None, "")})
     if not config.graph:
         raise LaplacerError(f"{path} does not name its graph. Add graph=...")

@@ -66,11 +66,12 @@ class GraphKeys:
 
 @dataclass
 class ProblemKeys(GraphKeys):
-    cluster: str | None = key("a preset or a file; needed unless the graph's file holds one", None)
+    cluster: str | None = key("a preset, a file or local; needed unless the graph's file holds one", None)
+    gpu: str | None = key("the kind of GPU, if the cluster is pasted `nvidia-smi topo -m` output", None)
 
     def load_cluster(self) -> Cluster:
         if self.cluster is not None:
-            return load_cluster(self.cluster)
+            return load_cluster(self.cluster, gpu=self.gpu)
         remedy = "Add cluster=<preset or file>, such as cluster=4xV100-pcie; `laplacer list` shows them all."
         if not self.graph.casefold().endswith((".json", ".json.gz")):
             raise LaplacerError(f"cluster is missing. {remedy}")

@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import version
 from numbers import Integral
-from typing import cast
+from typing import Any, cast
 
 from laplacer.cost import COST_MODELS
 from laplacer.cost.model import CostModel, Scorer, as_cost_model
 from laplacer.errors import LaplacerError, NoFitError, suggest
 from laplacer.placers.auto_microbatches import place_with_best_count
 from laplacer.placers.budget import Budget
+from laplacer.placers.by_module import is_by_module, place_modules
 from laplacer.placers.catalog import placer_named
 from laplacer.placers.protocol import Placer, SearchPlacer
 from laplacer.placers.replicated import is_auto, place_replicas
@@ -33,6 +34,7 @@ def place(
     cost_model: str | CostModelFactory = "stream",
     microbatches: int | str | None = None,
     replicas: int | str = 1,
+    granularity: str = "op",
 ) -> Plan:
     """Find a plan that fits, or raise `NoFitError`. Ctrl-C returns the best plan so far.
 
@@ -40,11 +42,21 @@ def place(
     is a name, or a function from a graph and a cluster to an object with `step_times` and `fits`.
     `microbatches` splits the batch to pipeline it; "auto" spends a part of the budget on choosing the count.
     `replicas` splits it among data-parallel copies; "auto" also chooses `microbatches`, unless given.
+    `granularity="module"` keeps layers whole, for `plan.to_device_map()` and `plan.to_split_spec()`.
     """
     method = placer_named(placer) if isinstance(placer, str) else placer
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
     build, run = partial(build_cost_model, cost_model, cluster=cluster), partial(_run, method, seed=int(seed))
+    if is_by_module(granularity):
+        options: dict[str, Any] = {
+            "cost_model": cost_model,
+            "microbatches": microbatches,
+            "replicas": replicas,
+        }
+        return place_modules(
+            graph, cluster, build, lambda merged: place(merged, cluster, method, budget, seed, **options)
+        )
     if microbatches is None:
         microbatches = "auto" if is_auto(replicas) else 1
     if replicas != 1 or not isinstance(replicas, Integral) or isinstance(replicas, bool):

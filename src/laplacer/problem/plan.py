@@ -1,6 +1,6 @@
 """A plan: every op's device, one order, and what the cost model says of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from laplacer.errors import LaplacerError
 from laplacer.problem.arrays import Ints, ints, positions
+from laplacer.problem.exports import ModuleLayout, device_map, split_spec, stages
 from laplacer.problem.files import PathLike
 from laplacer.problem.graph import Graph
 from laplacer.problem.replication import Reduction
@@ -34,6 +35,7 @@ class Plan:
     microbatches: int = 1
     replica_devices: list[list[int]] | None = None  # `devices` are the first replica's
     reduction: Reduction | None = None
+    modules: ModuleLayout | None = None  # with granularity="module"
     # Per device, like `peak_memory`; empty if the plan's file did not have them.
     timeline_peak_memory: list[float] = field(default_factory=list)
     busy_seconds: list[float] = field(default_factory=list)
@@ -85,6 +87,18 @@ class Plan:
             name = self.op_names[apart.argmax()]
             raise LaplacerError(f"op {name!r} is not with the rest of its group. Put them on one device.")
         return assignment, ints(order)
+
+    def to_device_map(self, devices: Sequence[Any] | None = None) -> dict[str, Any]:
+        """The `device_map` for transformers and accelerate. `devices` replaces the numbers 0, 1, ..."""
+        return device_map(self, devices)
+
+    def to_split_spec(self) -> dict[str, Any]:
+        """The `split_spec` for `torch.distributed.pipelining.pipeline`; see also `stage_devices`."""
+        return split_spec(self)
+
+    def stage_devices(self) -> list[int]:
+        """The device of each stage that `to_split_spec` makes."""
+        return list(stages(self))
 
     def save(self, path: PathLike) -> None:
         from laplacer.problem.plan_file import write_plan

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from laplacer.errors import LaplacerError
 from laplacer.problem.arrays import ints
 from laplacer.problem.cluster import MAX_DEVICES
+from laplacer.problem.exports import ModuleLayout, check_layout
 from laplacer.problem.files import PathLike, Record, check_version, located, read_json, validate, write_atomic
 from laplacer.problem.graph import MAX_OPS
 from laplacer.problem.plan import Plan, Progress
@@ -35,6 +36,7 @@ class _PlanFile(Record):
     microbatches: Annotated[int, Field(ge=1, le=MAX_OPS)] = 1
     replica_devices: list[list[_Device]] | None = None
     reduction: Reduction | None = None
+    modules: ModuleLayout | None = None
     timeline_peak_memory: list[Amount] = Field([])
     busy_seconds: list[Amount] = Field([])
     device_memory: list[Amount] = Field([])
@@ -71,6 +73,7 @@ def load_plan(path: PathLike) -> Plan:
         )
         _check_consistent(plan)
         check_replica_devices(plan)
+        check_layout(plan)
     return plan
 
 
@@ -97,6 +100,7 @@ def write_plan(plan: Plan, path: PathLike) -> None:
     header = {"format": FORMAT, "version": VERSION}
     header |= {key: getattr(plan, key) for key in _PlanFile.model_fields if key != "ops"}
     header["reduction"] = plan.reduction and asdict(plan.reduction)
+    header["modules"] = plan.modules and asdict(plan.modules)
     lines = [f' "{key}": {json.dumps(value)},' for key, value in header.items() if value is not None]
     ops = [
         json.dumps({"name": name, "device": device} | ({"microbatch": part} if plan.microbatches > 1 else {}))

@@ -1,0 +1,148 @@
+"""report.html: text and tables are written here, and `page.js` draws the charts from embedded data."""
+
+import json
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib.resources import files
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from laplacer.problem.arrays import Floats
+from laplacer.problem.units import format_bytes, format_seconds
+from laplacer.report.bottleneck import bottleneck
+from laplacer.report.modules import module_rows
+from laplacer.report.plots import search_curve
+from laplacer.report.step import CRITICAL_COLOR, DEVICE_COLORS, KIND_COLORS, KINDS, Step, Track
+
+_MOST_LINKS, _MOST_MEMORY_CHARTS = 24, 16
+_TICKS = 10**9  # times are written as whole parts of the step, which keeps the page small
+
+
+def page(step: Step) -> str:
+    plan, folder = step.plan, files("laplacer.report")
+    keys = [*zip(KINDS, KIND_COLORS, strict=True), ("critical path", CRITICAL_COLOR)]
+    drawn = {KINDS[kind] for track in step.tracks() for kind in np.unique(track.kind)} | {"critical path"}
+    return Template((folder / "page.html").read_text("utf-8")).substitute(
+        title=escape(f"{step.timeline.graph.name} on {step.timeline.cluster.name}"),
+        bottleneck=escape(bottleneck(step)),
+        figures="".join(
+            f"<div><dt>{name}</dt><dd>{escape(value)}</dd></div>" for name, value in _figures(step)
+        ),
+        notes="".join(f'<p class="note">{escape(note)}</p>' for note in _notes(step)),
+        legend="".join(f"<span>{_swatch(color)}{name}</span>" for name, color in keys if name in drawn),
+        devices=_devices(step),
+        modules=_modules(step),
+        search=escape(f"{plan.placer} ({plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s)"),
+        style=(folder / "page.css").read_text("utf-8"),
+        script=(folder / "page.js").read_text("utf-8"),
+        data=json.dumps(_data(step), separators=(",", ":")).replace(
+            "<", "\\u003c"
+        ),  # no name can end the script
+    )
+
+
+def _figures(step: Step) -> Iterable[tuple[str, str]]:
+    plan = step.plan
+    yield "step time (simulated)", format_seconds(plan.step_time)
+    yield "lower bound", f"{format_seconds(plan.lower_bound)} (gap {plan.gap:.1%})"
+    if plan.single_device_time:
+        yield "one device, if it fitted", format_seconds(plan.single_device_time)
+    yield "ops", f"{step.timeline.graph.whole.num_ops:,}"
+    if plan.microbatches > 1:
+        yield "micro-batches", str(plan.microbatches)
+
+
+def _notes(step: Step) -> Iterable[str]:
+    yield from step.caveats
+    if len(step.links) > _MOST_LINKS:
+        yield f"The {_MOST_LINKS} busiest of {len(step.links):,} links are drawn. The trace has them all."
+    if len(step.devices) > _MOST_MEMORY_CHARTS:
+        yield f"Memory is drawn for the {_MOST_MEMORY_CHARTS} fullest devices."
+    peaks = zip(step.plan.timeline_peak_memory, step.timeline.cluster.memory, strict=False)
+    if over := [str(device) for device, (peak, limit) in enumerate(peaks) if peak > limit]:
+        yield (
+            f"Copies that start as early as simulated would overfill device {', '.join(over)}. "
+            "laplacer.apply holds them back to fit, which may cost time."
+        )
+
+
+def _color(device: int) -> str:
+    return DEVICE_COLORS[device % len(DEVICE_COLORS)]
+
+
+def _swatch(color: str) -> str:
+    return f'<i style="background:{color}"></i>'
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Cells are HTML."""
+    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    return f"<thead><tr>{''.join(f'<th>{name}</th>' for name in header)}</tr></thead><tbody>{body}</tbody>"
+
+
+def _devices(step: Step) -> str:
+    rows = [
+        (
+            _swatch(_color(device)) + escape(track.label),
+            f"{len(track.op) // step.plan.microbatches:,}",
+            f"{track.busy / (step.seconds or 1):.0%}",
+            format_bytes(step.plan.peak_memory[device]),
+            format_bytes(step.timeline.cluster.memory[device]),
+        )
+        for device, track in step.devices.items()
+    ]
+    return _table(("device", "ops", "busy", "peak memory", "limit"), rows)
+
+
+def _modules(step: Step) -> str:
+    def bar(shares: Floats) -> str:
+        parts = (
+            f'<b style="flex:{shares[d]:.4f};background:{_color(d)}" '
+            f'title="device {d}: {shares[d]:.0%}">{d}</b>'
+            for d in np.flatnonzero(shares).tolist()
+        )
+        return f'<div class="bar">{"".join(parts)}</div>'
+
+    rows = [
+        (escape(row.label), format_seconds(row.seconds), format_bytes(row.state_bytes), bar(row.shares))
+        for row in module_rows(step)
+    ]
+    return _table(("module", "time", "state", "devices, by share of its time"), rows)
+
+
+def _data(step: Step) -> dict[str, Any]:
+    def ticks(seconds: Floats) -> Any:
+        return np.round(seconds / (step.seconds or 1) * _TICKS).astype(np.int64).tolist()
+
+    def spans(track: Track) -> dict[str, Any]:
+        columns = {"kind": track.kind, "op": track.op, "bytes": track.nbytes, "critical": track.critical}
+        whole = {name: column.astype(np.int64).tolist() for name, column in columns.items()}
+        return {"label": track.label, "start": ticks(track.start), "finish": ticks(track.finish), **whole}
+
+    def memory(device: int) -> dict[str, Any]:
+        times, levels = step.timeline.memory(device)
+        limit, color = step.timeline.cluster.memory[device], _color(device)
+        used = levels.round().astype(np.int64).tolist()
+        return {
+            "label": f"memory of {device}",
+            "time": ticks(times),
+            "bytes": used,
+            "limit": limit,
+            "color": color,
+        }
+
+    return {
+        "ticks": _TICKS,
+        "seconds": step.seconds,
+        "names": step.timeline.graph.whole.op_names,
+        "microbatches": step.plan.microbatches,
+        "kinds": KINDS,
+        "colors": KIND_COLORS,
+        "criticalColor": CRITICAL_COLOR,
+        "tracks": [spans(track) for track in step.tracks(_MOST_LINKS)],
+        "memory": [memory(device) for device in step.fullest(_MOST_MEMORY_CHARTS)],
+        "curve": search_curve(step.plan).tolist(),
+        "bound": step.plan.lower_bound,
+    }
