@@ -41,30 +41,31 @@ def auto(args):
     warm_up(args.placer)
     for name in args.graphs or bundled_graphs():
         graph = lp.load_graph(name)
-        parallel, placed, chosen = (
-            lp.place(graph, cluster, args.placer, budget, **keys)
-            for keys in ({"replicas": 8}, {"microbatches": "auto"}, {"replicas": "auto"})
-        )
-        ratio = chosen.step_time / min(parallel.step_time, placed.step_time)
+        ways = ({"replicas": 8}, {"microbatches": 1}, {"microbatches": "auto"}, {"replicas": "auto"})
+        *pure, chosen = (lp.place(graph, cluster, args.placer, budget, **keys) for keys in ways)
+        ratio = chosen.step_time / min(plan.step_time for plan in pure)
         losses += ratio > 1
-        rows.append([name, *map(milliseconds, (parallel, placed, chosen)), shape(chosen), f"{ratio:.3f}"])
+        rows.append([name, *map(milliseconds, (*pure, chosen)), shape(chosen), f"{ratio:.3f}"])
         print(rows[-1], flush=True)
     header = [
         "graph",
         "replicas=8",
-        "microbatches=auto",
+        "placement",
+        "pipelined placement",
         "replicas=auto",
         "its shape",
-        "over the better of the two",
+        "ratio",
     ]
     spent = f"{args.evaluations:,} evaluations" if args.evaluations else f"{args.seconds:g} s"
     write_result(
         "replicas",
         "replicas=auto against data parallelism and placement",
-        f"Simulated step times in ms on `two-host`, with placer `{args.placer}`, {spent} for each plan and seed 0. "
+        f"Simulated step times in ms on `two-host`, with placer `{args.placer}`, seed 0 and {spent} "
+        "for each plan. Pipelined placement is `microbatches=auto`. The ratio is `replicas=auto` over the "
+        "best of the other three. "
         "A shape is replicas x devices in each x micro-batches.",
         table(header, rows),
-        f"`replicas=auto` is slower than one of the two on {losses} of {len(rows)} graphs.",
+        f"`replicas=auto` is slower than one of the others on {losses} of {len(rows)} graphs.",
     )
 
 
@@ -83,8 +84,9 @@ def scale(args):
     write_result(
         "replicas_scale",
         "replicas=auto on 64 devices",
-        f"Eight hosts of the `8xA100-nvlink` preset on the network of `two-host`; placer `{args.placer}` and a "
-        f"budget of {args.seconds:g} s. A shape is replicas x devices in each x micro-batches.",
+        f"Eight hosts of the `8xA100-nvlink` preset on the network of `two-host`; placer "
+        f"`{args.placer}` and a budget of {args.seconds:g} s. "
+        "A shape is replicas x devices in each x micro-batches.",
         table(header, rows),
     )
 

@@ -92,7 +92,7 @@ def _along_tree(collective: str, parents: Ints, segments: int) -> Schedule:
         above[inside] = parents[above[inside]]
     # The root has most followers, so it is left out. A parent serves its largest subtree first.
     child = np.argsort(-followers, kind="stable")[1:]
-    segment, height, parts = np.arange(segments)[:, None], depth.max(), []
+    segment, height, parts = np.arange(segments)[:, None], depth.max(), list[Any]()
     if collective != "broadcast":
         early = child[::-1]
         parts.append((height - depth[early] + segment, early, parents[early], segment, True))

@@ -36,7 +36,11 @@ class Tasks:
 
     def run(self) -> tuple[Floats, Floats]:
         """The start and the finish of every task."""
-        seconds, resources, waits = map(np.hstack, (self._seconds, self._resources, self._waits))
+        seconds, resources, waits = (
+            np.hstack(self._seconds),
+            np.hstack(self._resources),
+            np.hstack(self._waits),
+        )
         times: tuple[Floats, Floats] = _run(*seconds, resources, *waits, np.zeros(resources.max() + 1))
         return times
 
@@ -75,7 +79,8 @@ def _run(hold: Floats, delay: Floats, resources: Ints, first: Ints, then: Ints, 
         start[task], finish[task] = time, time + hold[task] + delay[task]
         link = last_wait[task]
         while link:
-            follower, link = np.int64(then[link - 1]), earlier_wait[link]
+            follower: Any = np.int64(then[link - 1])  # the heap holds one type
+            link = earlier_wait[link]
             start[follower] = max(start[follower], finish[task])
             waiting[follower] -= 1
             if waiting[follower] == 0:

@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from laplacer.collectives import Algorithm, Choice, choose, schedule
 from laplacer.collectives.costing import Fabric
@@ -162,7 +163,7 @@ class Replicas:
             cluster_fingerprint=cluster.fingerprint,
         )
 
-    def _by_device(self, values: Floats) -> Floats:
+    def _by_device(self, values: ArrayLike) -> Floats:
         spread = np.zeros(self.cluster.num_devices)
         spread[self.layout] = values
         return spread
@@ -202,7 +203,7 @@ def _best_of(among: tuple[str, ...], nbytes: int, cluster: Cluster, devices: tup
 
 
 def _reduction(bucket_bytes: int, algorithm: Algorithm) -> Reduction:
-    name = "binomial" if (algorithm.name, algorithm.radix) == ("knomial", 2) else algorithm.name
+    name: Any = "binomial" if (algorithm.name, algorithm.radix) == ("knomial", 2) else algorithm.name
     return Reduction(bucket_bytes, name, algorithm.radix, algorithm.segment_bytes)
 
 

@@ -69,7 +69,7 @@ def simulate(experiment: ReduceExperiment) -> Iterator[Result]:
         cluster = experiment.cluster(ranks)
         dealt = np.argsort(np.arange(ranks) % experiment.ranks_per_host, kind="stable").tolist()
         axes = (experiment.overheads, experiment.mappings, experiment.sizes)
-        for overhead, mapping, size in product(*map(dict.fromkeys, axes)):
+        for overhead, mapping, size in dict.fromkeys(product(*axes)):
             setting = {"devices": dealt if mapping == "cyclic" else None, "overhead": overhead}
             choices = {
                 m: choose(experiment.collective, size, cluster, **o, **setting) for m, o in METHODS.items()

@@ -52,9 +52,10 @@ def shapes(whole: Simulator, replicas: int | None, microbatches: int | None) -> 
                 reducing = _ring_seconds(cluster, layout, gradients)
                 for split in (m for m in splits if not batch or batch % (count * m) == 0):
                     work, path = work_and_path(count * split)
-                    pipeline = work * (1 + (split - 1) / seats)
-                    guess = max(pipeline, reducing) + min(pipeline, reducing) / 4
-                    found.append(Shape(layout, split, max(path, split * work / seats), guess))
+                    floor, pipeline = max(path, split * work / seats), work * (1 + (split - 1) / seats)
+                    computing = (floor + pipeline) / 2  # parallel branches beat a pipeline of stages
+                    guess = max(computing, reducing) + min(computing, reducing) / 4
+                    found.append(Shape(layout, split, floor, guess))
     return sorted(found, key=lambda shape: shape.guess)
 
 

@@ -39,7 +39,7 @@ class Trial:
 
 
 class Trials:
-    """If `is_open`, any plan may win. If not, the placer's replace the probes', even where those are better."""
+    """If `is_open`, any plan may win. If not, the placer's plans replace even better probes."""
 
     def __init__(self, graph: Graph, cluster: Cluster, budget: Budget, is_open: bool) -> None:
         self.graph, self.cluster, self.budget, self.is_open = graph, cluster, budget, is_open

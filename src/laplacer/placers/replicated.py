@@ -43,7 +43,7 @@ def place_replicas(model: CostModel, run: Run, budget: Budget, replicas: Any, mi
 
 
 def _probe(trials: Trials, ranked: list[Shape]) -> list[Trial]:
-    """The kinds take turns, the widest data parallelism first. Returns the best few of each kind."""
+    """The kinds take turns, each from its plainest shape. Returns the best few of each kind."""
 
     def is_large(shape: Shape) -> bool:
         count = shape.microbatches
@@ -54,6 +54,7 @@ def _probe(trials: Trials, ranked: list[Shape]) -> list[Trial]:
         for kind in ("data_parallel", "placement", "mixed")
     )
     plain.sort(key=lambda shape: -len(shape.layout))
+    alone.sort(key=lambda shape: shape.microbatches > 1)
     leaders: dict[str, list[Trial]] = defaultdict(list)
     settled = set()  # replicas of one device gain only memory from more micro-batches
     for shape in filter(None, chain(*zip_longest(plain, alone, mixed))):
