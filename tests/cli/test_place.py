@@ -21,13 +21,13 @@ def files_in(folder="."):
     return {str(path) for path in Path(folder).rglob("*")}
 
 
-def test_place_writes_its_plan_and_config_and_nothing_else(laplacer):
+def test_place_writes_its_files_under_out_and_nowhere_else(laplacer):
     before = files_in()
     result = laplacer(*PLACE, "out=o", "microbatches=2", "seed=3")
     plan = load_plan("o/plan.json")
     assert (result.status, plan.microbatches, plan.seed) == (0, 2, 3) and 0 < plan.evaluations <= 50
     assert str(plan) in result.out
-    assert files_in() - before == {"o", "o/plan.json", "o/config.yaml"}
+    assert files_in() - before == {"o", "o/plan.json", "o/config.yaml", "o/report.html", "o/trace.json"}
 
 
 def test_a_saved_config_repeats_the_run(laplacer):

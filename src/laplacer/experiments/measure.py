@@ -117,7 +117,7 @@ def _warm_up(cell: Cell) -> None:
         builder.add_tensor(f"op{op}", 1e7, [f"op{reader}" for reader in (op + 2, op + 3) if reader < 8])
     budget = Budget(seconds=5, evaluations=3000, threads=cell.budget.threads)
     with suppress(Exception):  # the cell itself will report it
-        placer = cell.placer.value
+        placer: Any = cell.placer.value
         if "episodes" in cell.placer.recipe:
             placer = replace(placer, episodes=_WARM_UP_EPISODES)
         if place(builder.build(), cell.case.cluster, placer, budget).interrupted:
