@@ -195,3 +195,21 @@ def test_a_damaged_layout_is_refused_on_loading(tmp_path):
     path.write_text(json.dumps(content))
     with pytest.raises(lp.LaplacerError, match=r"plan\.json: modules names 'm\.9'"):
         lp.load_plan(path)
+
+
+def test_llama_fits_four_small_cards_with_its_activations():
+    cards = lp.Cluster(
+        [{"kind": "V100", "memory": f"{size} GiB"} for size in (8, 8, 4, 2)], {"bandwidth": 12e9}
+    )
+    graph = lp.load_graph("llama7b")
+    plan = lp.place(graph, cards, "contiguous", BUDGET, granularity="module")
+    assert (plan.peak_memory <= cards.memory).all() and sum(plan.peak_memory) > graph.weight_bytes.sum()
+    assert {f"model.layers.{layer}" for layer in range(32)} < plan.to_device_map().keys()
+    with pytest.raises(lp.NoFitError, match="Whole modules"):
+        lp.place(
+            replace(graph, tensor_bytes=32 * graph.tensor_bytes),
+            cards,
+            "contiguous",
+            BUDGET,
+            granularity="module",
+        )
