@@ -68,8 +68,9 @@ if __name__ == "__main__":
     write_result(
         "llama_fit",
         "Llama-7B on cards of 8, 8, 4 and 2 GiB",
-        f"Inference in fp16 on 1,024 tokens, without a key-value cache: {graph.weight_bytes.sum() / GIB:.1f} GiB "
-        f"of weights. V100 rates, 12 GB/s links. Ours are `{args.placer}` with {args.evaluations:,} evaluations. "
+        "Inference in fp16 on 1,024 tokens, without a key-value cache: "
+        f"{graph.weight_bytes.sum() / GIB:.1f} GiB of weights. V100 rates, 12 GB/s links. "
+        f"Ours are `{args.placer}` with {args.evaluations:,} evaluations. "
         "All times and peaks are simulated, accelerate's under the same stream model.",
         table(["batch", "plan", "result", "step (ms)", "peak per card (GiB)"], rows),
     )

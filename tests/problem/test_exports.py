@@ -121,18 +121,20 @@ def test_code_between_blocks_binds_the_blocks_that_it_reads(training):
     assert merged.num_groups == len(expected)
 
 
-@pytest.mark.filterwarnings("ignore:The following device_map keys")  # it warns of its own maps too
+@pytest.mark.filterwarnings("ignore:The following device_map keys", "ignore:Accessing the data pointer")
 @pytest.mark.parametrize("seed", range(3))
-def test_accelerate_runs_any_module_plan_without_mixing_devices(seed):
+def test_accelerate_runs_any_module_plan_without_mixing_devices(seed, monkeypatch):
     """Fake tensors refuse an op on two devices, as CUDA does."""
     accelerate = pytest.importorskip("accelerate")
+    # Its hooks move the activations. It cannot move fake weights, so those are made in place below.
+    monkeypatch.setattr("accelerate.hooks.set_module_tensor_to_device", lambda *_, **__: None)
     graph = lp.trace(Stack(tied=True, skip=2), (TOKENS,))
     plan = lp.place(graph, uniform_cluster(3), Anywhere(), BUDGET, seed, granularity="module")
     device_map = plan.to_device_map(["cpu:0", "cpu:1", "cpu:2"])
     assert len(set(device_map.values())) > 1
     with FakeTensorMode():
         model = Stack(tied=True, skip=2)
-        for name, weight in list(model.named_parameters(remove_duplicate=False)):  # as loading them would
+        for name, weight in list(model.named_parameters(remove_duplicate=False)):
             device = next(device for key, device in device_map.items() if f"{name}.".startswith(f"{key}."))
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, nn.Parameter(torch.empty(weight.shape, device=device)))

@@ -50,7 +50,7 @@ def run(config: Config) -> None:
 def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory) -> Plan:
     if saved.replica_devices:
         check_stream_model(build_cost_model(cost_model, graph, cluster))
-        return _with_history(rescore_replicas(saved, graph, cluster), saved)
+        return _with_history(rescore_replicas(saved, graph, cluster), saved, cluster)
     if (last := int(saved.devices.max())) >= cluster.num_devices:
         raise LaplacerError(
             f"the plan uses device {last}, and {cluster.name} has only {cluster.num_devices}. "
@@ -63,12 +63,13 @@ def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostM
     except NoFitError as error:
         seconds = format_seconds(model.step_times(assignment[None], order)[0])
         raise NoFitError(f"{error} Memory aside, a step would take {seconds} (simulated).") from None
-    return _with_history(plan, saved)
+    return _with_history(plan, saved, cluster)
 
 
-def _with_history(plan: Plan, saved: Plan) -> Plan:
+def _with_history(plan: Plan, saved: Plan, cluster: Cluster) -> Plan:
     kept = ("placer", "seed", "search_seconds", "evaluations", "interrupted", "versions")
-    return replace(plan, **{name: getattr(saved, name) for name in kept})
+    modules = saved.modules and replace(saved.modules, hosts=cluster.host_of.tolist())
+    return replace(plan, modules=modules, **{name: getattr(saved, name) for name in kept})
 
 
 def _completed(config: Config, plan: Plan, path: Path) -> Config:

@@ -118,7 +118,7 @@ def _data(step: Step) -> dict[str, Any]:
 
     def spans(track: Track) -> dict[str, Any]:
         columns = {"kind": track.kind, "op": track.op, "bytes": track.nbytes, "critical": track.critical}
-        whole = {name: column.astype(np.int64).tolist() for name, column in columns.items()}
+        whole = {name: np.asarray(column, np.int64).tolist() for name, column in columns.items()}
         return {"label": track.label, "start": ticks(track.start), "finish": ticks(track.finish), **whole}
 
     def memory(device: int) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Matplotlib views of a step, for notebooks and papers."""
 
 from itertools import cycle
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_LINKS = 12
-_LEGEND = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 5, "frameon": False, "fontsize": "small"}
+_LEGEND: dict[str, Any] = {
+    "loc": "lower left",
+    "bbox_to_anchor": (0, 1),
+    "ncols": 5,
+    "frameon": False,
+    "fontsize": "small",
+}
 
 
 def _axes(ax: "Axes | None", height: float) -> "Axes":
@@ -40,10 +46,9 @@ def timeline(step: Step, ax: "Axes | None") -> "Axes":
     rows = np.repeat(np.arange(len(tracks)), [len(track.start) for track in tracks])
     for name, color, top, bottom, chosen in layers:
         if (own := np.concatenate(chosen)).any():
-            corners = np.stack([ends[own], rows[own, None] + [top, bottom, bottom, top]], axis=2)
-            ax.add_collection(
-                PolyCollection(corners, facecolors=color, linewidths=0, label=name, antialiased=False)
-            )  # type: ignore[arg-type]
+            corners: Any = np.stack([ends[own], rows[own, None] + [top, bottom, bottom, top]], axis=2)
+            style: dict[str, Any] = {"facecolors": color, "linewidths": 0, "antialiased": False}
+            ax.add_collection(PolyCollection(corners, label=name, **style))
     ax.set_yticks(range(len(tracks)), [_plain(track.label) for track in tracks])
     ax.set(xlim=(0, step.seconds * 1e3 or 1), ylim=(len(tracks) - 0.4, -0.6), xlabel="simulated time (ms)")
     ax.legend(**_LEGEND)

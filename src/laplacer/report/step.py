@@ -55,7 +55,7 @@ class Step:
         line, graph, tracks = self.timeline, self.timeline.graph, {}
         outputs = np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops).astype(float)
         critical, queued = np.isin(np.arange(graph.num_ops), self.critical[0]), line.device[line.order]
-        for device in (self.plan.replica_devices or [range(line.cluster.num_devices)])[0]:
+        for device in (self.plan.replica_devices or [list(range(line.cluster.num_devices))])[0]:
             ops, kind = line.order[queued == device], line.cluster.devices[device].kind
             label = f"device {device}" + f" ({kind})" * (kind != "generic")
             spans = line.start[ops], line.finish[ops], ints(graph.backward[ops]), ops, outputs[ops]

@@ -46,7 +46,7 @@ class NodeGraph:
         self.costs = np.column_stack([total / (total.max() or 1) for total in totals]).astype(np.float32)
         self.num_features = self.costs.shape[1] + 2 + self.num_devices
 
-    def features(self, placements: Index, current: ArrayLike) -> Features:
+    def features(self, placements: Index, current: int | NDArray[np.integer]) -> Features:
         """`(nodes, batch, features)`: time, output bytes, memory, visited, current, device one-hot."""
         nodes = np.arange(self.num_nodes)[:, None]
         x = np.zeros((self.num_nodes, len(placements), self.num_features), np.float32)
