@@ -27,6 +27,14 @@ def test_pins_are_not_merged_into_a_conflict():
     assert graph.group_of.tolist() == [0, 0, 1, 2, 3, 3]
 
 
+@pytest.mark.parametrize("name", ["nasnet", "inception_v3", "nmt"])
+def test_traced_models_reach_the_target_with_no_giant_group(name):
+    fine, cluster = lp.load_graph(name), lp.load_cluster("4xV100-pcie")
+    coarse, seconds = coarsen(fine, cluster, 100), lp.Simulator(fine, cluster).op_seconds[:, 0]
+    assert coarse.num_groups == 100
+    assert coarse.per_group(seconds).max() < fine.per_group(seconds).max() + 0.05 * seconds.sum()
+
+
 def test_loose_ops_merge_too():
     graph = lp.Graph(op_names=tuple(map(str, range(40))), seconds=np.ones(40))
     assert coarsen(graph, uniform_cluster(), 5).num_groups == 5

@@ -42,8 +42,19 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`work(item)` for all items at once. The calling thread takes the first."""
-    others = [_pool(os.getpid()).submit(work, item) for item in items[1:]]
-    return [work(items[0]), *(future.result() for future in others)]
+    if len(items) == 1:
+        return [work(items[0])]
+    others = [_pool(os.getpid()).submit(_alone, work, item) for item in items[1:]]
+    return [_alone(work, items[0]), *(future.result() for future in others)]
+
+
+def _alone(work: Callable[[Item], Result], item: Item) -> Result:
+    """Work that is already in a thread starts no more, which could wait on a full pool for ever."""
+    token = thread_limit.set(1)
+    try:
+        return work(item)
+    finally:
+        thread_limit.reset(token)
 
 
 def over_rows(work: Callable[[slice], object], rows: int, ops_per_row: int) -> None:

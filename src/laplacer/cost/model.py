@@ -15,6 +15,8 @@ from laplacer.problem.arrays import Bools, Floats, Ints, ints
 from laplacer.problem.plan import check_order
 from laplacer.problem.units import format_bytes
 
+_CELLS_PER_CHUNK = 100_000  # so that a chunk is still in the cache when its kernel reads it
+
 
 class Scorer(Protocol):
     """All that a cost model of your own needs for every placer to work under it."""
@@ -81,8 +83,16 @@ class CostModel:
 
     def step_times(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats:
         """Seconds for each row of devices, `(batch, graph.num_groups)`. Memory is ignored."""
-        times = self._step_times(*self.checked(assignments, order))
-        self.rows_scored += len(times)
+        rows, orders = self._rows(assignments), self._order_row(order)
+        times, per_chunk = np.empty(len(rows)), 64 * (1 + _CELLS_PER_CHUNK // (64 * rows.shape[1]))
+
+        def run(part: slice) -> None:
+            for first in range(part.start, part.stop, per_chunk):
+                chunk = slice(first, min(first + per_chunk, part.stop))
+                times[chunk] = self._step_times(self._narrowed(rows, chunk), orders)
+
+        over_rows(run, len(rows), self.graph.num_ops)
+        self.rows_scored += len(rows)
         return times
 
     def peak_memory(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats:
@@ -122,26 +132,27 @@ class CostModel:
 
     def checked(self, assignments: ArrayLike, order: ArrayLike | None) -> tuple[Index, Index]:
         """A user's arguments as the arrays that `score` takes."""
-        rows, groups, devices = np.asarray(assignments), self.graph.num_groups, self.cluster.num_devices
+        return self._narrowed(self._rows(assignments), slice(None)), self._order_row(order)
+
+    def _rows(self, assignments: ArrayLike) -> np.ndarray:
+        rows, groups = np.asarray(assignments), self.graph.num_groups
         if rows.ndim != 2 or rows.shape[1] != groups or rows.dtype.kind not in "iu":
             raise LaplacerError(
                 f"assignments are {rows.dtype} of shape {rows.shape}. Give ints of shape (batch, {groups}): "
                 "one device for each group."
             )
-        narrow = np.empty(rows.shape, np.uint32)
+        return rows
 
-        def convert(part: slice) -> None:
-            if rows[part].view(rows.dtype.str.replace("i", "u")).max(initial=0) >= min(
-                devices, np.iinfo(rows.dtype).max + 1
-            ):
-                row, group = np.argwhere((rows < 0) | (rows >= devices))[0]
-                raise LaplacerError(
-                    f"assignments[{row}, {group}] is {rows[row, group]}. Use 0 to {devices - 1}."
-                )
-            narrow[part] = rows[part]
+    def _narrowed(self, rows: np.ndarray, part: slice) -> Index:
+        """Kernels trust every device number, so a bad one must stop here."""
+        devices = self.cluster.num_devices
+        if rows[part].min(initial=0) < 0 or rows[part].max(initial=0) >= devices:
+            row, group = np.argwhere((rows < 0) | (rows >= devices))[0]
+            raise LaplacerError(f"assignments[{row}, {group}] is {rows[row, group]}. Use 0 to {devices - 1}.")
+        return index(rows[part])
 
-        over_rows(convert, len(rows), groups // 4)
-        return narrow, index(self.order if order is None else check_order(self.graph, order))[None]
+    def _order_row(self, order: ArrayLike | None) -> Index:
+        return index(self.order if order is None else check_order(self.graph, order))[None]
 
     def plan(self, assignment: ArrayLike, order: ArrayLike | None = None) -> Plan:
         """The plan for one device per group. Raises `NoFitError` if it does not fit."""

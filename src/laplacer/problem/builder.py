@@ -12,6 +12,8 @@ from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.arrays import floats, ints
 from laplacer.problem.graph import AMOUNT_COLUMNS, FLAG_COLUMNS, MAX_OPS, Graph
 
+_NUMBERS = (float, int, Real)  # the first two only because they are far quicker to test
+
 
 @dataclass(frozen=True, slots=True)
 class Op:
@@ -38,7 +40,7 @@ class Op:
 
 
 def _check_amount(op: str, column: str, value: Any) -> None:
-    if not isinstance(value, float | int | Real) or not 0 <= float(value) < math.inf:
+    if not isinstance(value, _NUMBERS) or not 0 <= float(value) < math.inf:
         raise LaplacerError(f"op {op!r} has {column} = {value!r}. Give a finite number, 0 or more.")
 
 

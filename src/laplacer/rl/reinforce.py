@@ -1,7 +1,5 @@
 """The policy gradient of one batch of sampled plans."""
 
-import os
-
 import numpy as np
 from torch import Tensor
 
@@ -10,10 +8,9 @@ from laplacer.problem.arrays import Floats
 from laplacer.rl.decoder import Guide, Samples, Singles, delays_after
 from laplacer.rl.instance import Instance
 
-R = dict(
-    fl=1.0, pent=0.03, a=0.6, horizon=40, glob=0.6, lr=0.004, blr=0.1, wlr=0.1, batch=16, ent=0.1, flr=0.002
-)
-R.update(eval(os.environ.get("R", "{}")))
+_HORIZON = 40  # ops down the walk whose delays a choice answers for, at two ops a group
+_FORESIGHT = 0.6  # the share of an op's remaining path that counts towards the projected end
+_WHOLE_PLAN = 0.6  # the weight of the plan's cost beside those delays
 
 
 def as_guide(instance: Instance, weights: Tensor, bias: Tensor | None = None) -> Guide:
@@ -29,28 +26,23 @@ def cost_gradients(
     A choice answers for the delays that follow it, and for a part of the whole plan's cost.
     `entropy` weighs a bonus that keeps the policy from settling on its first good plan.
     """
-    model, blame = instance.model, np.zeros(samples.assignments.shape)
+    model, graph, blame = instance.model, instance.model.graph, np.zeros(samples.assignments.shape)
     if not isinstance(model, MaxLoad):
-        horizon = (
-            R["horizon"]
-            * model.graph.microbatches
-            * max(1, model.graph.whole.num_ops / model.graph.num_groups / 2)
-        )
-        delays_after(
-            model.tables, instance.walk, R["a"] * instance.ranks, samples.starts, 1 - 1 / horizon, blame
-        )
-    excess = (
-        _standardised(blame, R["fl"] * instance.hints.unit * model.graph.microbatches)
-        + R["glob"] * _standardised(costs, R["fl"] * 0.01 * costs.mean())[:, None]
-    )
+        horizon = _HORIZON * max(graph.microbatches, graph.num_ops / graph.num_groups / 2)
+        ranks = _FORESIGHT * instance.ranks
+        delays_after(model.tables, instance.walk, ranks, samples.starts, 1 - 1 / horizon, blame)
+    excess = _standardised(blame, instance.hints.unit * graph.microbatches)
+    excess += _WHOLE_PLAN * _standardised(costs, 0.01 * costs.mean())[:, None]
     surprise = np.take_along_axis(samples.bias_scores, samples.assignments[..., None], axis=2)[..., 0]
     log_chance = np.log(np.maximum(1 - surprise, 1e-6))
-    excess = (excess + entropy * (log_chance - log_chance.mean(axis=0))).astype(np.float32) / blame.size
-    return np.einsum("sg,sgf->gf", excess, samples.weight_scores), np.einsum(
-        "sg,sgd->gd", excess, samples.bias_scores
+    shares = (excess + entropy * (log_chance - log_chance.mean(axis=0))).astype(np.float32) / blame.size
+    by_weight, by_bias = (
+        np.einsum("sg,sgk->gk", shares, s) for s in (samples.weight_scores, samples.bias_scores)
     )
+    return by_weight, by_bias
 
 
 def _standardised(costs: Floats, floor: float) -> Floats:
+    """`floor` keeps differences too small to matter from being blown up into a lesson."""
     centred: Floats = costs - costs.mean(axis=0)
     return centred / (centred.std() + floor + 1e-300)

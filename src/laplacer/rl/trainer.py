@@ -8,10 +8,13 @@ import torch
 from laplacer.cost.tables import Index
 from laplacer.rl.instance import Instance
 from laplacer.rl.policy import Policy
-from laplacer.rl.reinforce import R, as_guide, cost_gradients
+from laplacer.rl.reinforce import as_guide, cost_gradients
 from laplacer.search import Candidate, Search, penalized
 from laplacer.search.heft import MEMORY_SHARES
 
+_BATCH = 16
+_TABLE_LEARNING_RATE = 0.1
+_ENTROPY = 0.1  # at first; it falls to 0 just before the budget ends
 _OPS_PER_BATCH = 3_000_000  # counted once per device; larger problems get smaller batches
 
 
@@ -54,9 +57,9 @@ def sample_and_learn(
     """
     groups, devices = instance.model.tables.allowed.shape
     bias, offsets = (torch.zeros(groups, width, requires_grad=True) for width in (devices, len(policy.prior)))
-    own_tables = {"params": [bias, offsets], "lr": R["blr"]}
+    own_tables = {"params": [bias, offsets], "lr": _TABLE_LEARNING_RATE}
     optimizer = torch.optim.Adam([{"params": policy.parameters()}, own_tables], learning_rate, fused=True)
-    batch = int(np.clip(_OPS_PER_BATCH // (instance.model.graph.num_ops * devices), 2, R["batch"]))
+    batch = int(np.clip(_OPS_PER_BATCH // (instance.model.graph.num_ops * devices), 2, _BATCH))
     played, began, weights = 0, search.progress, None
     while not (search.exhausted or search.solved) and played < episodes:
         if learning_rate or weights is None:
@@ -69,7 +72,7 @@ def sample_and_learn(
         played += count
         if learning_rate:
             progress = max(played / episodes, (search.progress - began) / (1 - began))
-            gradients = cost_gradients(instance, samples, costs, R["ent"] * max(0, 1 - 1.1 * progress))
+            gradients = cost_gradients(instance, samples, costs, _ENTROPY * max(0, 1 - 1.1 * progress))
             optimizer.zero_grad()
             weights.backward(torch.from_numpy(gradients[0]))
             bias.grad = torch.from_numpy(gradients[1])

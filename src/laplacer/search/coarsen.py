@@ -57,17 +57,19 @@ def coarse_labels(model: CostModel, groups: int) -> Ints:
 
 
 def _scored_pairs(sender: Ints, receiver: Ints, traffic: Floats, weight: Floats) -> tuple[Ints, Ints, Floats]:
-    """Joined pairs, and neighbours in numbering as a last resort for stars and loose groups."""
+    """Joined pairs; and neighbours in numbering, for groups joined to nothing or only to a hub."""
     count, apart = len(weight), sender != receiver
     keys = np.minimum(sender, receiver).astype(np.int64) * count + np.maximum(sender, receiver)
     pairs, pair_of = np.unique(keys[apart], return_inverse=True)
     first, second = np.divmod(pairs, count)
     degree = np.bincount(np.concatenate([first, second]), minlength=count)
     forks = np.maximum(degree[first], 2) + np.maximum(degree[second], 2) - 3
-    score = np.sqrt(np.bincount(pair_of, traffic[apart])) / (weight[first] + weight[second]) / forks
-    loose = np.arange(count - 1 if 8 * len(pairs) < count or 8 * degree.max() > count > 32 else 0)
-    last_resort = -(weight[loose] + weight[loose + 1])
-    return ints(np.r_[first, loose]), ints(np.r_[second, loose + 1]), floats(np.r_[score, last_resort])
+    bond = np.sqrt(np.bincount(pair_of, traffic[apart], len(pairs))) / forks
+    loose = (degree[:-1] == 0) | (degree[1:] == 0)
+    next_to = np.flatnonzero(loose | (8 * degree.max() > count > 32))
+    first, second = ints(np.r_[first, next_to]), ints(np.r_[second, next_to + 1])
+    bond = np.r_[bond, np.where(loose[next_to], bond.max(initial=1e-9), bond.min(initial=1) / 2)]
+    return first, second, floats(bond / (weight[first] + weight[second]) ** 2)
 
 
 @kernel

@@ -169,7 +169,7 @@ def record_exits(tables: Tables, draft: Draft, base: Schedule, windows: Windows,
         windows.floor[window] = floor
 
 
-@step
+@routine
 def resimulate(
     tables: Tables, feeds: Feeds, draft: Draft, base: Schedule, windows: Windows, window: int
 ) -> float:

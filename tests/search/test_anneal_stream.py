@@ -1,0 +1,71 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from instances import chain, fork_join, random_cluster, random_graph, uniform_cluster
+
+import laplacer as lp
+from laplacer.cost.compiled import kernel
+from laplacer.cost.memory import settle
+from laplacer.cost.tables import index
+from laplacer.problem.plan import check_order
+from laplacer.search import Candidate, Search, moves, windows
+from laplacer.search.anneal_stream import Chain
+from laplacer.search.feeds import build_feeds
+from laplacer.search.rounds import propose, score_draft, switch_booked
+
+
+def _edit_one_window(tables, feeds, shop, begin, end):
+    """Make 30 moves unconditionally, and return the incremental step time."""
+    score_draft(tables, feeds, shop, True)
+    count = windows.cover(tables, shop.draft, shop.windows, begin, end, np.bool_(False))
+    windows.mark_movable(tables, feeds, shop.draft, shop.windows)
+    windows.record_entries(tables, shop.draft, shop.base, shop.windows, count)
+    windows.record_exits(tables, shop.draft, shop.base, shop.windows, count)
+    if end - begin < len(shop.draft.order):
+        for group in range(len(shop.windows.movable)):
+            shop.windows.movable[group] = False
+    for _ in range(30):
+        propose(tables, feeds, shop, np.int64(0))
+        if shop.move.counts[moves.OPS]:
+            switch_booked(tables, feeds, shop)
+    settle(tables, shop.draft.assignment, shop.draft.order, shop.draft.ledger)
+    return windows.resimulate(tables, feeds, shop.draft, shop.base, shop.windows, np.int64(0))
+
+
+edit_one_window = kernel(_edit_one_window)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([(0, 60), (16, 40), (0, 24), (32, 60)]))
+def test_incremental_time_and_memory_equal_a_full_simulation(seed, window):
+    sim = lp.Simulator(random_graph(seed, 60), random_cluster(seed))
+    search, feeds = Search(sim, seed), build_feeds(sim)
+    start = Candidate(0, 0, index(search.rng.integers(3, size=sim.graph.num_groups)), index(sim.order))
+    shop = Chain(search, feeds, start).shop
+    incremental = edit_one_window(sim.tables, feeds, shop, *window)
+    assignment, order = shop.draft.assignment, check_order(sim.graph, shop.draft.order)
+    assert (order != sim.order).any()
+    np.testing.assert_allclose(shop.draft.ledger.peak, sim.peak_memory([assignment], order)[0], atol=1e-3)
+    if window[1] == 60:  # later ops' inputs keep their old sequence on a link, so other windows only estimate
+        assert incremental == pytest.approx(sim.step_times([assignment], order)[0])
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 10**6))
+def test_it_beats_every_assignment_in_the_default_order(seed):
+    graph, cluster = random_graph(seed, 7), random_cluster(seed)
+    everything = list(itertools.product(range(3), repeat=graph.num_groups))
+    best = lp.Simulator(graph, cluster).step_times(everything).min()
+    assert lp.place(graph, cluster, "anneal", lp.Budget(evaluations=20_000)).step_time <= best + 1e-9
+
+
+def test_it_finds_the_parallelism_that_heft_finds_too_dear():
+    graph, cluster = fork_join(width=2, depth=20, size=4e9), uniform_cluster()
+    assert lp.place(graph, cluster, "anneal", lp.Budget(evaluations=50_000)).step_time == 24
+
+
+def test_it_packs_memory_to_the_last_byte():
+    graph, cluster = chain(12, size=1, state=100), uniform_cluster(3, memory=402, bandwidth=1)
+    assert lp.place(graph, cluster, "anneal", lp.Budget(evaluations=5000)).step_time == 14
