@@ -36,9 +36,9 @@ methods:
   lpca_gat_untrained:
     placer: lpca_gat
     settings: {pretrained: false, refine: false, learn: false}
-  placeto_untrained: {placer: placeto, settings: {learn: false}, graphs: [inception_v3, nasnet]}
-  graphsage_untrained: {placer: graphsage, settings: {learn: false}, graphs: [inception_v3, nasnet]}
-  pgnn_untrained: {placer: pgnn, settings: {learn: false}, graphs: [inception_v3, nasnet]}
+  placeto_untrained: {placer: placeto, settings: {learn: false}, graphs: [resnet50, nasnet]}
+  graphsage_untrained: {placer: graphsage, settings: {learn: false}, graphs: [resnet50, nasnet]}
+  pgnn_untrained: {placer: pgnn, settings: {learn: false}, graphs: [resnet50, nasnet]}
   random: {}
   heft: {}
   anneal: {}

@@ -2,7 +2,7 @@ defaults: [paper, _self_]
 
 about: The learning methods of `paper` on two models, for longer. Raise budget.seconds until the curves are flat.
 
-graphs: {resnet50: false, nmt: false, vgg16: false, pnasnet: false}
+graphs: {inception_v3: false, nmt: false, vgg16: false, pnasnet: false}
 seeds: 2
 budgets:
   - {seconds: 25}

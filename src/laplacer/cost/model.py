@@ -198,7 +198,8 @@ class CostModel:
     def _misfit(self, device_of: Index, peaks: Floats) -> str:
         if (barred := ~self.tables.allowed[self.graph.group_of, device_of]).any():
             op = barred.argmax()
-            return f"op {self.graph.op_names[op]!r} may not run on device {device_of[op]}. Move it or lift the rule."
+            name = self.graph.op_names[op]
+            return f"op {name!r} may not run on device {device_of[op]}. Move it or lift the rule."
         device = int((peaks - self.cluster.memory).argmax())
         need, have = format_bytes(peaks[device]), format_bytes(self.cluster.memory[device])
         return f"the plan does not fit: device {device} needs {need} and has {have}. Move ops off it."

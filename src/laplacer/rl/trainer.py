@@ -15,6 +15,7 @@ from laplacer.search.heft import MEMORY_SHARES
 _BATCH = 16
 _TABLE_LEARNING_RATE = 0.1
 _ENTROPY = 0.1  # at first; it falls to 0 just before the budget ends
+_SURPRISES = 4  # choices per plan that are not the likeliest, at first
 _OPS_PER_BATCH = 3_000_000  # counted once per device; larger problems get smaller batches
 
 
@@ -54,27 +55,31 @@ def sample_and_learn(
 
     Beside the network, this problem gets a bias per group and device, and an offset to each group's
     weights. A learning rate of 0 only samples. Unless `guided`, the live features are ignored.
+    A policy that always makes the same choices can learn nothing, so its logits are softened until
+    each plan holds a few surprises.
     """
     groups, devices = instance.model.tables.allowed.shape
     bias, offsets = (torch.zeros(groups, width, requires_grad=True) for width in (devices, len(policy.prior)))
     own_tables = {"params": [bias, offsets], "lr": _TABLE_LEARNING_RATE}
     optimizer = torch.optim.Adam([{"params": policy.parameters()}, own_tables], learning_rate, fused=True)
     batch = int(np.clip(_OPS_PER_BATCH // (instance.model.graph.num_ops * devices), 2, _BATCH))
-    played, began, weights = 0, search.progress, None
+    played, began, sharpness, weights = 0, search.progress, 1.0, None
     while not (search.exhausted or search.solved) and played < episodes:
         if learning_rate or weights is None:
             weights = (policy(instance) + offsets) * guided
         count = search.affordable(int(min(batch, episodes - played)))
-        samples, orders = instance.decode(
-            as_guide(instance, weights, bias), count, search.rng, bool(learning_rate)
-        )
+        guide = as_guide(instance, sharpness * weights, sharpness * bias)
+        samples, orders = instance.decode(guide, count, search.rng, scores=True)
         best, costs = _best_of(search, samples.assignments, orders, best)
         played += count
+        early = max(0, 1 - 1.1 * max(played / episodes, (search.progress - began) / (1 - began)))
         if learning_rate:
-            progress = max(played / episodes, (search.progress - began) / (1 - began))
-            gradients = cost_gradients(instance, samples, costs, _ENTROPY * max(0, 1 - 1.1 * progress))
+            gradients = cost_gradients(instance, samples, costs, _ENTROPY * early)
             optimizer.zero_grad()
             weights.backward(torch.from_numpy(gradients[0]))
             bias.grad = torch.from_numpy(gradients[1])
             optimizer.step()
+        surprises = np.abs(samples.bias_scores).sum() / (2 * count)
+        is_dull = surprises < min(1 + _SURPRISES * early, groups / 4)
+        sharpness = float(np.clip(sharpness * (0.9 if is_dull else 1.05), 0.01, 1))
     return best, played
