@@ -1,23 +1,55 @@
 """What the benchmark scripts share: options, timing and the results file."""
 
 import argparse
+import importlib.util
+import json
 import platform
 import sys
+import tempfile
 import time
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import numba
 
+import laplacer as lp
 from laplacer.problem.files import write_atomic
 
 RESULTS = Path(__file__).parent / "results"
+GBPS = 12
 
 
 def options(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="folder of outside data")
     return parser
+
+
+def profile_path(data, name):
+    return next((data / "pipedream").rglob(f"{name}/graph.txt"))
+
+
+def equal_devices(count, memory):
+    return lp.Cluster([{"count": count, "memory": memory}], {"bandwidth": GBPS * 1e9, "latency": 10e-6})
+
+
+@cache
+def load_checker(path):
+    spec = importlib.util.spec_from_file_location("checker", path)
+    checker = sys.modules["checker"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(checker)
+    return checker
+
+
+def checked_seconds(checker_path, profile, plan, gib):
+    """An independent checker's step time for the saved plan. It raises if it does not accept the plan."""
+    checker = load_checker(checker_path)
+    with tempfile.TemporaryDirectory() as folder:
+        plan.save(path := Path(folder) / "plan.json")
+        return checker.check(
+            checker.read_profile(profile), json.loads(path.read_text()), plan.num_devices, GBPS, gib
+        )
 
 
 def best_seconds(function, repeats=5):

@@ -1,42 +1,29 @@
 """Speed-ups from eight micro-batches on four devices, and the cost of the contiguous split itself."""
 
-import importlib.util
-import json
-import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import best_seconds, options, table, write_result
+from common import (
+    GBPS,
+    best_seconds,
+    checked_seconds,
+    equal_devices,
+    options,
+    profile_path,
+    table,
+    write_result,
+)
 
 import laplacer as lp
 from laplacer.search import Search
 from laplacer.search.contiguous import score_contiguous
 
 TARGETS = {"vgg16": 2.0, "resnet50": 2.4, "gnmt_large": 2.6}
-DEVICES, GBPS, GIB, MICROBATCHES = 4, 12, 1024, 8
-
-
-def cluster(count, memory):
-    return lp.Cluster([{"count": count, "memory": memory}], {"bandwidth": GBPS * 1e9, "latency": 10e-6})
-
-
-def load_checker(path):
-    spec = importlib.util.spec_from_file_location("checker", path)
-    checker = sys.modules["checker"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(checker)
-    return checker
-
-
-def checked_seconds(checker, profile, plan):
-    """The checker's own step time for the saved plan. It raises if it does not accept the plan."""
-    with tempfile.TemporaryDirectory() as folder:
-        plan.save(path := Path(folder) / "plan.json")
-        return checker.check(checker.read_profile(profile), json.loads(path.read_text()), DEVICES, GBPS, GIB)
+DEVICES, GIB, MICROBATCHES = 4, 1024, 8
 
 
 def speedups(args, profiles):
-    checker, devices, rows = load_checker(args.checker), cluster(DEVICES, GIB * 2**30), []
+    devices, rows = equal_devices(DEVICES, GIB * 2**30), []
     for name, target in TARGETS.items():
         graph = lp.load_graph(profiles[name])
         alone = lp.place(graph, devices, "single").step_time
@@ -44,7 +31,7 @@ def speedups(args, profiles):
             plan = lp.place(
                 graph, devices, placer, lp.Budget(seconds=args.seconds), microbatches=MICROBATCHES
             )
-            seconds = checked_seconds(checker, profiles[name], plan)
+            seconds = checked_seconds(args.checker, profiles[name], plan, GIB)
             verdict = f"{target}x {'met' if alone / seconds >= target else 'MISSED'}"
             times = [f"{1e3 * value:.1f}" for value in (alone, seconds, plan.lower_bound)]
             rows.append(
@@ -84,9 +71,11 @@ def side_by_side(graph, copies):
 def split_costs(profile):
     small, rows = lp.load_graph(profile), []
     for graph, count in ((small, 4), (side_by_side(small, 40), 16)):
-        alone = lp.Simulator(graph, cluster(1, 1e18)).peak_memory(np.zeros((1, graph.num_groups), int))[0, 0]
+        alone = lp.Simulator(graph, equal_devices(1, 1e18)).peak_memory(np.zeros((1, graph.num_groups), int))[
+            0, 0
+        ]
         for label, memory in (("ample", 1e18), ("1.3x an equal share", 1.3 * alone / count)):
-            model, searches = lp.Simulator(graph, cluster(count, memory)), []
+            model, searches = lp.Simulator(graph, equal_devices(count, memory)), []
 
             def split(model=model, searches=searches):
                 searches.append(Search(model))
@@ -104,7 +93,7 @@ def main():
     parser.add_argument("--placers", nargs="+", default=["contiguous", "anneal", "lpca_gat"])
     args = parser.parse_args()
     names = [*TARGETS, "nasnetalarge"]
-    profiles = {name: next((args.data / "pipedream").rglob(f"{name}/graph.txt")) for name in names}
+    profiles = {name: profile_path(args.data, name) for name in names}
     write_result(
         "pipelining",
         "Pipelining",
