@@ -72,7 +72,7 @@ def auto(args):
 def scale(args):
     cluster, rows = lp.Cluster(**_switched_machines("A100", 8, 12, hosts=8)), []
     warm_up(args.placer)
-    for name in args.graphs or ["nmt", "nasnet", "gpt2"]:
+    for name in args.graphs or ["nmt", "nasnet"]:  # the two largest
         graph, began = lp.load_graph(name), time.perf_counter()
         plan = lp.place(graph, cluster, args.placer, lp.Budget(seconds=args.seconds), replicas="auto")
         seconds, parallel = time.perf_counter() - began, plan.details["best_by_kind"]["data_parallel"]
