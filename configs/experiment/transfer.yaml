@@ -1,10 +1,11 @@
 about: The shipped policy on models that it was not trained on, against search at 1, 5 and 20 s.
 
 graphs:
-  nasnet: {nearest_training_graph: "", similarity: null}
-  pnasnet: {nearest_training_graph: "", similarity: null}
-  nmt: {nearest_training_graph: "", similarity: null}
-  gpt2: {nearest_training_graph: "", similarity: null}
+  nasnet: {}
+  pnasnet: {}
+  nmt: {}
+  gpt2: {}
+training_graphs_of: shipped
 clusters: [4xV100-pcie]
 seeds: 3
 budgets:

@@ -15,6 +15,7 @@ from laplacer import __version__
 from laplacer.cost import COST_MODELS
 from laplacer.errors import LaplacerError, suggest
 from laplacer.experiments.cases import Case, load_cases
+from laplacer.experiments.leakage import nearest_training_graphs
 from laplacer.experiments.spec import MAX_CELLS, BudgetEntry, Built, Experiment
 from laplacer.placers import Budget
 from laplacer.problem.files import located
@@ -86,6 +87,11 @@ class Grid:
         ]
         if not self.cells:
             raise LaplacerError("no method is left to run on any graph. Choose other graphs or methods.")
+        policy, by_label = (
+            experiment.training_graphs_of,
+            {case.graph_label: case.graph for case in self.cases},
+        )
+        self.nearest = nearest_training_graphs(by_label, policy) if policy else {}
 
     def _cells(self, label: str, entry: BudgetEntry) -> Iterator[Cell]:
         experiment, method = self.experiment, self.experiment.methods[label]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from laplacer.errors import LaplacerError
 from laplacer.experiments.grid import Cell, Grid
+from laplacer.experiments.leakage import Nearest
 from laplacer.experiments.measure import Outcome
 from laplacer.experiments.results import Row
 from laplacer.experiments.workers import in_this_process, in_workers
@@ -51,6 +52,7 @@ class Run:
 
     def _labels(self, cell: Cell) -> Outcome:
         experiment, case = self.grid.experiment, cell.case
+        nearest = self.grid.nearest.get(case.graph_label, Nearest())
         return {
             "experiment": self.grid.name,
             "graph": case.graph_label,
@@ -69,7 +71,7 @@ class Run:
             "devices": case.cluster.num_devices,
             "bandwidth": case.cluster.bandwidth.min() if case.cluster.num_devices > 1 else None,
             "memory": case.cluster.memory.min(),
-            "nearest_training_graph": case.entry.nearest_training_graph,
-            "similarity": case.entry.similarity,
+            "nearest_training_graph": nearest.name,
+            "similarity": nearest.similarity,
             "settings": cell.placer.recipe,
         }

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from laplacer.errors import suggest
-from laplacer.placers.settings import Count, Share
+from laplacer.placers.settings import Count
 from laplacer.problem.files import Record
 from laplacer.problem.units import Seconds, format_seconds
 
@@ -51,8 +51,6 @@ class GraphEntry(Record):
     microbatches: Count = 1
     memory_share: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None  # of its one-device peak
     clusters: list[str] | None = None  # only on these
-    nearest_training_graph: str = ""
-    similarity: Share | None = None
 
 
 class Method(Record):
@@ -98,6 +96,7 @@ class Experiment(Record):
     cost_model: str | dict[str, Any] = "stream"
     also_score: list[str] = Field([])  # cost models under which each final plan is scored too
     baseline: str | None = None  # every method is compared with this one; the first if not given
+    training_graphs_of: str | None = None  # a policy file or "shipped"; each graph's nearest one is reported
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:

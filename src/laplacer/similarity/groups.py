@@ -18,7 +18,7 @@ def group_graph(graph: Graph) -> nx.Graph:
     read, either way). Amounts are log2(1 + amount / mean), so a change of batch size hardly moves them.
     """
     graph = graph.whole
-    seconds = _op_seconds(graph)
+    seconds = nominal_seconds(graph)
     ranked = np.lexsort((np.array(graph.op_types), -seconds, graph.backward, graph.group_of))
     leaders = ranked[np.searchsorted(graph.group_of[ranked], np.arange(graph.num_groups))]
     work, state = _relative(graph.per_group(seconds)), _relative(graph.per_group(graph.state_bytes))
@@ -37,7 +37,7 @@ def group_graph(graph: Graph) -> nx.Graph:
     return groups
 
 
-def _op_seconds(graph: Graph) -> Floats:
+def nominal_seconds(graph: Graph) -> Floats:
     seconds = np.maximum(graph.flops / _FLOPS, graph.bytes_moved / _BANDWIDTH)
     for measured in (*graph.kind_seconds.values(), graph.seconds):
         seconds = np.where(np.isnan(measured), seconds, measured)
