@@ -70,7 +70,10 @@ def simulate(experiment: ReduceExperiment) -> Iterator[Result]:
         dealt = np.argsort(np.arange(ranks) % experiment.ranks_per_host, kind="stable").tolist()
         axes = (experiment.overheads, experiment.mappings, experiment.sizes)
         for overhead, mapping, size in dict.fromkeys(product(*axes)):
-            setting = {"devices": dealt if mapping == "cyclic" else None, "overhead": overhead}
+            setting: dict[str, Any] = {
+                "devices": dealt if mapping == "cyclic" else None,
+                "overhead": overhead,
+            }
             choices = {
                 m: choose(experiment.collective, size, cluster, **o, **setting) for m, o in METHODS.items()
             }

@@ -53,7 +53,8 @@ def _probe(trials: Trials, ranked: list[Shape]) -> list[Trial]:
         sorted((shape for shape in ranked if shape.kind == kind), key=is_large)
         for kind in ("data_parallel", "placement", "mixed")
     )
-    plain.sort(key=lambda shape: -len(shape.layout))
+    widest = max(plain, key=lambda shape: (len(shape.layout), -shape.microbatches), default=None)
+    plain.sort(key=lambda shape: shape is not widest)
     alone.sort(key=lambda shape: shape.microbatches > 1)
     leaders: dict[str, list[Trial]] = defaultdict(list)
     settled = set()  # replicas of one device gain only memory from more micro-batches
