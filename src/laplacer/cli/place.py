@@ -1,4 +1,4 @@
-"""Find a plan for a graph on a cluster, and write plan.json, report.html and trace.json to OUT.
+"""Find a plan for a graph on a cluster, and write plan.json, the graph and a report to OUT.
 
   laplacer place graph=inception_v3 cluster=4xV100-pcie budget.seconds=20 out=out/inception
 
@@ -18,7 +18,7 @@ from laplacer.problem import Cluster, Graph, Plan
 from laplacer.report import Report
 from laplacer.report.step import MAX_OPS
 
-_PAGE, _TRACE = "report.html", "trace.json"
+_PAGE, _TRACE, _GRAPH = "report.html", "trace.json", "graph.json.gz"
 
 
 @dataclass
@@ -29,13 +29,14 @@ class Config(ProblemKeys):
     microbatches: Any = key("parts that the batch is pipelined in: a number, or auto; unset is 1", None)
     replicas: Any = key("data-parallel copies: a number, or auto, which also chooses unset microbatches", 1)
     granularity: str = key("op, or module for a plan that can be exported to other libraries", "op")
+    warm_start: str | None = key("a folder of earlier results; the search starts from the nearest", None)
     report: bool = key(f"false leaves out {_PAGE} and {_TRACE}", True)
     seed: int = key("of the search's random numbers", 0)
     out: str = key("the folder for plan.json and the report", "out")
 
 
 def run(config: Config) -> None:
-    out = writable_folder(config.out, "plan.json", CONFIG_FILE, _PAGE, _TRACE)
+    out = writable_folder(config.out, "plan.json", CONFIG_FILE, _PAGE, _TRACE, _GRAPH)
     budget = Budget(**asdict(config.budget))
     placer = build(config.placer, "placer")
     cost_model = build(config.cost_model, "cost_model", _partial_=True)
@@ -51,9 +52,12 @@ def run(config: Config) -> None:
             microbatches=config.microbatches,
             replicas=config.replicas,
             granularity=config.granularity,
+            warm_start=config.warm_start,
         )
     plan.save(out / "plan.json")
-    save_config(config, out, "graph", "cluster")
+    if Path(config.graph).expanduser().resolve() != (out / _GRAPH).resolve():  # never replace the input
+        graph.save(out / _GRAPH)
+    save_config(config, out, "graph", "cluster", "warm_start")
     print(f"{plan}\n\nWrote {out / 'plan.json'}")
     for name in (_PAGE, _TRACE):
         (out / name).unlink(missing_ok=True)  # an earlier plan's

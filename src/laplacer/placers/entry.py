@@ -15,9 +15,11 @@ from laplacer.placers.auto_microbatches import place_with_best_count
 from laplacer.placers.budget import Budget
 from laplacer.placers.by_module import is_by_module, place_modules
 from laplacer.placers.catalog import placer_named
-from laplacer.placers.protocol import Placer, SearchPlacer
+from laplacer.placers.protocol import Placer, SearchPlacer, Start
 from laplacer.placers.replicated import is_auto, place_replicas
+from laplacer.placers.warm_start import start_from
 from laplacer.problem import Cluster, Graph, Plan
+from laplacer.problem.files import PathLike
 from laplacer.search import clock
 from laplacer.search.tracker import refuse_if_nothing_fits
 
@@ -35,6 +37,7 @@ def place(
     microbatches: int | str | None = None,
     replicas: int | str = 1,
     granularity: str = "op",
+    warm_start: PathLike | None = None,
 ) -> Plan:
     """Find a plan that fits, or raise `NoFitError`. Ctrl-C returns the best plan so far.
 
@@ -43,20 +46,24 @@ def place(
     `microbatches` splits the batch to pipeline it; "auto" spends a part of the budget on choosing the count.
     `replicas` splits it among data-parallel copies; "auto" also chooses `microbatches`, unless given.
     `granularity="module"` keeps layers whole, for `plan.to_device_map()` and `plan.to_split_spec()`.
+    `warm_start` is a folder of earlier results; the search starts from the one with the nearest graph.
     """
     method = placer_named(placer) if isinstance(placer, str) else placer
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
-    build, run = partial(build_cost_model, cost_model, cluster=cluster), partial(_run, method, seed=int(seed))
+    build = partial(build_cost_model, cost_model, cluster=cluster)
     if is_by_module(granularity):
         options: dict[str, Any] = {
             "cost_model": cost_model,
             "microbatches": microbatches,
             "replicas": replicas,
+            "warm_start": warm_start,
         }
         return place_modules(
             graph, cluster, build, lambda merged: place(merged, cluster, method, budget, seed, **options)
         )
+    start = None if warm_start is None else start_from(warm_start, method, replicas)
+    run = partial(_run, method, seed=int(seed), start=start)
     if microbatches is None:
         microbatches = "auto" if is_auto(replicas) else 1
     if replicas != 1 or not isinstance(replicas, Integral) or isinstance(replicas, bool):
@@ -92,10 +99,10 @@ def _check_arguments(graph: object, cluster: object, placer: object, budget: obj
         )
 
 
-def _run(placer: Placer, model: CostModel, budget: Budget, seed: int) -> Plan:
+def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Start | None = None) -> Plan:
     """A placer from outside is timed here, and its plan is scored again rather than believed."""
     if isinstance(placer, SearchPlacer):
-        return placer.place(model, budget, seed)
+        return placer.place(model, budget, seed, start) if start else placer.place(model, budget, seed)
     refuse_if_nothing_fits(model)
     name, began = getattr(placer, "name", type(placer).__name__), clock.now()
     claimed = placer.place(model, budget, seed)

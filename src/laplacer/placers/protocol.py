@@ -1,5 +1,6 @@
 """What a placer is, and the bookkeeping that the built-in ones share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -10,6 +11,8 @@ from laplacer.placers.settings import check_settings
 from laplacer.problem import Plan
 from laplacer.search.pipeline import is_pipelined, schedules_share, score_other_schedules
 from laplacer.search.tracker import Search, refuse_if_nothing_fits
+
+Start = Callable[[Search], None]  # scores candidates before the placer runs
 
 
 class Placer(Protocol):
@@ -23,6 +26,7 @@ class SearchPlacer:
     """Write `run`, and get checked settings, the budget, the search curve and Ctrl-C for free."""
 
     name: ClassVar[str] = ""
+    uses_start: ClassVar[bool] = False  # set it to allow `warm_start`, if `run` goes on from `search.best`
 
     def __post_init__(self) -> None:
         check_settings(self, f"placer {self.name or type(self).__name__}")
@@ -34,13 +38,15 @@ class SearchPlacer:
         """Score candidates with `search.score` until done, or until `search.exhausted`."""
         raise NotImplementedError
 
-    def place(self, simulator: CostModel, budget: Budget, seed: int) -> Plan:
+    def place(self, simulator: CostModel, budget: Budget, seed: int, start: Start | None = None) -> Plan:
         model, interrupted = as_cost_model(simulator), False
         refuse_if_nothing_fits(model)
         self.load()
         search = Search(model, seed, budget.seconds, budget.evaluations)
         token = thread_limit.set(budget.threads or thread_limit.get())
         try:
+            if start:
+                start(search)
             self._run_and_reorder(search)
         except KeyboardInterrupt:
             if not search.fits:

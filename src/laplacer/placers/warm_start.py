@@ -1,0 +1,35 @@
+"""`warm_start=DIR`: who may use it, checked before any work is done."""
+
+from collections.abc import Callable
+from functools import partial
+
+from laplacer.errors import LaplacerError
+from laplacer.placers.anneal import Anneal
+from laplacer.placers.exact import Exact
+from laplacer.placers.lpca_gat import LpcaGat
+from laplacer.placers.protocol import Placer, SearchPlacer
+from laplacer.problem.files import PathLike
+from laplacer.search import Search
+
+
+def start_from(folder: PathLike, placer: Placer, replicas: int | str) -> Callable[[Search], None]:
+    """What scores the start. Only listing the folder happens here; reading it is paid from the budget."""
+    from laplacer.search.carrying import score_warm_start  # the graph kernel is slow to import
+    from laplacer.search.solved import find_plans
+
+    if not _improves_a_start(placer):
+        raise LaplacerError(
+            f"placer {getattr(placer, 'name', '') or type(placer).__name__} does not improve a given plan, so it "
+            "cannot use warm_start. Use anneal, exact, or lpca_gat with refine=true."
+        )
+    if replicas != 1:
+        raise LaplacerError(
+            f"warm_start cannot be combined with replicas = {replicas}. Leave one of them out."
+        )
+    return partial(score_warm_start, plans=find_plans(folder))
+
+
+def _improves_a_start(placer: Placer) -> bool:
+    if isinstance(placer, LpcaGat):
+        return placer.refine
+    return isinstance(placer, Anneal | Exact) or (isinstance(placer, SearchPlacer) and placer.uses_start)

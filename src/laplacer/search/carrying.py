@@ -1,0 +1,98 @@
+"""An earlier plan, fitted to a new graph and cluster and scored as a search's first candidates."""
+
+from pathlib import Path
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from laplacer.cost.model import CostModel
+from laplacer.cost.tables import Index, index
+from laplacer.problem import Graph
+from laplacer.problem.arrays import Ints, floats, ints, positions
+from laplacer.problem.ordering import topological_order
+from laplacer.search.alignment import counterparts
+from laplacer.search.board import mean_op_seconds
+from laplacer.search.dispatch import dispatch_order
+from laplacer.search.pipeline import score_partition
+from laplacer.search.sketch import sketch
+from laplacer.search.solved import Solved, nearest_solved
+from laplacer.search.tracker import Search
+
+
+def score_warm_start(search: Search, plans: list[Path]) -> None:
+    """The old devices in the old order come first, so that one evaluation restores an unchanged problem."""
+    model, graph = search.model, search.model.graph.whole
+    ours = sketch(graph)
+    solved = nearest_solved(search, ours, plans)
+    twin = counterparts(graph, ours, solved.graph, solved.sketch)
+    old_devices = np.empty(graph.num_groups, np.int32)
+    old_devices[graph.group_of] = solved.assignment[solved.graph.group_of[twin]]
+    priority = _old_positions(model.graph, solved, twin)
+    order = None if priority is None or not model.uses_order else _closest_order(model.graph, priority)
+    for devices in (_kept(old_devices, solved.plan.num_devices, model), _cut_again(old_devices, model)):
+        assignment = _within_rules(devices, model)
+        if not (search.exhausted or search.solved):
+            search.score(assignment, order)
+        if order is not None and not (search.exhausted or search.solved):
+            search.score(
+                assignment, dispatch_order(model, assignment, floats(priority), model.graph.microbatches)
+            )
+        if not (search.exhausted or search.solved):
+            score_partition(search, assignment)
+    search.details["warm_start"] = {
+        "source": str(solved.path),
+        "graph": solved.graph.name,
+        "similarity": solved.similarity,
+        "step_time": search.incumbent.step_time if search.fits else None,
+        "seconds": search.seconds,
+    }
+
+
+def _old_positions(graph: Graph, solved: Solved, twin: Ints) -> Ints | None:
+    """Where each op's counterpart ran. None if the old plan lacks some of the micro-batches."""
+    if graph.microbatches > solved.plan.microbatches:
+        return None
+    return ints(positions(solved.order).reshape(-1, solved.graph.num_ops)[: graph.microbatches, twin].ravel())
+
+
+def _closest_order(graph: Graph, priority: Ints) -> Index:
+    """Always the ready op of lowest priority."""
+    wanted = ints(np.argsort(priority, kind="stable"))
+    rank, (producers, readers) = positions(wanted), graph.edges
+    return index(wanted[topological_order(graph.op_names, rank[producers], rank[readers])])
+
+
+def _kept(devices: Ints, old_count: int, model: CostModel) -> Ints:
+    """The same devices. If there are too few now, those that start one after the other are joined."""
+    count = model.cluster.num_devices
+    if old_count <= count:
+        return devices
+    stage = _stages(devices)
+    return ints(stage * count // max(stage.max() + 1, count))
+
+
+def _cut_again(devices: Ints, model: CostModel) -> Ints:
+    """The old devices' groups laid end to end, and cut into a share for each device by its speed."""
+    lined_up = np.argsort(_stages(devices), kind="stable")
+    work = model.graph.per_group(mean_op_seconds(model))[lined_up] + 1e-12
+    speed = 1 / (model.total_seconds + 1e-12)
+    borders = speed.cumsum()[:-1] / speed.sum() * work.sum()
+    return ints(np.searchsorted(borders, work.cumsum() - work / 2)[positions(ints(lined_up))])
+
+
+def _stages(devices: Ints) -> Ints:
+    """The devices in use, numbered by the mean position of their groups."""
+    used = np.unique(devices, return_inverse=True)[1]
+    centres = np.bincount(used, np.arange(len(used))) / np.bincount(used)
+    return ints(positions(ints(np.argsort(centres, kind="stable")))[used])
+
+
+def _within_rules(devices: Ints, model: CostModel) -> Index:
+    """Swap whole devices to break the fewest pins and bars, then move what still breaks one."""
+    allowed, count = model.tables.allowed, model.cluster.num_devices
+    if allowed[np.arange(len(devices)), devices].all():
+        return index(devices)
+    broken = 1 / (count + 1) * (1 - np.eye(count))  # among equals, stay
+    np.add.at(broken, devices, ~allowed)
+    devices = linear_sum_assignment(broken)[1][devices]
+    return index(np.where(allowed, abs(np.arange(count) - devices[:, None]), count).argmin(axis=1))
