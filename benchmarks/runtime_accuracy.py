@@ -89,7 +89,7 @@ def scatter(labels, predicted, measured, one_core):
 def main():
     parser = options(__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--width", type=int, default=712)
     settings = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -102,11 +102,12 @@ def main():
     seconds = median_seconds(steps, settings.rounds)
     one_core, measured, predicted = seconds[0], seconds[1:], np.array([plan.step_time for plan in plans])
     errors, best = predicted / measured - 1, predicted.argmin()
+    speedup = min(one_core, measured[labels.index("single")]) / measured[best]
     scatter(labels, predicted, measured, one_core)
     summary = [
         ["median error of the prediction", f"{np.median(abs(errors)):.1%}", "under 15%"],
         ["rank correlation (Spearman)", f"{spearmanr(predicted, measured).statistic:.3f}", "over 0.9"],
-        ["best simulated plan against one core, measured", f"{one_core / measured[best]:.2f}×", "1.3×"],
+        ["best simulated plan against one core, measured", f"{speedup:.2f}×", "1.3×"],
     ]
     rows = [
         [label, f"{guess * 1e3:.1f}", f"{real * 1e3:.1f}", f"{error:+.1%}"]
@@ -118,7 +119,8 @@ def main():
         f"A training step of two stages of four towers ({graph.num_ops} ops, batch 512, width "
         f"{settings.width}), profiled on one core. Each device is a thread. Copies were measured at "
         f"{link['latency'] * 1e6:.0f} µs and {link['bandwidth'] / 1e9:.1f} GB/s. A measured time is "
-        f"the median of {settings.rounds} steps. Plain PyTorch on one core takes {one_core * 1e3:.1f} ms.",
+        f"the median of {settings.rounds} steps. Plain PyTorch on one core takes {one_core * 1e3:.1f} ms. "
+        "The speed-up is against the faster of that and the `single` plan.",
         table(["", "result", "target"], summary),
         "![Simulated against measured step time](runtime_accuracy.png)",
         table(["plan", "simulated (ms)", "measured (ms)", "error"], rows),

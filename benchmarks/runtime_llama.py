@@ -43,7 +43,7 @@ def figures(seconds, peaks):
 
 def accelerate_row(graph, device_map):
     if offloaded := [module for module, device in device_map.items() if isinstance(device, str)]:
-        return [f"**no**: sends {len(offloaded)} modules to disk", "", ""]
+        return [f"**no**: offloads {len(offloaded)} modules", "", ""]
     simulator, assignment = lp.Simulator(graph, CLUSTER), assignment_of(graph, device_map)[None]
     return figures(simulator.step_times(assignment)[0], simulator.peak_memory(assignment)[0])
 

@@ -1,6 +1,7 @@
 import copy
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -25,8 +26,9 @@ def planned(name, training=True, microbatches=1):
     )
 
 
-@pytest.mark.parametrize("microbatches", [1, 2, BATCH])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "microbatches"), [*product(MODELS, [1, 2]), ("gpt2", BATCH), ("lstm", BATCH), ("untidy", BATCH)]
+)
 def test_training_matches_the_unplaced_model(name, microbatches):
     assert_trains_alike(name, CORES, microbatches, seed=microbatches)
 

@@ -156,6 +156,7 @@ def test_a_data_dependent_branch_is_refused_with_its_line():
     ("model", "options", "message"),
     [
         (Function(lambda x: x[x > 0]), {}, "size of .* is data-dependent"),
+        (Function(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))), {}, "holds a graph"),
         (Function(lambda x: object()), {}, "returns a object"),
         (nn.Linear(5, 5), {}, "Check that the model runs"),
         (nn.LazyLinear(5), {}, "no shape yet"),

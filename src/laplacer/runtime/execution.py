@@ -25,12 +25,15 @@ class Transport(Protocol):
 
     def expect(self, copy: Copy) -> None:
         """The target now has room for the copy."""
+        return
 
     def settle(self, copy: Copy) -> None:
         """The source needs the sent tensor's memory back."""
+        return
 
     def take_turn(self, turn: Turn) -> None:
         """Only devices that share a random generator and run at once need to take turns."""
+        return
 
     def share(self, value: Value, tensor: torch.Tensor | None, device: int) -> torch.Tensor:
         """Hand an output, which is on `device`, to the caller."""

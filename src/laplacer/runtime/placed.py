@@ -134,7 +134,7 @@ class PlacedModel(torch.nn.Module):
 
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Every rank's entries, on the CPU. Under `torchrun` all ranks must call it."""
-        gathered = {}
+        gathered: dict[str, torch.Tensor] = {}
         for tensor, names in state_names(self._model).items():
             home, values = self._homes[names[0]], tensor.detach().contiguous()
             own = values if self._transport.holds(home) else None

@@ -1,5 +1,7 @@
 """One thread per device, so that CPU cores work as devices. PyTorch's kernels release the GIL."""
 
+import os
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from queue import SimpleQueue
@@ -19,10 +21,21 @@ class _StoppedError(Exception):
     """Another device failed."""
 
 
+def _keep_to_own_cores(device: int, count: int) -> None:
+    """Left to itself, Linux wakes a receiving thread on its sender's core, and the two take turns."""
+    if sys.platform == "linux":
+        cores = sorted(os.sched_getaffinity(0))
+        if share := len(cores) // count:
+            os.sched_setaffinity(0, cores[device * share : (device + 1) * share])
+
+
 class ThreadTransport(StreamTransport):
     def __init__(self, devices: Sequence[torch.device]) -> None:
         super().__init__(devices)
-        self._workers = [ThreadPoolExecutor(1, "laplacer-device") for _ in devices]
+        self._workers = [
+            ThreadPoolExecutor(1, "laplacer-device", _keep_to_own_cores, (device, len(devices)))
+            for device in range(len(devices))
+        ]
         self._queues: dict[
             tuple[int, int], SimpleQueue[Any]
         ] = {}  # a link delivers in the order of its reads

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from laplacer.problem import Graph
 from laplacer.problem.graph_file import read_graph
@@ -69,7 +70,7 @@ def load_bundled(name: str, options: Options) -> Graph:
 def _filled(name: str, options: Options) -> Options:
     if name in IMAGE_MODELS:
         options.refuse_unless(options.given() | {"sequence_length": None}, "it reads images. Leave that out.")
-    implied = {"training": True} if options.optimizer else {}
+    implied: dict[str, Any] = {"training": True} if options.optimizer else {}
     return replace(DEFAULTS[name], **implied | options.given())
 
 

@@ -32,7 +32,7 @@ class Call:
             kwargs.setdefault("use_cache", False)  # a Hugging Face cache is no tensor, and no part of a step
         positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         paths, structure = pytree.tree_flatten_with_path((args, kwargs))
-        leaves = {}
+        leaves: dict[str, Any] = {}
         for (where, *path), leaf in paths:
             keys = [str(key).strip("[].'") for key in path]
             if str(where) == "[0]":

@@ -146,6 +146,8 @@ def _explained(model: torch.nn.Module) -> Iterator[None]:
             )
         elif isinstance(error, fake_tensor.DynamicOutputShapeException):
             reason = f"the size of {error.func}'s result is data-dependent. Use a mask of fixed size."
+        elif "HigherOrderOperator" in str(error):
+            reason = "an op that holds a graph, as torch.cond does, cannot be placed. Use plain tensor ops."
         elif isinstance(error, LaplacerError):
             reason = str(error)
         else:

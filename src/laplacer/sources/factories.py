@@ -56,7 +56,8 @@ def from_factory(module_name: str, function_name: str, options: Options) -> Exam
 def _unpack(result: Any) -> tuple[torch.nn.Module, Call]:
     if not (isinstance(result, tuple | list) and len(result) in (2, 3)):
         raise LaplacerError(f"it returned a {type(result).__name__}. {_RETURNS}")
-    model, args, kwargs = (*result, None)[:3]
+    model, args = result[:2]
+    kwargs: Any = result[2] if len(result) == 3 else None
     if not isinstance(model, torch.nn.Module):
         raise LaplacerError(f"it returned a {type(model).__name__} in place of a torch.nn.Module. {_RETURNS}")
     if kwargs is not None and not isinstance(kwargs, Mapping):

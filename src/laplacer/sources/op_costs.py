@@ -38,7 +38,9 @@ def flops(op: Op) -> float | None:
     if kind in _PRODUCTS:
         left, right = shapes[1:3] if "add" in kind else shapes[:2]
         return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
-    if kind == "_grouped_mm":
+    if kind == "grouped_mm_fallback_backward":  # transformers' own op for experts: both gradients at once
+        return 4 * math.prod(shapes[0]) * shapes[1][-1]
+    if kind in ("_grouped_mm", "grouped_mm_fallback"):
         left, right = shapes[:2]  # a 3-D left operand shares the columns of a 2-D right one out
         return 2 * math.prod(left[-len(right) :]) * right[-1]
     if kind == "convolution":
@@ -46,9 +48,9 @@ def flops(op: Op) -> float | None:
     if kind == "convolution_backward":
         return _convolution(shapes[1] if op.args[7] else shapes[0], shapes[2]) * sum(op.args[10][:2])
     if kind == "attention":
-        return _attention(*shapes[:3], op.kwargs["is_causal"])
+        return _attention(shapes[:3], op.kwargs["is_causal"])
     if kind == "attention_backward":  # the forward pass again, then five products for its two
-        return 3.5 * _attention(*shapes[1:4], op.kwargs["is_causal"])
+        return 3.5 * _attention(shapes[1:4], op.kwargs["is_causal"])
     if kind in _MOVES:
         return 0
     elements = max([*map(math.prod, shapes), *(layout.numel for layout in results)], default=0)
@@ -68,9 +70,8 @@ def _convolution(output: tuple[int, ...], weight: tuple[int, ...]) -> float:
     return 2 * math.prod(output) * math.prod(weight[1:])
 
 
-def _attention(
-    query: tuple[int, ...], key: tuple[int, ...], value: tuple[int, ...], is_causal: bool
-) -> float:
+def _attention(shapes: list[tuple[int, ...]], is_causal: bool) -> float:
+    query, key, value = shapes
     scores = math.prod(query[:-1]) * key[-2]
     return 2 * scores * (query[-1] + value[-1]) / (2 if is_causal else 1)
 

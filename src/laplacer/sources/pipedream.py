@@ -76,12 +76,12 @@ def _parse_layers(text: str) -> list[_Layer]:
     for number, line in enumerate(text.split("\n"), 1):
         parts = [part.strip() for part in line.split(" -- ")]
         if len(parts) == 2:
-            edges.append((number, *parts))
+            edges.append((number, parts))
         elif parts != [""]:
             if parts[0] in layers:
                 raise LaplacerError(f"line {number}: layer {parts[0]!r} is given twice. Rename one.")
             layers[parts[0]] = _parse_layer(number, parts)
-    for number, *ends in edges:
+    for number, ends in edges:
         for end in ends:
             if end not in layers:
                 raise LaplacerError(

@@ -119,7 +119,7 @@ def _add_ops(
 
 
 def _add_tensors(builder: GraphBuilder, program: Program) -> None:
-    readers: dict[Value | Op, list[str]] = {}
+    readers: dict[object, list[str]] = {}
     for op in program.ops:
         for source in (*op.reads(), *op.after):
             readers.setdefault(source, []).append(op.name)
