@@ -1,4 +1,4 @@
-"""`microbatches="auto"`: quick contiguous plans at a few counts, paid for from the placer's budget."""
+"""`microbatches="auto"`: quick plans at a few counts, paid for from the placer's budget."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -12,6 +12,7 @@ from laplacer.problem.graph import MAX_OPS
 from laplacer.problem.plan import Progress
 from laplacer.search import clock
 from laplacer.search.contiguous import score_contiguous
+from laplacer.search.heft import score_heft
 from laplacer.search.tracker import Search, refuse_if_nothing_fits
 
 _WORTHWHILE = 0.95  # a larger count must cut the step time to this share
@@ -34,7 +35,7 @@ def place_with_best_count(
     except KeyboardInterrupt:
         if probes.chosen is None or not probes.chosen.fits:
             raise
-        plan = probes.chosen.plan("contiguous", interrupted=True)
+        plan = probes.chosen.plan("probe", interrupted=True)
         return replace(plan, search_seconds=probes.seconds, evaluations=probes.evaluations)
     finally:
         thread_limit.reset(token)
@@ -112,6 +113,8 @@ class _Probes:
             search = Search(model, 0, seconds, evaluations)
             self.searches.append(search)
             score_contiguous(search, shortlist=1)
+            if not search.exhausted:
+                score_heft(search)  # a wide graph gains from branches, which no contiguous split shows
             is_better = self.chosen is None or _gains(search, self.chosen)
             self.chosen, misses = (search, 0) if is_better else (self.chosen, misses + 1)
         if self.chosen is None:
