@@ -46,9 +46,9 @@ def main():
     write_result(
         "large_graphs",
         "Large graphs",
-        f"Generated `{FAMILY}` training graphs on {DEVICES} devices, each with an eighth of the memory that one "
-        "device would need. A cell is the simulated step time of a plan that fits, and the wall time of the "
-        "whole `lp.place` call. `lpca_gat`'s budget grows with the graph; the other two have no use for one.",
+        f"Generated `{FAMILY}` training graphs on {DEVICES} devices, each with an eighth of the memory "
+        "that one device would need. A cell is the simulated step time of a plan that fits, and the wall "
+        "time of the whole `lp.place` call. `lpca_gat`'s budget grows with the graph; the others need none.",
         table(["ops", "heft", "pretrained", "lpca_gat", "peak memory", "beyond the libraries"], rows),
     )
 

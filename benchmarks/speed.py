@@ -62,7 +62,8 @@ def main():
     write_result(
         "speed",
         "Speed",
-        "NASNet-large's profile (2,501 ops) on 4 devices, with a batch of 4,096 random assignments. Best of several runs.",
+        "NASNet-large's profile (2,501 ops) on 4 devices, with a batch of 4,096 random assignments. "
+        "Best of several runs.",
         table(
             ["what", "wall time", "ratio"],
             simulator_rows(load_checker(args.checker), profile_path(args.data, "nasnetalarge")),

@@ -98,13 +98,14 @@ def main():
     write_result(
         "yardsticks",
         "Yardsticks",
-        "PipeDream's profiles on 4 devices with 12 GB/s and 10 us links. Step times are simulated, in ms, and "
-        "are those of the independent checker, which accepted every plan. A yardstick is the result of a long "
-        f"run of a plain annealer that re-simulates the whole plan for each move. Lists are seeds 0 to {args.seeds - 1}; "
-        "the shorter run is seed 0. The shipped policy saw no profile, but did see traced ResNet-50 and Inception-V3.",
+        "PipeDream's profiles on 4 devices with 12 GB/s and 10 us links. Step times are simulated, in ms, "
+        "and are those of the independent checker, which accepted every plan. A yardstick is the result of "
+        "a long run of a plain annealer that re-simulates the whole plan for each move. Lists are seeds 0 "
+        f"to {args.seeds - 1}; the shorter run is seed 0. The shipped policy saw no profile, but did see "
+        "traced ResNet-50 and Inception-V3.",
         table(header, list(search_rows(args))),
         "## The policy alone",
-        "`refine=false` with ample memory. The untrained policy samples as many plans as the trained one did.",
+        "`refine=false` with ample memory. The untrained policy samples as many plans as the trained one.",
         table(policy, list(policy_rows(args))),
     )
 

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import numba
 
-Item, Result = TypeVar("Item"), TypeVar("Result")  # fmt: skip
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # Kernels take their scratch arrays as arguments and never allocate. That lets numba drop
 # reference counting (`_nrt`), which otherwise costs more than the work on a tuple of arrays.

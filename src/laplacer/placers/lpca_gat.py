@@ -11,7 +11,7 @@ from pydantic import Field
 
 from laplacer.errors import LaplacerError
 from laplacer.placers.protocol import SearchPlacer
-from laplacer.placers.settings import Count, Share
+from laplacer.placers.settings import Count
 from laplacer.search import Search
 from laplacer.search.anneal import anneal, score_classical
 from laplacer.search.pipeline import score_other_schedules
@@ -35,7 +35,7 @@ class LpcaGat(SearchPlacer):
     learn: bool = True
     pretrained: bool | str = True
     episodes: Count | None = None
-    policy_share: Share = 0.2  # of the budget, when refining
+    policy_share: Annotated[float, Field(gt=0, le=1)] = 0.2  # of the budget, when refining
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.004
     encoder: Literal["none", "gat", "lpca", "lpca_gat", "graphsage", "pgnn"] | Callable[..., Any] = "lpca_gat"
     components: Annotated[int, Field(ge=0, le=256)] = 8
@@ -63,28 +63,26 @@ class LpcaGat(SearchPlacer):
         from laplacer.rl.policy import Policy, torch_session
         from laplacer.rl.trainer import greedy_pass, sample_and_learn
 
-        episodes, guided = self.episodes or math.inf, self.decoder != "independent"
-        if self.refine and not self.episodes:
-            episodes = max(1, search.max_evaluations * self.policy_share / _MOVES_PER_EPISODE)
+        episodes, guided = self._episodes(search), self.decoder != "independent"
         with torch_session(search.seed), search.share(self.policy_share if self.refine else 1):
             design, policy = self._starting_point()
-            insertion = self.decoder != "append"
+            insertion, rate = self.decoder != "append", self.learning_rate * self.learn
             instance = prepare(
                 search.model, design.components, design.reading, insertion, design.position_features
             )
-            policy = policy or Policy(copy.deepcopy(self.encoder), instance)
-            best = greedy_pass(search, instance, policy) if guided and search.affordable(1) else None
-            rate, episodes = (
-                self.learning_rate * self.learn,
-                math.ceil(episodes) if episodes < math.inf else episodes,
-            )
-            best, played = sample_and_learn(
-                search, instance, policy, rate, episodes - bool(best), guided, best
-            )
+            if policy is None and not isinstance(self.encoder, str):
+                policy = Policy(copy.deepcopy(self.encoder), instance)
+            best = greedy_pass(search, instance, policy) if guided else None
+            best, played = sample_and_learn(search, instance, policy, rate, episodes - guided, guided, best)
         search.details["episodes"] = played + guided
         if best is not None:
             search.details["policy_step_time"] = None if best.overflow else best.step_time
             score_other_schedules(search, best.assignment, best.order)
+
+    def _episodes(self, search: Search) -> float:
+        if self.episodes or not self.refine or math.isinf(search.max_evaluations):
+            return self.episodes or math.inf
+        return math.ceil(search.max_evaluations * self.policy_share / _MOVES_PER_EPISODE)
 
     def _starting_point(self) -> tuple[Any, Any]:
         """The design, and the policy unless the encoder is the user's own."""
@@ -99,7 +97,7 @@ class LpcaGat(SearchPlacer):
                 )
             return saved.design, saved.policy
         if not isinstance(self.encoder, str):
-            return Design(**settings | {"encoder": "none"}), None
+            return Design.model_validate(settings | {"encoder": "none"}), None
         design = Design(**settings)
         if self.pretrained and (saved := load_policy()).design == design:
             return design, saved.policy

@@ -9,7 +9,7 @@ from laplacer.search import Search
 
 @dataclass(frozen=True, kw_only=True)
 class Pretrained(SearchPlacer):
-    """`weights` is a file from `laplacer train`, by default the shipped one. `trained=False` is the control."""
+    """`weights` is a file from `laplacer train`, or else the shipped one. `trained=False` is a control."""
 
     name = "pretrained"
 

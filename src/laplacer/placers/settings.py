@@ -21,6 +21,7 @@ def _model_of(kind: Any) -> type[BaseModel]:
 
 def check_settings(settings: Any, label: str) -> None:
     """Refuse a bad value, and store each good one as its declared type."""
+    kind: Any = type(settings)
     with located(label):
-        checked = validate(_model_of(type(settings)), vars(settings))
+        checked = validate(_model_of(kind), vars(settings))
     vars(settings).update(checked)

@@ -137,7 +137,8 @@ class Cluster:
     def from_dict(cls, data: Any, name: str = "") -> "Cluster":
         """The inverse of `to_dict`. `name` is used if the data has none."""
         content = validate(_Description, data).model_dump(exclude_none=True)
-        return cls(**content | {"name": content["name"] or name})
+        content["name"] = content["name"] or name
+        return cls(**content)
 
     def to_dict(self) -> dict[str, Any]:
         return self._description.model_dump(by_alias=True, exclude_defaults=True)
@@ -149,7 +150,8 @@ class Cluster:
     def with_memory(self, memory: float | str) -> "Cluster":
         """The same cluster with this much memory on every device."""
         content = self.to_dict()
-        return Cluster(**content | {"devices": [entry | {"memory": memory} for entry in content["devices"]]})
+        content["devices"] = [entry | {"memory": memory} for entry in content["devices"]]
+        return Cluster(**content)
 
     @property
     def num_devices(self) -> int:

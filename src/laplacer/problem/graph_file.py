@@ -59,4 +59,4 @@ def write_graph(graph: Graph, path: PathLike) -> None:
 
 def _plain(array: Any) -> Any:
     """An array as a list, with null for a time that was not measured."""
-    return np.where(np.isnan(array), None, array).tolist()  # type: ignore[call-overload]
+    return np.ma.masked_invalid(array).tolist()

@@ -3,7 +3,7 @@
 Times are measured in mean op times and squashed, so one policy fits any graph and any cluster.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,7 +68,7 @@ class Outlook(NamedTuple):
 
 def new_outlook(tables: Tables, hints: Hints) -> Outlook:
     (groups, devices), components = tables.allowed.shape, hints.positions.shape[1]
-    rows = [*(np.zeros(devices) for _ in range(9)), np.zeros(groups)]
+    rows: list[Any] = [*(np.zeros(devices) for _ in range(9)), np.zeros(groups)]
     features, centroid = (np.zeros((devices, width), np.float32) for width in (len(FEATURES), components))
     return Outlook(features, np.zeros(devices, bool), *rows, centroid)  # type: ignore[call-arg]
 
@@ -143,7 +143,7 @@ def describe(
         ready, moving, local = inputs_ready(tables, walk, board, assignment, op, device, False)
         seconds, row = duration(tables, op, device), outlook.features[device]
         gap = find_gap(board.gaps, device, ready, seconds, walk.insertion)
-        free, booked = board.gaps.begin[device, gap], board.gaps.begin[device, board.gaps.count[device] - 1]
+        free, booked = board.gaps.begin[device, gap], board.gaps.begin[device, board.gaps.length[device] - 1]
         finish = outlook.finish[device] = later(ready, free) + seconds
         full = fill(tables, walk, board, group, device, local)
         outlook.fill[device] = later(full, 1.0) if tables.allowed[group, device] else np.inf

@@ -54,7 +54,7 @@ class Instance:
         def run(part: int) -> None:
             rows = slice(count * part // parts, count * (part + 1) // parts)
             outlook = new_outlook(tables, self.hints)
-            out = Samples(*(array[rows] for array in samples))
+            out = Samples._make(array[rows] for array in samples)
             decode(
                 tables, self.walk, self.hints, guide, new_board(tables), outlook, dice[part], rng is None, out
             )
@@ -74,7 +74,7 @@ def prepare(
     graph, ranks = model.graph, upward_ranks(model)
     walk = walk_by(model, thrifty_ranks(model, ranks), insertion)
     first_op = ints(walk.ops[np.unique(graph.group_of[walk.ops], return_index=True)[1]])
-    labels = np.arange(graph.num_groups)
+    labels = ints(np.arange(graph.num_groups))
     if graph.num_groups > MAX_ENCODED_GROUPS:
         labels = coarse_labels(model, MAX_ENCODED_GROUPS)
     node_of_op = number_by_first(2 * labels[graph.group_of].astype(np.int64) + graph.backward)

@@ -61,7 +61,7 @@ def _overview(model: CostModel, seconds: Floats, transfers: Floats, unit: float)
         np.log1p(transfers.sum() / unit / graph.num_ops),
         np.log(totals.max() / totals.min()),
         np.log(remote.max() / remote.min()) / 2 if len(remote) else 0,
-        graph.backward.any(),
+        float(graph.backward.any()),
     ]
 
 

@@ -24,8 +24,9 @@ class Policy(nn.Module):
     def __init__(self, encoder: EncoderFactory | nn.Module, example: Instance | None = None) -> None:
         """`example` shows how wide the embeddings of an encoder from outside are."""
         super().__init__()
-        built = isinstance(encoder, nn.Module)
-        self.encoder = encoder if built else encoder(in_channels=NODE_FEATURES, out_channels=WIDTH)
+        if not isinstance(encoder, nn.Module):
+            encoder = encoder(in_channels=NODE_FEATURES, out_channels=WIDTH)
+        self.encoder: nn.Module = encoder
         width = WIDTH if example is None else _embedding_width(self.encoder, example)
         output = nn.Linear(2 * WIDTH, len(FEATURES))
         nn.init.zeros_(output.weight)

@@ -1,6 +1,7 @@
 """Using a policy on the one problem that it is to solve: one pass, or sampling and learning."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,7 +61,7 @@ def sample_and_learn(
     """
     groups, devices = instance.model.tables.allowed.shape
     bias, offsets = (torch.zeros(groups, width, requires_grad=True) for width in (devices, len(policy.prior)))
-    own_tables = {"params": [bias, offsets], "lr": _TABLE_LEARNING_RATE}
+    own_tables: dict[str, Any] = {"params": [bias, offsets], "lr": _TABLE_LEARNING_RATE}
     optimizer = torch.optim.Adam([{"params": policy.parameters()}, own_tables], learning_rate, fused=True)
     batch = int(np.clip(_OPS_PER_BATCH // (instance.model.graph.num_ops * devices), 2, _BATCH))
     played, began, sharpness, weights = 0, search.progress, 1.0, None

@@ -43,7 +43,8 @@ def coarse_labels(model: CostModel, groups: int) -> Ints:
     )
     labels = np.arange(graph.num_groups, dtype=np.int32)
     while (count := int(labels.max()) + 1) > groups:
-        weight, held, rule = np.bincount(labels, size), np.bincount(labels, memory), np.empty(count, np.int32)
+        weight, held = (floats(np.bincount(labels, amounts)) for amounts in (size, memory))
+        rule = np.empty(count, np.int32)
         rule[labels] = rules
         first, second, score = _scored_pairs(labels[sender], labels[receiver], traffic, weight)
         usable = np.flatnonzero((rule[first] == rule[second]) & (held[first] + held[second] <= room))

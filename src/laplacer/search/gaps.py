@@ -15,7 +15,7 @@ MAX_GAPS = 512  # per device; forgetting the oldest keeps wide graphs linear
 class Gaps(NamedTuple):
     """Sorted by time. A device's last gap never ends."""
 
-    count: Index  # (devices,)
+    length: Index  # (devices,)
     begin: Floats  # (devices, MAX_GAPS)
     end: Floats
 
@@ -26,14 +26,14 @@ def new_gaps(devices: int) -> Gaps:
 
 @step
 def reset_gaps(gaps: Gaps) -> None:
-    for device in range(len(gaps.count)):
-        gaps.count[device], gaps.begin[device, 0], gaps.end[device, 0] = 1, 0.0, np.inf
+    for device in range(len(gaps.length)):
+        gaps.length[device], gaps.begin[device, 0], gaps.end[device, 0] = 1, 0.0, np.inf
 
 
 @step
 def find_gap(gaps: Gaps, device: int, ready: float, seconds: float, insertion: bool) -> int:
     """The earliest gap that holds an op which is ready at `ready`; the last one without insertion."""
-    gap = int(np.int64(gaps.count[device]) - 1)
+    gap = int(np.int64(gaps.length[device]) - 1)
     if insertion:
         while gap > 0 and gaps.end[device, gap - 1] >= ready + seconds:
             gap -= 1
@@ -45,14 +45,14 @@ def find_gap(gaps: Gaps, device: int, ready: float, seconds: float, insertion: b
 @step
 def _shift(gaps: Gaps, device: int, first: int, by: int) -> None:
     """Move the gaps from `first` on by `by` places."""
-    count = np.int64(gaps.count[device])
+    count = np.int64(gaps.length[device])
     for offset in range(count - first):
         gap = count - 1 - offset if by > 0 else first + offset
         gaps.begin[device, gap + by], gaps.end[device, gap + by] = (
             gaps.begin[device, gap],
             gaps.end[device, gap],
         )
-    gaps.count[device] = count + by
+    gaps.length[device] = count + by
 
 
 @step
@@ -62,5 +62,5 @@ def occupy(gaps: Gaps, device: int, gap: int, start: float, finish: float) -> No
         gaps.end[device, gap] = start
         gap += 1
     gaps.begin[device, gap] = finish
-    if gaps.count[device] == MAX_GAPS:
+    if gaps.length[device] == MAX_GAPS:
         _shift(gaps, device, MAX_GAPS // 2, -(MAX_GAPS // 2))

@@ -34,7 +34,7 @@ def new_move(tables: Tables) -> Move:
     groups, ops = len(tables.state), len(tables.group_of)
     lists = (np.zeros(length, np.uint32) for length in (groups, groups, ops, ops))
     marks = (np.zeros(length, np.int64) for length in (groups, ops, len(tables.size)))
-    return Move(np.zeros(16, np.int64), *lists, *marks)  # type: ignore[call-arg]
+    return Move(np.zeros(16, np.int64), *lists, *marks)
 
 
 @step

@@ -68,7 +68,7 @@ def _nested(sketch: _Sketch, source: int, depth: int = 3) -> int:
 
 
 def _random_wiring(sketch: _Sketch, source: int) -> int:
-    nodes, unread, reach = [source], set(), sketch.between(3, 16)
+    nodes, unread, reach = [source], set[int](), sketch.between(3, 16)
     for _ in range(sketch.between(8, 32)):
         inputs = sketch.rng.choice(nodes[-reach:], sketch.between(1, 2)).tolist()
         merged = sketch.join(inputs) if len(set(inputs)) > 1 else inputs[0]
