@@ -27,7 +27,15 @@ def test_place_writes_its_files_under_out_and_nowhere_else(laplacer):
     plan = load_plan("o/plan.json")
     assert (result.status, plan.microbatches, plan.seed) == (0, 2, 3) and 0 < plan.evaluations <= 50
     assert str(plan) in result.out
-    assert files_in() - before == {"o", "o/plan.json", "o/config.yaml", "o/report.html", "o/trace.json"}
+    written = ("plan.json", "graph.json.gz", "config.yaml", "report.html", "trace.json")
+    assert files_in() - before == {"o", *(f"o/{name}" for name in written)}
+
+
+def test_a_result_is_a_warm_start_for_the_next(laplacer):
+    laplacer(*PLACE, "out=all, é/first", "report=false")
+    again = ("placer=anneal", "budget.evaluations=1", "warm_start=all, é", "out=o", "report=false")
+    assert laplacer(*PLACE[:3], *again).status == 0
+    assert load_plan("o/plan.json").devices.tolist() == load_plan("all, é/first/plan.json").devices.tolist()
 
 
 def test_a_saved_config_repeats_the_run(laplacer):

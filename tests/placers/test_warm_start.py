@@ -1,5 +1,4 @@
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -135,7 +134,7 @@ def test_bad_results_are_skipped_by_name(tmp_path):
 
 def test_reading_stops_when_the_seconds_run_low(tmp_path):
     plan = store(tmp_path / "a", stack(4))
-    store(tmp_path / "b", stack(4), replace(plan))
+    store(tmp_path / "b", stack(4), plan)
     with pytest.warns(UserWarning, match="after 1 of 2"):
         lp.place(stack(4), cluster(), "anneal", lp.Budget(seconds=1e-6), warm_start=tmp_path)
 

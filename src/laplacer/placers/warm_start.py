@@ -19,8 +19,8 @@ def start_from(folder: PathLike, placer: Placer, replicas: int | str) -> Callabl
 
     if not _improves_a_start(placer):
         raise LaplacerError(
-            f"placer {getattr(placer, 'name', '') or type(placer).__name__} does not improve a given plan, so it "
-            "cannot use warm_start. Use anneal, exact, or lpca_gat with refine=true."
+            f"placer {getattr(placer, 'name', '') or type(placer).__name__} does not improve a given plan, "
+            "so it cannot use warm_start. Use anneal, exact, or lpca_gat with refine=true."
         )
     if replicas != 1:
         raise LaplacerError(

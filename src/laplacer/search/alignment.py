@@ -7,7 +7,7 @@ import numpy as np
 
 from laplacer.cost.compiled import kernel
 from laplacer.problem import Graph
-from laplacer.problem.arrays import Floats, Ints, floats, ints, positions
+from laplacer.problem.arrays import Bools, Floats, Ints, floats, ints, positions
 from laplacer.search.sketch import Sketch
 from laplacer.similarity import placement_kernel
 from laplacer.similarity.groups import nominal_seconds
@@ -24,6 +24,12 @@ class Row(NamedTuple):
     kind: Ints
     work: Floats  # log2(1 + time / mean)
     node: Ints  # in the sketch
+
+
+class _Trellis(NamedTuple):
+    jumped: Bools  # (new groups, width)
+    first: Ints  # the old group at which each new group's band begins
+    cost: Floats  # (2, width) of paths that end at this group and at the one before
 
 
 def same_wiring(graph: Graph, old: Graph) -> bool:
@@ -68,7 +74,6 @@ def _row(graph: Graph, sketch: Sketch, first_ops: Ints, kinds: dict[tuple[str, s
     )
 
 
-@kernel
 def align(new: Row, old: Row, likeness: Floats, width: int) -> Ints:
     """The cheapest match for all groups together, by Viterbi's algorithm.
 
@@ -76,29 +81,35 @@ def align(new: Row, old: Row, likeness: Floats, width: int) -> Ints:
     that does not follow the one before it pays `JUMP`. So an added layer copies a whole old one, and
     added layers are spread along the graph, which keeps a pipeline's stages in proportion.
     """
-    count, old_count = len(new.kind), len(old.kind)
-    jumped, first = np.empty((count, width), np.bool_), np.zeros(count, np.int32)
-    cheapest, before, cost = np.empty(count, np.int32), np.zeros(width), np.zeros(width)
-    jump = 0.0
+    jumped, first = np.empty((len(new.kind), width), bool), np.zeros(len(new.kind), np.int32)
+    match = np.empty_like(first)
+    _viterbi(new, old, likeness, _Trellis(jumped, first, np.zeros((2, width))), match)
+    return match
+
+
+@kernel
+def _viterbi(new: Row, old: Row, likeness: Floats, trellis: _Trellis, match: Ints) -> None:
+    """Forwards, `match` gets each group's cheapest end of a path; backwards, the path itself."""
+    (jumped, first, cost), count, old_count = trellis, len(new.kind), len(old.kind)
+    width, jump = cost.shape[1], 0.0
     for i in range(count):
         here, least = (i + 0.5) / count, np.inf
         first[i] = min(max(int(here * old_count) - width // 2, 0), old_count - width)
         for slot in range(width):
             j = first[i] + slot
             previous = j - 1 - first[i - 1] if i else -1
-            follow = before[previous] if 0 <= previous < width else np.inf
+            follow = cost[1 - i % 2, previous] if 0 <= previous < width else np.inf
             jumped[i, slot] = jump < follow
-            cost[slot] = (
+            total = cost[i % 2, slot] = (
                 min(jump, follow)
                 + (new.kind[i] != old.kind[j])
                 + min(abs(new.work[i] - old.work[j]), 1.0)
                 + DRIFT * abs(here - (j + 0.5) / old_count)
                 + CONTEXT * (1 - likeness[new.node[i], old.node[j]])
             )
-            if cost[slot] < least:
-                least, cheapest[i] = cost[slot], j
-        before, cost, jump = cost, before, least + JUMP
-    match = cheapest.copy()
+            if total < least:
+                least, match[i] = total, j
+        jump = least + JUMP
     for i in range(count - 1, 0, -1):
-        match[i - 1] = cheapest[i - 1] if jumped[i, match[i] - first[i]] else match[i] - 1
-    return match
+        if not jumped[i, match[i] - first[i]]:
+            match[i - 1] = match[i] - 1
