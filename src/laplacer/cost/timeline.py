@@ -41,7 +41,7 @@ class Timeline:
         return float(self.finish.max())
 
     def memory(self, device: int) -> tuple[Floats, Floats]:
-        """`(times, bytes)`: the device's memory from each time on, with copies held from their transfer's start."""
+        """`(times, bytes)`: memory from each time on, with copies held from their transfer's start."""
         where, born, dies, size = self._lifetimes
         here = where == device
         times, moment = np.unique(np.concatenate([[0.0], born[here], dies[here]]), return_inverse=True)

@@ -60,11 +60,11 @@ class LpcaGat(SearchPlacer):
 
     def _run_policy(self, search: Search) -> None:
         from laplacer.rl.instance import prepare
-        from laplacer.rl.policy import Policy, torch_session
+        from laplacer.rl.policy import Policy, isolated_torch
         from laplacer.rl.trainer import greedy_pass, sample_and_learn
 
         episodes, guided = self._episodes(search), self.decoder != "independent"
-        with torch_session(search.seed), search.share(self.policy_share if self.refine else 1):
+        with isolated_torch(search.seed), search.share(self.policy_share if self.refine else 1):
             design, policy = self._starting_point()
             insertion, rate = self.decoder != "append", self.learning_rate * self.learn
             instance = prepare(

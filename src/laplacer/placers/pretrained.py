@@ -22,11 +22,11 @@ class Pretrained(SearchPlacer):
 
     def run(self, search: Search) -> None:
         from laplacer.rl.instance import prepare
-        from laplacer.rl.policy import torch_session
+        from laplacer.rl.policy import isolated_torch
         from laplacer.rl.policy_file import SHIPPED, load_policy
         from laplacer.rl.trainer import greedy_pass
 
-        with torch_session(search.seed):
+        with isolated_torch(search.seed):
             policy, design, *_ = load_policy(self.weights or SHIPPED)
             instance = prepare(
                 search.model, design.components, design.reading, True, design.position_features

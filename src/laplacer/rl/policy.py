@@ -53,10 +53,10 @@ def _embedding_width(encoder: nn.Module, instance: Instance) -> int:
 
 
 @contextmanager
-def torch_session(seed: int, threads: int = 1) -> Iterator[None]:
+def isolated_torch(seed: int) -> Iterator[None]:
     """Seeded, with gradients on, and leaving the caller's generator and thread count as they were."""
     before = torch.get_num_threads()
-    torch.set_num_threads(threads)
+    torch.set_num_threads(1)  # the network is small, and the decoder has the other cores
     try:
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
             torch.default_generator.manual_seed(seed)

@@ -15,7 +15,7 @@ from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.files import PathLike, validate, write_atomic
 from laplacer.rl.curriculum import draw_problem
 from laplacer.rl.instance import Instance, prepare
-from laplacer.rl.policy import Policy, torch_session
+from laplacer.rl.policy import Policy, isolated_torch
 from laplacer.rl.policy_file import Design, SavedPolicy, load_policy
 from laplacer.rl.reinforce import as_guide, cost_gradients
 from laplacer.rl.trainer import greedy_pass
@@ -50,7 +50,7 @@ def pretrain(
         instance.data.to(device)
         return instance
 
-    with torch_session(settings.seed):
+    with isolated_torch(settings.seed):
         policy, optimizer, curve = _start_or_resume(
             settings, design, device, folder / "checkpoint.safetensors"
         )

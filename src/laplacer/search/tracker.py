@@ -147,9 +147,9 @@ class Search:
             peaks = self.model.peak_memory(best.assignment[None], best.order)[0]
             excess = format_bytes(np.maximum(peaks - self.model.cluster.memory, 0).sum())
             raise NoFitError(
-                f"{placer} found no plan that fits in {self.evaluations:,} evaluations and {seconds:.1f} s, though "
-                f"one may exist: the nearest was {excess} over. A larger budget for placer=lpca_gat or "
-                f"placer=anneal may find one. Otherwise: {_REMEDY}"
+                f"{placer} found no plan that fits in {self.evaluations:,} evaluations and {seconds:.1f} s, "
+                f"though one may exist: the nearest was {excess} over. A larger budget for placer=lpca_gat "
+                f"or placer=anneal may find one. Otherwise: {_REMEDY}"
             )
         plan = self.model.plan(best.assignment, best.order)
         return replace(
