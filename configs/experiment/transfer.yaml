@@ -6,8 +6,9 @@ graphs:
   nmt: {}
   gpt2: {}
 training_graphs_of: shipped
-clusters: [4xV100-pcie]
-seeds: 3
+# Over PCIe, HEFT is often slower than one device and so easy to beat. NVLink is the harder test.
+clusters: [4xV100-pcie, 4xV100-nvlink]
+seeds: 2
 budgets:
   - {seconds: 1}
   - {seconds: 5}
