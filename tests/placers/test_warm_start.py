@@ -115,9 +115,33 @@ def test_the_search_goes_on_within_its_budget(tmp_path, options):
     assert plan.evaluations <= 200
 
 
+def test_a_start_that_overflows_is_repaired(tmp_path):
+    graph = generate_graph("branches", 60)
+    tight = cluster().with_memory(0.97 * max(store(tmp_path, graph).peak_memory))
+    with pytest.raises(lp.NoFitError):
+        lp.place(graph, tight, "anneal", ONCE, warm_start=tmp_path)
+    plan = lp.place(graph, tight, "anneal", lp.Budget(evaluations=20_000, threads=1), warm_start=tmp_path)
+    assert plan.details["warm_start"]["step_time"] < 1.1 * lp.load_plan(tmp_path / "plan.json").step_time
+
+
+def test_whole_modules_can_start_from_a_plan_of_ops(tmp_path):
+    graph = lp.load_graph("vgg16")
+    store(tmp_path, graph)
+    plan = lp.place(graph, cluster(), "anneal", ONCE, granularity="module", warm_start=tmp_path)
+    assert plan.to_device_map() and plan.details["warm_start"]["graph"] == "vgg16"
+
+
+def test_the_default_placer_is_never_worse_than_its_start(tmp_path):
+    old = store(tmp_path, generate_graph("branches", 60))
+    plan = lp.place(
+        generate_graph("branches", 60), cluster(), budget=lp.Budget(None, 30), warm_start=tmp_path
+    )
+    assert plan.step_time <= plan.details["warm_start"]["step_time"] <= old.step_time
+
+
 def test_bad_results_are_skipped_by_name(tmp_path):
     plan = store(tmp_path / "good", stack(4))
-    store(tmp_path / "mixed", stack(5), plan)
+    store(tmp_path / "mixed", stack(4), store(tmp_path / "far", stack(5)))
     store(tmp_path / "cut", stack(4), plan)
     (tmp_path / "cut" / "graph.json.gz").write_bytes(b"\x1f\x8b")
     plan.save(tmp_path / "alone" / "plan.json")

@@ -11,6 +11,7 @@ from laplacer.problem import Graph
 from laplacer.problem.arrays import Ints, floats, ints, positions
 from laplacer.problem.ordering import topological_order
 from laplacer.search.alignment import counterparts
+from laplacer.search.anneal import anneal
 from laplacer.search.board import mean_op_seconds
 from laplacer.search.dispatch import dispatch_order
 from laplacer.search.pipeline import score_partition
@@ -18,41 +19,52 @@ from laplacer.search.sketch import sketch
 from laplacer.search.solved import Solved, nearest_solved
 from laplacer.search.tracker import Search
 
+_REPAIR_SHARE = 0.1  # of the budget
+
 
 def score_warm_start(search: Search, plans: list[Path]) -> None:
     """The old devices in the old order come first, so that one evaluation restores an unchanged problem."""
     model, graph = search.model, search.model.graph.whole
     ours = sketch(graph)
     solved = nearest_solved(search, ours, plans)
-    twin = counterparts(graph, ours, solved.graph, solved.sketch)
-    old_devices = np.empty(graph.num_groups, np.int32)
-    old_devices[graph.group_of] = solved.assignment[solved.graph.group_of[twin]]
-    priority = _old_positions(model.graph, solved, twin)
-    order = None if priority is None or not model.uses_order else _closest_order(model.graph, priority)
-    for devices in (_kept(old_devices, solved.plan.num_devices, model), _cut_again(old_devices, model)):
-        assignment = _within_rules(devices, model)
-        if not (search.exhausted or search.solved):
-            search.score(assignment, order)
-        if order is not None and not (search.exhausted or search.solved):
-            search.score(
-                assignment, dispatch_order(model, assignment, floats(priority), model.graph.microbatches)
-            )
-        if not (search.exhausted or search.solved):
-            score_partition(search, assignment)
+    source = solved.source
+    twin = counterparts(graph, ours, source.graph, source.sketch)
+    devices = np.empty(graph.num_groups, np.int32)
+    devices[graph.group_of] = solved.assignment[source.graph.group_of[twin]]
+    priority = _old_positions(model.graph, solved, twin) if model.uses_order else None
+    _score(search, _kept(devices, solved.plan.num_devices, model), priority)
+    if not search.fits:  # or any plan that fits, however slow, would displace it
+        with search.share(_REPAIR_SHARE):
+            anneal(search)
+    _score(search, _cut_again(devices, model), priority)
     search.details["warm_start"] = {
-        "source": str(solved.path),
-        "graph": solved.graph.name,
-        "similarity": solved.similarity,
+        "source": str(source.path),
+        "graph": source.graph.name,
+        "similarity": source.similarity,
         "step_time": search.incumbent.step_time if search.fits else None,
         "seconds": search.seconds,
     }
+
+
+def _score(search: Search, devices: Ints, priority: Ints | None) -> None:
+    """In the old order, in that order with its idle time filled, and in fresh ones."""
+    model, assignment = search.model, _within_rules(devices, search.model)
+    if priority is not None and not (search.exhausted or search.solved):
+        search.score(assignment, _closest_order(model.graph, priority))
+    if priority is not None and not (search.exhausted or search.solved):
+        search.score(
+            assignment, dispatch_order(model, assignment, floats(priority), model.graph.microbatches)
+        )
+    if not (search.exhausted or search.solved):
+        score_partition(search, assignment)
 
 
 def _old_positions(graph: Graph, solved: Solved, twin: Ints) -> Ints | None:
     """Where each op's counterpart ran. None if the old plan lacks some of the micro-batches."""
     if graph.microbatches > solved.plan.microbatches:
         return None
-    return ints(positions(solved.order).reshape(-1, solved.graph.num_ops)[: graph.microbatches, twin].ravel())
+    by_microbatch = positions(solved.order).reshape(solved.plan.microbatches, -1)
+    return ints(by_microbatch[: graph.microbatches, twin].ravel())
 
 
 def _closest_order(graph: Graph, priority: Ints) -> Index:

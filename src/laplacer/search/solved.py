@@ -1,10 +1,12 @@
 """A folder of earlier results, and the one whose graph is nearest to a new one."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Graph, Plan, load_plan
@@ -15,19 +17,25 @@ from laplacer.search.sketch import Sketch, sketch
 from laplacer.search.tracker import Search
 from laplacer.similarity import placement_kernel
 
+T = TypeVar("T")
+U = TypeVar("U")
 PLAN_FILE, GRAPH_FILE = "plan.json", "graph.json.gz"
 _READING_SHARE = 0.5  # of a budget's seconds
 _REMEDY = f"Give a folder that `laplacer place` wrote to, or one with {PLAN_FILE} beside {GRAPH_FILE}."
 
 
-class Solved(NamedTuple):
-    path: Path
+class Compared(NamedTuple):
+    path: Path  # of its plan
     graph: Graph
+    sketch: Sketch
+    similarity: float
+
+
+class Solved(NamedTuple):
+    source: Compared
     plan: Plan
     assignment: Ints
     order: Ints  # of all micro-batches
-    sketch: Sketch
-    similarity: float
 
 
 def find_plans(folder: object) -> list[Path]:
@@ -47,53 +55,63 @@ def find_plans(folder: object) -> list[Path]:
 
 def nearest_solved(search: Search, ours: Sketch, plans: list[Path]) -> Solved:
     """The very same graph, or else the most similar. Ties go to the closest setting, then the best plan."""
-    graph, cluster = search.model.graph, search.model.cluster
+    model = search.model
 
-    def closeness(solved: Solved) -> tuple[float, ...]:
+    def nearness(one: Compared) -> tuple[bool, float]:
+        return one.graph.fingerprint == model.graph.fingerprint, one.similarity
+
+    def setting(solved: Solved) -> tuple[float, ...]:
         plan = solved.plan
         return (
-            solved.graph.fingerprint == graph.fingerprint,
-            solved.similarity,
-            plan.cluster_fingerprint == cluster.fingerprint,
-            -abs(plan.num_devices - cluster.num_devices),
-            plan.microbatches == graph.microbatches,
-            plan.cost_model == search.model.name,
+            plan.cluster_fingerprint == model.cluster.fingerprint,
+            -abs(plan.num_devices - model.cluster.num_devices),
+            plan.microbatches == model.graph.microbatches,
+            plan.cost_model == model.name,
             -plan.step_time,
         )
 
-    nearest = max(_usable(search, ours, plans), key=closeness, default=None)
-    if nearest is None:
-        raise LaplacerError(
-            f"warm_start found no usable result among {len(plans)}, such as {plans[0]}. {_REMEDY}"
-        )
-    return nearest
+    compared = sorted(_each(search, partial(_compare, ours), plans), key=nearness, reverse=True)
+    # A plan is slower to read than its graph, so only the nearest graphs' plans are read.
+    for _, equals in groupby(compared, nearness):
+        if solved := _each(search, _with_plan, list(equals)):
+            return max(solved, key=setting)
+    raise LaplacerError(
+        f"warm_start found no usable result among {len(plans)}, such as {plans[0]}. {_REMEDY}"
+    )
 
 
-def _usable(search: Search, ours: Sketch, plans: list[Path]) -> Iterator[Solved]:
-    found = False
-    for count, path in enumerate(plans):
+def _each(search: Search, read: Callable[[T], U], results: list[T]) -> list[U]:
+    """All that can be read. Once one has been, the budget's seconds may cut the rest short."""
+    found: list[U] = []
+    for count, result in enumerate(results):
         if found and search.seconds > _READING_SHARE * search.max_seconds:
-            _warn(f"ran out of time after {count} of {len(plans)} results. Raise the budget, or give fewer.")
-            return
+            _warn(
+                f"ran out of time after {count} of {len(results)} results. Raise the budget, or give fewer."
+            )
+            break
         try:
-            yield _read(path, ours)
-            found = True
+            found.append(read(result))
         except LaplacerError as error:
             _warn(f"skipped {error}")
+    return found
 
 
-def _read(path: Path, ours: Sketch) -> Solved:
-    plan = load_plan(path)
+def _compare(ours: Sketch, path: Path) -> Compared:
+    if not path.with_name(GRAPH_FILE).is_file():
+        raise LaplacerError(f"{path}: there is no {GRAPH_FILE} beside it. Write one with graph.save.")
+    graph = read_graph(path.with_name(GRAPH_FILE))
     with located(path):
-        if plan.replica_devices and len(plan.replica_devices) > 1:
-            raise LaplacerError("a plan with replicas cannot be carried over.")
-        if not path.with_name(GRAPH_FILE).is_file():
-            raise LaplacerError(f"there is no {GRAPH_FILE} beside it. Write one with graph.save.")
-        graph = read_graph(path.with_name(GRAPH_FILE))
-        assignment, order = plan.resolve(graph)
         theirs = sketch(graph)
         similarity = placement_kernel(n_jobs=1)([ours.nodes], [theirs.nodes])[0, 0]
-    return Solved(path, graph, plan, assignment, order, theirs, round(float(similarity), 6))
+    return Compared(path, graph, theirs, round(float(similarity), 6))
+
+
+def _with_plan(source: Compared) -> Solved:
+    plan = load_plan(source.path)
+    with located(source.path):
+        if plan.replica_devices and len(plan.replica_devices) > 1:
+            raise LaplacerError("a plan with replicas cannot be carried over.")
+        return Solved(source, plan, *plan.resolve(source.graph))
 
 
 def _warn(message: str) -> None:
