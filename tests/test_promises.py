@@ -76,7 +76,8 @@ def test_placers_that_do_not_learn_import_no_torch():
     program = (
         "import sys, laplacer as lp\n"
         "for placer in ('single', 'heft', 'anneal'):\n"
-        "    lp.place(lp.load_graph('vgg16'), lp.load_cluster('4xV100-pcie'), placer, lp.Budget(evaluations=20))\n"
+        "    graph, cluster = lp.load_graph('vgg16'), lp.load_cluster('4xV100-pcie')\n"
+        "    lp.place(graph, cluster, placer, lp.Budget(evaluations=20))\n"
         "print('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
