@@ -3,7 +3,10 @@
 import difflib
 import importlib
 from collections.abc import Iterable
+from itertools import islice
 from types import ModuleType
+
+_MOST_COMPARED, _LONGEST_COMPARED = 5000, 200  # names and characters: a refusal must come at once
 
 
 class LaplacerError(Exception):
@@ -20,8 +23,8 @@ class NoFitError(LaplacerError):
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The remedy for a mistyped name: the nearest known one, or else a short list."""
-    by_folded = {option.casefold(): option for option in known}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    by_folded = {option.casefold(): option for option in islice(known, _MOST_COMPARED)}
+    nearest = difflib.get_close_matches(name[:_LONGEST_COMPARED].casefold(), by_folded, n=1)
     if nearest:
         return f"Did you mean {by_folded[nearest[0]]!r}?"
     options = list(by_folded.values())

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from laplacer.cost import Simulator
 from laplacer.errors import LaplacerError, suggest
 from laplacer.experiments.spec import Experiment, GraphEntry
 from laplacer.problem import Cluster, Graph
-from laplacer.problem.files import located
+from laplacer.problem.files import as_path, located
 from laplacer.sources import load_cluster, load_graph
 from laplacer.sources.options import Options
 
@@ -78,8 +77,13 @@ def _sources(label: str, entry: GraphEntry, data: str | None) -> Iterator[tuple[
         return
     if data is None:
         raise LaplacerError(f"graphs.{label} reads {entry.find} from a folder. Add data=<that folder>.")
-    folder = Path(data).expanduser().resolve()
-    paths = sorted(folder.glob(entry.find.lstrip("/")))
+    folder = as_path(data).resolve()
+    try:
+        paths = sorted(folder.glob(entry.find.lstrip("/")))
+    except (ValueError, IndexError):
+        raise LaplacerError(
+            f"graphs.{label}.find = {entry.find!r}. Give a pattern such as **/graph.txt."
+        ) from None
     if not paths:
         raise LaplacerError(
             f"data = {data}: no file there matches {entry.find}. Give the folder of profiles."

@@ -24,12 +24,18 @@ def write_report(rows: Sequence[Row], folder: Path) -> list[Table]:
         for name, figure in plots.items():
             figure.savefig(picture := io.BytesIO(), format="png", dpi=110)
             write_atomic(folder / f"{name}.png", picture.getvalue())
-    parts = [f"# Experiment {markdown_text(rows[0].experiment)}".strip(), markdown_text(_setting(rows))]
-    parts += [*map(to_markdown, tables), *(f"![{name}]({name}.png)" for name in plots)]
+    write_tables(folder, rows[0].experiment, _setting(rows), tables, list(plots))
+    return tables
+
+
+def write_tables(
+    folder: Path, name: str, about: str, tables: Sequence[Table], plots: Sequence[str] = ()
+) -> None:
+    parts = [f"# Experiment {markdown_text(name)}".strip(), markdown_text(about)]
+    parts += [*map(to_markdown, tables), *(f"![{plot}]({plot}.png)" for plot in plots)]
     write_atomic(folder / "tables.md", "\n\n".join(parts) + "\n")
     needs = r"% Needs \usepackage{booktabs,graphicx}"
     write_atomic(folder / "tables.tex", "\n\n".join([needs, *map(to_latex, tables)]) + "\n")
-    return tables
 
 
 def _setting(rows: Sequence[Row]) -> str:

@@ -11,7 +11,8 @@ import numpy as np
 from pydantic import Field
 
 from laplacer.collectives import choose
-from laplacer.experiments.markup import Table, markdown_text, to_latex, to_markdown
+from laplacer.experiments.markup import Table
+from laplacer.experiments.outputs import write_tables
 from laplacer.problem import Cluster
 from laplacer.problem.cluster import MAX_DEVICES
 from laplacer.problem.files import Record, write_atomic
@@ -138,8 +139,5 @@ def run_reduce_experiment(experiment: ReduceExperiment, folder: Path) -> list[Ta
     tables, text = make_tables(experiment, results), io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([Result._fields, *results])
     write_atomic(folder / "results.csv", text.getvalue())
-    parts = ["# Experiment reduce", markdown_text(experiment.about), *map(to_markdown, tables)]
-    write_atomic(folder / "tables.md", "\n\n".join(parts) + "\n")
-    needs = r"% Needs \usepackage{booktabs,graphicx}"
-    write_atomic(folder / "tables.tex", "\n\n".join([needs, *map(to_latex, tables)]) + "\n")
+    write_tables(folder, "reduce", experiment.about, tables)
     return tables

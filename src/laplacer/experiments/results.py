@@ -4,14 +4,13 @@ import csv
 import io
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from laplacer.errors import LaplacerError
-from laplacer.problem.files import PathLike, located, read_text, validate, write_atomic
-from laplacer.problem.units import Amount
+from laplacer.problem.files import PathLike, as_path, located, read_text, validate, write_atomic
+from laplacer.problem.units import Quantity
 
 REQUIRED = ("graph", "cluster", "placer", "seed", "step_time", "search_seconds", "evaluations", "fits")
 _OTHER_MODEL = "step_time_"
@@ -28,16 +27,16 @@ class Row(BaseModel):
     cluster: str
     placer: str  # the method's label
     seed: int
-    step_time: Amount | None = None
-    search_seconds: Amount = 0.0
+    step_time: Quantity | None = None
+    search_seconds: Quantity = 0.0
     evaluations: int = 0
     fits: bool
     budget: str = ""
-    other_step_times: dict[str, Amount] = Field({})  # one column each: step_time_<cost model>
+    other_step_times: dict[str, Quantity] = Field({})  # one column each: step_time_<cost model>
     episodes: int | None = None
-    policy_step_time: Amount | None = None
-    lower_bound: Amount | None = None
-    single_device_time: Amount | None = None
+    policy_step_time: Quantity | None = None
+    lower_bound: Quantity | None = None
+    single_device_time: Quantity | None = None
     error: str = ""
     experiment: str = ""
     cost_model: str = "stream"
@@ -48,14 +47,16 @@ class Row(BaseModel):
     ops: int | None = None
     groups: int | None = None
     devices: int | None = None
-    bandwidth: Amount | None = None
-    memory: Amount | None = None
+    bandwidth: Quantity | None = None
+    memory: Quantity | None = None
     nearest_training_graph: str = ""
-    similarity: Amount | None = None
+    similarity: Quantity | None = None
     machine: str = ""
     versions: str = ""
     settings: Annotated[dict[str, Any], _Json] = Field({})
-    curve: Annotated[list[tuple[Amount, int, Amount]], _Json] = Field([])  # seconds, evaluations, step time
+    curve: Annotated[list[tuple[Quantity, int, Quantity]], _Json] = Field(
+        []
+    )  # seconds, evaluations, step time
 
     @model_validator(mode="after")
     def _has_a_time_if_it_fits(self) -> Self:
@@ -95,7 +96,7 @@ def write_results(rows: Sequence[Row], path: PathLike) -> None:
 
 def read_results(path: PathLike) -> list[Row]:
     """Read results.csv, or the one in a folder. Columns beyond `REQUIRED` may be missing."""
-    path = Path(path).expanduser()
+    path = as_path(path)
     path = path / "results.csv" if path.is_dir() else path
     reader = csv.reader(io.StringIO(read_text(path)), strict=True)
     rows: dict[tuple[object, ...], Row] = {}

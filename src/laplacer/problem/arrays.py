@@ -20,6 +20,14 @@ def floats(values: ArrayLike) -> Floats:
     return np.array(values, dtype=np.float64, order="C")
 
 
+def as_given(values: ArrayLike) -> NDArray[Any]:
+    """A user's array with its own dtype; `object` if its rows are of unequal lengths."""
+    try:
+        return np.asarray(values)
+    except ValueError:
+        return np.fromiter(values, object)  # type: ignore[arg-type]
+
+
 def row_starts(rows: NDArray[Any], num_rows: int) -> Ints:
     """Where each row begins, and the last one ends, in a list sorted by row."""
     return ints(np.concatenate([[0], np.cumsum(np.bincount(rows, minlength=num_rows))]))

@@ -1,8 +1,7 @@
 """Making a graph op by op, with names in place of indices."""
 
-import math
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
@@ -10,7 +9,8 @@ import numpy as np
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.arrays import floats, ints
-from laplacer.problem.graph import AMOUNT_COLUMNS, FLAG_COLUMNS, MAX_OPS, Graph
+from laplacer.problem.graph import AMOUNT_COLUMNS, FLAG_COLUMNS, MAX_OPS, Graph, bad_amount
+from laplacer.problem.units import LARGEST
 
 _NUMBERS = (float, int, Real)  # the first two only because they are far quicker to test
 
@@ -36,12 +36,17 @@ class Op:
         times = self.seconds.values() if isinstance(self.seconds, Mapping) else [self.seconds]
         amounts = [("seconds", time) for time in times if time is not None]
         for column, value in amounts + [(column, getattr(self, column)) for column in AMOUNT_COLUMNS]:
-            _check_amount(self.name, column, value)
+            check_amount(self.name, column, value)
+        if not isinstance(self.group, Hashable):
+            raise LaplacerError(f"op {self.name!r} has group = {self.group!r}. Give a name or a number.")
 
 
-def _check_amount(op: str, column: str, value: Any) -> None:
-    if not isinstance(value, _NUMBERS) or not 0 <= float(value) < math.inf:
-        raise LaplacerError(f"op {op!r} has {column} = {value!r}. Give a finite number, 0 or more.")
+def check_amount(op: str, column: str, value: Any) -> None:
+    if not isinstance(value, _NUMBERS) or not 0 <= value <= LARGEST:  # type: ignore[operator]
+        raise bad_amount(op, column, value)
+
+
+OP_COLUMNS = dict.fromkeys(column.name for column in fields(Op)[1:]).keys()
 
 
 @dataclass
@@ -55,11 +60,13 @@ class GraphBuilder:
         """Add an op; see `Op` for the columns."""
         if len(self.ops) == MAX_OPS:
             raise LaplacerError(f"the graph is past the limit of {MAX_OPS:,} ops. Plan a part of it.")
+        for key in columns.keys() - OP_COLUMNS:
+            raise LaplacerError(f"op {name!r} has the unknown column {key!r}. {suggest(key, OP_COLUMNS)}")
         self.ops.append(Op(name, **columns))
 
     def add_tensor(self, producer: str, size: float, consumers: Iterable[str] = ()) -> None:
-        _check_amount(producer, "output bytes", size)
-        self.tensors.append((producer, size, list(consumers)))
+        check_amount(producer, "output bytes", size)
+        self.tensors.append((producer, size, [consumers] if isinstance(consumers, str) else list(consumers)))
 
     def build(self, **fields: Any) -> Graph:
         """`fields` are the graph's own: `name`, `batch_size`, `info`, `pinned`, `barred`."""
@@ -67,7 +74,9 @@ class GraphBuilder:
 
         def find(name: str) -> int:
             if name not in index:
-                raise LaplacerError(f"an edge names the unknown op {name!r}. {suggest(str(name), index)}")
+                raise LaplacerError(
+                    f"an edge names the unknown op {name!r}. {suggest(str(name), map(str, index))}"
+                )
             return index[name]
 
         by_kind = [op.seconds if isinstance(op.seconds, Mapping) else {} for op in self.ops]
@@ -82,7 +91,9 @@ class GraphBuilder:
             op_types=tuple(op.op_type for op in self.ops),
             modules=tuple(op.module for op in self.ops),
             seconds=floats(seconds),
-            kind_seconds={kind: floats([times.get(kind, np.nan) for times in by_kind]) for kind in kinds},
+            kind_seconds={
+                str(kind): floats([times.get(kind, np.nan) for times in by_kind]) for kind in kinds
+            },
             group_of=ints([groups[label] for label in labels]),
             tensor_producer=ints([find(producer) for producer, _, _ in self.tensors]),
             tensor_bytes=floats([size for _, size, _ in self.tensors]),

@@ -1,10 +1,16 @@
 """Finding a cluster by preset name or in a YAML file."""
 
-from pathlib import Path
-
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.cluster import FORMAT, VERSION, Cluster
-from laplacer.problem.files import MAX_YAML_BYTES, PathLike, check_version, located, parse_yaml, read_text
+from laplacer.problem.files import (
+    MAX_YAML_BYTES,
+    PathLike,
+    as_path,
+    check_version,
+    located,
+    parse_yaml,
+    read_text,
+)
 from laplacer.problem.hardware import PRESETS
 
 
@@ -13,7 +19,7 @@ def read_cluster(source: PathLike) -> Cluster:
     for name, preset in PRESETS.items():
         if str(source).strip().casefold() == name.casefold():
             return Cluster(**preset, name=name)
-    path = Path(source).expanduser()
+    path = as_path(source)
     if not path.suffix and not path.exists():
         raise LaplacerError(
             f"cluster {str(source)!r} is no preset and no file. {suggest(path.name, PRESETS)}"

@@ -1,20 +1,21 @@
 """Graphs to and from networkx, and to PyG."""
 
-from dataclasses import fields, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from difflib import get_close_matches
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 import numpy as np
 
 from laplacer.errors import LaplacerError
-from laplacer.problem.builder import GraphBuilder, Op
+from laplacer.problem.builder import OP_COLUMNS, GraphBuilder, check_amount
 from laplacer.problem.graph import AMOUNT_COLUMNS, FLAG_COLUMNS, Graph
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
 
-_OP_ATTRIBUTES = {column.name for column in fields(Op)} - {"name"}
 _GRAPH_ATTRIBUTES = ("name", "batch_size", "info", "pinned", "barred")
 _TIME_ATTRIBUTES = ("seconds", "flops", "bytes_moved", "kind_seconds")
 
@@ -31,9 +32,14 @@ def from_networkx(digraph: nx.DiGraph) -> Graph:
         if not attributes.keys() & set(_TIME_ATTRIBUTES):
             hint = f" It has {list(attributes)}." if attributes else ""
             raise LaplacerError(f"node {node!r} has no time.{hint} Give it `seconds` or `flops`.")
-        columns = {key: attributes[key] for key in attributes.keys() & _OP_ATTRIBUTES}
+        columns = {key: attributes[key] for key in attributes.keys() & OP_COLUMNS}
         builder.add_op(str(node), **columns)
-        for kind, seconds in attributes.get("kind_seconds", {}).items():
+        if not isinstance(times := attributes.get("kind_seconds", {}), Mapping):
+            raise LaplacerError(
+                f"node {node!r} has kind_seconds = {times!r}. Give a dict from kinds to times."
+            )
+        for kind, seconds in zip(map(str, times), times.values(), strict=True):
+            check_amount(str(node), f"seconds on {kind}", seconds)
             if kind not in by_kind:
                 by_kind[kind] = np.full(len(digraph), np.nan)
             by_kind[kind][number] = seconds
@@ -51,7 +57,8 @@ def _add_outputs(builder: GraphBuilder, digraph: nx.DiGraph, node: Any) -> None:
     sizes = sizes if isinstance(sizes, list | tuple) else [sizes]
     readers: dict[int, list[str]] = {output: [] for output in range(len(sizes))}
     for _, successor, outputs in digraph.out_edges(node, data="outputs", default=None):
-        if not (carried := outputs or list(readers)) or not set(carried) <= readers.keys():
+        carried = list(readers) if outputs is None else np.ravel(np.array(outputs, object)).tolist()
+        if not carried or not all(isinstance(one, Integral) and one in readers for one in carried):
             raise LaplacerError(
                 f"edge {node!r} -> {successor!r} has outputs = {outputs!r}, "
                 f"but its source has {len(sizes)} in `output_bytes`. Number them from 0."

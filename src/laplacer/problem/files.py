@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+import numpy as np
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -83,9 +84,22 @@ def check_version(data: Any, format_name: str, version: int) -> dict[str, Any]:
     return {key: value for key, value in data.items() if key not in ("format", "version")}
 
 
+def as_path(path: object) -> Path:
+    """A user's path with `~` expanded, which is safe to ask `is_file` and the like."""
+    try:
+        found = Path(os.path.expanduser(cast(str, path)))  # noqa: PTH111 (Path's refuses `~name`)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            found.lstat()
+    except (TypeError, ValueError):
+        raise LaplacerError(f"{reprlib.repr(path)} is no name or path. Give one as text.") from None
+    except OSError as error:
+        raise LaplacerError(f"{path}: cannot be reached ({error.strerror}). Check the path.") from None
+    return found
+
+
 def read_text(path: PathLike, limit: int = MAX_FILE_BYTES) -> str:
     """A UTF-8 file's text, without a BOM and with plain newlines. `.gz` files are unpacked."""
-    path = Path(path).expanduser()
+    path = as_path(path)
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         if path.stat().st_size <= limit:
@@ -118,6 +132,19 @@ def read_json(path: PathLike) -> Any:
         raise LaplacerError(f"{path}: not valid JSON: {error}. If it was cut short, save it again.") from None
 
 
+def to_json(value: Any, **options: Any) -> str:
+    """JSON that may hold NumPy's values. Whatever else JSON lacks is written as its `repr`."""
+    return json.dumps(value, default=_plain, skipkeys=True, **options)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+        return np.ma.masked_invalid(value).tolist()  # null, as for a time that was not measured
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else repr(value)
+
+
 def _check_yaml_size(text: str) -> None:
     """Count values with aliases expanded, before anything is built from them."""
     total, sizes = 0, dict[str | None, int]()
@@ -126,6 +153,7 @@ def _check_yaml_size(text: str) -> None:
         total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, total))
+            sizes[event.anchor] = MAX_YAML_VALUES  # an alias inside its own anchor has no end
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = opened.pop()
             sizes[anchor] = total - before
@@ -149,11 +177,13 @@ def parse_yaml(text: str) -> Any:
         raise LaplacerError(f"{line}not valid YAML: {error.problem}. Indent with spaces.") from None
     except (yaml.YAMLError, ValueError) as error:
         raise LaplacerError(f"not usable YAML: {error}.") from None
+    except (LookupError, AttributeError):  # how PyYAML meets the likes of `!!bool maybe`
+        raise LaplacerError("not usable YAML: a value does not match its `!!` tag. Remove the tag.") from None
 
 
 def write_atomic(path: PathLike, content: str | bytes) -> None:
     """Replace `path` in one step, so that a failure or a second writer never leaves half a file."""
-    path = Path(path).expanduser()
+    path = as_path(path)
     data = content.encode() if isinstance(content, str) else content
     scratch = path.parent / f".{uuid.uuid4().hex}.tmp"
     try:

@@ -1,10 +1,12 @@
 """The computation graph: ops, tensors and groups, held as immutable arrays."""
 
 import hashlib
+import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.arrays import Bools, Floats, Ints, number_by_first
 from laplacer.problem.files import PathLike
 from laplacer.problem.ordering import topological_order
+from laplacer.problem.units import LARGEST, SMALLEST
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -66,12 +69,12 @@ class Graph:
         count, tensors = len(self.op_names), len(self.tensor_producer)
         if not 0 < count <= MAX_OPS:
             raise LaplacerError(f"the graph has {count:,} ops. It needs between 1 and {MAX_OPS:,}.")
-        self._set("op_names", tuple(self.op_names))
+        self._set("op_names", _texts("op_names", self.op_names))
         if len(self.op_index) * self.microbatches != count:
             repeated = Counter(self.op_names).most_common(1)[0][0]
             raise LaplacerError(f"two ops are named {repeated!r}. Give each a name of its own.")
         for column in TEXT_COLUMNS:
-            self._set(column, tuple(getattr(self, column)) or ("",) * count)
+            self._set(column, _texts(column, getattr(self, column)) or ("",) * count)
             _check_length(column, len(getattr(self, column)), count)
         for column in FLAG_COLUMNS:
             self._set(column, _column(column, getattr(self, column), np.bool_, count, False))
@@ -87,8 +90,8 @@ class Graph:
         self._set("tensor_producer", _indices("tensor_producer", self.tensor_producer, tensors, count))
         self._set("tensor_bytes", self._amounts("output bytes", self.tensor_bytes, 0.0, self.tensor_producer))
         self._set_reads()
-        for name in (*self.pinned, *self.barred):
-            self.index_of(name)
+        self._set_rules()
+        self._set_facts()
         order = self._gpipe_order() if self.split_from else topological_order(self.op_names, *self.edges)
         self._set("order", _column("order", order, np.int32, count))
 
@@ -107,12 +110,33 @@ class Graph:
         amounts = _column(
             column, values, np.float64, self.num_ops if owners is None else len(owners), default
         )
-        bad = (amounts < 0) | np.isinf(amounts) | (np.isnan(amounts) & ~np.isnan(default))
+        bad = (amounts < 0) | (amounts > LARGEST) | (np.isnan(amounts) & ~np.isnan(default))
         if bad.any():
             row = int(bad.argmax())
             op = self.op_names[row if owners is None else owners[row]]
-            raise LaplacerError(f"op {op!r} has {column} = {amounts[row]}. Give a finite number, 0 or more.")
-        return amounts
+            raise bad_amount(op, column, float(amounts[row]))
+        return _column(column, np.where(amounts < SMALLEST, 0, amounts), np.float64, len(amounts))
+
+    def _set_rules(self) -> None:
+        for column in ("pinned", "barred"):
+            if not isinstance(rules := getattr(self, column), Mapping):
+                raise LaplacerError(
+                    f"{column} = {reprlib.repr(rules)}. Give a dict from op names to devices."
+                )
+            for name in rules:
+                self.index_of(name)
+        self._set("pinned", {name: _device(name, device) for name, device in self.pinned.items()})
+        bars = {name: tuple(_device(name, one) for one in _several(d)) for name, d in self.barred.items()}
+        self._set("barred", bars)
+
+    def _set_facts(self) -> None:
+        batch = self.batch_size
+        if batch is not None and not (isinstance(batch, Integral) and 1 <= batch < 2**63):
+            raise LaplacerError(f"batch_size = {reprlib.repr(batch)}. Give a whole number from 1, or none.")
+        if not (isinstance(self.info, Mapping) and isinstance(self.info.get("state", {}), Mapping)):
+            raise LaplacerError(f"info = {reprlib.repr(self.info)}. It, and its `state`, must be dicts.")
+        self._set("batch_size", batch and int(batch))
+        self._set("name", str(self.name))
 
     def _set_reads(self) -> None:
         """Reads are kept sorted by tensor, and reading a tensor twice counts once."""
@@ -144,7 +168,7 @@ class Graph:
         return {name: op for op, name in enumerate(self.whole.op_names)}
 
     def index_of(self, name: str) -> int:
-        if name not in self.op_index:
+        if not isinstance(name, str) or name not in self.op_index:
             raise LaplacerError(f"{self.name} has no op {name!r}. {suggest(str(name), self.op_index)}")
         return self.op_index[name]
 
@@ -163,7 +187,8 @@ class Graph:
 
     def merge_groups(self, labels: ArrayLike) -> "Graph":
         """The same ops and tensors, with groups of equal label joined into one."""
-        return self._changed(group_of=np.asarray(labels)[self.whole.group_of])
+        _check_length("labels", np.size(labels), self.num_groups)
+        return self._changed(group_of=np.ravel(labels)[self.whole.group_of])
 
     def pin(self, name: str, device: int) -> "Graph":
         """A copy in which this op's group, or every group in this module, must be on `device`."""
@@ -171,7 +196,7 @@ class Graph:
 
     def bar(self, name: str, devices: int | Iterable[int]) -> "Graph":
         """A copy in which this op's group, or every group in this module, stays off `devices`."""
-        added = tuple(devices) if isinstance(devices, Iterable) else (devices,)
+        added = _several(devices)
         bars = {op: (*self.barred.get(op, ()), *added) for op in self._ops_called(name)}
         return self._changed(barred={**self.barred, **bars})
 
@@ -228,13 +253,44 @@ class Graph:
         )
 
 
+def bad_amount(op: str, column: str, value: object) -> LaplacerError:
+    return LaplacerError(
+        f"op {op!r} has {column} = {reprlib.repr(value)}. Give a finite number, 0 or more, up to {LARGEST:g}."
+    )
+
+
+def _device(op: str, device: object) -> int:
+    if isinstance(device, bool) or not isinstance(device, Integral) or not 0 <= int(device) < 2**31:
+        raise LaplacerError(
+            f"op {op!r} has a pin or bar on {reprlib.repr(device)}. Give a device's number, from 0."
+        )
+    return int(device)
+
+
+def _several(devices: Any) -> tuple[Any, ...]:
+    return tuple(devices) if np.iterable(devices) and not isinstance(devices, str) else (devices,)
+
+
+def _texts(column: str, values: Iterable[str]) -> tuple[str, ...]:
+    texts = tuple(values)
+    if not all(issubclass(kind, str) for kind in set(map(type, texts))):
+        row = next(row for row, text in enumerate(texts) if not isinstance(text, str))
+        raise LaplacerError(f"{column}[{row}] is {reprlib.repr(texts[row])}. Give text.")
+    return texts
+
+
 def _check_length(column: str, length: int, expected: int) -> None:
     if length != expected:
         raise LaplacerError(f"{column} has {length} entries. It needs {expected}.")
 
 
 def _column(column: str, values: ArrayLike, dtype: type, length: int, default: Any = None) -> Any:
-    array: Any = np.array(values, dtype=dtype).ravel()
+    try:
+        array: Any = np.array(values, dtype=dtype).ravel()
+    except (TypeError, ValueError, OverflowError):
+        raise LaplacerError(
+            f"{column} = {reprlib.repr(values)}. Give one {dtype.__name__} for each row."
+        ) from None
     if not len(array) and default is not None:
         array = np.full(length, default, dtype=dtype)
     _check_length(column, len(array), length)
@@ -243,7 +299,7 @@ def _column(column: str, values: ArrayLike, dtype: type, length: int, default: A
 
 
 def _indices(column: str, values: ArrayLike, length: int, limit: int) -> Any:
-    array = np.asarray(values)
-    if (bad := (array < 0) | (array >= limit)).any():
+    array = np.ravel(values)
+    if (bad := ~((array >= 0) & (array < limit))).any():
         raise LaplacerError(f"{column}[{bad.argmax()}] is {array[bad.argmax()]}. Use 0 to {limit - 1}.")
     return _column(column, array, np.int32, length)

@@ -1,12 +1,19 @@
 """The graph file: JSON with one list per column."""
 
-import json
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import Field
 
-from laplacer.problem.files import PathLike, Record, check_version, located, read_json, validate, write_atomic
+from laplacer.problem.files import (
+    PathLike,
+    Record,
+    check_version,
+    located,
+    read_json,
+    to_json,
+    validate,
+    write_atomic,
+)
 from laplacer.problem.graph import MAX_OPS, Graph
 from laplacer.problem.units import Amount
 
@@ -54,9 +61,4 @@ def write_graph(graph: Graph, path: PathLike) -> None:
     content = {"format": FORMAT, "version": VERSION} | {
         key: getattr(graph, key) for key in _GraphFile.model_fields
     }
-    write_atomic(path, json.dumps(content, default=_plain, separators=(",", ":"), allow_nan=False))
-
-
-def _plain(array: Any) -> Any:
-    """An array as a list, with null for a time that was not measured."""
-    return np.ma.masked_invalid(array).tolist()
+    write_atomic(path, to_json(content, separators=(",", ":")))

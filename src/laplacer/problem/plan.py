@@ -1,5 +1,6 @@
 """A plan: every op's device, one order, and what the cost model says of them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laplacer.errors import LaplacerError
-from laplacer.problem.arrays import Ints, ints, positions
+from laplacer.problem.arrays import Ints, as_given, ints, positions
 from laplacer.problem.exports import ModuleLayout, device_map, split_spec, stages
 from laplacer.problem.files import PathLike
 from laplacer.problem.graph import Graph
@@ -65,8 +66,10 @@ class Plan:
 
     @property
     def gap(self) -> float:
-        """How far above the lower bound the step time is, as a fraction of the bound."""
-        return self.step_time / self.lower_bound - 1 if self.lower_bound > 0 else 0.0
+        """How far above the lower bound the step time is, as a fraction of it; infinite if it is 0."""
+        if self.lower_bound > 0:
+            return self.step_time / self.lower_bound - 1
+        return math.inf if self.step_time else 0.0
 
     def resolve(self, graph: Graph) -> tuple[Ints, Ints]:
         """`(assignment, order)` for a cost model of `graph.split_batch(self.microbatches)`."""
@@ -122,7 +125,7 @@ class Plan:
 
 def check_order(graph: Graph, order: Any) -> Ints:
     """Refuse anything but a topological order of all the ops."""
-    order = np.asarray(order)
+    order = np.atleast_1d(as_given(order))
     if order.dtype.kind not in "iu" or not np.array_equal(np.sort(order), np.arange(graph.num_ops)):
         raise LaplacerError(f"the order must list each of the {graph.num_ops} ops exactly once, by index.")
     where, (producers, readers) = positions(order), graph.edges

@@ -11,7 +11,16 @@ from laplacer.errors import LaplacerError
 from laplacer.problem.arrays import ints
 from laplacer.problem.cluster import MAX_DEVICES
 from laplacer.problem.exports import ModuleLayout, check_layout
-from laplacer.problem.files import PathLike, Record, check_version, located, read_json, validate, write_atomic
+from laplacer.problem.files import (
+    PathLike,
+    Record,
+    check_version,
+    located,
+    read_json,
+    to_json,
+    validate,
+    write_atomic,
+)
 from laplacer.problem.graph import MAX_OPS
 from laplacer.problem.plan import Plan, Progress
 from laplacer.problem.replication import Reduction, check_replica_devices
@@ -101,7 +110,7 @@ def write_plan(plan: Plan, path: PathLike) -> None:
     header |= {key: getattr(plan, key) for key in _PlanFile.model_fields if key != "ops"}
     header["reduction"] = plan.reduction and asdict(plan.reduction)
     header["modules"] = plan.modules and asdict(plan.modules)
-    lines = [f' "{key}": {json.dumps(value)},' for key, value in header.items() if value is not None]
+    lines = [f' "{key}": {to_json(value)},' for key, value in header.items() if value is not None]
     ops = [
         json.dumps({"name": name, "device": device} | ({"microbatch": part} if plan.microbatches > 1 else {}))
         for name, device, part in zip(

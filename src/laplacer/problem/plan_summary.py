@@ -11,7 +11,7 @@ def summarize(plan: Plan) -> str:
     lines = [
         f"{plan.graph_name or 'Plan'} on {plan.cluster_name or f'{plan.num_devices} devices'}",
         f"  step time    {format_seconds(plan.step_time)} (simulated, {plan.cost_model} model)",
-        f"  lower bound  {format_seconds(plan.lower_bound)} (gap {plan.gap:.1%})",
+        f"  lower bound  {describe_bound(plan)}",
     ]
     if plan.single_device_time and plan.step_time:
         speedup = plan.single_device_time / plan.step_time
@@ -25,6 +25,12 @@ def summarize(plan: Plan) -> str:
         effort = f"{plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s"
         lines.append(f"  search       {plan.placer}, {effort}{', interrupted' * plan.interrupted}")
     return "\n".join([*lines, "", *_device_table(plan), *_advice(plan)])
+
+
+def describe_bound(plan: Plan) -> str:
+    return (
+        f"{format_seconds(plan.lower_bound)} (gap {plan.gap:.1%})" if plan.gap < np.inf else "none is known"
+    )
 
 
 def _device_table(plan: Plan) -> list[str]:

@@ -4,7 +4,11 @@ import re
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
+
+# Products and ratios of a few such numbers stay finite, so no kernel meets an infinity or a NaN.
+SMALLEST, LARGEST = 1e-30, 1e30
+_LONGEST_TEXT = 100
 
 _QUANTITY = re.compile(r"\s*([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\d,.]*)")
 _DECIMAL = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
@@ -34,8 +38,7 @@ def _parse(units: dict[str, float], example: str, value: Any) -> Any:
         raise ValueError(f"expected a quantity such as {example}")
     if not isinstance(value, str):
         return value
-    match = _QUANTITY.fullmatch(value)
-    if match:
+    if len(value) <= _LONGEST_TEXT and (match := _QUANTITY.fullmatch(value)):
         unit = "".join(match[2].split())
         unit = (_spell_out_bits(unit) if units is _RATES else unit).casefold()
         if not unit or unit in units:
@@ -43,12 +46,19 @@ def _parse(units: dict[str, float], example: str, value: Any) -> Any:
     raise ValueError(f"expected a quantity such as {example}, with a point for decimals")
 
 
+def _within_limits(value: float) -> float:
+    if value and not SMALLEST <= value <= LARGEST:
+        raise ValueError(f"past the limits. Give a number between {SMALLEST:g} and {LARGEST:g}")
+    return value
+
+
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Quantity = Annotated[Amount, AfterValidator(_within_limits)]  # an amount that others are computed from
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), AfterValidator(_within_limits)]
 Bytes = Annotated[Positive, BeforeValidator(partial(_parse, _BYTES, "16 GiB or 16GB"))]
 BytesPerSecond = Annotated[Positive, BeforeValidator(partial(_parse, _RATES, "12 GB/s or 100 Gbit/s"))]
 FlopsPerSecond = Annotated[Positive, BeforeValidator(partial(_parse, _FLOPS, "15.7 TFLOPS"))]
-Seconds = Annotated[Amount, BeforeValidator(partial(_parse, _SECONDS, "10 us or 1e-5"))]
+Seconds = Annotated[Quantity, BeforeValidator(partial(_parse, _SECONDS, "10 us or 1e-5"))]
 
 
 def format_bytes(count: float) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from laplacer.problem.arrays import Floats
+from laplacer.problem.plan_summary import describe_bound
 from laplacer.problem.units import format_bytes, format_seconds
 from laplacer.report.bottleneck import bottleneck
 from laplacer.report.modules import module_rows
@@ -46,7 +47,7 @@ def page(step: Step) -> str:
 def _figures(step: Step) -> Iterable[tuple[str, str]]:
     plan = step.plan
     yield "step time (simulated)", format_seconds(plan.step_time)
-    yield "lower bound", f"{format_seconds(plan.lower_bound)} (gap {plan.gap:.1%})"
+    yield "lower bound", describe_bound(plan)
     if plan.single_device_time:
         yield "one device, if it fitted", format_seconds(plan.single_device_time)
     yield "ops", f"{step.timeline.graph.whole.num_ops:,}"

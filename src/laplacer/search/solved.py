@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from laplacer.errors import LaplacerError
 from laplacer.problem import Graph, Plan, load_plan
 from laplacer.problem.arrays import Ints
-from laplacer.problem.files import located
+from laplacer.problem.files import as_path, located
 from laplacer.problem.graph_file import read_graph
 from laplacer.search.sketch import Sketch, sketch
 from laplacer.search.tracker import Search
@@ -40,9 +40,9 @@ class Solved(NamedTuple):
 
 def find_plans(folder: object) -> list[Path]:
     """Every plan file at any depth. Other JSON files get a warning, unless they lie beside a plan."""
-    if not isinstance(folder, str | PathLike) or folder == "" or not Path(folder).expanduser().is_dir():
+    if not isinstance(folder, str | PathLike) or folder == "" or not as_path(folder).is_dir():
         raise LaplacerError(f"warm_start = {folder}: no such folder. {_REMEDY}")
-    files = sorted(path for path in Path(folder).expanduser().rglob("*.json*") if path.is_file())
+    files = sorted(path for path in as_path(folder).rglob("*.json*") if path.is_file())
     plans = [path for path in files if path.name == PLAN_FILE]
     if not plans:
         raise LaplacerError(f"warm_start = {folder}: there is no {PLAN_FILE} in or below it. {_REMEDY}")

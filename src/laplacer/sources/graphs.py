@@ -6,7 +6,7 @@ from pathlib import Path
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Graph
-from laplacer.problem.files import PathLike, located, read_json, read_text
+from laplacer.problem.files import PathLike, as_path, located, read_json, read_text
 from laplacer.problem.graph_file import graph_from_dict
 from laplacer.sources.bundle import bundled_example, bundled_graphs, load_bundled
 from laplacer.sources.example import Example
@@ -39,7 +39,7 @@ def load_graph(
         example = load_example(source, options)
         with located(source):
             return example.trace()[0]
-    path = Path(source).expanduser()
+    path = as_path(source)
     if path.suffix or os.path.lexists(path):
         return _read_file(path, options)
     raise LaplacerError(

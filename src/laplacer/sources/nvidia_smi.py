@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster
 from laplacer.problem.cluster import MAX_DEVICES
-from laplacer.problem.files import MAX_YAML_BYTES, PathLike, located, read_text
+from laplacer.problem.files import MAX_YAML_BYTES, PathLike, as_path, located, read_text
 from laplacer.problem.hardware import NVLINK_BANDWIDTH, NVLINK_LATENCY, PCIE_BANDWIDTH, PCIE_LATENCY
 from laplacer.sources.gpu_names import PORTS, device_entry, family_of
 
@@ -30,7 +29,7 @@ class Topology(NamedTuple):
 
 def read_topology_cluster(source: PathLike, gpu: str | None) -> Cluster | None:
     """None unless `source` is a file with such a matrix."""
-    path = Path(source).expanduser()
+    path = as_path(source)
     if path.name.casefold().endswith((".json", ".json.gz")) or not path.is_file():
         return None
     text = _STYLE.sub("", read_text(path, MAX_YAML_BYTES))

@@ -1,6 +1,5 @@
 """The workloads and splits of msr-fiddle/dnn-partitioning. A workload holds a graph and its cluster."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,11 +10,11 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph, GraphBuilder
 from laplacer.problem.arrays import Ints, ints
 from laplacer.problem.cluster import MAX_DEVICES
-from laplacer.problem.files import PathLike, located, read_json, validate
+from laplacer.problem.files import PathLike, as_path, located, read_json, validate
+from laplacer.problem.units import Quantity
 
 ACCELERATOR, CPU = "accelerator", "CPU"
 _NOMINAL_BANDWIDTH = 12e9  # for files whose edges have a cost but no size
-_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Devices = Annotated[int, Field(ge=0, le=MAX_DEVICES)]
 
 
@@ -28,9 +27,9 @@ class _Entry(BaseModel):
 class _Node(_Entry):
     id: int
     supported_on_fpga: bool
-    cpu_latency: _Amount
-    fpga_latency: _Amount
-    size: _Amount
+    cpu_latency: Quantity
+    fpga_latency: Quantity
+    size: Quantity
     is_backward_node: bool = False
     color_class: int | None = None
 
@@ -38,12 +37,12 @@ class _Node(_Entry):
 class _Edge(_Entry):
     source_id: int
     dest_id: int
-    cost: _Amount
-    size: _Amount = 0.0
+    cost: Quantity
+    size: Quantity = 0.0
 
 
 class _Workload(_Entry):
-    memory: Annotated[_Amount, Field(gt=0, alias="maxSizePerFPGA")]
+    memory: Annotated[Quantity, Field(gt=0, alias="maxSizePerFPGA")]
     accelerators: Annotated[_Devices, Field(alias="maxFPGAs")]
     cpus: Annotated[_Devices, Field(alias="maxCPUs")]
     nodes: list[_Node]
@@ -118,7 +117,7 @@ def workload_cluster(data: Any) -> Cluster:
 
 def read_workload_cluster(source: PathLike) -> Cluster | None:
     """The cluster in a workload file, or `None` if `source` is anything else."""
-    path = Path(source).expanduser()
+    path = as_path(source)
     if not (path.name.casefold().endswith((".json", ".json.gz")) and path.is_file()):
         return None
     data = read_json(path)
