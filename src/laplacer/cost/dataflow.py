@@ -1,6 +1,5 @@
 """The dataflow model: devices run whatever is ready, as in Placeto's simulator of TensorFlow."""
 
-import math
 from numbers import Real
 
 import numpy as np
@@ -14,6 +13,7 @@ from laplacer.cost.tables import Index, index
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Floats, floats, positions, row_starts
+from laplacer.problem.units import LARGEST
 
 
 class DataflowSimulator(CostModel):
@@ -35,8 +35,8 @@ class DataflowSimulator(CostModel):
         microbatches: int | None = None,
     ) -> None:
         for label, gap in (("op_gap", op_gap), ("bus_gap", bus_gap)):
-            if not isinstance(gap, Real) or not 0 <= gap < math.inf:
-                raise LaplacerError(f"{label} = {gap!r}. Give a finite number of seconds, 0 or more.")
+            if not isinstance(gap, Real) or not 0 <= gap <= LARGEST:
+                raise LaplacerError(f"{label} = {gap!r}. Give a finite number of seconds, 0 to {LARGEST:g}.")
         super().__init__(graph, cluster, microbatches)
         graph, self.op_gap, self.bus_gap = self.graph, op_gap, bus_gap
         name_rank = positions(np.array(sorted(range(graph.num_ops), key=graph.op_names.__getitem__)))

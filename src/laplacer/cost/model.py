@@ -1,5 +1,6 @@
 """What every cost model offers, and all that follows from its step times and memory."""
 
+import reprlib
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from laplacer.cost.memory import new_ledger, peaks_of_each
 from laplacer.cost.tables import Index, build_tables, index
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.problem import Cluster, Graph, Plan
-from laplacer.problem.arrays import Bools, Floats, Ints, ints
+from laplacer.problem.arrays import Bools, Floats, Ints, as_given, ints
 from laplacer.problem.plan import check_order
 from laplacer.problem.units import format_bytes
 
@@ -135,7 +136,9 @@ class CostModel:
         return self._narrowed(self._rows(assignments), slice(None)), self._order_row(order)
 
     def _rows(self, assignments: ArrayLike) -> np.ndarray:
-        rows, groups = np.asarray(assignments), self.graph.num_groups
+        rows, groups = as_given(assignments), self.graph.num_groups
+        if rows.shape in ((0,), (0, groups)):
+            return np.empty((0, groups), np.uint32)
         if rows.ndim != 2 or rows.shape[1] != groups or rows.dtype.kind not in "iu":
             raise LaplacerError(
                 f"assignments are {rows.dtype} of shape {rows.shape}. Give ints of shape (batch, {groups}): "
@@ -208,25 +211,41 @@ class CostModel:
 class _Adapted(CostModel):
     """A `Scorer` from outside, with the rest of a cost model filled in."""
 
-    def __init__(self, scorer: Scorer) -> None:
-        super().__init__(scorer.graph, scorer.cluster)
-        self.scorer, self.name = scorer, getattr(scorer, "name", type(scorer).__name__)
+    def __init__(self, scorer: Scorer, graph: Graph, cluster: Cluster) -> None:
+        super().__init__(graph, cluster)
+        self.scorer, self.name = scorer, str(getattr(scorer, "name", type(scorer).__name__))
 
-    def _ask(self, question: Any, assignments: Index, orders: Index) -> Floats:
+    def _ask(self, method: str, assignments: Index, orders: Index) -> Floats:
         batches = np.split(assignments.astype(np.int64), len(orders))
-        answers = [
-            question(rows, order.astype(np.int64)) for rows, order in zip(batches, orders, strict=True)
-        ]
+        answers = []
+        for rows, order in zip(batches, orders, strict=True):
+            answer = as_given(getattr(self.scorer, method)(rows, order.astype(np.int64)))
+            is_numbers = answer.shape == (len(rows),) and answer.dtype.kind in "biuf"
+            if not (is_numbers and (answer >= 0).all()):
+                raise LaplacerError(
+                    f"{self.name}.{method} returned {reprlib.repr(answer.tolist())} for {len(rows)} rows. "
+                    "Return a time, 0 or more, from step_times and a bool from fits, for each row."
+                )
+            answers.append(answer)
         return np.concatenate(answers).astype(np.float64)
 
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
-        return self._ask(self.scorer.step_times, assignments, orders)
+        return self._ask("step_times", assignments, orders)
 
     def _excess(self, assignments: Index, orders: Index) -> Floats:
         """The scorer decides what fits; the stream model's count only says by how much one does not."""
         estimate = super()._excess(assignments, orders) + 0.1 * self.cluster.memory.mean()
-        return np.where(self._ask(self.scorer.fits, assignments, orders), 0.0, estimate)
+        return np.where(self._ask("fits", assignments, orders), 0.0, estimate)
 
 
-def as_cost_model(scorer: Scorer) -> CostModel:
-    return scorer if isinstance(scorer, CostModel) else _Adapted(scorer)
+def as_cost_model(scorer: Scorer, graph: Graph | None = None, cluster: Cluster | None = None) -> CostModel:
+    """A scorer need not keep its `graph` and `cluster` where they are given here."""
+    if isinstance(scorer, CostModel):
+        return scorer
+    for name, given in (("step_times", None), ("fits", None), ("graph", graph), ("cluster", cluster)):
+        if given is None and not hasattr(scorer, name):
+            raise LaplacerError(
+                f"a {type(scorer).__name__} has no `{name}`, so it is no cost model. "
+                "Add that, or use laplacer.Simulator(graph, cluster)."
+            )
+    return _Adapted(scorer, graph or scorer.graph, cluster or scorer.cluster)

@@ -52,6 +52,8 @@ def place(
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
     build = partial(build_cost_model, cost_model, cluster=cluster)
+    if microbatches is None and graph.microbatches > 1:
+        microbatches = graph.microbatches
     if is_by_module(granularity):
         options: dict[str, Any] = {
             "cost_model": cost_model,
@@ -66,7 +68,7 @@ def place(
     run = partial(_run, method, seed=int(seed), start=start)
     if microbatches is None:
         microbatches = "auto" if is_auto(replicas) else 1
-    if replicas != 1 or not isinstance(replicas, Integral) or isinstance(replicas, bool):
+    if not isinstance(replicas, Integral) or isinstance(replicas, bool) or replicas != 1:
         plan = place_replicas(build(graph.whole), run, budget, replicas, microbatches)
     elif is_auto(microbatches):
         plan = place_with_best_count(graph, build, run, budget)
@@ -80,7 +82,12 @@ def build_cost_model(cost_model: str | CostModelFactory, graph: Graph, cluster: 
         if cost_model.casefold() not in COST_MODELS:
             raise LaplacerError(f"there is no cost model {cost_model!r}. {suggest(cost_model, COST_MODELS)}")
         cost_model = COST_MODELS[cost_model.casefold()]
-    return as_cost_model(cost_model(graph, cluster))
+    if not callable(cost_model):
+        raise LaplacerError(
+            f"cost_model is a {type(cost_model).__name__}. "
+            "Give a name, or a class that takes a graph and a cluster."
+        )
+    return as_cost_model(cost_model(graph, cluster), graph, cluster)
 
 
 def _check_arguments(graph: object, cluster: object, placer: object, budget: object, seed: object) -> None:
@@ -104,7 +111,7 @@ def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Sta
     if isinstance(placer, SearchPlacer):
         return placer.place(model, budget, seed, start) if start else placer.place(model, budget, seed)
     refuse_if_nothing_fits(model)
-    name, began = getattr(placer, "name", type(placer).__name__), clock.now()
+    name, began = str(getattr(placer, "name", type(placer).__name__)), clock.now()
     claimed = placer.place(model, budget, seed)
     seconds = clock.now() - began
     if not isinstance(claimed, Plan):

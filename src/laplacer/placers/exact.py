@@ -18,6 +18,7 @@ from laplacer.search.exact_stream import WholeProgram
 from laplacer.search.exact_stretches import MOST_OPS, bound_by_stretches
 
 MAX_OPS, MAX_DEVICES, MAX_CHOICES = 5000, 16, 40_000
+_MOST_BYTES = 2**60  # the solver counts in 64-bit integers
 _MOST_OPS_TO_IMPROVE = 200  # past this, the solver has no hope of beating an annealed plan
 _OPTIMAL_WITHIN = 1e-6  # what rounding to whole ticks can cost the bound
 _WARM_UP_PER_OP = 2000  # evaluations; a tiny graph should not wait for a share of a long budget
@@ -79,6 +80,8 @@ def _refuse_unless_solvable(model: CostModel) -> None:
             f"{ops:,} ops on {devices} devices are past exact's limit of {MAX_OPS:,} ops (counted once per "
             f"micro-batch), {MAX_DEVICES} devices and {MAX_CHOICES:,} ops x devices. Use placer=anneal."
         )
+    if (total := model.tables.state.sum() + model.tables.size.sum()) > _MOST_BYTES:
+        raise LaplacerError(f"{total:g} bytes are past exact's limit of {_MOST_BYTES:g}. Use placer=anneal.")
 
 
 def _is_optimal(search: Search) -> bool:

@@ -10,7 +10,7 @@ from laplacer.placers.budget import Budget
 from laplacer.placers.settings import check_settings
 from laplacer.problem import Plan
 from laplacer.search.pipeline import is_pipelined, schedules_share, score_other_schedules
-from laplacer.search.tracker import Search, refuse_if_nothing_fits
+from laplacer.search.tracker import CheckedSearch, Search, refuse_if_nothing_fits
 
 Start = Callable[[Search], None]  # scores candidates before the placer runs
 
@@ -42,7 +42,8 @@ class SearchPlacer:
         model, interrupted = as_cost_model(simulator), False
         refuse_if_nothing_fits(model)
         self.load()
-        search = Search(model, seed, budget.seconds, budget.evaluations)
+        is_built_in = type(self).__module__.startswith("laplacer.")
+        search = (Search if is_built_in else CheckedSearch)(model, seed, budget.seconds, budget.evaluations)
         token = thread_limit.set(budget.threads or thread_limit.get())
         try:
             if start:

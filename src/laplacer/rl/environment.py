@@ -25,10 +25,6 @@ class PlacementEnv:
     """
 
     def __init__(self, simulator: Scorer) -> None:
-        if not hasattr(simulator, "step_times"):
-            raise LaplacerError(
-                f"simulator is a {type(simulator).__name__}. Use laplacer.Simulator(graph, cluster)."
-            )
         self.simulator = as_cost_model(simulator)
         self._nodes = NodeGraph(self.simulator)
         self._episode: Episodes | None = None

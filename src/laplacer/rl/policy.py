@@ -25,7 +25,7 @@ class Policy(nn.Module):
         """`example` shows how wide the embeddings of an encoder from outside are."""
         super().__init__()
         if not isinstance(encoder, nn.Module):
-            encoder = encoder(in_channels=NODE_FEATURES, out_channels=WIDTH)
+            encoder = _made_by(encoder)
         self.encoder: nn.Module = encoder
         width = WIDTH if example is None else _embedding_width(self.encoder, example)
         output = nn.Linear(2 * WIDTH, len(FEATURES))
@@ -37,8 +37,18 @@ class Policy(nn.Module):
     def forward(self, instance: Instance) -> Tensor:
         """`(groups, features)`."""
         embeddings = self.encoder(instance.data).index_select(0, instance.node_of_group.to(self.prior.device))
-        weights: Tensor = self.prior + _GAIN * self.head(embeddings)
+        weights: Tensor = self.prior + _GAIN * self.head(embeddings.float())
         return weights
+
+
+def _made_by(factory: EncoderFactory) -> nn.Module:
+    try:
+        return factory(in_channels=NODE_FEATURES, out_channels=WIDTH)
+    except TypeError as error:
+        raise LaplacerError(
+            f"the encoder could not be made ({error}). Let it take in_channels and out_channels, "
+            f"or give a finished module for {NODE_FEATURES} input features."
+        ) from error
 
 
 def _embedding_width(encoder: nn.Module, instance: Instance) -> int:

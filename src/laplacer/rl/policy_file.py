@@ -12,7 +12,7 @@ from torch import Tensor
 
 from laplacer.errors import LaplacerError
 from laplacer.nn.spectral import Reading
-from laplacer.problem.files import PathLike, Record, check_version, located, validate, write_atomic
+from laplacer.problem.files import PathLike, Record, as_path, check_version, located, validate, write_atomic
 from laplacer.rl.encoders import EncoderName, encoder_named
 from laplacer.rl.policy import Policy
 
@@ -60,7 +60,7 @@ class SavedPolicy(NamedTuple):
 
 
 def load_policy(path: PathLike = SHIPPED) -> SavedPolicy:
-    path = Path(path).expanduser()
+    path = as_path(path)
     with located(path):
         try:
             if path.stat().st_size > MAX_POLICY_BYTES:

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from laplacer.errors import LaplacerError, suggest
-from laplacer.problem.files import PathLike, validate, write_atomic
-from laplacer.rl.curriculum import draw_problem
+from laplacer.problem.files import PathLike, as_path, validate, write_atomic
+from laplacer.rl.curriculum import draw_problem, training_graph
 from laplacer.rl.instance import Instance, prepare
 from laplacer.rl.policy import Policy, isolated_torch
 from laplacer.rl.policy_file import Design, SavedPolicy, load_policy
@@ -39,7 +39,7 @@ def pretrain(
     A step's random numbers depend on its number alone, so on a CPU a run that resumes from the
     checkpoint in `out` ends with the same weights as one that never stopped.
     """
-    design, device, folder = *_checked(settings), Path(out).expanduser()
+    design, device, folder = *_checked(settings), as_path(out)
 
     @cache
     def problem(stream: int, number: int) -> Instance:
@@ -87,6 +87,8 @@ def _checked(settings: TrainingSettings) -> tuple[Design, torch.device]:
         raise LaplacerError(f"there is no graph family {family!r}. {suggest(family, FAMILIES)}")
     if not (settings.families or settings.graphs):
         raise LaplacerError("families and graphs are both empty. Give something to train on.")
+    for source in settings.graphs:
+        training_graph(source)  # so that a bad one is refused now, and not when it is first drawn
     devices = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
     devices += [f"cuda:{number}" for number in range(torch.cuda.device_count())]
     if settings.device.lower() not in devices:

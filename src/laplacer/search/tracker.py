@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, index
-from laplacer.errors import NoFitError
+from laplacer.errors import LaplacerError, NoFitError
 from laplacer.problem import Plan
-from laplacer.problem.arrays import Floats
-from laplacer.problem.plan import Progress
+from laplacer.problem.arrays import Floats, as_given
+from laplacer.problem.plan import Progress, check_order
 from laplacer.problem.units import format_bytes
 from laplacer.search import clock
 
@@ -163,6 +163,21 @@ class Search:
             curve=self.curve,
             details=self.details,
         )
+
+
+class CheckedSearch(Search):
+    """What a placer from outside gets: kernels trust every index, and would crash on a bad one."""
+
+    def score(self, assignments: ArrayLike, orders: ArrayLike | None = None) -> tuple[Floats, Floats]:
+        rows = as_given(assignments)
+        rows = self.model.checked(rows[None] if rows.ndim == 1 and len(rows) else rows, None)[0]
+        if orders is not None:
+            orders = [check_order(self.model.graph, order) for order in np.atleast_2d(as_given(orders))]
+            if len(orders) not in (1, len(rows)):
+                raise LaplacerError(
+                    f"{len(orders)} orders for {len(rows)} assignments. Give one, or one for each."
+                )
+        return super().score(rows, orders)
 
 
 def penalized(times: Floats, overflow: Floats) -> Floats:
