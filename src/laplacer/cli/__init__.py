@@ -52,6 +52,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except LaplacerError as error:
         print(f"laplacer: {error}", file=sys.stderr)
         return 1
+    except MemoryError:
+        print(
+            "laplacer: this machine ran out of memory. Use fewer ops, micro-batches or devices.",
+            file=sys.stderr,
+        )
+        return 1
     except KeyboardInterrupt:
         print("laplacer: interrupted.", file=sys.stderr)
         return 130

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, fields
 from importlib import import_module
-from pathlib import Path
 from typing import Any, get_type_hints
 
 from hydra import version
@@ -27,6 +26,7 @@ from laplacer.cli.loader import Loader
 from laplacer.cli.quoting import protect, quoted
 from laplacer.cli.schema import describe
 from laplacer.errors import LaplacerError
+from laplacer.problem.files import as_path
 
 _PRIMARY = "laplacer"
 _HYDRA_OPTIONS = """\
@@ -46,7 +46,8 @@ class Task:
     def __call__(self, composed: DictConfig) -> Exception | None:
         """A refusal is returned: raised, it would be reported by Hydra, and hide the other jobs' refusals."""
         try:
-            config = as_object(composed)
+            with _in_our_words():
+                config = as_object(composed)
             if self.own_folder and getattr(config, "out", None):
                 config.out = HydraConfig.get().runtime.output_dir
             import_module(f"laplacer.cli.{self.verb}").run(config)
@@ -119,6 +120,8 @@ def drive(verb: str, arguments: Sequence[str]) -> None:
         raise LaplacerError("--experimental-rerun loads a pickle. Use --config-dir OUT --config-name config.")
     if options.shell_completion:
         raise LaplacerError("Hydra's shell completion cannot see past the verb. `--help` lists the keys.")
+    unset = [f"{one.name}=null" for one in fields(module.Config) if one.metadata.get("choice", "") is None]
+    options.overrides = [one for one in options.overrides if one not in unset]  # Hydra refuses this default
     multirun = options.multirun or "hydra.mode=MULTIRUN" in options.overrides
     text_keys = [name for name, kind in get_type_hints(module.Config).items() if kind in (str, str | None)]
     overrides = [protect(override, text_keys, multirun) for override in options.overrides]
@@ -154,7 +157,7 @@ def _hydra_for(verb: str, schema: Any, options: Namespace) -> Iterator[Hydra]:
     )
     search_path = create_config_search_path("pkg://laplacer.configs")
     for folder in filter(None, (options.config_path, options.config_dir)):
-        if not (path := Path(folder).expanduser().resolve()).is_dir():
+        if not (path := as_path(folder).resolve()).is_dir():
             raise LaplacerError(f"--config-dir {folder} is no folder. Give the one that holds placer/, say.")
         search_path.prepend("command-line", f"file://{path}")
     hydra = Hydra(verb, Loader(search_path))

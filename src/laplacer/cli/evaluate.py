@@ -16,7 +16,7 @@ from laplacer.cost.replicas import check_stream_model, rescore_replicas
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.entry import CostModelFactory, build_cost_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
-from laplacer.problem.files import MAX_YAML_BYTES, located, parse_yaml, read_text
+from laplacer.problem.files import MAX_YAML_BYTES, as_path, located, parse_yaml, read_text
 from laplacer.problem.units import format_seconds
 
 
@@ -31,7 +31,7 @@ class Config(ProblemKeys):
 
 def run(config: Config) -> None:
     out = writable_folder(config.out, "plan.json") if config.out else None
-    path = Path(config.plan).expanduser()
+    path = as_path(config.plan)
     path = path / "plan.json" if path.is_dir() else path
     saved = load_plan(path)
     config = _completed(config, saved, path)
@@ -78,7 +78,7 @@ def _completed(config: Config, plan: Plan, path: Path) -> Config:
         text = read_text(beside, MAX_YAML_BYTES)
         with located(beside):
             earlier = parse_yaml(text)
-    if not (isinstance(earlier, dict) and "graph" in earlier):
+    if not (isinstance(earlier, dict) and isinstance(earlier.get("graph"), str)):
         earlier = {"graph": plan.graph_name, "cluster": plan.cluster_name or None}
     names = [entry.name for entry in fields(ProblemKeys)] + ["cost_model"]
     if config.cluster:

@@ -8,14 +8,14 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from laplacer.errors import LaplacerError
-from laplacer.problem.files import write_atomic
+from laplacer.problem.files import as_path, write_atomic
 
 CONFIG_FILE = "config.yaml"
 
 
 def writable_folder(out: str, *files: str) -> Path:
     """Refuse now what would fail after the work is done. Nothing is created."""
-    folder = Path(out).expanduser()
+    folder = as_path(out)
     try:
         nearest = next(one for one in (folder, *folder.parents) if one.exists() or one.is_symlink())
         tempfile.TemporaryFile(dir=nearest).close()

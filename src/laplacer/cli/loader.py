@@ -67,6 +67,12 @@ class Loader(ConfigLoaderImpl):
 
     def _parse_overrides_and_create_caching_repo(self, config_name: str | None, overrides: list[str]) -> Any:
         parsed, repository = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
+        for one in parsed:
+            is_choice = repository.group_exists(one.key_or_group) and not (
+                one.is_delete() or one.is_sweep_override()
+            )
+            if is_choice and not isinstance(one.value(), str | list):
+                raise LaplacerError(self.no_such_choice(f"{one.key_or_group}/{one.get_value_string()}"))
         self._overrides = [one for one in parsed if not repository.group_exists(one.key_or_group)]
         self._swept = any(one.is_sweep_override() for one in parsed)
         return parsed, repository

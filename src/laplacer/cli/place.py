@@ -15,6 +15,7 @@ from laplacer.cli.schema import BudgetKeys, ProblemKeys, group, key
 from laplacer.cli.targets import build
 from laplacer.placers import Budget, place
 from laplacer.problem import Cluster, Graph, Plan
+from laplacer.problem.files import as_path
 from laplacer.report import Report
 from laplacer.report.step import MAX_OPS
 
@@ -55,7 +56,7 @@ def run(config: Config) -> None:
             warm_start=config.warm_start,
         )
     plan.save(out / "plan.json")
-    if Path(config.graph).expanduser().resolve() != (out / _GRAPH).resolve():  # never replace the input
+    if as_path(config.graph).resolve() != (out / _GRAPH).resolve():  # never replace the input
         graph.save(out / _GRAPH)
     save_config(config, out, "graph", "cluster", "warm_start")
     print(f"{plan}\n\nWrote {out / 'plan.json'}")

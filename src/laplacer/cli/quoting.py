@@ -8,6 +8,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from laplacer.errors import LaplacerError
 
+_ODD = re.compile(r"[^-\w./]", re.ASCII)
 _SWEEP = re.compile(r"(choice|range|glob|sort|shuffle)\(.*\)")
 
 
@@ -16,11 +17,12 @@ def quoted(text: str) -> str:
 
 
 def protect(override: str, text_keys: Collection[str], multirun: bool) -> str:
-    """Quote the value of a text key. Under --multirun a comma sweeps, unless it is part of a path."""
+    """Quote text keys and files' paths. Under --multirun a comma sweeps, unless it is part of a path."""
     name, equals, value = override.partition("=")
     if not equals and not name.startswith("~"):
         raise LaplacerError(f"{override!r} is not key=value. Put a value that holds spaces in quotes.")
-    if name.lstrip("+") not in text_keys:
+    is_file = bool(_ODD.search(value)) and os.path.isfile(os.path.expanduser(value))  # noqa: PTH111, PTH113
+    if name.lstrip("+") not in text_keys and not is_file:
         return override
     if not value.strip():
         raise LaplacerError(f"{name} is empty. Give it a value, or leave it out.")

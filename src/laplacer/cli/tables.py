@@ -4,13 +4,13 @@ laplacer tables results=out/paper
 """
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from laplacer.cli.folders import writable_folder
 from laplacer.cli.schema import key
 from laplacer.errors import LaplacerError, suggest
 from laplacer.experiments import read_results, write_report
 from laplacer.experiments.markup import print_tables
+from laplacer.problem.files import as_path
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Config:
 
 
 def run(config: Config) -> None:
-    rows, path = read_results(config.results), Path(config.results).expanduser()
+    rows, path = read_results(config.results), as_path(config.results)
     if config.baseline:
         if config.baseline not in (methods := {row.placer for row in rows}):
             raise LaplacerError(

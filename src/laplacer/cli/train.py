@@ -8,6 +8,7 @@ Run the same command again to resume from the latest checkpoint in `out`.
 
 from dataclasses import dataclass, fields
 
+from laplacer.cli.folders import writable_folder
 from laplacer.cli.progress import progress_bar
 from laplacer.cli.schema import key
 from laplacer.rl.training_settings import TrainingSettings
@@ -21,12 +22,13 @@ class Config(TrainingSettings):
 def run(config: Config) -> None:
     from laplacer.rl.pretraining import pretrain
 
+    out = writable_folder(config.out, "policy.safetensors", "checkpoint.safetensors", "validation.csv")
     settings = TrainingSettings(
         **{entry.name: getattr(config, entry.name) for entry in fields(TrainingSettings)}
     )
     with progress_bar() as bar:
         task = bar.add_task("training", total=settings.steps)
-        saved = pretrain(settings, config.out, lambda step: bar.update(task, completed=step))
+        saved = pretrain(settings, out, lambda step: bar.update(task, completed=step))
     print("  step  simulated cost over HEFT's, on validation problems")
     for step, ratio in saved.training["curve"]:
         print(f"{step:>6}  {ratio:.4f}")
