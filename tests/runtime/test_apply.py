@@ -8,6 +8,7 @@ import torch
 from small_models import BATCH, MODELS, accumulate, assert_trains_alike, build, gpt2, random_plan
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
 
 import laplacer as lp
 from laplacer.runtime import execution
@@ -125,6 +126,40 @@ def test_dropout_follows_the_seed_though_devices_run_at_once():
         torch.manual_seed(seed)
         losses.append(placed.step(**kwargs).item())
     assert len(set(losses[:4])) == 1 and losses[4] != losses[0]
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_checkpointed_dropout_has_the_same_mask_in_the_backward_pass(microbatches):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False).sum()
+
+    model, x = Checkpointed(nn.Dropout(), nn.Linear(50, 1, bias=False)), torch.ones(2, 50)
+    graph = lp.trace(model, x, training=True)
+    placed = lp.apply(model, random_plan(graph, 3, 0, microbatches), CORES)
+    loss, weight = placed.step(x), model[1].weight
+    torch.testing.assert_close((weight * weight.grad).sum(), loss)  # as the loss is linear in the weight
+    assert placed.step(x) != loss
+
+
+def test_a_prediction_for_one_sample_is_not_taken_for_the_loss():
+    class Regression(nn.Linear):
+        def forward(self, x):
+            prediction = super().forward(x).squeeze()
+            return prediction, prediction.square().mean()
+
+    model, x = Regression(3, 1), torch.randn(4, 3)
+    graph = lp.trace(model, x, training=True)
+    for microbatches, batch in ((4, x), (1, x[:1])):
+        placed = lp.apply(model, random_plan(graph, 3, 0, microbatches), CORES)
+        torch.testing.assert_close(placed.step(batch), model(batch)[1])
+
+
+def test_a_transformer_encoder_takes_a_mask_without_the_causal_hint():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 1).eval()
+    args = torch.randn(2, 5, 4), nn.Transformer.generate_square_subsequent_mask(5)
+    placed = lp.apply(model, random_plan(lp.trace(model, args), 3), CORES)
+    torch.testing.assert_close(placed(*args), model(*args))
 
 
 def test_inputs_are_not_overwritten_and_may_have_any_strides():

@@ -141,6 +141,12 @@ def test_a_model_too_large_for_memory_is_traced_on_the_meta_device():
     assert graph.gradient_bytes.sum() == 4 * (10**12 + 10**6)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_part_is_refused():
+    with pytest.raises(lp.LaplacerError, match="TorchScript"):
+        lp.trace(nn.Sequential(torch.jit.script(nn.Linear(3, 3))), torch.zeros(2, 3))
+
+
 def test_a_data_dependent_branch_is_refused_with_its_line():
     def branching(x):
         if x.sum() > 0:
@@ -155,8 +161,12 @@ def test_a_data_dependent_branch_is_refused_with_its_line():
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (Function(lambda x: x[x > 0]), {}, "size of .* is data-dependent"),
-        (Function(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))), {}, "holds a graph"),
+        (
+            Function(lambda x: torch.ones(x.long().sum().item())),
+            {},
+            "'ones' is data-dependent and has no upper",
+        ),
+        (Function(lambda x: x[: int(x.sum())]), {}, "line .* needs a tensor's value"),
         (Function(lambda x: object()), {}, "returns a object"),
         (nn.Linear(5, 5), {}, "Check that the model runs"),
         (nn.LazyLinear(5), {}, "no shape yet"),

@@ -10,9 +10,9 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
 from laplacer.runtime.execution import Execution, Transport
 from laplacer.runtime.invoke import Tensors, conform, view
-from laplacer.runtime.matching import check_inputs, check_same_ops, tasks_in_order
+from laplacer.runtime.matching import checked_trace, tasks_in_order
 from laplacer.runtime.schedule import schedule
-from laplacer.sources.calls import Call, mode_fingerprint, state_names
+from laplacer.sources.calls import Call, state_names
 from laplacer.sources.capture import capture
 from laplacer.sources.options import OPTIMIZER_COPIES
 from laplacer.sources.program import Ref
@@ -22,18 +22,10 @@ class CompiledCall:
     def __init__(
         self, model: torch.nn.Module, call: Call, training: bool, plan: Plan, homes: Mapping[str, int]
     ) -> None:
-        info, self.model, self.count = plan.graph_info, model, plan.microbatches
-        check_inputs(call, plan, may_omit=training != info["training"])
-        whole = capture(model, call, training)
-        if training and not whole.has_loss:
-            raise LaplacerError(
-                f"{type(model).__name__} returns no scalar loss, so there is nothing to train on. Wrap it in "
-                "a module whose forward takes the targets and returns the loss, and trace that."
-            )
-        conditions = training, call.describe(), mode_fingerprint(model)
-        if conditions == (info["training"], info["inputs"], info["mode_fingerprint"]):
-            check_same_ops(whole, plan)
-        self.program = whole if self.count == 1 else capture(model, _split(call, self.count)[0], training)
+        self.model, self.count = model, plan.microbatches
+        self.program = whole = checked_trace(model, call, training, plan)
+        if self.count > 1:
+            self.program = capture(model, split(call, self.count)[0], training, whole.loss_index)
         self.whole_outputs = whole.outputs
         tasks = tasks_in_order(self.program, plan, homes)
         self.device_of = {value: task.device for task in tasks for value in task.op.state()}
@@ -56,7 +48,7 @@ class CompiledCall:
         devices: Sequence[torch.device],
         on_gradient: Callable[[torch.Tensor], None] | None = None,
     ) -> Any:
-        parts = [part.tensors for part in _split(call, self.count)]
+        parts = [part.tensors for part in split(call, self.count)]
         inputs = [{op: part[name] for name, op in self.program.inputs.items()} for part in parts]
         tensors = [[dict(state) for _ in parts] for state in self._state(transport, devices)]
         transport.run(Execution(transport, devices, tensors, inputs, on_gradient), self.instructions)
@@ -65,7 +57,7 @@ class CompiledCall:
             if isinstance(leaf, Ref):
                 value, device = leaf.value, self.device_of[leaf.value]
                 shared = [transport.share(value, part.get(value), device) for part in tensors[device]]
-                leaves.append(_join([view(leaf, {value: tensor}) for tensor in shared], whole))
+                leaves.append(join([view(leaf, {value: tensor}) for tensor in shared], whole))
             else:
                 leaves.append(whole)
         return pytree.tree_unflatten(leaves, self.program.output_structure)
@@ -92,7 +84,7 @@ class CompiledCall:
         return state
 
 
-def _split(call: Call, count: int) -> list[Call]:
+def split(call: Call, count: int) -> list[Call]:
     """Cut each tensor whose first dimension is the batch; the others go to every micro-batch whole."""
     if count == 1:
         return [call]
@@ -100,7 +92,7 @@ def _split(call: Call, count: int) -> list[Call]:
     return [call.with_tensors({name: cut[part] for name, cut in batched.items()}) for part in range(count)]
 
 
-def _join(parts: list[torch.Tensor], whole: Ref) -> torch.Tensor:
+def join(parts: list[torch.Tensor], whole: Ref) -> torch.Tensor:
     """Concatenate along the dimension that the split shortened. With none, as for a loss, take the mean."""
     if len(parts) == 1:
         return parts[0]

@@ -4,11 +4,13 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from laplacer.sources.program import Layout, Op, Ref, Value
+from laplacer.sources.program import Formula, Layout, Op, Ref, Value
 from laplacer.sources.recorder import flat_results
 
-Tensors = dict[Value, torch.Tensor]
+Tensors = dict[Any, torch.Tensor]  # by `Value`; under a replayed `Op`, the generator's state before it
 
 
 def view(ref: Ref, tensors: Tensors) -> torch.Tensor:
@@ -42,12 +44,30 @@ def invoke(op: Op, tensors: Tensors, device: torch.device, reuses: Collection[Va
     kwargs = {key: _argument(item, seen) for key, item in op.kwargs.items()}
     if "device" in kwargs or (op.args and type(op.args[0]) is Layout):
         kwargs["device"] = device
-    result = op.function(*args, **kwargs)
+    if op.is_replayed or op.replays:
+        result = _call_with_same_draws(op, args, kwargs, tensors, device)
+    else:
+        result = op.function(*args, **kwargs)
     for value, tensor in zip(op.results, flat_results(result), strict=False):
         if value and op.returns_views:
             tensors[value] = value.layout.empty(device).copy_(tensor)
         elif value:
             tensors[value] = conform(tensor, value.layout)
+
+
+def _call_with_same_draws(op: Any, args: Any, kwargs: Any, tensors: Tensors, device: torch.device) -> Any:
+    """Checkpointing runs dropout again in the backward pass, which must see the forward pass's mask."""
+    generator = (
+        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    )
+    tensors[op] = now = generator.get_state()
+    if op.replays not in tensors:
+        return op.function(*args, **kwargs)
+    generator.set_state(tensors[op.replays])
+    try:
+        return op.function(*args, **kwargs)
+    finally:
+        generator.set_state(now)
 
 
 def add_gradients(op: Op, tensors: Tensors, scale: float) -> None:
@@ -66,5 +86,8 @@ def _argument(item: Any, tensors: Tensors) -> Any:
     if kind is Layout:  # only its shape is used, as by `zeros_like`
         return item.empty("meta")
     if kind is list or kind is tuple:
-        return [view(part, tensors) if type(part) is Ref else part for part in item]
+        return [part if type(part) is int else _argument(part, tensors) for part in item]
+    if kind is Formula:
+        numbers = {symbol: tensors[value].item() for symbol, value in item.items.items()}
+        return sympy_interp(PythonReferenceAnalysis, numbers, item.expression)
     return item

@@ -1,6 +1,6 @@
 """Holding a traced call against a plan: is it the planned one, and where and when does each op run?"""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,8 @@ from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Plan
 from laplacer.problem.arrays import ints
 from laplacer.problem.ordering import topological_order
-from laplacer.sources.calls import Call, model_fingerprint, state_names
+from laplacer.sources.calls import Call, mode_fingerprint, model_fingerprint, state_names
+from laplacer.sources.capture import capture
 from laplacer.sources.program import RESIDENT, Op, Program, Value
 
 _PLAN_AGAIN = "Trace this model and place it again."
@@ -39,13 +40,40 @@ def state_devices(model: torch.nn.Module, plan: Plan) -> dict[str, int]:
             f"the plan is for another model ({plan.graph_name}) than this {type(model).__name__}: "
             f"{reason}. {_PLAN_AGAIN}"
         )
+    _check_can_run(model, info.get("assumes", ()))
     device_of = _devices_by_name(plan)
     if missing := set(info["state"].values()) - device_of.keys():
         raise LaplacerError(f"the plan lacks op {min(missing)!r}. {_PLAN_AGAIN}")
     return {name: device_of[op] for name, op in info["state"].items()}
 
 
-def check_inputs(call: Call, plan: Plan, may_omit: bool) -> None:
+def checked_trace(model: torch.nn.Module, call: Call, training: bool, plan: Plan) -> Program:
+    """Trace the whole call, and refuse it unless the plan can run it."""
+    info = plan.graph_info
+    _check_inputs(call, plan, may_omit=training != info["training"])
+    program = capture(model, call, training, info.get("loss_index", 0))
+    _check_can_run(model, program.assumptions())
+    if training and program.loss_index is None:
+        raise LaplacerError(
+            f"{type(model).__name__} returns no scalar loss, so there is nothing to train on. Wrap it in "
+            "a module whose forward takes the targets and returns the loss, and trace that."
+        )
+    conditions = training, call.describe(), mode_fingerprint(model)
+    if conditions == (info["training"], info["inputs"], info["mode_fingerprint"]):
+        _check_same_ops(program, plan)
+    return program
+
+
+def _check_can_run(model: torch.nn.Module, assumptions: Sequence[str]) -> None:
+    if assumptions:
+        raise LaplacerError(
+            f"the work of {type(model).__name__} depends on its data: its graph counts "
+            f"{' and '.join(assumptions)}, so it cannot run op by op. Use torch.where and masks of fixed "
+            'size, or place with granularity="module" and run the plan\'s to_device_map() with accelerate.'
+        )
+
+
+def _check_inputs(call: Call, plan: Plan, may_omit: bool) -> None:
     """Tensors may be smaller than planned, since those need less memory, but differ in nothing else."""
     planned, given = plan.graph_info["inputs"], call.describe()
     if not may_omit and (missing := planned.keys() - given.keys()):
@@ -67,7 +95,7 @@ def check_inputs(call: Call, plan: Plan, may_omit: bool) -> None:
         )
 
 
-def check_same_ops(program: Program, plan: Plan) -> None:
+def _check_same_ops(program: Program, plan: Plan) -> None:
     """For a trace under the planned conditions, which must then be the planned graph."""
     device_of = _devices_by_name(plan)
     planned = {name for name in device_of if name.rpartition("/")[2] != RESIDENT}

@@ -1,6 +1,6 @@
 """`apply`: a model that runs as its plan says."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import torch
@@ -103,15 +103,19 @@ class PlacedModel(torch.nn.Module):
         if torch.is_autocast_enabled("cuda"):
             raise LaplacerError("a plan cannot run under CUDA autocast. Cast the model, then trace it.")
         call = Call.of(self._model, args, kwargs)
-        leaves = [
-            (x.shape, x.dtype) if isinstance(x, torch.Tensor) else repr(x) for x in call.leaves.values()
-        ]
-        key = training, call.structure, tuple(leaves), mode_fingerprint(self._model)
+        key = self._kind_of(call, training)
         if key not in self._compiled:
             if len(self._compiled) == MAX_KEPT_TRACES:
                 del self._compiled[next(iter(self._compiled))]
             self._compiled[key] = CompiledCall(self._model, call, training, self.plan, self._homes)
         return self._compiled[key](call, self._transport, self.devices, self._on_gradient)
+
+    def _kind_of(self, call: Call, training: bool) -> Hashable:
+        """Calls of one kind share a trace."""
+        leaves = [
+            (x.shape, x.dtype) if isinstance(x, torch.Tensor) else repr(x) for x in call.leaves.values()
+        ]
+        return training, call.structure, tuple(leaves), mode_fingerprint(self._model)
 
     def train(self, mode: bool = True) -> Self:
         self.training = self._model.train(mode).training

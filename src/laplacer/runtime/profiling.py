@@ -62,7 +62,7 @@ def with_measured_times(
         for ops in track(list(alike.values())):
             try:
                 seconds[[graph.op_index[op.name] for op in ops]] = _time_op(ops[0], shared, device, repeats)
-            except (RuntimeError, IndexError) as error:
+            except (RuntimeError, IndexError, ArithmeticError) as error:
                 failures[ops[0].name] = str(error).partition("\n")[0]
     for name, reason in list(failures.items())[:1]:
         warnings.warn(
@@ -146,9 +146,11 @@ def _time_op(op: Op, shared: set[Value], device: torch.device, repeats: int) -> 
 
 
 def _sample(layout: Layout, device: torch.device) -> torch.Tensor:
-    """Positive floats suit logarithms and roots, and zero is a valid index into anything."""
+    """Positive floats suit logarithms and roots, zero is a valid index, and a full mask selects the most."""
     tensor = layout.empty(device)
-    return tensor.uniform_(0.5, 1.0) if tensor.is_floating_point() else tensor.zero_()
+    return (
+        tensor.uniform_(0.5, 1.0) if tensor.is_floating_point() else tensor.fill_(layout.dtype == torch.bool)
+    )
 
 
 def _median_seconds(function: Callable[[], None], devices: list[torch.device], repeats: int) -> float:

@@ -13,13 +13,12 @@ from laplacer.problem import Plan
 from laplacer.problem.arrays import ints
 from laplacer.problem.replication import Reduction
 from laplacer.runtime.buckets import GradientBuckets
-from laplacer.runtime.compiled import _join, _split
-from laplacer.runtime.matching import check_inputs, check_same_ops, state_devices
+from laplacer.runtime.compiled import join, split
+from laplacer.runtime.matching import checked_trace, state_devices
 from laplacer.runtime.placed import MAX_KEPT_TRACES, PlacedModel
 from laplacer.runtime.processes import ProcessTransport
 from laplacer.runtime.weights import Weights, place_state
-from laplacer.sources.calls import Call, mode_fingerprint
-from laplacer.sources.capture import capture
+from laplacer.sources.calls import Call
 from laplacer.sources.program import Layout, Ref, Value
 
 _USUAL_REDUCTION = Reduction(25 * 2**20, "ring")  # for a plan file that names none
@@ -81,7 +80,7 @@ class ReplicatedModel(PlacedModel):
         if not self.training:
             self._share_buffers()
         with self._buckets.step():
-            outputs = self._replica._call(*_split(call, count)[self._number].arguments(), training=training)
+            outputs = self._replica._call(*split(call, count)[self._number].arguments(), training=training)
         self._buffers_differ |= any(module.training for module in self._model.modules())
         leaves, structure = pytree.tree_flatten(outputs)
         joined = [
@@ -92,22 +91,11 @@ class ReplicatedModel(PlacedModel):
 
     def _check(self, call: Call, training: bool) -> list[Any]:
         """Hold the whole call against the plan, and return what its outputs look like."""
-        info, mode = self.plan.graph_info, mode_fingerprint(self._model)
-        plain = [leaf for leaf in call.leaves.values() if not isinstance(leaf, torch.Tensor)]
-        if (
-            key := (training, call.structure, repr((call.describe(), plain)), mode)
-        ) not in self._whole_outputs:
-            check_inputs(call, self.plan, may_omit=training != info["training"])
-            whole = capture(self._model, call, training)
-            if (training, call.describe(), mode) == (
-                info["training"],
-                info["inputs"],
-                info["mode_fingerprint"],
-            ):
-                check_same_ops(whole, self.plan)
+        key = self._kind_of(call, training)
+        if key not in self._whole_outputs:
             if len(self._whole_outputs) == MAX_KEPT_TRACES:
                 self._whole_outputs.clear()
-            self._whole_outputs[key] = whole.outputs
+            self._whole_outputs[key] = checked_trace(self._model, call, training, self.plan).outputs
         outputs: list[Any] = self._whole_outputs[key]
         return outputs
 
@@ -118,9 +106,9 @@ class ReplicatedModel(PlacedModel):
             parts = [own.new_empty(1, device=world.wire) for _ in world.ranks]
             with world._watching("while gathering the loss"):
                 dist.all_gather(parts, own.to(world.wire)[None], world.group)
-            return _join([parts[leader][0].to(world.device) for leader in self._leaders], whole)
+            return join([parts[leader][0].to(world.device) for leader in self._leaders], whole)
         value = Value(Layout.of(own))
-        return _join([world.share(value, own if world.holds(d) else None, d) for d in self._leaders], whole)
+        return join([world.share(value, own if world.holds(d) else None, d) for d in self._leaders], whole)
 
     def _copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in (tensor.detach() for tensor in tensors if not tensor.is_meta):

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from laplacer.runtime.matching import Task
 from laplacer.sources.program import INPUT, Op, Program, Value
@@ -73,8 +72,7 @@ def schedule(program: Program, tasks: Sequence[Task], room: Sequence[float]) -> 
     turn = None  # the device of the last random op, and the place just after it
     for index, (op, part, device) in enumerate(tasks):
         instructions += before[index]
-        random = torch.Tag.nondeterministic_seeded in getattr(op.function, "tags", ())
-        if random and turn and turn[0] != device:
+        if op.is_random and turn and turn[0] != device:
             instructions.insert(turn[1], Turn(turn[0], device))
             instructions.append(Turn(device, None))
         drops, reuses = [], []
@@ -88,7 +86,7 @@ def schedule(program: Program, tasks: Sequence[Task], room: Sequence[float]) -> 
                     reuses += [value] if tasks[life.born].op.kind != INPUT else []
         completes = list({weight: None for weight, _ in op.gradients if last_term[weight] == index})
         instructions.append(Run(device, op, part, reuses, drops, completes))
-        turn = (device, len(instructions)) if random else turn
+        turn = (device, len(instructions)) if op.is_random else turn
     return instructions
 
 

@@ -73,6 +73,8 @@ def state_names(model: torch.nn.Module) -> dict[torch.Tensor, list[str]]:
     """Every parameter and buffer once, with all the names that it goes by."""
     if not isinstance(model, torch.nn.Module):
         raise LaplacerError(f"the model is a {type(model).__name__}. Give a torch.nn.Module.")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise LaplacerError("the model holds TorchScript, which cannot be traced. Give the unscripted model.")
     names: dict[torch.Tensor, list[str]] = {}
     for name, tensor in (
         *model.named_parameters(remove_duplicate=False),

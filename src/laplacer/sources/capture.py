@@ -3,34 +3,58 @@
 import logging
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._subclasses import fake_tensor
+from torch.fx.experimental import symbolic_shapes
 from torch.nn.modules import module as module_hooks
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from laplacer.errors import LaplacerError
-from laplacer.sources.calls import PLAIN, Call, state_names
+from laplacer.sources.calls import Call, state_names
+from laplacer.sources.control_flow import inlined_control_flow
 from laplacer.sources.neutral_ops import neutral_ops
 from laplacer.sources.program import Program, Ref, Value
 from laplacer.sources.recorder import Recorder, dense_layout
-from laplacer.sources.tidy import tidy
+from laplacer.sources.symbolic import SymbolicRecorder
+
+# These print a traceback for each error that they raise.
+_NOISY_LOGS = (fake_tensor.__name__, symbolic_shapes.__name__, "torch.fx.experimental.recording")
+_NEEDS_A_VALUE = (fake_tensor.DataDependentOutputException, symbolic_shapes.GuardOnDataDependentSymNode)
 
 
-def capture(model: torch.nn.Module, call: Call, training: bool) -> Program:
-    """No memory is allocated, and the model is left as it was."""
-    names, recorder = state_names(model), Recorder()
+def capture(model: torch.nn.Module, call: Call, training: bool, loss_index: int | None = None) -> Program:
+    """No memory is allocated, and the model is left as it was.
+
+    `loss_index` is where an earlier trace found the loss: for a batch of one, other outputs are scalars too.
+    """
+    names = state_names(model)
+    with _explained(model):
+        with suppress(fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
+            return _record(Recorder(), model, names, call, training, loss_index)
+        return _record(SymbolicRecorder(), model, names, call, training, loss_index)
+
+
+def _record(
+    recorder: Recorder,
+    model: torch.nn.Module,
+    names: Mapping[Any, list[str]],
+    call: Call,
+    training: bool,
+    loss_index: int | None,
+) -> Program:
     with ExitStack() as stack:
-        stack.enter_context(_explained(model))
         stack.enter_context(_disable_current_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(training))
-        # Fake CPU tensors: on the meta device some losses silently have no backward pass.
-        stack.enter_context(fake_tensor.FakeTensorMode(allow_non_fake_inputs=True))
+        stack.enter_context(torch.random.fork_rng([]))
+        stack.enter_context(inlined_control_flow(recorder))
+        stack.enter_context(recorder.faking())
         for tensor, aliases in names.items():
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             recorder.add_state(tensor, Value(dense_layout(tensor), None, tuple(aliases), is_parameter))
@@ -40,16 +64,16 @@ def capture(model: torch.nn.Module, call: Call, training: bool) -> Program:
         stack.enter_context(neutral_ops(recorder))
         stack.enter_context(recorder)
 
-        output, gradients, has_loss = model(*args, **kwargs), [], False
+        output, gradients = model(*args, **kwargs), []
         if training:
-            output, has_loss = _find_loss(output)
+            output, loss_index = _find_loss(output, loss_index)
             gradients = _run_backward(output, recorder)
         leaves, structure = pytree.tree_flatten(output)
-        outputs = [_output_leaf(leaf, recorder) for leaf in leaves]
+        outputs = [recorder.output(leaf) for leaf in leaves]
         _store_reassigned_buffers(model, names, recorder)
     input_ops = {name: op for name, (op, _) in inputs.items()}
-    program = Program(recorder.ops, input_ops, recorder.state, outputs, structure, training, has_loss)
-    tidy(program, gradients)
+    program = Program(recorder.ops, input_ops, recorder.state, outputs, structure, training, loss_index)
+    recorder.finish(program, gradients)
     return program
 
 
@@ -82,16 +106,22 @@ def _standing_in(model: torch.nn.Module, recorder: Recorder) -> Iterator[None]:
                 vars(module).update(attributes)
 
 
-def _find_loss(output: Any) -> tuple[torch.Tensor, bool]:
+def _find_loss(output: Any, expected: int | None) -> tuple[torch.Tensor, int | None]:
     """The entry called `loss`, else the first scalar. Without one, the outputs' means stand in."""
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     leaves = pytree.tree_leaves(output if named is None else named)
-    trained = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
+    trained = {
+        i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) and leaf.requires_grad
+    }
     if not trained:
         raise LaplacerError("no output depends on a trainable weight. Unfreeze one, or use training=False.")
-    if scalars := [leaf for leaf in trained if leaf.numel() == 1]:
-        return scalars[0], True
-    return sum((leaf.mean() for leaf in trained[1:]), trained[0].mean()), False
+    if scalars := [
+        i for i, leaf in trained.items() if symbolic_shapes.statically_known_true(leaf.numel() == 1)
+    ]:
+        index = min(scalars, key=lambda i: (i != expected, trained[i].dim()))
+        return trained[index], index
+    first, *others = trained.values()
+    return sum((leaf.mean() for leaf in others), first.mean()), None
 
 
 def _run_backward(loss: torch.Tensor, recorder: Recorder) -> list[tuple[Value, Ref]]:
@@ -103,17 +133,6 @@ def _run_backward(loss: torch.Tensor, recorder: Recorder) -> list[tuple[Value, R
     recorder.backward = False
     pairs = zip(weights, gradients, strict=True)
     return [(recorder.ref(weight).value, recorder.ref(grad)) for weight, grad in pairs if grad is not None]
-
-
-def _output_leaf(leaf: Any, recorder: Recorder) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return recorder.ref(leaf.clone() if recorder.ref(leaf).value.is_state else leaf)
-    if not isinstance(leaf, PLAIN):
-        raise LaplacerError(
-            f"the model returns a {type(leaf).__name__}. Return tensors, alone or in tuples, lists and "
-            "dicts. For a Hugging Face model, pass use_cache=False."
-        )
-    return leaf
 
 
 def _store_reassigned_buffers(
@@ -134,28 +153,26 @@ def _store_reassigned_buffers(
 @contextmanager
 def _explained(model: torch.nn.Module) -> Iterator[None]:
     """Turn a failure inside the model into a refusal that names the model's own line."""
-    log = logging.getLogger(fake_tensor.__name__)  # it prints a traceback for each error that it raises
-    was_disabled, log.disabled = log.disabled, True
     try:
-        yield
+        with ExitStack() as stack:
+            for name in _NOISY_LOGS:
+                stack.enter_context(patch.object(logging.getLogger(name), "disabled", True))
+            yield
     except Exception as error:
-        if isinstance(error, fake_tensor.DataDependentOutputException):
+        if isinstance(error, _NEEDS_A_VALUE):
             reason = (
-                "it needs a tensor's value, as a data-dependent branch or `.item()` does, and a plan "
-                "holds one fixed list of ops. Use torch.where, or decide outside the model."
+                "it needs a tensor's value, as a data-dependent branch, `int()` or `float()` does, and a "
+                "plan holds one fixed list of ops. Use torch.where, state what holds with torch._check, or "
+                "decide outside the model."
             )
         elif isinstance(error, fake_tensor.DynamicOutputShapeException):
             reason = f"the size of {error.func}'s result is data-dependent. Use a mask of fixed size."
-        elif "HigherOrderOperator" in str(error):
-            reason = "an op that holds a graph, as torch.cond does, cannot be placed. Use plain tensor ops."
         elif isinstance(error, LaplacerError):
             reason = str(error)
         else:
             first_line = str(error).strip().partition("\n")[0]
             reason = f"{type(error).__name__}: {first_line}\nCheck that the model runs on these arguments."
         raise LaplacerError(f"cannot trace {type(model).__name__}{_own_line(error)}: {reason}") from error
-    finally:
-        log.disabled = was_disabled
 
 
 def _own_line(error: Exception) -> str:

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.modules import transformer
 
 from laplacer.sources.recorder import Recorder
 
@@ -67,6 +68,10 @@ def _linear(tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return torch.ops.aten._unsafe_view(torch.addmm(bias, rows, weight.t()), (*tensor.shape[:-1], len(weight)))
 
 
+def _trust_the_hint(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return is_causal is True
+
+
 @contextmanager
 def neutral_ops(recorder: Recorder) -> Iterator[None]:
     """While tracing: attention, dropout and linear are one op each, and no CPU-only fast path is taken."""
@@ -109,6 +114,8 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
         torch._C._set_mkldnn_enabled(False)
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
+        # Without the hint, nn.TransformerEncoder looks at its mask's values. Applying the mask does as well.
+        stack.enter_context(patch.object(transformer, "_detect_is_causal_mask", _trust_the_hint))
         # Libraries skip their checks of tensor values when they see that they are being exported.
         stack.enter_context(patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
         yield

@@ -19,7 +19,7 @@ _MOVES = _LOOKUPS | _words(
     "_to_copy clone copy cat stack repeat flip roll tril triu constant_pad_nd slice_backward select_backward "
     "unsafe_split unsafe_split_with_sizes arange linspace eye full zeros ones empty empty_strided fill zero "
     "scalar_tensor empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones "
-    "new_full view view_as_real view_as_complex _conj pixel_shuffle pixel_unshuffle im2col"
+    "new_full view view_as_real view_as_complex _conj pixel_shuffle pixel_unshuffle im2col item"
 )
 # Rough FLOPs per element of the largest tensor, by a part of the op's name. Memory bounds all of these.
 _PER_ELEMENT = {"_norm": 8, "softmax": 5, "dropout": 2, "pool": 2, "upsample": 4, "loss": 2, "_pad": 0}

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import TreeSpec
 
 INPUT, RESIDENT, ACCUMULATE = "input", "resident", "accumulate_grad"  # kinds of op that call nothing
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Layout(NamedTuple):
@@ -62,6 +63,14 @@ class Ref:
 
 
 @dataclass(eq=False)
+class Formula:
+    """A number that Python worked out from the results of `.item()`."""
+
+    expression: Any
+    items: dict[Any, Value] = field(repr=False)  # by SymPy symbol
+
+
+@dataclass(eq=False)
 class Op:
     """One call, with a `Ref` in place of each tensor argument."""
 
@@ -77,10 +86,18 @@ class Op:
     gradients: list[tuple[Value, Ref]] = field(default_factory=list)  # added to these weights' `.grad`
     after: list["Op"] = field(default_factory=list, repr=False)  # dependencies that carry no data
     follows: "Op | Value | None" = field(default=None, repr=False)  # a backward op's forward op
+    needs: list[Value] = field(default_factory=list)  # read for a number or a size, not as a tensor
+    replays: "Op | None" = field(default=None, repr=False)  # draws its random numbers again, in checkpointing
+    is_replayed: bool = False
+    assumes: str = ""  # what stands in for something that only real values decide; such an op cannot run
     backward: bool = False
     module: str = ""
     name: str = ""
     group: int = 0
+
+    @property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in getattr(self.function, "tags", ())
 
     def refs(self) -> Iterator[Ref]:
         for argument in (*self.args, *self.kwargs.values()):
@@ -89,7 +106,7 @@ class Op:
                     yield item
 
     def reads(self) -> list[Value]:
-        return list(dict.fromkeys(ref.value for ref in self.refs()))
+        return list(dict.fromkeys([*(ref.value for ref in self.refs()), *self.needs]))
 
     def outputs(self) -> list[Value]:
         return [value for value in (*self.results, *self.rewrites.values()) if value]
@@ -108,7 +125,10 @@ class Program:
     outputs: list[Any]  # `Ref`s and plain leaves; for training, the loss alone
     output_structure: TreeSpec
     training: bool
-    has_loss: bool  # false if a stand-in loss drove the backward pass
+    loss_index: int | None  # among the model's outputs; `None` if a stand-in loss drove the backward pass
+
+    def assumptions(self) -> list[str]:
+        return sorted({op.assumes for op in self.ops if op.assumes})
 
     def returned(self) -> set[Value]:
         return {leaf.value for leaf in self.outputs if isinstance(leaf, Ref)}

@@ -1,15 +1,17 @@
 """Recording the ATen calls that a model makes on fake tensors, below autograd."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from laplacer.errors import LaplacerError
-from laplacer.sources.program import INPUT, Layout, Op, Ref, Value
+from laplacer.sources.calls import PLAIN
+from laplacer.sources.program import INPUT, Layout, Op, Program, Ref, Value
+from laplacer.sources.tidy import tidy
 
 aten = torch.ops.aten
 # Recurrent cells write into these pieces one by one, so each is made a value of its own.
@@ -53,7 +55,12 @@ class Recorder(TorchDispatchMode):
         self._forward_of: dict[int, Op | Value] = {}  # by autograd's sequence number
         self._last_change: dict[Value, Op] = {}
         self._readers: dict[Value, list[Op]] = {}
+        self._draws: dict[int, Op] = {}
         self._paused = False
+
+    def faking(self) -> AbstractContextManager[Any]:
+        """Fake CPU tensors: on the meta device some losses silently have no backward pass."""
+        return FakeTensorMode(allow_non_fake_inputs=True)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -62,6 +69,13 @@ class Recorder(TorchDispatchMode):
             yield
         finally:
             self._paused = before
+
+    @contextmanager
+    def assuming(self, assumption: str) -> Iterator[None]:
+        start = len(self.ops)
+        yield
+        for op in self.ops[start:]:
+            op.assumes = assumption
 
     def add_state(self, real: torch.Tensor, value: Value) -> torch.Tensor:
         with self.paused():
@@ -83,6 +97,19 @@ class Recorder(TorchDispatchMode):
     def ref(self, tensor: torch.Tensor) -> Ref:
         tensor = self._fake(tensor)
         return Ref(self._values[tensor.untyped_storage()], Layout.of(tensor), int(tensor.storage_offset()))
+
+    def output(self, leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return self.ref(leaf.clone() if self.ref(leaf).value.is_state else leaf)
+        if not isinstance(leaf, PLAIN):
+            raise LaplacerError(
+                f"the model returns a {type(leaf).__name__}. Return tensors, alone or in tuples, lists and "
+                "dicts. For a Hugging Face model, pass use_cache=False."
+            )
+        return leaf
+
+    def finish(self, program: Program, gradients: list[tuple[Value, Ref]]) -> None:
+        tidy(program, gradients)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -125,6 +152,8 @@ class Recorder(TorchDispatchMode):
         for tensor in written:
             self._write(op, tensor)
         self._order_state(op)
+        if op.is_random:
+            self._note_draw(op)
         result = self._keep(op, result, written)
         if node := torch._C._current_autograd_node():
             op.follows = self._forward_of.get(node._sequence_nr())
@@ -150,7 +179,7 @@ class Recorder(TorchDispatchMode):
     def _is_never_true(self, condition: torch.Tensor) -> bool:
         """`torch.rand([]) < 0`: layer drop that is switched off, as in OPT, BART and Whisper."""
         test = self.ref(condition).value.producer
-        if not test or test.kind != "lt" or test.args[1] != 0:
+        if not test or test.kind != "lt" or not isinstance(test.args[1], int | float) or test.args[1]:
             return False
         return getattr(test.args[0].value.producer, "kind", "") == "rand"
 
@@ -167,12 +196,24 @@ class Recorder(TorchDispatchMode):
         if tensor.layout != torch.strided:
             raise LaplacerError(f"{op.kind} makes a sparse tensor, which cannot be placed. Use a dense one.")
         shared = tensor.untyped_storage() in self._values
-        if shared or tensor.untyped_storage().nbytes() != tensor.nbytes:
-            with self.paused():
-                tensor = dense_layout(tensor).empty("cpu")
+        tensor = self._own_storage(tensor, shared)
         op.returns_views |= shared
         op.results.append(self._new_value(tensor, op))
         return tensor
+
+    def _own_storage(self, tensor: torch.Tensor, shared: bool) -> torch.Tensor:
+        if not shared and tensor.untyped_storage().nbytes() == tensor.nbytes:
+            return tensor
+        with self.paused():
+            return dense_layout(tensor).empty("cpu")
+
+    def _note_draw(self, op: Op) -> None:
+        """The seed counts the draws, so a checkpoint that rewinds the generator brings a number back."""
+        number = torch.initial_seed()
+        torch.default_generator.manual_seed((number + 1) % 2**64)
+        if (first := self._draws.setdefault(number, op)) is not op and op.backward:
+            op.replays, first.is_replayed = first, True
+            op.after.append(first)
 
     def _write(self, op: Op, tensor: torch.Tensor) -> None:
         old = self.ref(tensor).value

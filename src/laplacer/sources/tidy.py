@@ -47,7 +47,7 @@ def _group(ops: list[Op]) -> UnionFind:
     for op in ops:
         if op.backward and op.follows is None:  # such as the loss's own gradient: stay with the input
             op.follows = next((value.producer or value for value in op.reads()), next(iter(op.after), None))
-        groups.union(op, *op.state(), *([op.follows] if op.follows else []))
+        groups.union(op, *op.state(), *filter(None, (op.follows, op.replays)))
     return groups
 
 

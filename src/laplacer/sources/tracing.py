@@ -1,5 +1,6 @@
 """From a PyTorch model to a graph."""
 
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -64,6 +65,15 @@ def trace_program(
         "mode_fingerprint": mode_fingerprint(model),
         "state": {name: op.name for value, op in holders.items() for name in value.names},
     }
+    if program.loss_index:
+        info["loss_index"] = program.loss_index
+    if assumptions := program.assumptions():
+        info["assumes"] = assumptions
+        warnings.warn(
+            f"the work of {type(model).__name__} depends on its data, so the graph counts "
+            f"{' and '.join(assumptions)}. Its plans can be studied, but `apply` cannot run them.",
+            stacklevel=3,
+        )
     return builder.build(name=name or type(model).__name__, batch_size=call.batch_size, info=info), program
 
 
