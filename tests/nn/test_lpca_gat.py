@@ -39,3 +39,12 @@ def test_it_encodes_a_laplacer_graph():
     embeddings = LPCAGAT(data.num_features, 16, edge_dim=1)(data)
     assert embeddings.shape == (14, 16)
     assert embeddings.isfinite().all()
+
+
+def test_training_may_follow_validation_in_inference_mode():
+    encoder, data = LPCAGAT(0, 4, k=2), path(6)
+    with torch.inference_mode():
+        expected = encoder(data)
+    embeddings = encoder(data)
+    embeddings.sum().backward()
+    assert torch.equal(embeddings, expected) and encoder.skip.weight.grad.any()

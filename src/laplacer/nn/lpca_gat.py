@@ -39,6 +39,7 @@ class LPCAGAT(nn.Module):
         embeddings: Tensor = self.gat(data, x) + self.skip(positions)
         return embeddings
 
+    @torch.inference_mode(False)  # what validation leaves in the cache must serve training too
     def positions(self, data: Data) -> Tensor:
         if "lpca" in data:
             given: Tensor = data.lpca
