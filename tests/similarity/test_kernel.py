@@ -136,6 +136,12 @@ def test_reordering_finds_hidden_cliques():
     assert count_tiles(tile_order(64, row, column), row, column) == 8 + 2 * 8
 
 
+def test_writing_the_defaults_out_changes_nothing():
+    graphs = [nx.path_graph(3), nx.cycle_graph(4)]
+    written = MarginalizedGraphKernel(0.05, {"label": KroneckerDelta(0.5)}, {"x": SquareExponential(1.0)})
+    assert np.array_equal(written(graphs), MarginalizedGraphKernel()(graphs))
+
+
 def edge(**attributes):
     return nx.Graph([("u", "v", attributes)])
 

@@ -29,7 +29,7 @@ class Attributes:
     """Turns the attributes of nodes, or of edges, into columns that the solvers compare.
 
     Labels come first, as whole numbers, with each one's `h` in `mismatch`. The other columns are
-    scaled so that their kernel is exp(-(a - b)²). Only `default` attributes may be missing.
+    scaled so that their kernel is exp(-(a - b)²). Only the `default` kernel reads a missing attribute as 0.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class Attributes:
                 f"{what}_kernel is {given!r}. Give a dict from attribute names to KroneckerDelta(h) "
                 "or SquareExponential(length_scale)."
             )
-        self.what, self.required = what, given is not None
+        self.what, self.required = what, kernels != default
         self.kernels = dict(sorted(kernels.items(), key=lambda item: isinstance(item[1], SquareExponential)))
         self.mismatch = [k.h for k in self.kernels.values() if isinstance(k, KroneckerDelta)]
         self._codes: dict[Hashable, int] = {}
