@@ -17,7 +17,7 @@ from laplacer.rl.curriculum import draw_problem, training_graph
 from laplacer.rl.instance import Instance, prepare
 from laplacer.rl.policy import Policy, isolated_torch
 from laplacer.rl.policy_file import Design, SavedPolicy, load_policy
-from laplacer.rl.reinforce import as_guide, cost_gradients
+from laplacer.rl.reinforce import Emphasis, as_guide, cost_gradients
 from laplacer.rl.trainer import greedy_pass
 from laplacer.rl.training_settings import TrainingSettings
 from laplacer.search import Search, penalized
@@ -27,7 +27,7 @@ from laplacer.sources.generators import FAMILIES
 
 TRAINING, _VALIDATION, _STEP = range(3)  # independent streams of random numbers
 _MAY_CHANGE_ON_RESUME = ("device", "checkpoint_every")
-_ENTROPY = 0.04
+_EMPHASIS = Emphasis(entropy=0.04, whole_plan=0.6, resolution=0.01)
 _WARM_UP_STEPS = 50
 
 
@@ -126,7 +126,7 @@ def _add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random
     samples, orders = instance.decode(as_guide(instance, weights), count, rng, scores=True)
     costs = penalized(*instance.model.score(samples.assignments, orders))
     weights.backward(
-        torch.from_numpy(cost_gradients(instance, samples, costs, _ENTROPY)[0]).to(weights.device)
+        torch.from_numpy(cost_gradients(instance, samples, costs, _EMPHASIS)[0]).to(weights.device)
     )
 
 

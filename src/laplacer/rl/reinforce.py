@@ -1,5 +1,7 @@
 """The policy gradient of one batch of sampled plans."""
 
+from typing import NamedTuple
+
 import numpy as np
 from torch import Tensor
 
@@ -10,7 +12,12 @@ from laplacer.rl.instance import Instance
 
 _HORIZON = 40  # ops down the walk whose delays a choice answers for, at two ops a group
 _FORESIGHT = 0.6  # the share of an op's remaining path that counts towards the projected end
-_WHOLE_PLAN = 0.6  # the weight of the plan's cost beside those delays
+
+
+class Emphasis(NamedTuple):
+    entropy: float  # of a bonus that keeps the policy from settling on its first good plan
+    whole_plan: float  # the weight of the plan's cost beside the delays
+    resolution: float  # a spread of costs well under this share of their mean teaches little
 
 
 def as_guide(instance: Instance, weights: Tensor, bias: Tensor | None = None) -> Guide:
@@ -19,12 +26,11 @@ def as_guide(instance: Instance, weights: Tensor, bias: Tensor | None = None) ->
 
 
 def cost_gradients(
-    instance: Instance, samples: Samples, costs: Floats, entropy: float
+    instance: Instance, samples: Samples, costs: Floats, emphasis: Emphasis
 ) -> tuple[Singles, Singles]:
     """REINFORCE, with the batch's mean as the baseline: the gradients for the weights and the bias.
 
     A choice answers for the delays that follow it, and for a part of the whole plan's cost.
-    `entropy` weighs a bonus that keeps the policy from settling on its first good plan.
     """
     model, graph, blame = instance.model, instance.model.graph, np.zeros(samples.assignments.shape)
     if not isinstance(model, MaxLoad):
@@ -32,10 +38,12 @@ def cost_gradients(
         ranks = _FORESIGHT * instance.ranks
         delays_after(model.tables, instance.walk, ranks, samples.starts, 1 - 1 / horizon, blame)
     excess = _standardised(blame, instance.hints.unit * graph.microbatches)
-    excess += _WHOLE_PLAN * _standardised(costs, 0.01 * costs.mean())[:, None]
+    excess += emphasis.whole_plan * _standardised(costs, emphasis.resolution * costs.mean())[:, None]
     surprise = np.take_along_axis(samples.bias_scores, samples.assignments[..., None], axis=2)[..., 0]
     log_chance = np.log(np.maximum(1 - surprise, 1e-6))
-    shares = (excess + entropy * (log_chance - log_chance.mean(axis=0))).astype(np.float32) / blame.size
+    shares = (excess + emphasis.entropy * (log_chance - log_chance.mean(axis=0))).astype(
+        np.float32
+    ) / blame.size
     by_weight, by_bias = (
         np.einsum("sg,sgk->gk", shares, s) for s in (samples.weight_scores, samples.bias_scores)
     )

@@ -1,5 +1,6 @@
 """Using a policy on the one problem that it is to solve: one pass, or sampling and learning."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 import torch
 
 from laplacer.cost.tables import Index
+from laplacer.rl.decoder import Samples
 from laplacer.rl.instance import Instance
 from laplacer.rl.policy import Policy
-from laplacer.rl.reinforce import as_guide, cost_gradients
+from laplacer.rl.reinforce import Emphasis, as_guide, cost_gradients
 from laplacer.search import Candidate, Search, penalized
 from laplacer.search.heft import MEMORY_SHARES
 
@@ -17,6 +19,8 @@ _BATCH = 16
 _TABLE_LEARNING_RATE = 0.1
 _ENTROPY = 0.1  # at first; it falls to 0 just before the budget ends
 _SURPRISES = 4  # choices per plan that are not the likeliest, at first
+_ELITE = 0.4
+_PATIENCE = 20  # batches, and one more for every eight groups
 _OPS_PER_BATCH = 3_000_000  # counted once per device; larger problems get smaller batches
 
 
@@ -54,33 +58,57 @@ def sample_and_learn(
 ) -> tuple[Candidate | None, int]:
     """Sample batches until the budget or the episodes run out. Returns the best plan and the episodes.
 
-    Beside the network, this problem gets a bias per group and device, and an offset to each group's
-    weights. A learning rate of 0 only samples. Unless `guided`, the live features are ignored.
-    A policy that always makes the same choices can learn nothing, so its logits are softened until
-    each plan holds a few surprises.
+    A learning rate of 0 only samples. Unless `guided`, the live features are ignored. A policy that
+    always makes the same choices can learn nothing, so its logits are softened until each plan holds
+    a few surprises, and one that has stopped improving starts afresh.
     """
     groups, devices = instance.model.tables.allowed.shape
-    bias, offsets = (torch.zeros(groups, width, requires_grad=True) for width in (devices, len(policy.prior)))
-    own_tables: dict[str, Any] = {"params": [bias, offsets], "lr": _TABLE_LEARNING_RATE}
-    optimizer = torch.optim.Adam([{"params": policy.parameters()}, own_tables], learning_rate, fused=True)
     batch = int(np.clip(_OPS_PER_BATCH // (instance.model.graph.num_ops * devices), 2, _BATCH))
-    played, began, sharpness, weights = 0, search.progress, 1.0, None
+    learner, played, began, weights = _Learner(policy, instance, learning_rate), 0, search.progress, None
     while not (search.exhausted or search.solved) and played < episodes:
         if learning_rate or weights is None:
-            weights = (policy(instance) + offsets) * guided
+            weights = (learner.policy(instance) + learner.offsets) * guided
         count = search.affordable(int(min(batch, episodes - played)))
-        guide = as_guide(instance, sharpness * weights, sharpness * bias)
+        guide = as_guide(instance, learner.sharpness * weights, learner.sharpness * learner.bias)
         samples, orders = instance.decode(guide, count, search.rng, scores=True)
         best, costs = _best_of(search, samples.assignments, orders, best)
         played += count
         early = max(0, 1 - 1.1 * max(played / episodes, (search.progress - began) / (1 - began)))
-        if learning_rate:
-            gradients = cost_gradients(instance, samples, costs, _ENTROPY * early)
-            optimizer.zero_grad()
-            weights.backward(torch.from_numpy(gradients[0]))
-            bias.grad = torch.from_numpy(gradients[1])
-            optimizer.step()
         surprises = np.abs(samples.bias_scores).sum() / (2 * count)
         is_dull = surprises < min(1 + _SURPRISES * early, groups / 4)
-        sharpness = float(np.clip(sharpness * (0.9 if is_dull else 1.05), 0.01, 1))
+        learner.sharpness = float(np.clip(learner.sharpness * (0.75 if is_dull else 1.1), 0.01, 1))
+        if learning_rate:
+            learner.update(weights, samples, costs, _ENTROPY * early)
+            if learner.batches_without_gain > _PATIENCE + groups // 8:
+                learner = _Learner(policy, instance, learning_rate)
     return best, played
+
+
+class _Learner:
+    """A copy of the policy, with tables for this problem: a bias per device and offsets to the weights."""
+
+    def __init__(self, policy: Policy, instance: Instance, learning_rate: float) -> None:
+        groups, devices = instance.model.tables.allowed.shape
+        self.policy, self.instance = copy.deepcopy(policy), instance
+        self.bias = torch.zeros(groups, devices, requires_grad=True)
+        self.offsets = torch.zeros(groups, len(policy.prior), requires_grad=True)
+        tables: dict[str, Any] = {"params": [self.bias, self.offsets], "lr": _TABLE_LEARNING_RATE}
+        self.optimizer = torch.optim.Adam(
+            [{"params": self.policy.parameters()}, tables], learning_rate, fused=True
+        )
+        self.sharpness, self.least_cost, self.batches_without_gain = 1.0, np.inf, 0
+
+    def update(self, weights: torch.Tensor, samples: Samples, costs: np.ndarray, entropy: float) -> None:
+        """Only the best plan counts in the end, so how bad the worse samples are is ignored."""
+        whole_plan = np.clip(20 / len(weights) ** 0.5, 0.6, 2)  # among fewer choices it says more of each
+        hopeful = np.minimum(costs, np.quantile(costs, _ELITE))
+        by_weight, by_bias = cost_gradients(
+            self.instance, samples, hopeful, Emphasis(entropy, whole_plan, 1e-3)
+        )
+        self.optimizer.zero_grad()
+        weights.backward(torch.from_numpy(by_weight))
+        self.bias.grad = torch.from_numpy(by_bias)
+        self.optimizer.step()
+        self.batches_without_gain += 1
+        if costs.min() < 0.999 * self.least_cost:
+            self.least_cost, self.batches_without_gain = costs.min(), 0

@@ -29,6 +29,7 @@ from laplacer.search.windows import (
 # On generated graphs, halving or doubling any of these changed step times by less than a new seed did.
 _SHIFT_SHARE, _RANGE_SHARE, _SWAP_SHARE = 0.3, 0.05, 0.3  # of moves
 _WHOLE_SHARE = 0.15  # of rounds, which take the whole order as their window
+_RIVALS = 3  # a move takes the op with the least slack of one more than this many
 _NARROWEST, _WIDEST = 32, 256  # positions
 _WORK_PER_ROUND = 100  # in full simulations, so that setting a round up costs little
 
@@ -59,6 +60,10 @@ def propose(tables: Tables, feeds: Feeds, shop: Workshop, window: int) -> None:
     draft, move, dice, movable = shop.draft, shop.move, shop.dice, shop.windows.movable
     begin, end = np.int64(shop.windows.begin[window]), np.int64(shop.windows.end[window])
     here, roll = begin + below(dice, end - begin), uniform(dice)
+    for _ in range(_RIVALS):
+        rival = begin + below(dice, end - begin)
+        if shop.windows.through[draft.order[rival]] > shop.windows.through[draft.order[here]] * (1 + 1e-9):
+            here = rival
     op = draft.order[here]
     moves.begin_move(move)
     if roll < _SHIFT_SHARE or not movable[tables.group_of[op]] or len(tables.capacity) == 1:

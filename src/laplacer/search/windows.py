@@ -35,6 +35,7 @@ class Windows(NamedTuple):
     link_tail: Floats
     send_tail: Floats  # (ops,) the longest path on from an op's transfers beyond its window
     tail: Floats  # (ops,) working space
+    through: Floats  # (ops,) the longest path through each op in a window, as the round began
     finish: Floats  # (ops,) in the latest re-simulation
     used_links: Index  # with `used_from`, what a re-simulation must put back in `link_free`
     used_from: Floats
@@ -57,6 +58,7 @@ def new_windows(tables: Tables) -> Windows:
         link_tail=np.zeros((rows, links)),
         send_tail=np.zeros(ops),
         tail=np.zeros(ops),
+        through=np.zeros(ops),
         finish=np.zeros(ops),
         used_links=np.zeros(len(tables.inputs), np.uint32),
         used_from=np.zeros(len(tables.inputs)),
@@ -137,6 +139,7 @@ def _extend_tails(tables: Tables, draft: Draft, base: Schedule, windows: Windows
     device_tail, link_tail = windows.device_tail[MAX_WINDOWS], windows.link_tail[MAX_WINDOWS]
     device, first = draft.device[op], np.int64(tables.input_start[op])
     device_tail[device] = duration(tables, op, device) + later(device_tail[device], windows.tail[op])
+    windows.through[op] = base.start[op] + device_tail[device]
     for slot in range(first + base.received[op] - 1, first - 1, -1):
         producer, size = tables.producer[base.inbox[slot]], tables.size[base.inbox[slot]]
         source, tail = draft.device[producer], device_tail[device]
@@ -167,6 +170,9 @@ def record_exits(tables: Tables, draft: Draft, base: Schedule, windows: Windows,
         for link in range(windows.link_free.shape[1]):
             floor = later(floor, windows.link_free[window, link] + windows.link_tail[window, link])
         windows.floor[window] = floor
+        while walked > windows.begin[window]:
+            walked -= 1
+            _extend_tails(tables, draft, base, windows, draft.order[walked])
 
 
 @routine
