@@ -3,7 +3,7 @@ about: Which parts of lpca_gat count. Each method differs from the full one in o
 graphs: [inception_v3, nasnet, pnasnet]
 # Over PCIe one device is nearly the best plan for these models, which would hide every difference.
 clusters: [4xV100-nvlink]
-seeds: 4
+seeds: 3
 budgets:
   - {seconds: 4}
 
