@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -45,9 +45,9 @@ class SymbolicRecorder(Recorder):
             self._sources[fresh[0]] = self.ops[-1].outputs()
             self._items[fresh[0]] = self.ops[-1].outputs()[0]
         elif fresh and len(self.ops) > count:  # the op finds a size, as `nonzero` does
-            size = Value(Layout((), (), torch.int64), self.ops[-1])
-            self.ops[-1].results.append(size)
-            self._sources |= {symbol: [size] for symbol in fresh}
+            found = Value(Layout((), (), torch.int64), self.ops[-1])
+            self.ops[-1].results.append(found)
+            self._sources |= {symbol: [found] for symbol in fresh}
         elif fresh:  # a view, such as `x[:n]`
             self._sources |= dict.fromkeys(fresh, self._needs(_symbols(args)))
         if func.overloadpacket in _CUTS:
@@ -71,7 +71,7 @@ class SymbolicRecorder(Recorder):
     def output(self, leaf: Any) -> Any:
         if isinstance(leaf, SYMBOLIC):
             dtype = {torch.SymBool: torch.bool, torch.SymInt: torch.int64}.get(type(leaf), torch.float64)
-            return super().output(torch.scalar_tensor(leaf, dtype=dtype))
+            return super().output(torch.scalar_tensor(cast(float, leaf), dtype=dtype))
         return super().output(leaf.clone() if _symbols([leaf]) else leaf)
 
     def finish(self, program: Program, gradients: list[tuple[Value, Ref]]) -> None:
@@ -81,15 +81,15 @@ class SymbolicRecorder(Recorder):
             value.layout = _bounded(value.layout)
         program.outputs = [_bounded(leaf) if isinstance(leaf, Ref) else leaf for leaf in program.outputs]
         super().finish(program, [(weight, _bounded(gradient)) for weight, gradient in gradients])
-        if op := next((op for op in program.ops if op.assumes == _UNBOUNDED), None):
+        if unbounded := [op.name for op in program.ops if op.assumes == _UNBOUNDED]:
             raise LaplacerError(
-                f"a size in op {op.name!r} is data-dependent and has no upper bound. State one in `forward` "
-                "with torch._check(size <= LIMIT), or use a mask of fixed size."
+                f"a size in op {unbounded[0]!r} is data-dependent and has no upper bound. State one in "
+                "`forward` with torch._check(size <= LIMIT), or use a mask of fixed size."
             )
 
     def _resolve(self, op: Op) -> None:
         arguments, layouts = [*op.args, *op.kwargs.values()], [value.layout for value in op.outputs()]
-        seen = [*op.refs(), *(item for item in op.args if type(item) is Layout)]
+        seen: list[Any] = [*op.refs(), *(item for item in op.args if type(item) is Layout)]
         carried = _symbols([value.layout for value in op.reads()])  # these arrive with their tensors
         op.needs = self._needs([symbol for symbol in _symbols(arguments) if symbol not in carried])
         is_sized = bool(_symbols([*seen, *layouts]) or _symbols(arguments).keys() - self._items.keys())
