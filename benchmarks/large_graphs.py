@@ -19,8 +19,8 @@ def measure(ops, seconds):
     """Runs in a process of its own, so that its peak memory is this size's alone."""
     lp.place(generate_graph(FAMILY, 50), equal_devices(DEVICES, 2**29), budget=lp.Budget(evaluations=2000))
     loaded = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    per_layer = generate_graph(FAMILY, 1000, SEED)
-    graph = generate_graph(FAMILY, ops * per_layer.num_groups // per_layer.num_ops, SEED)
+    layers = range(ops // 2, ops, 20)  # two ops a layer, unless the draw gives weight gradients their own
+    graph = next(g for count in layers if (g := generate_graph(FAMILY, count, SEED)).num_ops < 1.05 * ops)
     alone = lp.Simulator(graph, equal_devices(1, 1)).peak_memory(np.zeros((1, graph.num_groups), int))[0, 0]
     cluster, results = equal_devices(DEVICES, 2 * alone / DEVICES), {}
     for placer in ("heft", "pretrained", "lpca_gat"):

@@ -1,6 +1,7 @@
 """Predicted against measured step time, with two CPU cores as two devices."""
 
 import copy
+import ctypes
 import statistics
 import time
 
@@ -86,11 +87,21 @@ def scatter(labels, predicted, measured, one_core):
     figure.savefig(RESULTS / "runtime_accuracy.png", dpi=110)
 
 
+def keep_freed_memory():
+    """Make glibc cache memory as CUDA's allocator does. Else each step faults its activations in."""
+    trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+    for parameter, value in ((trim_threshold, 2**31 - 1), (mmap_threshold, 2**25), (arena_max, 1)):
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
 def main():
     parser = options(__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--width", type=int, default=712)
+    parser.add_argument("--plain-malloc", action="store_true", help="let glibc return freed memory")
     settings = parser.parse_args()
+    if not settings.plain_malloc:
+        keep_freed_memory()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, args = Branchy(settings.width), tuple(torch.randn(2, 512, settings.width))
@@ -120,7 +131,8 @@ def main():
         f"{settings.width}), profiled on one core. Each device is a thread. Copies were measured at "
         f"{link['latency'] * 1e6:.0f} µs and {link['bandwidth'] / 1e9:.1f} GB/s. A measured time is "
         f"the median of {settings.rounds} steps. Plain PyTorch on one core takes {one_core * 1e3:.1f} ms. "
-        "The speed-up is against the faster of that and the `single` plan.",
+        "The speed-up is against the faster of that and the `single` plan."
+        + " glibc was told to keep freed memory, as a caching allocator does." * (not settings.plain_malloc),
         table(["", "result", "target"], summary),
         "![Simulated against measured step time](runtime_accuracy.png)",
         table(["plan", "simulated (ms)", "measured (ms)", "error"], rows),

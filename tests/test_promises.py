@@ -72,6 +72,16 @@ def test_version_1_results_and_device_models_open():
     assert DeviceModel.load(FIXTURES / "v1/spmv-model.json").kind == "cpu"
 
 
+def test_placing_leaves_torchs_thread_count_alone():
+    program = (
+        "import torch, laplacer as lp\n"
+        "torch.set_num_threads(1), torch.get_num_threads()\n"
+        "lp.place(lp.load_graph('vgg16'), lp.load_cluster('4xV100-pcie'), 'heft')\n"
+        "print(torch.get_num_threads())"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "1\n"
+
+
 def test_placers_that_do_not_learn_import_no_torch():
     program = (
         "import sys, laplacer as lp\n"

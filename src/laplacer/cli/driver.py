@@ -146,7 +146,9 @@ def _hydra_for(verb: str, schema: Any, options: Namespace) -> Iterator[Hydra]:
     # A choice on the command line wins over the user's file, and that over the verb's default.
     before = [{name: one} for name, one in groups.items() if name not in given and one != MISSING]
     defaults = ["_self_", *before, *own, *({name: one} for name, one in groups.items() if name in given)]
-    quiet = {"run": {"dir": "."}, "output_subdir": None}  # a verb writes under `out`, and nowhere else
+    quiet: dict[str, Any] = {"run": {"dir": "."}, "output_subdir": None}  # a verb writes only under `out`
+    own_loggers = {name: {"level": "INFO"} for name in ("hydra", "hydra_plugins")}
+    quiet["hydra_logging"] = {"root": {"level": "WARNING"}, "loggers": own_loggers}  # not every library's
     ConfigStore.instance().store(f"{_PRIMARY}_schema", schema)
     ConfigStore.instance().store(
         _PRIMARY,

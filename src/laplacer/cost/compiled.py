@@ -32,7 +32,16 @@ _WORTH_A_THREAD = 100_000  # ops simulated; handing work to a thread costs about
 
 def num_threads() -> int:
     """The running budget's threads, or else numba's setting (`NUMBA_NUM_THREADS`)."""
-    return thread_limit.get() or int(numba.get_num_threads())
+    return thread_limit.get() or _numba_threads()
+
+
+def _numba_threads() -> int:
+    """Asking numba outright would start its OpenMP pool, which resets torch's thread count."""
+    try:
+        numba.threading_layer()
+    except ValueError:  # not started, so nobody has called `numba.set_num_threads`
+        return int(numba.config.NUMBA_NUM_THREADS)
+    return int(numba.get_num_threads())
 
 
 @cache
