@@ -132,7 +132,8 @@ def main():
         f"{link['latency'] * 1e6:.0f} µs and {link['bandwidth'] / 1e9:.1f} GB/s. A measured time is "
         f"the median of {settings.rounds} steps. Plain PyTorch on one core takes {one_core * 1e3:.1f} ms. "
         "The speed-up is against the faster of that and the `single` plan."
-        + " glibc was told to keep freed memory, as a caching allocator does." * (not settings.plain_malloc),
+        + " glibc was told to keep freed memory, as a caching allocator does."
+        * (not settings.plain_malloc),
         table(["", "result", "target"], summary),
         "![Simulated against measured step time](runtime_accuracy.png)",
         table(["plan", "simulated (ms)", "measured (ms)", "error"], rows),

@@ -15,7 +15,9 @@ from laplacer.search.rounds import Climate, Workshop, run_rounds
 from laplacer.search.tracker import Candidate, Search
 from laplacer.search.windows import new_windows
 
-_HOT, _COLD = 0.1, 0.01  # in mean op times
+# First and last temperature, in mean op times. Moving a pipeline's cut upsets every micro-batch
+# until the order has caught up, so that takes more heat.
+_COOLING, _PIPELINE_COOLING = (0.1, 0.01), (1.0, 0.04)
 _MEETINGS = 12
 _COOLING_STEPS = 64  # at least, under a budget of evaluations
 _UNLIMITED = 10**9
@@ -55,10 +57,11 @@ def anneal_stream(search: Search, start: Candidate) -> None:
     scale = float(mean_op_seconds(model).mean()) * model.graph.microbatches
     scale = scale or start.step_time / model.graph.num_ops
     fair_price = 0.0 if model.is_roomy else (start.step_time or 1.0) / float(model.cluster.memory.mean())
+    hot, cold = _PIPELINE_COOLING if model.graph.microbatches > 1 else _COOLING
     markup, meetings = 1.0, 0
     while not (search.exhausted or search.solved):
         progress = (search.progress - began) / (1 - began)
-        climate = Climate(scale * _HOT * (_COLD / _HOT) ** progress, fair_price * markup)
+        climate = Climate(scale * hot * (cold / hot) ** progress, fair_price * markup)
         left = search.affordable(_UNLIMITED)
         each = int(min(math.ceil(left / len(chains)), search.max_evaluations / _COOLING_STEPS + 100))
         active = chains[: left // each]
