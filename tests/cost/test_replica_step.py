@@ -8,8 +8,8 @@ from instances import chain, random_cluster, random_graph, random_order, uniform
 
 import laplacer as lp
 from laplacer.collectives import cost
-from laplacer.cost.layouts import layouts, topology_order
 from laplacer.cost.replicas import Replicas, replay, rescore_replicas
+from laplacer.cost.replicas.layouts import layouts, topology_order
 from laplacer.problem.replication import Reduction
 
 GB = 10**9

@@ -6,9 +6,10 @@ from instances import chain, fork_join, random_cluster, random_graph, uniform_cl
 import laplacer as lp
 from laplacer.cost import COST_MODELS
 from laplacer.placers.exact import Exact
-from laplacer.search import Search, exact_stretches, observing
-from laplacer.search.exact_order import OrderedProgram
-from laplacer.search.exact_stream import WholeProgram
+from laplacer.search import Search, observing
+from laplacer.search.exact import stretches
+from laplacer.search.exact.order import OrderedProgram
+from laplacer.search.exact.stream import WholeProgram
 
 pytest.importorskip("ortools")
 AMPLE = lp.Budget(evaluations=20_000)
@@ -47,12 +48,12 @@ def test_each_formulation_alone_agrees_with_enumeration(seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_stretches_never_add_up_to_more_than_a_plan(seed, monkeypatch):
-    monkeypatch.setattr(exact_stretches, "_FEWEST_OPS", 3)
+    monkeypatch.setattr(stretches, "_FEWEST_OPS", 3)
     graph, cluster = random_graph(seed, 6), random_cluster(seed, 2)
     if seed % 2:
         graph = fork_join(2, 2, size=1e8 * seed).merge_groups([0, 1, 2, 3, 1, 4])
     search = Search(lp.Simulator(graph, cluster), evaluations=2000)
-    exact_stretches.bound_by_stretches(search, 50.0)
+    stretches.bound_by_stretches(search, 50.0)
     assert search.proved_bound <= best_step_time(search.model) * (1 + 1e-9)
     assert search.proved_bound > 0 or seed % 2 == 0  # a random graph may be all one path
 

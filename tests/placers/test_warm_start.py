@@ -5,8 +5,8 @@ import pytest
 
 import laplacer as lp
 from laplacer.placers.lpca_gat import LpcaGat
-from laplacer.search import alignment
-from laplacer.search.sketch import sketch
+from laplacer.search.warm import alignment, viterbi
+from laplacer.search.warm.sketch import sketch
 from laplacer.sources.generators import generate_graph
 
 ONCE = lp.Budget(evaluations=1)
@@ -184,24 +184,22 @@ def test_refusals(tmp_path, folder, options, message):
 def test_the_alignment_is_the_cheapest_of_all(seed):
     rng = np.random.default_rng(seed)
     new, old = (
-        alignment.Row(
-            rng.integers(2, size=n, dtype=np.int32), 2 * rng.random(n), np.arange(n, dtype=np.int32)
-        )
+        viterbi.Row(rng.integers(2, size=n, dtype=np.int32), 2 * rng.random(n), np.arange(n, dtype=np.int32))
         for n in (6, 4)
     )
     likeness = rng.random((6, 4))
 
     def cost(match):
-        return alignment.JUMP * sum(b != a + 1 for a, b in itertools.pairwise(match)) + sum(
+        return viterbi.JUMP * sum(b != a + 1 for a, b in itertools.pairwise(match)) + sum(
             (new.kind[i] != old.kind[j])
             + min(abs(new.work[i] - old.work[j]), 1)
-            + alignment.DRIFT * abs((i + 0.5) / 6 - (j + 0.5) / 4)
-            + alignment.CONTEXT * (1 - likeness[i, j])
+            + viterbi.DRIFT * abs((i + 0.5) / 6 - (j + 0.5) / 4)
+            + viterbi.CONTEXT * (1 - likeness[i, j])
             for i, j in enumerate(match)
         )
 
     least = min(map(cost, itertools.product(range(4), repeat=6)))
-    assert cost(alignment.align(new, old, likeness, 4).tolist()) == pytest.approx(least)
+    assert cost(viterbi.align(new, old, likeness, 4).tolist()) == pytest.approx(least)
 
 
 def test_large_graphs_are_aligned_within_a_band(monkeypatch):

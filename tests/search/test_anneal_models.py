@@ -11,7 +11,8 @@ from laplacer.cost import MaxLoad
 from laplacer.search import Search
 from laplacer.search.anneal_any import anneal_any
 from laplacer.search.anneal_load import anneal_load
-from laplacer.search.load_moves import build_terrain, new_walker, walk
+from laplacer.search.load_moves import build_terrain, new_walker
+from laplacer.search.load_walk import walk
 from laplacer.search.starts import on_one_device
 
 both = pytest.mark.parametrize("anneal", [anneal_load, anneal_any])
@@ -32,7 +33,7 @@ def optimum(model):
 @pytest.mark.parametrize("seed", range(4))
 def test_incremental_loads_stay_true(seed):
     model = MaxLoad(random_graph(seed, 60).bar("n5", 1), random_cluster(seed, 4))
-    walker = new_walker(model, np.zeros(model.graph.num_groups, np.uint32), seed)
+    walker = new_walker(model, np.zeros(model.graph.num_groups, np.uint32), np.random.default_rng(seed))
     assert walk(build_terrain(model), walker, 3000, 1.0, 1.0) == 3000
     assert len(set(walker.assignment)) > 1 and model.fits([walker.assignment])[0]
     assert walker.load == pytest.approx(model.loads([walker.assignment])[0])

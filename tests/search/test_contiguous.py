@@ -13,8 +13,8 @@ from laplacer.problem import GraphBuilder
 from laplacer.problem.arrays import positions
 from laplacer.search import Search
 from laplacer.search.contiguous import score_contiguous
-from laplacer.search.sequences import program_sequence, sequences
-from laplacer.search.stages import measure_stages
+from laplacer.search.contiguous.sequences import program_sequence, sequences
+from laplacer.search.contiguous.stages import measure_stages
 from laplacer.sources.partitioning import read_workload_cluster
 
 

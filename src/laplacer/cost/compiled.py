@@ -1,8 +1,9 @@
 """How kernels are compiled, and how they are spread over threads."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, TypeVar
@@ -26,13 +27,23 @@ routine: Callable[[Callable[..., Any]], Any] = numba.njit(
     error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
 )
 
-thread_limit: ContextVar[int | None] = ContextVar("thread_limit", default=None)
+_thread_limit: ContextVar[int | None] = ContextVar("thread_limit", default=None)
 _WORTH_A_THREAD = 100_000  # ops simulated; handing work to a thread costs about as much as a fifth of that
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """Inside, `num_threads()` is `count`, unless that is None."""
+    token = _thread_limit.set(count or _thread_limit.get())
+    try:
+        yield
+    finally:
+        _thread_limit.reset(token)
 
 
 def num_threads() -> int:
     """The running budget's threads, or else numba's setting (`NUMBA_NUM_THREADS`)."""
-    return thread_limit.get() or _numba_threads()
+    return _thread_limit.get() or _numba_threads()
 
 
 def _numba_threads() -> int:
@@ -60,11 +71,8 @@ def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
 
 def _alone(work: Callable[[Item], Result], item: Item) -> Result:
     """Work that is already in a thread starts no more, which could wait on a full pool for ever."""
-    token = thread_limit.set(1)
-    try:
+    with using_threads(1):
         return work(item)
-    finally:
-        thread_limit.reset(token)
 
 
 def over_rows(work: Callable[[slice], object], rows: int, ops_per_row: int) -> None:

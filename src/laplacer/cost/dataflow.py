@@ -32,6 +32,7 @@ class DataflowSimulator(CostModel):
         cluster: Cluster,
         op_gap: float = 5.7e-6,
         bus_gap: float = 25e-6,
+        *,
         microbatches: int | None = None,
     ) -> None:
         for label, gap in (("op_gap", op_gap), ("bus_gap", bus_gap)):

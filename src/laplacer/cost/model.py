@@ -1,33 +1,21 @@
 """What every cost model offers, and all that follows from its step times and memory."""
 
-import reprlib
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from laplacer.cost.compiled import over_rows
 from laplacer.cost.memory import new_ledger, peaks_of_each
+from laplacer.cost.plans import check_rules, new_plan, overflow_error
 from laplacer.cost.tables import Index, build_tables, index
-from laplacer.errors import LaplacerError, NoFitError
+from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph, Plan
-from laplacer.problem.arrays import Bools, Floats, Ints, as_given, ints
+from laplacer.problem.arrays import Bools, Floats, Ints, as_given
 from laplacer.problem.plan import check_order
-from laplacer.problem.units import format_bytes
 
 _CELLS_PER_CHUNK = 100_000  # so that a chunk is still in the cache when its kernel reads it
-
-
-class Scorer(Protocol):
-    """All that a cost model of your own needs for every placer to work under it."""
-
-    graph: Graph
-    cluster: Cluster
-
-    def step_times(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats: ...
-
-    def fits(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Bools: ...
 
 
 class CostModel:
@@ -121,6 +109,11 @@ class CostModel:
         return bool(self.tables.state.sum() + self.tables.size.sum() <= self.cluster.memory.min())
 
     @cached_property
+    def bound(self) -> float:
+        """`lower_bound()`, computed once."""
+        return self.lower_bound()
+
+    @cached_property
     def op_seconds(self) -> Floats:
         """`(ops, devices)`."""
         return self.tables.seconds[:, self.tables.column_of]
@@ -160,92 +153,19 @@ class CostModel:
     def plan(self, assignment: ArrayLike, order: ArrayLike | None = None) -> Plan:
         """The plan for one device per group. Raises `NoFitError` if it does not fit."""
         assignments, orders = self.checked([assignment], order)  # type: ignore[arg-type]
-        graph, cluster, tables = self.graph, self.cluster, self.tables
-        peaks, device_of = self._peak_memory(assignments, orders)[0], assignments[0][graph.group_of]
-        if self.overflow(assignments, orders)[0] > 0:
-            raise NoFitError(self._misfit(device_of, peaks))
-        step_time, sequence = float(self._step_times(assignments, orders)[0]), orders[0]
+        graph, tables, device_of = self.graph, self.tables, assignments[0][self.graph.group_of]
+        peaks = self._peak_memory(assignments, orders)[0]
+        check_rules(graph, tables.allowed[graph.group_of, device_of], device_of)
+        if self._excess(assignments, orders)[0] > 0:
+            raise overflow_error(self.cluster, peaks)
         seconds = tables.seconds[np.arange(graph.num_ops), tables.column_of[device_of]]
         fields: dict[str, Any] = {
-            "busy_seconds": np.bincount(device_of, seconds, cluster.num_devices).tolist(),
+            "step_time": float(self._step_times(assignments, orders)[0]),
+            "bound": self.bound,
+            "peak_memory": peaks.tolist(),
+            "busy_seconds": np.bincount(device_of, seconds, self.cluster.num_devices).tolist(),
             "single_device_time": float(self.total_seconds.min()),
+            "cost_model": self.name,
         }
-        return Plan(
-            op_names=tuple(graph.op_names[op] for op in sequence.tolist()),
-            devices=ints(device_of[sequence]),
-            microbatch=ints(sequence // graph.whole.num_ops),
-            microbatches=graph.microbatches,
-            step_time=step_time,
-            lower_bound=self.bound_below(step_time),
-            peak_memory=peaks.tolist(),
-            device_memory=cluster.memory.tolist(),
-            device_kinds=[device.kind for device in cluster.devices],
-            cost_model=self.name,
-            graph_name=graph.name,
-            graph_fingerprint=graph.fingerprint,
-            graph_info=graph.info,
-            cluster_name=cluster.name,
-            cluster_fingerprint=cluster.fingerprint,
-            **fields | self._plan_fields(assignments[0], sequence),
-        )
-
-    @cached_property
-    def bound(self) -> float:
-        """`lower_bound()`, computed once."""
-        return self.lower_bound()
-
-    def bound_below(self, step_time: float) -> float:
-        """The bound, lowered to an optimal plan's time where only rounding puts it above."""
-        return step_time if step_time < self.bound <= step_time * (1 + 1e-9) else self.bound
-
-    def _misfit(self, device_of: Index, peaks: Floats) -> str:
-        if (barred := ~self.tables.allowed[self.graph.group_of, device_of]).any():
-            op = barred.argmax()
-            name = self.graph.op_names[op]
-            return f"op {name!r} may not run on device {device_of[op]}. Move it or lift the rule."
-        device = int((peaks - self.cluster.memory).argmax())
-        need, have = format_bytes(peaks[device]), format_bytes(self.cluster.memory[device])
-        return f"the plan does not fit: device {device} needs {need} and has {have}. Move ops off it."
-
-
-class _Adapted(CostModel):
-    """A `Scorer` from outside, with the rest of a cost model filled in."""
-
-    def __init__(self, scorer: Scorer, graph: Graph, cluster: Cluster) -> None:
-        super().__init__(graph, cluster)
-        self.scorer, self.name = scorer, str(getattr(scorer, "name", type(scorer).__name__))
-
-    def _ask(self, method: str, assignments: Index, orders: Index) -> Floats:
-        batches = np.split(assignments.astype(np.int64), len(orders))
-        answers = []
-        for rows, order in zip(batches, orders, strict=True):
-            answer = as_given(getattr(self.scorer, method)(rows, order.astype(np.int64)))
-            is_numbers = answer.shape == (len(rows),) and answer.dtype.kind in "biuf"
-            if not (is_numbers and (answer >= 0).all()):
-                raise LaplacerError(
-                    f"{self.name}.{method} returned {reprlib.repr(answer.tolist())} for {len(rows)} rows. "
-                    "Return a time, 0 or more, from step_times and a bool from fits, for each row."
-                )
-            answers.append(answer)
-        return np.concatenate(answers).astype(np.float64)
-
-    def _step_times(self, assignments: Index, orders: Index) -> Floats:
-        return self._ask("step_times", assignments, orders)
-
-    def _excess(self, assignments: Index, orders: Index) -> Floats:
-        """The scorer decides what fits; the stream model's count only says by how much one does not."""
-        estimate = super()._excess(assignments, orders) + 0.1 * self.cluster.memory.mean()
-        return np.where(self._ask("fits", assignments, orders), 0.0, estimate)
-
-
-def as_cost_model(scorer: Scorer, graph: Graph | None = None, cluster: Cluster | None = None) -> CostModel:
-    """A scorer need not keep its `graph` and `cluster` where they are given here."""
-    if isinstance(scorer, CostModel):
-        return scorer
-    for name, given in (("step_times", None), ("fits", None), ("graph", graph), ("cluster", cluster)):
-        if given is None and not hasattr(scorer, name):
-            raise LaplacerError(
-                f"a {type(scorer).__name__} has no `{name}`, so it is no cost model. "
-                "Add that, or use laplacer.Simulator(graph, cluster)."
-            )
-    return _Adapted(scorer, graph or scorer.graph, cluster or scorer.cluster)
+        fields |= self._plan_fields(assignments[0], orders[0])
+        return new_plan(graph, self.cluster, device_of, orders[0], **fields)

@@ -60,12 +60,10 @@ class Simulator(CostModel):
     def least_memory(self) -> tuple[float, Floats]:
         """Beside the state, an op's inputs and outputs are on its device together."""
         graph = self.graph
-        working = np.bincount(graph.read_op, graph.tensor_bytes[graph.read_tensor], graph.num_ops).astype(
-            float
-        )
-        working += np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops)
+        inputs = np.bincount(graph.read_op, graph.tensor_bytes[graph.read_tensor], graph.num_ops)
+        outputs = np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops)
         largest = np.zeros(graph.num_groups)
-        np.maximum.at(largest, graph.group_of, working)
+        np.maximum.at(largest, graph.group_of, inputs + outputs)
         return float(self.tables.state.sum() + largest.max()), self.tables.state + largest
 
     def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Graph
 from laplacer.problem.files import located
 from laplacer.rl.curriculum import draw_problem
-from laplacer.search.sketch import sketch
+from laplacer.search.warm.sketch import sketch
 from laplacer.similarity import placement_kernel
 from laplacer.sources import load_graph
 

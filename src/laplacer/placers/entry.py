@@ -9,15 +9,17 @@ from numbers import Integral
 from typing import Any, cast
 
 from laplacer.cost import COST_MODELS
-from laplacer.cost.model import CostModel, Scorer, as_cost_model
+from laplacer.cost.adapter import Scorer, as_cost_model
+from laplacer.cost.compiled import using_threads
+from laplacer.cost.model import CostModel
 from laplacer.errors import LaplacerError, NoFitError, suggest
-from laplacer.placers.auto_microbatches import place_with_best_count
 from laplacer.placers.budget import Budget
-from laplacer.placers.by_module import is_by_module, place_modules
 from laplacer.placers.catalog import placer_named
-from laplacer.placers.protocol import Placer, SearchPlacer, Start
-from laplacer.placers.replicated import is_auto, place_replicas
-from laplacer.placers.warm_start import start_from
+from laplacer.placers.options.granularity import is_by_module, place_modules
+from laplacer.placers.options.microbatches import place_with_best_count
+from laplacer.placers.options.replicas import is_auto, place_replicas
+from laplacer.placers.options.warm_start import start_from
+from laplacer.placers.protocol import Placer, SearchPlacer, Start, name_of, run_search
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.files import PathLike
 from laplacer.search import clock
@@ -68,12 +70,13 @@ def place(
     run = partial(_run, method, seed=int(seed), start=start)
     if microbatches is None:
         microbatches = "auto" if is_auto(replicas) else 1
-    if not isinstance(replicas, Integral) or isinstance(replicas, bool) or replicas != 1:
-        plan = place_replicas(build(graph.whole), run, budget, replicas, microbatches)
-    elif is_auto(microbatches):
-        plan = place_with_best_count(graph, build, run, budget)
-    else:
-        plan = run(build(graph.split_batch(cast(int, microbatches))), budget)
+    with using_threads(budget.threads):
+        if not isinstance(replicas, Integral) or isinstance(replicas, bool) or replicas != 1:
+            plan = place_replicas(build(graph.whole), run, budget, replicas, microbatches)
+        elif is_auto(microbatches):
+            plan = place_with_best_count(graph, build, run, budget)
+        else:
+            plan = run(build(graph.split_batch(cast(int, microbatches))), budget)
     return replace(plan, seed=int(seed), versions=_versions())
 
 
@@ -109,9 +112,9 @@ def _check_arguments(graph: object, cluster: object, placer: object, budget: obj
 def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Start | None = None) -> Plan:
     """A placer from outside is timed here, and its plan is scored again rather than believed."""
     if isinstance(placer, SearchPlacer):
-        return placer.place(model, budget, seed, start) if start else placer.place(model, budget, seed)
+        return run_search(placer, model, budget, seed, start) if start else placer.place(model, budget, seed)
     refuse_if_nothing_fits(model)
-    name, began = str(getattr(placer, "name", type(placer).__name__)), clock.now()
+    name, began, scored = name_of(placer), clock.now(), model.rows_scored
     claimed = placer.place(model, budget, seed)
     seconds = clock.now() - began
     if not isinstance(claimed, Plan):
@@ -121,7 +124,7 @@ def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Sta
     except NoFitError as error:
         raise NoFitError(f"{name} returned a bad plan: {error}") from None
     kept = {key: getattr(claimed, key) for key in ("curve", "details", "interrupted")}
-    evaluations = claimed.evaluations or model.rows_scored
+    evaluations = claimed.evaluations or model.rows_scored - scored
     return replace(plan, placer=name, seed=seed, search_seconds=seconds, evaluations=evaluations, **kept)
 
 

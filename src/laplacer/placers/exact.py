@@ -11,11 +11,11 @@ from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.settings import Share
 from laplacer.search import Search
 from laplacer.search.anneal import anneal, score_classical
-from laplacer.search.exact_load import LoadProgram
-from laplacer.search.exact_order import OrderedProgram, can_order
-from laplacer.search.exact_program import Program, cp_model
-from laplacer.search.exact_stream import WholeProgram
-from laplacer.search.exact_stretches import MOST_OPS, bound_by_stretches
+from laplacer.search.exact.load import LoadProgram
+from laplacer.search.exact.order import OrderedProgram, can_order
+from laplacer.search.exact.program import Program, cp_model
+from laplacer.search.exact.stream import WholeProgram
+from laplacer.search.exact.stretches import MOST_OPS, bound_by_stretches
 
 MAX_OPS, MAX_DEVICES, MAX_CHOICES = 5000, 16, 40_000
 _MOST_BYTES = 2**60  # the solver counts in 64-bit integers

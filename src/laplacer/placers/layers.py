@@ -12,7 +12,7 @@ from laplacer.problem import Graph
 from laplacer.problem.arrays import Floats, Ints, floats, ints, positions
 from laplacer.search import Search
 from laplacer.search.balancing import lasting_bytes, rebalance_until_it_fits
-from laplacer.search.sequences import program_sequence
+from laplacer.search.contiguous.sequences import program_sequence
 
 # A path up to its first numbered part: `model.layers.3`, `layer2.0` or `Mixed_5b`.
 _NUMBERED = re.compile(r"(?:[^.]*\.)*?\d+(?=\.|$)|[^\d]*\d[^.]*")

@@ -9,7 +9,7 @@ from laplacer.placers.protocol import SearchPlacer
 from laplacer.problem.arrays import Floats, Ints, ints, positions
 from laplacer.search import Search
 from laplacer.search.balancing import lasting_bytes, rebalance_until_it_fits
-from laplacer.search.sequences import program_sequence
+from laplacer.search.contiguous.sequences import program_sequence
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-from laplacer.cost.compiled import thread_limit
-from laplacer.cost.model import CostModel, as_cost_model
+from laplacer.cost.adapter import as_cost_model
+from laplacer.cost.compiled import using_threads
+from laplacer.cost.model import CostModel
 from laplacer.placers.budget import Budget
 from laplacer.placers.settings import check_settings
 from laplacer.problem import Plan
@@ -29,7 +30,7 @@ class SearchPlacer:
     uses_start: ClassVar[bool] = False  # set it to allow `warm_start`, if `run` goes on from `search.best`
 
     def __post_init__(self) -> None:
-        check_settings(self, f"placer {self.name or type(self).__name__}")
+        check_settings(self, f"placer {name_of(self)}")
 
     def load(self) -> None:
         """Import what `run` needs. This happens before the clock starts."""
@@ -38,30 +39,38 @@ class SearchPlacer:
         """Score candidates with `search.score` until done, or until `search.exhausted`."""
         raise NotImplementedError
 
-    def place(self, simulator: CostModel, budget: Budget, seed: int, start: Start | None = None) -> Plan:
-        model, interrupted = as_cost_model(simulator), False
-        refuse_if_nothing_fits(model)
-        self.load()
-        is_built_in = type(self).__module__.startswith("laplacer.")
-        search = (Search if is_built_in else CheckedSearch)(model, seed, budget.seconds, budget.evaluations)
-        token = thread_limit.set(budget.threads or thread_limit.get())
-        try:
+    def place(self, simulator: CostModel, budget: Budget, seed: int) -> Plan:
+        return run_search(self, as_cost_model(simulator), budget, seed)
+
+
+def run_search(
+    placer: SearchPlacer, model: CostModel, budget: Budget, seed: int, start: Start | None = None
+) -> Plan:
+    refuse_if_nothing_fits(model)
+    placer.load()
+    is_built_in, interrupted = type(placer).__module__.startswith("laplacer."), False
+    search = (Search if is_built_in else CheckedSearch)(model, seed, budget.seconds, budget.evaluations)
+    try:
+        with using_threads(budget.threads):
             if start:
                 start(search)
-            self._run_and_reorder(search)
-        except KeyboardInterrupt:
-            if not search.fits:
-                raise
-            interrupted = True
-        finally:
-            thread_limit.reset(token)
-        return search.plan(self.name or type(self).__name__, interrupted)
+            _run_and_reorder(placer, search)
+    except KeyboardInterrupt:
+        if not search.fits:
+            raise
+        interrupted = True
+    return search.plan(name_of(placer), interrupted)
 
-    def _run_and_reorder(self, search: Search) -> None:
-        """With micro-batches, the end of the budget tries the best assignment in other schedules."""
-        if not is_pipelined(search.model):
-            self.run(search)
-            return
-        with search.share(1 - schedules_share(search)):
-            self.run(search)
-        score_other_schedules(search, search.incumbent.assignment, search.incumbent.order)
+
+def name_of(placer: Placer) -> str:
+    return str(getattr(placer, "name", "") or type(placer).__name__)
+
+
+def _run_and_reorder(placer: SearchPlacer, search: Search) -> None:
+    """With micro-batches, the end of the budget tries the best assignment in other schedules."""
+    if not is_pipelined(search.model):
+        placer.run(search)
+        return
+    with search.share(1 - schedules_share(search)):
+        placer.run(search)
+    score_other_schedules(search, search.incumbent.assignment, search.incumbent.order)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from laplacer.cost.model import Scorer, as_cost_model
+from laplacer.cost.adapter import Scorer, as_cost_model
 from laplacer.cost.tables import index
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Plan

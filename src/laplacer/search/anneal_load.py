@@ -4,7 +4,8 @@ from typing import cast
 
 from laplacer.cost.compiled import in_threads, num_threads
 from laplacer.cost.max_load import MaxLoad
-from laplacer.search.load_moves import Terrain, Walker, build_terrain, new_walker, walk
+from laplacer.search.load_moves import Terrain, Walker, build_terrain, new_walker
+from laplacer.search.load_walk import walk
 from laplacer.search.tracker import Candidate, Search
 
 # Temperatures and softness are shares of the largest load.
@@ -32,8 +33,7 @@ def _cool(search: Search, terrain: Terrain, hottest: float) -> None:
     if search.exhausted or search.solved:
         return
     model, began = cast(MaxLoad, search.model), search.progress
-    seeds = search.rng.integers(2**63, size=num_threads())
-    walkers = [new_walker(model, search.incumbent.assignment, seed) for seed in seeds]
+    walkers = [new_walker(model, search.incumbent.assignment, search.rng) for _ in range(num_threads())]
     batch = max(len(walkers), search.affordable(10**9) // _STEPS)
     while not (search.exhausted or search.solved):
         cooled, scale = (search.progress - began) / (1 - began), search.incumbent.step_time or 1.0

@@ -6,7 +6,7 @@ import numpy as np
 
 from laplacer.cost.model import CostModel
 from laplacer.problem.arrays import Bools, Floats, floats
-from laplacer.search.contiguous import obey_rules
+from laplacer.search.contiguous.scoring import obey_rules
 from laplacer.search.pipeline import is_pipelined, one_f_one_b, score_partition
 from laplacer.search.tracker import Search
 

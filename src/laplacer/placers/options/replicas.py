@@ -5,11 +5,10 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from laplacer.cost import CostModel
-from laplacer.cost.compiled import thread_limit
 from laplacer.cost.replicas import check_replicas, check_stream_model
 from laplacer.placers.budget import Budget
-from laplacer.placers.replica_shapes import Shape, shapes
-from laplacer.placers.replica_trials import Run, Trial, Trials
+from laplacer.placers.options.replica_shapes import Shape, shapes
+from laplacer.placers.options.replica_trials import Run, Trial, Trials
 from laplacer.problem import Plan
 
 _PROBE_SHARE, _RESCUE_SHARE = 0.2, 0.6  # of the budget; the second holds while nothing fits
@@ -29,7 +28,6 @@ def place_replicas(model: CostModel, run: Run, budget: Budget, replicas: Any, mi
     split = None if is_auto(microbatches) else graph.split_batch(microbatches).microbatches
     count = None if is_auto(replicas) else check_replicas(graph, cluster, replicas, split or 1)
     trials, interrupted = Trials(graph, cluster, budget, is_open=count is None), False
-    token = thread_limit.set(budget.threads or thread_limit.get())
     try:
         if entrants := _entrants(trials, _probe(trials, shapes(check_stream_model(model), count, split))):
             _race(trials, entrants, run)
@@ -37,8 +35,6 @@ def place_replicas(model: CostModel, run: Run, budget: Budget, replicas: Any, mi
         if not trials.best:
             raise
         interrupted = True
-    finally:
-        thread_limit.reset(token)
     return trials.plan(interrupted)
 
 

@@ -10,14 +10,14 @@ from laplacer.cost.tables import Index, index
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Ints, floats, ints, positions
 from laplacer.problem.ordering import topological_order
-from laplacer.search.alignment import counterparts
 from laplacer.search.anneal import anneal
 from laplacer.search.board import mean_op_seconds
 from laplacer.search.dispatch import dispatch_order
 from laplacer.search.pipeline import score_partition
-from laplacer.search.sketch import sketch
-from laplacer.search.solved import Solved, nearest_solved
 from laplacer.search.tracker import Search
+from laplacer.search.warm.alignment import counterparts
+from laplacer.search.warm.sketch import sketch
+from laplacer.search.warm.solved import Solved, nearest_solved
 
 _REPAIR_SHARE = 0.1  # of the budget
 

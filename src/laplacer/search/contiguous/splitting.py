@@ -9,7 +9,7 @@ from laplacer.cost.max_load import MaxLoad
 from laplacer.cost.model import CostModel
 from laplacer.cost.timing import later
 from laplacer.problem.arrays import Floats, Ints, floats, ints
-from laplacer.search.stages import Stages
+from laplacer.search.contiguous.stages import Stages
 
 _LONGEST_SKIP = 16  # unused devices between two used ones
 

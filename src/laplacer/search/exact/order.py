@@ -7,7 +7,7 @@ import numpy as np
 
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, index
-from laplacer.search.exact_stream import WholeProgram
+from laplacer.search.exact.stream import WholeProgram
 
 MAX_ORDERED_OPS, _MAX_COPIES = 30, 160
 

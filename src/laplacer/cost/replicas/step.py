@@ -9,7 +9,7 @@ import numpy as np
 from laplacer.collectives import Algorithm, schedule
 from laplacer.collectives.costing import Fabric
 from laplacer.collectives.tasks import Tasks
-from laplacer.cost.layouts import Layout
+from laplacer.cost.replicas.layouts import Layout
 from laplacer.cost.timeline import Timeline
 from laplacer.problem.arrays import Floats, Ints, ints
 from laplacer.problem.replication import Reduction

@@ -14,8 +14,8 @@ from laplacer.search import Search
 
 def start_from(folder: PathLike, placer: Placer, replicas: int | str) -> Callable[[Search], None]:
     """What scores the start. Only listing the folder happens here; reading it is paid from the budget."""
-    from laplacer.search.carrying import score_warm_start  # the graph kernel is slow to import
-    from laplacer.search.solved import find_plans
+    from laplacer.search.warm.carrying import score_warm_start  # the graph kernel is slow to import
+    from laplacer.search.warm.solved import find_plans
 
     if not _improves_a_start(placer):
         raise LaplacerError(

@@ -6,7 +6,7 @@ import numpy as np
 
 from laplacer.cost.model import CostModel
 from laplacer.problem.arrays import Floats, Ints, floats, ints, positions
-from laplacer.search.stage_memory import stage_activations
+from laplacer.search.contiguous.stage_memory import stage_activations
 
 
 class Stages(NamedTuple):

@@ -10,7 +10,7 @@ from laplacer.cost.model import CostModel
 from laplacer.cost.spine import Spine
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import positions
-from laplacer.search.exact_program import TICKS, Program, cp_model
+from laplacer.search.exact.program import TICKS, Program, cp_model
 
 _MOST_LINK_INTERVALS = 3000  # past this, links are taken to be free whenever they are wanted
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from laplacer.cost.compiled import thread_limit
 from laplacer.cost.model import CostModel
 from laplacer.errors import NoFitError
 from laplacer.placers.budget import Budget
@@ -29,7 +28,7 @@ def place_with_best_count(
     budget: Budget,
 ) -> Plan:
     """Probe, then `run` the chosen count's model on what is left of the budget."""
-    probes, token = _Probes(budget), thread_limit.set(budget.threads or thread_limit.get())
+    probes = _Probes(budget)
     try:
         model = probes.choose(graph.whole, build)
     except KeyboardInterrupt:
@@ -37,8 +36,6 @@ def place_with_best_count(
             raise
         plan = probes.chosen.plan("probe", interrupted=True)
         return replace(plan, search_seconds=probes.seconds, evaluations=probes.evaluations)
-    finally:
-        thread_limit.reset(token)
     seconds, evaluations = probes.seconds, probes.evaluations
     left = replace(
         budget,

@@ -5,7 +5,7 @@ from typing import Any
 
 from laplacer.cost.max_load import MaxLoad
 from laplacer.cost.tables import Index, index
-from laplacer.search.exact_program import Program
+from laplacer.search.exact.program import Program
 
 
 class LoadProgram(Program):

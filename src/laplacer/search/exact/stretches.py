@@ -3,7 +3,7 @@
 import numpy as np
 
 from laplacer.cost.spine import Spine
-from laplacer.search.exact_stream import StreamProgram
+from laplacer.search.exact.stream import StreamProgram
 from laplacer.search.tracker import Search
 
 MOST_OPS, _FEWEST_OPS = 80, 10  # in one stretch

@@ -7,9 +7,9 @@ import numpy as np
 
 from laplacer.cost import Simulator
 from laplacer.cost.bounds import longest_paths
-from laplacer.cost.layouts import Layout, layouts, topology_order
+from laplacer.cost.replicas.layouts import Layout, layouts, topology_order
 from laplacer.cost.tables import index
-from laplacer.placers.auto_microbatches import counts_to_try
+from laplacer.placers.options.microbatches import counts_to_try
 from laplacer.problem import Cluster, Graph
 
 

@@ -10,7 +10,7 @@ from laplacer.cost import CostModel, Simulator, Timeline
 from laplacer.cost.replicas import Replicas
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.budget import Budget
-from laplacer.placers.replica_shapes import Shape
+from laplacer.placers.options.replica_shapes import Shape
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.plan import Progress
 from laplacer.problem.replication import Reduction

@@ -7,18 +7,18 @@ import numpy as np
 
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, index
-from laplacer.problem.arrays import Floats, Ints, ints, positions
+from laplacer.problem.arrays import Floats, Ints, positions
+from laplacer.search.contiguous.device_orders import device_orders
+from laplacer.search.contiguous.sequences import sequences
+from laplacer.search.contiguous.splitting import Line, Split, best_split, new_line
+from laplacer.search.contiguous.stages import Stages, measure_stages
 from laplacer.search.pipeline import is_pipelined, score_partition
-from laplacer.search.sequences import sequences
-from laplacer.search.splitting import Line, Split, best_split, new_line
-from laplacer.search.stages import Stages, measure_stages
 from laplacer.search.starts import on_one_device
 from laplacer.search.tracker import Search
 
 _SLACKS = (1 + 1e-9, 1.04, 1.15, 1.5, np.inf)  # a slower slowest stage may buy thinner cuts
 _RETRIES = 4
 _FEW_OPS = 5_000
-_SLOTS = 8  # places in the line that are tried for the slowest device
 _FREE_ORDERS = 5  # later ones only reorder the groups inside the best split's stages
 
 
@@ -56,7 +56,7 @@ def _keeping_stages(sequence: Ints, assignment: Index) -> Ints:
 def _score_sequence(search: Search, sequence: Ints, stages: Stages, shortlist: int) -> None:
     """The stages' memory is an estimate: while nothing fits, correct the capacities by what was missed."""
     model, seen = search.model, set[bytes]()
-    lines = [new_line(model, devices) for devices in _device_orders(model, sequence)]
+    lines = [new_line(model, devices) for devices in device_orders(model, sequence)]
     scale = np.ones(model.cluster.num_devices)
     for _ in range(_RETRIES):
         splits = _ranked_splits(search, stages, lines, scale)
@@ -118,32 +118,3 @@ def _splits(model: CostModel, stages: Stages, line: Line) -> Iterator[tuple[floa
             ceiling = balanced.slowest * slack if slack < np.inf else np.inf
             if split := best_split(stages, line, ceiling):
                 yield max(split.total + (count - 1) * split.slowest, rounds * split.total), split
-
-
-def _device_orders(model: CostModel, sequence: Ints) -> list[Ints]:
-    """As listed; along fast links; by speed, memory and pins; each reversed; the slowest in between."""
-    tables, devices = model.tables, np.arange(model.cluster.num_devices)
-    orders: list[np.ndarray] = [devices, _along_fast_links(tables.seconds_per_byte)]
-    orders += [np.argsort(key, kind="stable") for key in (model.total_seconds, -tables.capacity)]
-    if not tables.allowed.all():
-        pinned = (tables.allowed & (tables.allowed.sum(axis=1) == 1)[:, None])[sequence]
-        where = np.where(pinned.any(axis=0), pinned.argmax(axis=0), len(sequence) / 2)
-        orders.append(np.argsort(where, kind="stable"))
-    orders += [order[::-1] for order in orders]
-    if (slowest := model.total_seconds.argmax()) != model.total_seconds.argmin():
-        slots = np.unique(np.linspace(0, len(devices) - 1, _SLOTS).round().astype(int))
-        orders += [np.insert(np.delete(devices, slowest), slot, slowest) for slot in slots]
-    distinct: dict[bytes, Ints] = {}
-    for order in orders:
-        links = tables.seconds_per_byte[order[:-1], order[1:]]
-        traits = (tables.column_of[order], tables.capacity[order], links, tables.allowed[:, order])
-        distinct.setdefault(b"".join(trait.tobytes() for trait in traits), ints(order))
-    return list(distinct.values())
-
-
-def _along_fast_links(seconds_per_byte: Floats) -> Ints:
-    path, cost = [0], seconds_per_byte + seconds_per_byte.T
-    for _ in range(len(cost) - 1):
-        cost[:, path[-1]] = np.inf
-        path.append(int(cost[path[-1]].argmin()))
-    return ints(path)

@@ -1,0 +1,56 @@
+"""From a scored placement to a `Plan`, or to the reason why it is none."""
+
+from typing import Any
+
+import numpy as np
+
+from laplacer.errors import NoFitError
+from laplacer.problem import Cluster, Graph, Plan
+from laplacer.problem.arrays import Bools, Floats, ints
+from laplacer.problem.units import format_bytes
+
+
+def new_plan(
+    graph: Graph,
+    cluster: Cluster,
+    device_of: np.ndarray,
+    order: np.ndarray,
+    *,
+    step_time: float,
+    bound: float,
+    **figures: Any,
+) -> Plan:
+    """`device_of` is by op. The bound is lowered to the step time where only rounding puts it above."""
+    return Plan(
+        op_names=tuple(graph.op_names[op] for op in order.tolist()),
+        devices=ints(device_of[order]),
+        microbatch=ints(order // graph.whole.num_ops),
+        microbatches=graph.microbatches,
+        step_time=step_time,
+        lower_bound=step_time if step_time < bound <= step_time * (1 + 1e-9) else bound,
+        device_memory=cluster.memory.tolist(),
+        device_kinds=[device.kind for device in cluster.devices],
+        graph_name=graph.name,
+        graph_fingerprint=graph.fingerprint,
+        graph_info=graph.info,
+        cluster_name=cluster.name,
+        cluster_fingerprint=cluster.fingerprint,
+        **figures,
+    )
+
+
+def check_rules(graph: Graph, allowed: Bools, device_of: np.ndarray) -> None:
+    """Both arrays are by op."""
+    if not allowed.all():
+        op = allowed.argmin()
+        raise NoFitError(
+            f"op {graph.op_names[op]!r} may not run on device {device_of[op]}. Move it or lift the rule."
+        )
+
+
+def overflow_error(cluster: Cluster, peaks: Floats) -> NoFitError:
+    device = int((peaks - cluster.memory).argmax())
+    if peaks[device] <= cluster.memory[device]:
+        return NoFitError("the plan does not fit, by its cost model's `fits`. Choose other devices.")
+    need, have = format_bytes(peaks[device]), format_bytes(cluster.memory[device])
+    return NoFitError(f"the plan does not fit: device {device} needs {need} and has {have}. Move ops off it.")

@@ -1,0 +1,90 @@
+"""Ways to all-reduce a placement's gradients, and the messages and memory that each takes."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from laplacer.collectives import Algorithm, Choice, choose, schedule
+from laplacer.cost.replicas.layouts import Layout
+from laplacer.cost.replicas.step import algorithm_of
+from laplacer.cost.timeline import Timeline
+from laplacer.problem import Cluster, Graph
+from laplacer.problem.arrays import Floats
+from laplacer.problem.replication import Reduction
+
+_MOST_BUCKETS = 32  # per seat, if gradients are spread evenly
+_SMALLEST_BUCKET = 2**20
+_USUAL_MESSAGES = 2**18  # in a step: a reduction with more is not tried
+_TREES = ("knomial", "hierarchical")
+
+
+def reserved_bytes(graph: Graph, layout: Layout) -> float:
+    """What each device sets aside, so that some reduction always has room."""
+    return 2 * min(_finest_bucket(graph, layout), float(graph.gradient_bytes.sum()))
+
+
+def _finest_bucket(graph: Graph, layout: Layout) -> int:
+    even = graph.gradient_bytes.sum() / layout.shape[1] / _MOST_BUCKETS
+    return 1 << math.ceil(math.log2(max(even, _SMALLEST_BUCKET)))
+
+
+class Gradients:
+    """The gradients on each seat of `layout`, when one replica is placed as in `alone`."""
+
+    def __init__(self, alone: Timeline, cluster: Cluster, layout: Layout) -> None:
+        self.cluster, self.layout, self._finest = cluster, layout, _finest_bucket(alone.graph.whole, layout)
+        self.by_seat = np.bincount(alone.device, alone.graph.gradient_bytes, layout.shape[1])
+
+    def reductions(self, spare: Floats) -> Iterator[Reduction]:
+        """Bucket sizes, each with the best tree and the best ring for the seat with most gradients.
+
+        There is always one, and the buffers of each fit in `spare`, which is shaped as the layout.
+        """
+        devices, found = tuple(self.layout[:, self.by_seat.argmax()].tolist()), False
+        sizes = dict.fromkeys(math.ceil(min(self._finest * s, self.by_seat.max())) for s in (1, 4, 16))
+        for size in filter(None, sizes):
+            choices = [_best_of(_TREES, size, self.cluster, devices)]
+            if 2 * len(devices) ** 2 * self.by_seat.sum() / size <= _USUAL_MESSAGES:
+                choices.append(_best_of(("ring",), size, self.cluster, devices))
+            for choice in sorted(choices, key=lambda choice: choice.seconds):
+                reduction = _reduction(size, choice.algorithm)
+                if (self.buffers(reduction) <= spare).all() and self.messages(reduction) <= _USUAL_MESSAGES:
+                    found = True
+                    yield reduction
+        if not found:  # segments so small that all children's together fit the room set aside
+            size = next(iter(sizes)) or _SMALLEST_BUCKET
+            segment = size // math.ceil(math.log2(max(len(devices), 2)))
+            yield _reduction(size, Algorithm("binomial", 2, max(segment, 1)))
+
+    def messages(self, reduction: Reduction) -> float:
+        """How many a step sends."""
+        return sum(count * len(messages.step) for _, count, _, messages in self._schedules(reduction))
+
+    def buffers(self, reduction: Reduction) -> Floats:
+        """Shaped as the layout: one bucket, and the most pieces that arrive to be added in one step."""
+        buffers = np.zeros(self.layout.shape)
+        for seat, _, size, messages in self._schedules(reduction):
+            arriving = np.zeros((messages.step.max(initial=0) + 1, messages.ranks))
+            np.add.at(arriving, (messages.step, messages.target), messages.combines)
+            buffers[:, seat] = size * (1 + arriving.max(axis=0) / messages.pieces)
+        return buffers
+
+    def _schedules(self, reduction: Reduction) -> Iterator[tuple[int, float, float, Any]]:
+        """Each seat that has gradients, its count of buckets, and its largest one's bytes and messages."""
+        for seat, total in enumerate(self.by_seat.tolist()):
+            if size := min(total, reduction.bucket_bytes):
+                hosts = self.cluster.host_of[self.layout[:, seat]].tolist()
+                yield seat, total / size, size, schedule("all_reduce", size, hosts, algorithm_of(reduction))
+
+
+@lru_cache(maxsize=64)
+def _best_of(among: tuple[str, ...], nbytes: int, cluster: Cluster, devices: tuple[int, ...]) -> Choice:
+    return choose("all_reduce", nbytes, cluster, among=among, devices=devices)
+
+
+def _reduction(bucket_bytes: int, algorithm: Algorithm) -> Reduction:
+    name: Any = "binomial" if (algorithm.name, algorithm.radix) == ("knomial", 2) else algorithm.name
+    return Reduction(bucket_bytes, name, algorithm.radix, algorithm.segment_bytes)

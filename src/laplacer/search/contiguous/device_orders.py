@@ -1,0 +1,37 @@
+"""Orders in which devices may take the stages."""
+
+import numpy as np
+
+from laplacer.cost.model import CostModel
+from laplacer.problem.arrays import Floats, Ints, ints
+
+_SLOTS = 8  # places in the line that are tried for the slowest device
+
+
+def device_orders(model: CostModel, sequence: Ints) -> list[Ints]:
+    """As listed; along fast links; by speed, memory and pins; each reversed; the slowest in between."""
+    tables, devices = model.tables, np.arange(model.cluster.num_devices)
+    orders: list[np.ndarray] = [devices, _along_fast_links(tables.seconds_per_byte)]
+    orders += [np.argsort(key, kind="stable") for key in (model.total_seconds, -tables.capacity)]
+    if not tables.allowed.all():
+        pinned = (tables.allowed & (tables.allowed.sum(axis=1) == 1)[:, None])[sequence]
+        where = np.where(pinned.any(axis=0), pinned.argmax(axis=0), len(sequence) / 2)
+        orders.append(np.argsort(where, kind="stable"))
+    orders += [order[::-1] for order in orders]
+    if (slowest := model.total_seconds.argmax()) != model.total_seconds.argmin():
+        slots = np.unique(np.linspace(0, len(devices) - 1, _SLOTS).round().astype(int))
+        orders += [np.insert(np.delete(devices, slowest), slot, slowest) for slot in slots]
+    distinct: dict[bytes, Ints] = {}
+    for order in orders:
+        links = tables.seconds_per_byte[order[:-1], order[1:]]
+        traits = (tables.column_of[order], tables.capacity[order], links, tables.allowed[:, order])
+        distinct.setdefault(b"".join(trait.tobytes() for trait in traits), ints(order))
+    return list(distinct.values())
+
+
+def _along_fast_links(seconds_per_byte: Floats) -> Ints:
+    path, cost = [0], seconds_per_byte + seconds_per_byte.T
+    for _ in range(len(cost) - 1):
+        cost[:, path[-1]] = np.inf
+        path.append(int(cost[path[-1]].argmin()))
+    return ints(path)

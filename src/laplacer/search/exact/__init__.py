@@ -1,0 +1,1 @@
+"""Integer programs for CP-SAT, and the bounds that they prove."""

@@ -1,0 +1,1 @@
+"""Warm starts: finding the nearest solved graph, and carrying its plan over."""
