@@ -1,75 +1,146 @@
 """Programs written against a release keep working, and its files keep opening."""
 
-import inspect
+import csv
 import json
+import re
+import shutil
 import subprocess
 import sys
-from dataclasses import fields
-from importlib import import_module
 from pathlib import Path
 
 import pytest
+import safetensors
+import torch
+import yaml
+from fixtures.make import Model
+from public_api import ROOT, arguments, broken_calls, broken_promises, current, pinned
 
 import laplacer as lp
-from laplacer.cli import VERBS
-from laplacer.experiments import read_results
-from laplacer.placers import PLACERS, Pretrained
+from laplacer.cli import main
+from laplacer.experiments import read_results, write_results
+from laplacer.placers import Pretrained
 from laplacer.spmv import DeviceModel
 
-FIXTURES = Path(__file__).parent / "fixtures"
-PACKAGES = ("collectives", "cost", "nn", "placers", "report", "rl", "runtime", "similarity", "spmv")
+V1 = ROOT / "tests/fixtures/v1"
+PLANS = ("plan.json", "plan-replicas.json", "plan-modules.json")
 
 
-def arguments(thing):
-    is_plain = not callable(thing) or (isinstance(thing, type) and issubclass(thing, Exception))
-    return [] if is_plain else list(inspect.signature(thing).parameters)
-
-
-def public_api():
-    """Each public name, method, placer and verb, with its arguments or keys."""
-    api = {}
-    for module in (lp, *(getattr(lp, package) for package in PACKAGES)):
-        for name in module.__all__:
-            api[f"{module.__name__}.{name}"] = arguments(thing := getattr(module, name))
-            for method, member in (
-                inspect.getmembers(thing, inspect.isfunction) if isinstance(thing, type) else ()
-            ):
-                if not method.startswith("_") and member.__module__.startswith("laplacer"):
-                    api[f"{module.__name__}.{name}.{method}"] = arguments(member)
-    api |= {f"placer={name}": arguments(kind) for name, kind in PLACERS.items()}
-    configs = {verb: import_module(f"laplacer.cli.{verb}").Config for verb in VERBS}
-    return api | {
-        f"laplacer {verb}": [key.name for key in fields(config)] for verb, config in configs.items()
-    }
+@pytest.fixture
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
 
 
 def test_no_public_name_or_argument_has_gone_or_moved():
-    current = public_api()
-    for name, promised in json.loads((FIXTURES / "public_api.json").read_text()).items():
-        assert current.get(name, ["gone"])[: len(promised)] == promised, name
-        assert name in current
+    assert broken_promises(pinned(), current()) == []
 
 
-def test_a_version_1_plan_scores_the_same_on_its_graph_and_cluster():
-    graph, cluster = lp.load_graph(FIXTURES / "v1/graph.json"), lp.load_cluster(FIXTURES / "v1/cluster.yaml")
-    plan = lp.load_plan(FIXTURES / "v1/plan.json")
-    assert (graph.pinned, graph.barred, plan.microbatches) == ({"l0": 0}, {"l2": (0,)}, 2)
+def test_every_public_name_and_argument_is_pinned():
+    promised = pinned()
+    unpinned = [name for name, spelled in current().items() if promised.get(name, "new") != spelled]
+    assert unpinned == [], "Make these private, or promise them for good with: python tests/public_api.py"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reasons"),
+    [
+        (lambda a, b=1, *, c=2: 0, lambda a=0, b=3, c=2, *more, d=4, **others: 0, []),
+        (lambda *, a, b: 0, lambda *, b, a: 0, []),
+        (lambda a, b: 0, lambda b, a: 0, ["moved a", "moved b"]),
+        (lambda a, b=1: 0, lambda a, *, b=1: 0, ["moved b"]),
+        (lambda a: 0, lambda a, /: 0, ["lost a"]),
+        (lambda *, a=1: 0, lambda *, b=1: 0, ["lost a"]),
+        (lambda a=1: 0, lambda a, *, b: 0, ["now requires a", "now requires b"]),
+        (lambda *more, **others: 0, lambda *, a=1: 0, ["lost **", "moved *"]),
+        (lambda: 0, 0, ["can no longer be called"]),
+    ],
+)
+def test_the_pin_tells_a_breaking_change_from_an_addition(before, after, reasons):
+    assert broken_calls(arguments(before), arguments(after)) == reasons
+
+
+def content(path):
+    """A file's values, read without laplacer."""
+    if path.suffix == ".safetensors":
+        with safetensors.safe_open(path, "np") as file:
+            tensors = {name: file.get_tensor(name).tolist() for name in file.keys()}  # noqa: SIM118
+            return tensors | json.loads(file.metadata()["laplacer"])
+    text = path.read_text("utf-8")
+    if path.suffix == ".csv":
+        return dict(enumerate(csv.DictReader(text.splitlines())))
+    return json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+
+
+def lost(stored, again, place=""):
+    """The places whose stored values are not in `again`, which may have more keys and a later version."""
+    if not (isinstance(stored, dict) and isinstance(again, dict)):
+        return [] if stored == again or place == ".version" else [place]
+    return [one for key, value in stored.items() for one in lost(value, again.get(key), f"{place}.{key}")]
+
+
+def test_every_format_has_a_fixture():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("src/**/*.py"))
+    formats = set(re.findall(r'^FORMAT\b.* = "(laplacer-[\w-]+)"', source, re.M))
+    assert formats == {content(path).get("format") for path in V1.iterdir()} - {None}
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("graph.json", lp.load_graph),
+        ("cluster.yaml", lp.load_cluster),
+        ("spmv-model.json", DeviceModel.load),
+        *((name, lp.load_plan) for name in PLANS),
+    ],
+)
+def test_a_version_1_file_opens_whole(name, load, tmp_path):
+    load(V1 / name).save(tmp_path / name)
+    assert lost(content(V1 / name), content(tmp_path / name)) == []
+
+
+def test_version_1_results_open_whole(tmp_path):
+    write_results(read_results(V1 / "results.csv"), tmp_path / "results.csv")
+    assert lost(content(V1 / "results.csv"), content(tmp_path / "results.csv")) == []
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_a_version_1_plan_scores_the_same_on_its_graph_and_cluster(name, in_a_copy):
+    graph, cluster, plan = lp.load_graph("graph.json"), lp.load_cluster("cluster.yaml"), lp.load_plan(name)
     assert (graph.fingerprint, cluster.fingerprint) == (plan.graph_fingerprint, plan.cluster_fingerprint)
-    again = lp.Simulator(graph, cluster, plan.microbatches).plan(*plan.resolve(graph))
+    if name != "plan.json":  # these were made without the graph's pins
+        Path("graph.json").write_text(json.dumps(content(V1 / "graph.json") | {"pinned": {}, "barred": {}}))
+    assert main(["evaluate", f"plan={name}", "graph=graph.json", "cluster=cluster.yaml", "out=again"]) == 0
+    again = lp.load_plan("again/plan.json")
     assert (again.step_time, *again.peak_memory) == pytest.approx((plan.step_time, *plan.peak_memory))
 
 
+def test_a_version_1_plan_runs_its_model():
+    torch.manual_seed(0)
+    model, x = Model(), torch.randn(4, 8)
+    expected = model(x).item()
+    placed = lp.apply(model, lp.load_plan(V1 / "plan.json"), ["cpu"] * 4)
+    assert placed.step(x).item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_version_1_config_repeats_its_run(in_a_copy):
+    assert main(["place", "--config-dir", ".", "--config-name", "config"]) == 0
+    plan = lp.load_plan("o/plan.json")
+    assert (plan.placer, plan.microbatches, plan.cluster_name) == ("heft", 2, "four")
+
+
 def test_a_version_1_policy_places():
-    graph, cluster = lp.load_graph(FIXTURES / "v1/graph.json"), lp.load_cluster(FIXTURES / "v1/cluster.yaml")
-    plan = lp.place(graph, cluster, Pretrained(weights=str(FIXTURES / "v1/policy.safetensors")))
-    assert plan.devices[plan.op_names.index("l0")] == 0
+    graph, cluster = lp.load_graph(V1 / "graph.json"), lp.load_cluster(V1 / "cluster.yaml")
+    plan = lp.place(graph, cluster, Pretrained(weights=str(V1 / "policy.safetensors")))
+    assert plan.devices[plan.op_names.index(graph.op_names[1])] == 1  # its pin
 
 
-def test_version_1_results_and_device_models_open():
-    rows = read_results(FIXTURES / "v1/results.csv")
-    assert [(row.graph, row.placer, row.seed, row.fits) for row in rows] == [("resnet50", "heft", 0, True)]
-    assert rows[0].curve[-1][2] == pytest.approx(rows[0].step_time)
-    assert DeviceModel.load(FIXTURES / "v1/spmv-model.json").kind == "cpu"
+def test_a_version_1_checkpoint_resumes_whole(in_a_copy):
+    """Its run has ended, so resuming only writes the weights and Adam's state as they were read."""
+    settings = content(V1 / "checkpoint.safetensors")["training"]
+    keys = [f"{name}={value}" for name, value in settings.items() if name != "curve"]
+    Path("policy.safetensors").unlink()
+    assert main(["train", *keys, "out=."]) == 0
+    for name in ("checkpoint.safetensors", "policy.safetensors"):
+        assert lost(content(V1 / name), content(Path(name))) == []
 
 
 def test_placing_leaves_torchs_thread_count_alone():
