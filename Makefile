@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint check-install
 
 demo: .venv/.installed
 	$(BIN)/laplacer place graph=inception_v3 cluster=4xV100-pcie budget.seconds=5 out=out/demo
@@ -14,6 +14,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
 	$(BIN)/lint-imports
+
+check-install: .venv/.installed-dev
+	$(BIN)/python .ci/check_install.py
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
