@@ -12,10 +12,10 @@ from laplacer.runtime.execution import Execution, Transport
 from laplacer.runtime.invoke import Tensors, conform, view
 from laplacer.runtime.matching import checked_trace, tasks_in_order
 from laplacer.runtime.schedule import schedule
-from laplacer.sources.calls import Call, state_names
-from laplacer.sources.capture import capture
 from laplacer.sources.options import OPTIMIZER_COPIES
-from laplacer.sources.program import Ref
+from laplacer.sources.tracing.calls import Call, state_names
+from laplacer.sources.tracing.capture import capture
+from laplacer.sources.tracing.program import Ref
 
 
 class CompiledCall:

@@ -8,7 +8,7 @@ import torch
 
 from laplacer.runtime.invoke import Tensors, add_gradients, conform, invoke
 from laplacer.runtime.schedule import Copy, Instruction, Run, Transfer, Turn
-from laplacer.sources.program import Op, Value
+from laplacer.sources.tracing.program import Op, Value
 
 
 class Transport(Protocol):

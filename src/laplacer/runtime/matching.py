@@ -9,9 +9,9 @@ from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Plan
 from laplacer.problem.arrays import ints
 from laplacer.problem.ordering import topological_order
-from laplacer.sources.calls import Call, mode_fingerprint, model_fingerprint, state_names
-from laplacer.sources.capture import capture
-from laplacer.sources.program import RESIDENT, Op, Program, Value
+from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
+from laplacer.sources.tracing.capture import capture
+from laplacer.sources.tracing.program import RESIDENT, Op, Program, Value
 
 _PLAN_AGAIN = "Trace this model and place it again."
 

@@ -13,8 +13,8 @@ from laplacer.runtime.devices import DeviceLike, check_present, local_transport,
 from laplacer.runtime.execution import Transport
 from laplacer.runtime.matching import state_devices
 from laplacer.runtime.weights import Weights, place_state
-from laplacer.sources.calls import Call, mode_fingerprint, state_names
-from laplacer.sources.program import Layout, Value
+from laplacer.sources.tracing.calls import Call, mode_fingerprint, state_names
+from laplacer.sources.tracing.program import Layout, Value
 
 MAX_KEPT_TRACES = 32
 

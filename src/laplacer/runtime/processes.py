@@ -15,7 +15,7 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
 from laplacer.runtime.execution import Execution, Transport
 from laplacer.runtime.schedule import Copy, Instruction
-from laplacer.sources.program import Value
+from laplacer.sources.tracing.program import Value
 
 
 def world_size() -> int:

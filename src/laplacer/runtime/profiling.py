@@ -16,8 +16,8 @@ from laplacer.runtime.devices import DeviceLike, check_present, local_transport,
 from laplacer.runtime.execution import Execution
 from laplacer.runtime.invoke import Tensors, add_gradients, invoke
 from laplacer.runtime.schedule import Copy, Transfer
-from laplacer.sources.program import INPUT, Layout, Op, Program, Ref, Value
 from laplacer.sources.tracing import trace_program
+from laplacer.sources.tracing.program import INPUT, Layout, Op, Program, Ref, Value
 
 _SMALL_BYTES, _LARGE_BYTES = 4, 2**24
 _GPU_CALLS_PER_SAMPLE = 10  # so that waiting for the device is a small part of each sample

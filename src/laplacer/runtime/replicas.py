@@ -18,8 +18,8 @@ from laplacer.runtime.matching import checked_trace, state_devices
 from laplacer.runtime.placed import MAX_KEPT_TRACES, PlacedModel
 from laplacer.runtime.processes import ProcessTransport
 from laplacer.runtime.weights import Weights, place_state
-from laplacer.sources.calls import Call
-from laplacer.sources.program import Layout, Ref, Value
+from laplacer.sources.tracing.calls import Call
+from laplacer.sources.tracing.program import Layout, Ref, Value
 
 _USUAL_REDUCTION = Reduction(25 * 2**20, "ring")  # for a plan file that names none
 

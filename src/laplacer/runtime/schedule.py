@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laplacer.runtime.matching import Task
-from laplacer.sources.program import INPUT, Op, Program, Value
+from laplacer.sources.tracing.program import INPUT, Op, Program, Value
 
 
 class Copy(NamedTuple):

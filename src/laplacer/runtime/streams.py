@@ -7,7 +7,7 @@ import torch
 
 from laplacer.runtime.execution import Execution, Transport
 from laplacer.runtime.schedule import Copy, Instruction
-from laplacer.sources.program import Value
+from laplacer.sources.tracing.program import Value
 
 
 class StreamTransport(Transport):

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from laplacer.errors import LaplacerError
 from laplacer.problem.files import PathLike
-from laplacer.sources.calls import state_names
+from laplacer.sources.tracing.calls import state_names
 
 Weights = PathLike | Mapping[str, torch.Tensor]
 _Stored = dict[str, tuple[tuple[int, ...], Callable[[torch.device], torch.Tensor]]]  # shape and reader

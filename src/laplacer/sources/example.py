@@ -8,7 +8,7 @@ from laplacer.problem import Graph
 if TYPE_CHECKING:
     import torch
 
-    from laplacer.sources.program import Program
+    from laplacer.sources.tracing.program import Program
 
 
 @dataclass

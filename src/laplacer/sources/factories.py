@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from laplacer.errors import LaplacerError, suggest
-from laplacer.sources.calls import Call
 from laplacer.sources.example import Example
 from laplacer.sources.options import Options
+from laplacer.sources.tracing.calls import Call
 
 _RETURNS = "Return (model, args) or (model, args, kwargs)."
 

@@ -10,7 +10,7 @@ from torch._ops import HigherOrderOperator
 from torch.utils import _pytree as pytree
 
 from laplacer.errors import LaplacerError
-from laplacer.sources.recorder import Recorder
+from laplacer.sources.tracing.recorder import Recorder
 
 BOTH_BRANCHES = "both branches of a torch.cond"
 ONE_PASS = "one pass of a while_loop whose length is data-dependent"

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.modules import transformer
 
-from laplacer.sources.recorder import Recorder
+from laplacer.sources.tracing.recorder import Recorder
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:

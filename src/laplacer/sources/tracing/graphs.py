@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from laplacer.problem import Graph, GraphBuilder
-from laplacer.sources import op_costs
-from laplacer.sources.calls import Call, mode_fingerprint, model_fingerprint, state_names
-from laplacer.sources.capture import capture
 from laplacer.sources.options import DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Options
-from laplacer.sources.program import INPUT, RESIDENT, Op, Program, Value
+from laplacer.sources.tracing import op_costs
+from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
+from laplacer.sources.tracing.capture import capture
+from laplacer.sources.tracing.program import INPUT, RESIDENT, Op, Program, Value
 
 
 def trace(

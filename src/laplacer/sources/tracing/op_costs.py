@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from laplacer.sources.program import ACCUMULATE, Op, Ref
+from laplacer.sources.tracing.program import ACCUMULATE, Op, Ref
 
 
 def _words(text: str) -> set[str]:

@@ -16,12 +16,12 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from laplacer.errors import LaplacerError
-from laplacer.sources.calls import Call, state_names
-from laplacer.sources.control_flow import inlined_control_flow
-from laplacer.sources.neutral_ops import neutral_ops
-from laplacer.sources.program import Program, Ref, Value
-from laplacer.sources.recorder import Recorder, dense_layout
-from laplacer.sources.symbolic import SymbolicRecorder
+from laplacer.sources.tracing.calls import Call, state_names
+from laplacer.sources.tracing.control_flow import inlined_control_flow
+from laplacer.sources.tracing.neutral_ops import neutral_ops
+from laplacer.sources.tracing.program import Program, Ref, Value
+from laplacer.sources.tracing.recorder import Recorder, dense_layout
+from laplacer.sources.tracing.symbolic import SymbolicRecorder
 
 # These print a traceback for each error that they raise.
 _NOISY_LOGS = (fake_tensor.__name__, symbolic_shapes.__name__, "torch.fx.experimental.recording")

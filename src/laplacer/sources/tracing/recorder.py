@@ -9,9 +9,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from laplacer.errors import LaplacerError
-from laplacer.sources.calls import PLAIN
-from laplacer.sources.program import INPUT, Layout, Op, Program, Ref, Value
-from laplacer.sources.tidy import tidy
+from laplacer.sources.tracing.calls import PLAIN
+from laplacer.sources.tracing.program import INPUT, Layout, Op, Program, Ref, Value
+from laplacer.sources.tracing.tidy import tidy
 
 aten = torch.ops.aten
 # Recurrent cells write into these pieces one by one, so each is made a value of its own.

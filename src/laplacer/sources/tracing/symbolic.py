@@ -9,9 +9,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from laplacer.errors import LaplacerError
-from laplacer.sources.indexing import SymbolicIndices
-from laplacer.sources.program import SYMBOLIC, Formula, Layout, Op, Program, Ref, Value
-from laplacer.sources.recorder import Recorder, aten, flat_results, tensors_in
+from laplacer.sources.tracing.indexing import SymbolicIndices
+from laplacer.sources.tracing.program import SYMBOLIC, Formula, Layout, Op, Program, Ref, Value
+from laplacer.sources.tracing.recorder import Recorder, aten, flat_results, tensors_in
 
 LARGEST_SIZE = "the largest possible size of each data-dependent tensor"
 _UNBOUNDED = "unbounded"

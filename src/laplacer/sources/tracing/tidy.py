@@ -4,7 +4,7 @@ from collections import Counter
 
 from networkx.utils import UnionFind
 
-from laplacer.sources.program import ACCUMULATE, INPUT, Op, Program, Ref, Value
+from laplacer.sources.tracing.program import ACCUMULATE, INPUT, Op, Program, Ref, Value
 
 
 def tidy(program: Program, gradients: list[tuple[Value, Ref]]) -> None:
