@@ -8,8 +8,9 @@ from common import options, table, write_result
 import laplacer as lp
 from laplacer.experiments.markup import to_markdown
 from laplacer.experiments.reduce_trees import ReduceExperiment, make_tables, simulate
-from laplacer.problem.files import parse_yaml, read_text, validate
+from laplacer.problem.files import validate
 from laplacer.problem.hardware import _switched_machines
+from laplacer.problem.yaml_files import read_yaml
 from laplacer.sources import bundled_graphs
 
 REDUCE = Path(__file__).parents[1] / "configs/experiment/reduce.yaml"
@@ -92,7 +93,7 @@ def scale(args):
 
 
 def reduce(_):
-    experiment = validate(ReduceExperiment, parse_yaml(read_text(REDUCE)))
+    experiment = validate(ReduceExperiment, read_yaml(REDUCE))
     tables = make_tables(experiment, list(simulate(experiment)))
     origin = "These are the tables of `laplacer bench experiment=reduce`. No figure depends on the machine."
     write_result("reduce", "Reduce trees against the binomial tree", origin, *map(to_markdown, tables))

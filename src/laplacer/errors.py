@@ -31,6 +31,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(options[:20])}{', ...' if len(options) > 20 else '.'}"
 
 
+def printable(name: object) -> str:
+    """A name that any output can take. One made from a file's name may hold bytes that are no UTF-8."""
+    return str(name).encode(errors="replace").decode()
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the command that installs it."""
     try:

@@ -16,8 +16,9 @@ from laplacer.cost.replicas import check_stream_model, rescore_replicas
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.entry import CostModelFactory, build_cost_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
-from laplacer.problem.files import MAX_YAML_BYTES, as_path, located, parse_yaml, read_text
+from laplacer.problem.files import as_path, located
 from laplacer.problem.units import format_seconds
+from laplacer.problem.yaml_files import read_yaml
 
 
 @dataclass
@@ -75,9 +76,7 @@ def _with_history(plan: Plan, saved: Plan, cluster: Cluster) -> Plan:
 def _completed(config: Config, plan: Plan, path: Path) -> Config:
     earlier: Any = {}
     if path.name == "plan.json" and (beside := path.with_name(CONFIG_FILE)).is_file():
-        text = read_text(beside, MAX_YAML_BYTES)
-        with located(beside):
-            earlier = parse_yaml(text)
+        earlier = read_yaml(beside)
     if not (isinstance(earlier, dict) and isinstance(earlier.get("graph"), str)):
         earlier = {"graph": plan.graph_name, "cluster": plan.cluster_name or None}
     names = [entry.name for entry in fields(ProblemKeys)] + ["cost_model"]

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from laplacer.cli.targets import check_setting, defaults_of
 from laplacer.errors import LaplacerError, suggest
-from laplacer.problem.files import MAX_YAML_BYTES, located, parse_yaml, read_text
+from laplacer.problem.yaml_files import read_yaml
 
 _LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
 
@@ -29,10 +29,8 @@ class _Repository(ConfigRepository):
         source = self._find_config_source(config_path)
         if source is not None and source.scheme() == "file":
             path = Path(source.path, source._normalize_file_name(config_path))
-            text = read_text(path, MAX_YAML_BYTES)
-            with located(path):
-                if not isinstance(parse_yaml(text), dict | None):
-                    raise LaplacerError("expected `key: value` entries.")
+            if not isinstance(read_yaml(path), dict | None):
+                raise LaplacerError(f"{path}: expected `key: value` entries.")
         return super().load_config(config_path)
 
     def _find_config_source(self, config_path: str) -> Any:

@@ -1,12 +1,14 @@
 """What the verbs' configs are made of."""
 
 from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 from omegaconf import MISSING
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
+from laplacer.problem.files import is_json
 from laplacer.sources import load_cluster, load_graph
 
 
@@ -73,7 +75,7 @@ class ProblemKeys(GraphKeys):
         if self.cluster is not None:
             return load_cluster(self.cluster, gpu=self.gpu)
         remedy = "Add cluster=<preset or file>, such as cluster=4xV100-pcie; `laplacer list` shows them all."
-        if not self.graph.casefold().endswith((".json", ".json.gz")):
+        if not is_json(Path(self.graph)):
             raise LaplacerError(f"cluster is missing. {remedy}")
         try:
             return load_cluster(self.graph)

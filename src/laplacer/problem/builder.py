@@ -1,7 +1,7 @@
 """Making a graph op by op, with names in place of indices."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.arrays import floats, ints
-from laplacer.problem.graph import AMOUNT_COLUMNS, FLAG_COLUMNS, MAX_OPS, Graph, bad_amount
+from laplacer.problem.columns import bad_amount
+from laplacer.problem.graph import AMOUNT_COLUMNS, FLAG_COLUMNS, MAX_OPS, Graph
 from laplacer.problem.units import LARGEST
 
 _NUMBERS = (float, int, Real)  # the first two only because they are far quicker to test
@@ -49,12 +50,12 @@ def check_amount(op: str, column: str, value: Any) -> None:
 OP_COLUMNS = dict.fromkeys(column.name for column in fields(Op)[1:]).keys()
 
 
-@dataclass
 class GraphBuilder:
     """Collects ops and tensors in any order; names are resolved by `build`."""
 
-    ops: list[Op] = field(default_factory=list)
-    tensors: list[tuple[str, float, list[str]]] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.tensors: list[tuple[str, float, list[str]]] = []
 
     def add_op(self, name: str, **columns: Any) -> None:
         """Add an op; see `Op` for the columns."""

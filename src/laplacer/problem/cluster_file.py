@@ -1,32 +1,35 @@
 """Finding a cluster by preset name or in a YAML file."""
 
+from typing import Any
+
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.cluster import FORMAT, VERSION, Cluster
-from laplacer.problem.files import (
-    MAX_YAML_BYTES,
-    PathLike,
-    as_path,
-    check_version,
-    located,
-    parse_yaml,
-    read_text,
-)
+from laplacer.problem.files import PathLike, as_path, check_version, located
 from laplacer.problem.hardware import PRESETS
+from laplacer.problem.yaml_files import read_yaml
 
 
 def read_cluster(source: PathLike) -> Cluster:
     """A preset, by its name in any letter case, or a cluster file."""
+    if cluster := preset_unless_file(source):
+        return cluster
+    data = read_yaml(path := as_path(source))
+    with located(path):
+        return cluster_from_dict(data, path.stem)
+
+
+def preset_unless_file(source: PathLike) -> Cluster | None:
+    """`None` if `source` is meant as a file's name."""
     for name, preset in PRESETS.items():
         if str(source).strip().casefold() == name.casefold():
             return Cluster(**preset, name=name)
-    path = as_path(source)
-    if not path.suffix and not path.exists():
-        raise LaplacerError(
-            f"cluster {str(source)!r} is no preset and no file. {suggest(path.name, PRESETS)}"
-        )
-    text = read_text(path, MAX_YAML_BYTES)
-    with located(path):
-        data = parse_yaml(text)
-        if isinstance(data, dict):  # a typed file may leave out its format and version
-            data = check_version({"format": FORMAT, "version": 1} | data, FORMAT, VERSION)
-        return Cluster.from_dict(data, name=path.stem)
+    if (path := as_path(source)).suffix or path.exists():
+        return None
+    raise LaplacerError(f"cluster {str(source)!r} is no preset and no file. {suggest(path.name, PRESETS)}")
+
+
+def cluster_from_dict(data: Any, name: str) -> Cluster:
+    """The cluster in a file's parsed content, which may leave out its format and version."""
+    if not isinstance(data, dict):
+        raise LaplacerError("expected `key: value` entries, such as `devices: [{count: 4, kind: A100}]`.")
+    return Cluster.from_dict(check_version({"format": FORMAT, "version": 1} | data, FORMAT, VERSION), name)

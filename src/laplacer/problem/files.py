@@ -1,8 +1,10 @@
 """Reading and writing files, with size limits, versions and errors that name the place."""
 
+import errno
 import gzip
 import json
 import os
+import re
 import reprlib
 import uuid
 import zlib
@@ -10,36 +12,37 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast
 
 import numpy as np
-import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from laplacer.errors import LaplacerError, suggest
 
 MAX_FILE_BYTES = 2**30
-MAX_YAML_BYTES = 2**22
-MAX_YAML_DEPTH = 20
-MAX_YAML_VALUES = 1_000_000
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNION_BRANCH = re.compile(r"bool|int|float|str|constrained-\w+|\w[-\w]*\[.*\]")  # pydantic's own names
 
 PathLike = str | os.PathLike[str]
+Item = TypeVar("Item")
+Column = Annotated[list[Item], Field(fail_fast=True)]  # long, so only its first fault is noted
 
 
 class Record(BaseModel):
-    """Part of a file. Immutable, and a mistyped key is refused with the nearest right one."""
+    """Part of a file. A mistyped key is refused with the nearest right one, and an empty one is not given."""
 
     model_config = ConfigDict(frozen=True, populate_by_name=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if isinstance(data, Mapping) and not data.keys() <= cls.model_fields.keys():
-            spelled = [field.alias or name for name, field in cls.model_fields.items()]
-            for key in data:
-                if key not in spelled and key not in cls.model_fields:
-                    raise ValueError(f"unknown key {key!r}. {suggest(str(key), spelled)}")
-        return data
+    def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        spelled = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in data:
+            if key not in spelled and key not in cls.model_fields:
+                raise ValueError(f"unknown key {reprlib.repr(key)}. {suggest(str(key), spelled)}")
+        return {key: value for key, value in data.items() if value is not None}
 
 
 RecordT = TypeVar("RecordT", bound=BaseModel)
@@ -61,14 +64,16 @@ def validate(model: type[RecordT], data: Any) -> RecordT:
         return model.model_validate(data)
     except ValidationError as error:
         fault = error.errors(include_url=False)[0]
-        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"])
-        place, reason = place.lstrip(".") or "top level", fault["msg"].removeprefix("Value error, ")
+        parts = (part for part in fault["loc"] if not _UNION_BRANCH.fullmatch(str(part)))
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts).lstrip(".")
+        reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         if fault["type"] == "missing":
             raise LaplacerError(f"{place} is missing. Add it.") from None
         if fault["type"] == "model_type":
             reason = "expected `key: value` entries"
-        value = "" if isinstance(fault["input"], Mapping) else f" = {reprlib.repr(fault['input'])}"
-        raise LaplacerError(f"{place}{value}: {reason}") from None
+        if not isinstance(fault["input"], Mapping):
+            place = f"{place or 'the content'} = {reprlib.repr(fault['input'])}"
+        raise LaplacerError(f"{place}: {reason}" if place else reason) from None
 
 
 def check_version(data: Any, format_name: str, version: int) -> dict[str, Any]:
@@ -95,6 +100,10 @@ def as_path(path: object) -> Path:
     except OSError as error:
         raise LaplacerError(f"{path}: cannot be reached ({error.strerror}). Check the path.") from None
     return found
+
+
+def is_json(path: Path) -> bool:
+    return path.name.casefold().endswith((".json", ".json.gz"))
 
 
 def read_text(path: PathLike, limit: int = MAX_FILE_BYTES) -> str:
@@ -129,7 +138,10 @@ def read_json(path: PathLike) -> Any:
     try:
         return json.loads(read_text(path), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        raise LaplacerError(f"{path}: not valid JSON: {error}. If it was cut short, save it again.") from None
+        raise LaplacerError(
+            f"{path}: not valid JSON: {error}. Correct it (JSON has no comments or trailing commas), "
+            "or if it was cut short, save it again."
+        ) from None
 
 
 def to_json(value: Any, **options: Any) -> str:
@@ -145,53 +157,24 @@ def _plain(value: Any) -> Any:
     return dict(value) if isinstance(value, Mapping) else repr(value)
 
 
-def _check_yaml_size(text: str) -> None:
-    """Count values with aliases expanded, before anything is built from them."""
-    total, sizes = 0, dict[str | None, int]()
-    opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, yaml.SafeLoader):
-        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, total))
-            sizes[event.anchor] = MAX_YAML_VALUES  # an alias inside its own anchor has no end
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = total - before
-        if len(opened) > MAX_YAML_DEPTH or total > MAX_YAML_VALUES:
-            raise ValueError(f"past the limit of {MAX_YAML_DEPTH} levels or {MAX_YAML_VALUES:,} values")
-
-
-class _Loader(yaml.SafeLoader):
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key.value, str)])
-        return node
-
-
-def parse_yaml(text: str) -> Any:
-    try:
-        _check_yaml_size(text)
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise LaplacerError(f"{line}not valid YAML: {error.problem}. Indent with spaces.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise LaplacerError(f"not usable YAML: {error}.") from None
-    except (LookupError, AttributeError):  # how PyYAML meets the likes of `!!bool maybe`
-        raise LaplacerError("not usable YAML: a value does not match its `!!` tag. Remove the tag.") from None
-
-
 def write_atomic(path: PathLike, content: str | bytes) -> None:
     """Replace `path` in one step, so that a failure or a second writer never leaves half a file."""
     path = as_path(path)
     data = content.encode() if isinstance(content, str) else content
     scratch = path.parent / f".{uuid.uuid4().hex}.tmp"
     try:
+        if path.exists() and not path.is_file():  # replacing /dev/null, say, would break the machine
+            raise LaplacerError(f"{path}: this is a folder or a device. Give a file's name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch.write_bytes(gzip.compress(data, mtime=0) if path.suffix.lower() == ".gz" else data)
         scratch.replace(path)
     except OSError as error:
-        raise LaplacerError(f"{path}: cannot be written ({error.strerror}). Choose another place.") from None
+        raise cannot_write(path, error) from None
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def cannot_write(what: object, error: OSError) -> LaplacerError:
+    remedy = "Free some space, or choose" if error.errno in NO_SPACE else "Choose"
+    return LaplacerError(f"{what}: cannot be written ({error.strerror}). {remedy} another place.")

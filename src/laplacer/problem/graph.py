@@ -12,8 +12,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from laplacer.errors import LaplacerError, suggest
+from laplacer.errors import LaplacerError, printable, suggest
 from laplacer.problem.arrays import Bools, Floats, Ints, number_by_first
+from laplacer.problem.columns import (
+    as_tuple,
+    bad_amount,
+    check_length,
+    device_number,
+    frozen_column,
+    index_column,
+    text_column,
+)
 from laplacer.problem.files import PathLike
 from laplacer.problem.ordering import topological_order
 from laplacer.problem.units import LARGEST, SMALLEST
@@ -69,15 +78,15 @@ class Graph:
         count, tensors = len(self.op_names), len(self.tensor_producer)
         if not 0 < count <= MAX_OPS:
             raise LaplacerError(f"the graph has {count:,} ops. It needs between 1 and {MAX_OPS:,}.")
-        self._set("op_names", _texts("op_names", self.op_names))
+        self._set("op_names", text_column("op_names", self.op_names))
         if len(self.op_index) * self.microbatches != count:
             repeated = Counter(self.op_names).most_common(1)[0][0]
             raise LaplacerError(f"two ops are named {repeated!r}. Give each a name of its own.")
         for column in TEXT_COLUMNS:
-            self._set(column, _texts(column, getattr(self, column)) or ("",) * count)
-            _check_length(column, len(getattr(self, column)), count)
+            self._set(column, text_column(column, getattr(self, column)) or ("",) * count)
+            check_length(column, len(getattr(self, column)), count)
         for column in FLAG_COLUMNS:
-            self._set(column, _column(column, getattr(self, column), np.bool_, count, False))
+            self._set(column, frozen_column(column, getattr(self, column), np.bool_, count, False))
         for column in AMOUNT_COLUMNS:
             self._set(column, self._amounts(column, getattr(self, column), 0.0))
         self._set("seconds", self._amounts("seconds", self.seconds, np.nan))
@@ -85,15 +94,15 @@ class Graph:
             kind: self._amounts(f"seconds on {kind}", t, np.nan) for kind, t in self.kind_seconds.items()
         }
         self._set("kind_seconds", kinds)
-        groups = _column("group_of", self.group_of, np.int64, count, np.arange(count))
-        self._set("group_of", _column("group_of", number_by_first(groups), np.int32, count))
-        self._set("tensor_producer", _indices("tensor_producer", self.tensor_producer, tensors, count))
+        groups = frozen_column("group_of", self.group_of, np.int64, count, np.arange(count))
+        self._set("group_of", frozen_column("group_of", number_by_first(groups), np.int32, count))
+        self._set("tensor_producer", index_column("tensor_producer", self.tensor_producer, tensors, count))
         self._set("tensor_bytes", self._amounts("output bytes", self.tensor_bytes, 0.0, self.tensor_producer))
         self._set_reads()
         self._set_rules()
         self._set_facts()
         order = self._gpipe_order() if self.split_from else topological_order(self.op_names, *self.edges)
-        self._set("order", _column("order", order, np.int32, count))
+        self._set("order", frozen_column("order", order, np.int32, count))
 
     def _gpipe_order(self) -> Ints:
         """Each micro-batch's forward pass in turn, then each one's backward pass."""
@@ -107,7 +116,7 @@ class Graph:
         object.__setattr__(self, column, value)
 
     def _amounts(self, column: str, values: ArrayLike, default: float, owners: Ints | None = None) -> Floats:
-        amounts = _column(
+        amounts = frozen_column(
             column, values, np.float64, self.num_ops if owners is None else len(owners), default
         )
         bad = (amounts < 0) | (amounts > LARGEST) | (np.isnan(amounts) & ~np.isnan(default))
@@ -115,7 +124,7 @@ class Graph:
             row = int(bad.argmax())
             op = self.op_names[row if owners is None else owners[row]]
             raise bad_amount(op, column, float(amounts[row]))
-        return _column(column, np.where(amounts < SMALLEST, 0, amounts), np.float64, len(amounts))
+        return frozen_column(column, np.where(amounts < SMALLEST, 0, amounts), np.float64, len(amounts))
 
     def _set_rules(self) -> None:
         for column in ("pinned", "barred"):
@@ -125,8 +134,10 @@ class Graph:
                 )
             for name in rules:
                 self.index_of(name)
-        self._set("pinned", {name: _device(name, device) for name, device in self.pinned.items()})
-        bars = {name: tuple(_device(name, one) for one in _several(d)) for name, d in self.barred.items()}
+        self._set("pinned", {name: device_number(name, device) for name, device in self.pinned.items()})
+        bars = {
+            name: tuple(device_number(name, one) for one in as_tuple(d)) for name, d in self.barred.items()
+        }
         self._set("barred", bars)
 
     def _set_facts(self) -> None:
@@ -136,15 +147,15 @@ class Graph:
         if not (isinstance(self.info, Mapping) and isinstance(self.info.get("state", {}), Mapping)):
             raise LaplacerError(f"info = {reprlib.repr(self.info)}. It, and its `state`, must be dicts.")
         self._set("batch_size", batch and int(batch))
-        self._set("name", str(self.name))
+        self._set("name", printable(self.name))
 
     def _set_reads(self) -> None:
         """Reads are kept sorted by tensor, and reading a tensor twice counts once."""
-        tensors = _indices("read_tensor", self.read_tensor, len(self.read_tensor), self.num_tensors)
-        ops = _indices("read_op", self.read_op, len(tensors), self.num_ops)
+        tensors = index_column("read_tensor", self.read_tensor, len(self.read_tensor), self.num_tensors)
+        ops = index_column("read_op", self.read_op, len(tensors), self.num_ops)
         keys = np.unique(tensors.astype(np.int64) * self.num_ops + ops)
-        self._set("read_tensor", _column("read_tensor", keys // self.num_ops, np.int32, len(keys)))
-        self._set("read_op", _column("read_op", keys % self.num_ops, np.int32, len(keys)))
+        self._set("read_tensor", frozen_column("read_tensor", keys // self.num_ops, np.int32, len(keys)))
+        self._set("read_op", frozen_column("read_op", keys % self.num_ops, np.int32, len(keys)))
 
     @property
     def num_ops(self) -> int:
@@ -187,7 +198,7 @@ class Graph:
 
     def merge_groups(self, labels: ArrayLike) -> "Graph":
         """The same ops and tensors, with groups of equal label joined into one."""
-        _check_length("labels", np.size(labels), self.num_groups)
+        check_length("labels", np.size(labels), self.num_groups)
         return self._changed(group_of=np.ravel(labels)[self.whole.group_of])
 
     def pin(self, name: str, device: int) -> "Graph":
@@ -196,7 +207,7 @@ class Graph:
 
     def bar(self, name: str, devices: int | Iterable[int]) -> "Graph":
         """A copy in which this op's group, or every group in this module, stays off `devices`."""
-        added = _several(devices)
+        added = as_tuple(devices)
         bars = {op: (*self.barred.get(op, ()), *added) for op in self._ops_called(name)}
         return self._changed(barred={**self.barred, **bars})
 
@@ -251,55 +262,3 @@ class Graph:
         return (
             f"Graph({self.name!r}, {self.num_ops} ops, {self.num_groups} groups, {self.num_tensors} tensors)"
         )
-
-
-def bad_amount(op: str, column: str, value: object) -> LaplacerError:
-    return LaplacerError(
-        f"op {op!r} has {column} = {reprlib.repr(value)}. Give a finite number, 0 or more, up to {LARGEST:g}."
-    )
-
-
-def _device(op: str, device: object) -> int:
-    if isinstance(device, bool) or not isinstance(device, Integral) or not 0 <= int(device) < 2**31:
-        raise LaplacerError(
-            f"op {op!r} has a pin or bar on {reprlib.repr(device)}. Give a device's number, from 0."
-        )
-    return int(device)
-
-
-def _several(devices: Any) -> tuple[Any, ...]:
-    return tuple(devices) if np.iterable(devices) and not isinstance(devices, str) else (devices,)
-
-
-def _texts(column: str, values: Iterable[str]) -> tuple[str, ...]:
-    texts = tuple(values)
-    if not all(issubclass(kind, str) for kind in set(map(type, texts))):
-        row = next(row for row, text in enumerate(texts) if not isinstance(text, str))
-        raise LaplacerError(f"{column}[{row}] is {reprlib.repr(texts[row])}. Give text.")
-    return texts
-
-
-def _check_length(column: str, length: int, expected: int) -> None:
-    if length != expected:
-        raise LaplacerError(f"{column} has {length} entries. It needs {expected}.")
-
-
-def _column(column: str, values: ArrayLike, dtype: type, length: int, default: Any = None) -> Any:
-    try:
-        array: Any = np.array(values, dtype=dtype).ravel()
-    except (TypeError, ValueError, OverflowError):
-        raise LaplacerError(
-            f"{column} = {reprlib.repr(values)}. Give one {dtype.__name__} for each row."
-        ) from None
-    if not len(array) and default is not None:
-        array = np.full(length, default, dtype=dtype)
-    _check_length(column, len(array), length)
-    array.flags.writeable = False
-    return array
-
-
-def _indices(column: str, values: ArrayLike, length: int, limit: int) -> Any:
-    array = np.ravel(values)
-    if (bad := ~((array >= 0) & (array < limit))).any():
-        raise LaplacerError(f"{column}[{bad.argmax()}] is {array[bad.argmax()]}. Use 0 to {limit - 1}.")
-    return _column(column, array, np.int32, length)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from laplacer.problem.files import (
+    Column,
     PathLike,
     Record,
     check_version,
@@ -14,7 +15,7 @@ from laplacer.problem.files import (
     validate,
     write_atomic,
 )
-from laplacer.problem.graph import MAX_OPS, Graph
+from laplacer.problem.graph import Graph
 from laplacer.problem.units import Amount
 
 FORMAT, VERSION = "laplacer-graph", 1
@@ -26,24 +27,24 @@ class _GraphFile(Record):
     batch_size: Annotated[int, Field(ge=1)] | None = None
     info: dict[str, Any] = Field({})
     pinned: dict[str, _Index] = Field({})
-    barred: dict[str, tuple[_Index, ...]] = Field({})
-    op_names: tuple[str, ...] = Field(max_length=MAX_OPS)
-    op_types: tuple[str, ...] = ()
-    modules: tuple[str, ...] = ()
-    group_of: tuple[_Index, ...] = ()
-    backward: tuple[bool, ...] = ()
-    half: tuple[bool, ...] = ()
-    seconds: tuple[Amount | None, ...] = ()
-    kind_seconds: dict[str, tuple[Amount | None, ...]] = Field({})
-    flops: tuple[Amount, ...] = ()
-    bytes_moved: tuple[Amount, ...] = ()
-    state_bytes: tuple[Amount, ...] = ()
-    weight_bytes: tuple[Amount, ...] = ()
-    gradient_bytes: tuple[Amount, ...] = ()
-    tensor_producer: tuple[_Index, ...] = ()
-    tensor_bytes: tuple[Amount, ...] = ()
-    read_tensor: tuple[_Index, ...] = ()
-    read_op: tuple[_Index, ...] = ()
+    barred: dict[str, Column[_Index]] = Field({})
+    op_names: Column[str]
+    op_types: Column[str] = Field([])
+    modules: Column[str] = Field([])
+    group_of: Column[_Index] = Field([])
+    backward: Column[bool] = Field([])
+    half: Column[bool] = Field([])
+    seconds: Column[Amount | None] = Field([])
+    kind_seconds: dict[str, Column[Amount | None]] = Field({})
+    flops: Column[Amount] = Field([])
+    bytes_moved: Column[Amount] = Field([])
+    state_bytes: Column[Amount] = Field([])
+    weight_bytes: Column[Amount] = Field([])
+    gradient_bytes: Column[Amount] = Field([])
+    tensor_producer: Column[_Index] = Field([])
+    tensor_bytes: Column[Amount] = Field([])
+    read_tensor: Column[_Index] = Field([])
+    read_op: Column[_Index] = Field([])
 
 
 def graph_from_dict(data: Any) -> Graph:

@@ -1,8 +1,22 @@
 """Datasheet figures for known devices, and the preset clusters made of them."""
 
+import os
+import re
 from typing import Any
 
+MAX_DEVICES = 1024
+GENERIC = "generic"  # the kind of a device that states none
 LAUNCH_OVERHEAD = 5e-6  # an assumed cost of one CUDA kernel launch; no datasheet gives it
+
+
+def fold_kind(kind: str) -> str:
+    """What two spellings of one device kind have in common: `RTX 4090` and `rtx4090`."""
+    return re.sub(r"[\s_-]", "", kind).casefold()
+
+
+def usable_cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _gpu(gib: float, tflops: float, half_tflops: float, gigabytes_per_second: float) -> dict[str, float]:

@@ -108,12 +108,6 @@ class Plan:
 
         write_plan(self, path)
 
-    @staticmethod
-    def load(path: PathLike) -> "Plan":
-        from laplacer.problem.plan_file import load_plan
-
-        return load_plan(path)
-
     def __str__(self) -> str:
         from laplacer.problem.plan_summary import summarize
 

@@ -12,6 +12,7 @@ from laplacer.problem.arrays import ints
 from laplacer.problem.cluster import MAX_DEVICES
 from laplacer.problem.exports import ModuleLayout, check_layout
 from laplacer.problem.files import (
+    Column,
     PathLike,
     Record,
     check_version,
@@ -41,15 +42,15 @@ class _PlacedOp(TypedDict):
 class _PlanFile(Record):
     step_time: Amount
     lower_bound: Amount
-    peak_memory: list[Amount] = Field(min_length=1)
+    peak_memory: Column[Amount] = Field(min_length=1, max_length=MAX_DEVICES)
     microbatches: Annotated[int, Field(ge=1, le=MAX_OPS)] = 1
-    replica_devices: list[list[_Device]] | None = None
+    replica_devices: Column[Column[_Device]] | None = None
     reduction: Reduction | None = None
     modules: ModuleLayout | None = None
-    timeline_peak_memory: list[Amount] = Field([])
-    busy_seconds: list[Amount] = Field([])
-    device_memory: list[Amount] = Field([])
-    device_kinds: list[str] = Field([])
+    timeline_peak_memory: Column[Amount] = Field([])
+    busy_seconds: Column[Amount] = Field([])
+    device_memory: Column[Amount] = Field([])
+    device_kinds: Column[str] = Field([])
     single_device_time: Amount | None = None
     cost_model: str = "stream"
     placer: str = ""
@@ -57,7 +58,7 @@ class _PlanFile(Record):
     search_seconds: Amount = 0.0
     evaluations: int = 0
     interrupted: bool = False
-    curve: list[Progress] = Field([])
+    curve: Column[Progress] = Field([])
     details: dict[str, Any] = Field({})
     versions: dict[str, str] = Field({})
     graph_name: str = ""
@@ -65,14 +66,17 @@ class _PlanFile(Record):
     graph_info: dict[str, Any] = Field({})
     cluster_name: str = ""
     cluster_fingerprint: str = ""
-    ops: list[_PlacedOp] = Field(min_length=1, max_length=MAX_OPS)
+    ops: Column[_PlacedOp] = Field(min_length=1)
 
 
 def load_plan(path: PathLike) -> Plan:
     """Read a plan that `Plan.save` wrote."""
     data = read_json(path)
     with located(path):
-        content = dict(validate(_PlanFile, check_version(data, FORMAT, VERSION)))
+        data = check_version(data, FORMAT, VERSION)
+        if isinstance(ops := data.get("ops"), list) and len(ops) > MAX_OPS:
+            raise LaplacerError(f"{len(ops):,} ops are past the limit of {MAX_OPS:,}. Plan a part of them.")
+        content = dict(validate(_PlanFile, data))
         ops = content.pop("ops")
         plan = Plan(
             op_names=tuple(op["name"] for op in ops),
@@ -90,10 +94,8 @@ def _check_consistent(plan: Plan) -> None:
     for key in _PER_DEVICE:
         if len(getattr(plan, key)) not in (0, plan.num_devices):
             raise LaplacerError(f"{key} needs one entry for each of the {plan.num_devices} devices.")
-    seen = set()
-    for row, (name, device, part) in enumerate(
-        zip(plan.op_names, plan.devices, plan.microbatch, strict=True)
-    ):
+    seen, ops = set(), zip(plan.op_names, plan.devices.tolist(), plan.microbatch.tolist(), strict=True)
+    for row, (name, device, part) in enumerate(ops):
         if device >= plan.num_devices:
             raise LaplacerError(f"ops[{row}] is on device {device}. Use 0 to {plan.num_devices - 1}.")
         if part >= plan.microbatches:

@@ -4,8 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from laplacer.errors import LaplacerError, suggest
-from laplacer.problem.cluster import fold_kind
-from laplacer.problem.hardware import KINDS
+from laplacer.problem.hardware import KINDS, fold_kind
 
 
 class Ports(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Graph
-from laplacer.problem.files import PathLike, as_path, located, read_json, read_text
+from laplacer.problem.files import PathLike, as_path, is_json, located, read_json, read_text
 from laplacer.problem.graph_file import graph_from_dict
 from laplacer.sources.bundle import bundled_example, bundled_graphs, load_bundled
 from laplacer.sources.example import Example
@@ -81,7 +81,7 @@ def _is_model(source: PathLike) -> bool:
 
 
 def _read_file(path: Path, options: Options) -> Graph:
-    if path.name.casefold().endswith((".json", ".json.gz")):
+    if is_json(path):
         data = read_json(path)
         with located(path):
             graph = workload_graph(data, path.stem) if is_workload(data) else graph_from_dict(data)
@@ -92,6 +92,10 @@ def _read_file(path: Path, options: Options) -> Graph:
         raise LaplacerError(
             f"{path}: this is code or weights, not a graph. Give <file>.py:<factory>, "
             "where the factory returns the model and its example arguments."
+        )
+    if path.suffix.casefold() in (".yaml", ".yml"):
+        raise LaplacerError(
+            f"{path}: a graph is never YAML. If this is a cluster file, give it as the cluster."
         )
     text = read_text(path)
     with located(path):

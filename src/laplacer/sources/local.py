@@ -12,7 +12,7 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster
 from laplacer.problem.cluster import MAX_DEVICES
 from laplacer.problem.files import located
-from laplacer.problem.hardware import GENERIC_RATES, LAUNCH_OVERHEAD, PCIE_BANDWIDTH
+from laplacer.problem.hardware import GENERIC_RATES, LAUNCH_OVERHEAD, PCIE_BANDWIDTH, usable_cores
 from laplacer.sources.gpu_names import device_entry, family_of
 from laplacer.sources.nvidia_smi import parse_topology, routes
 
@@ -94,8 +94,8 @@ def _device(kind: str | None, gpu: _Gpu) -> dict[str, Any]:
 
 def _cores() -> Cluster:
     """One device per core that this process may use, with equal shares of the memory."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores, memory = min(cores, MAX_DEVICES), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    cores = min(usable_cores(), MAX_DEVICES)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, ValueError):  # outside a container the file is absent, or says "max"
         memory = min(memory, int(_CGROUP_LIMIT.read_text()))
     return Cluster([{"count": cores, "memory": memory // cores, **_CORE}], _BETWEEN_CORES, name="local")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster
 from laplacer.problem.cluster import MAX_DEVICES
-from laplacer.problem.files import MAX_YAML_BYTES, PathLike, as_path, located, read_text
 from laplacer.problem.hardware import NVLINK_BANDWIDTH, NVLINK_LATENCY, PCIE_BANDWIDTH, PCIE_LATENCY
 from laplacer.sources.gpu_names import PORTS, device_entry, family_of
 
@@ -27,26 +26,22 @@ class Topology(NamedTuple):
         return Topology([[self.codes[a][b] for b in gpus] for a in gpus], [self.cpus[a] for a in gpus])
 
 
-def read_topology_cluster(source: PathLike, gpu: str | None) -> Cluster | None:
-    """None unless `source` is a file with such a matrix."""
-    path = as_path(source)
-    if path.name.casefold().endswith((".json", ".json.gz")) or not path.is_file():
-        return None
-    text = _STYLE.sub("", read_text(path, MAX_YAML_BYTES))
-    if not re.search(r"^[ \t]*GPU\d+[ \t]", text, re.MULTILINE):
-        return None
-    with located(path):
-        topology, listed = parse_topology(text), dict(_LISTED.findall(text))
-        names = [gpu or listed.get(str(number), "") for number in range(len(topology.codes))]
-        if not all(names):
-            raise LaplacerError(
-                "`nvidia-smi topo -m` does not say what kind the GPUs are. Add gpu=A100 (or V100, H100-PCIe, "
-                'RTX4090, ...) to the command or gpu="A100" to load_cluster, or paste `nvidia-smi -L` too.'
-            )
-        devices = [device_entry(name) for name in names]
-        _check_nvlinks(topology, names)
-        generation = min(PORTS[str(family_of(name))].pcie_generation for name in names)
-        return Cluster(devices, links=routes(topology, names, generation), name=path.stem)
+def is_topology(text: str) -> bool:
+    return bool(re.search(r"^[ \t]*GPU\d+[^\S\n]", _STYLE.sub("", text), re.MULTILINE))
+
+
+def topology_cluster(text: str, gpu: str | None, name: str) -> Cluster:
+    topology, listed = parse_topology(text), dict(_LISTED.findall(text))
+    names = [gpu or listed.get(str(number), "") for number in range(len(topology.codes))]
+    if not all(names):
+        raise LaplacerError(
+            "`nvidia-smi topo -m` does not say what kind the GPUs are. Add gpu=A100 (or V100, H100-PCIe, "
+            "RTX4090, ...) where you name this file, or paste `nvidia-smi -L` into it too."
+        )
+    devices = [device_entry(one) for one in names]
+    _check_nvlinks(topology, names)
+    generation = min(PORTS[str(family_of(one))].pcie_generation for one in names)
+    return Cluster(devices, links=routes(topology, names, generation), name=name)
 
 
 def parse_topology(text: str) -> Topology:
@@ -62,10 +57,10 @@ def parse_topology(text: str) -> Topology:
             rows.append((number, cells[1:]))
         else:
             count = sum(bool(_GPU.fullmatch(cell)) for cell in cells)
-    if not count or len(rows) != count:
-        raise LaplacerError(f"the header names {count} GPUs, but {len(rows)} have a row. {_PASTE}")
     if count > MAX_DEVICES:
         raise LaplacerError(f"{count} GPUs are past the limit of {MAX_DEVICES}. Plan a part of them.")
+    if not count or len(rows) != count:
+        raise LaplacerError(f"the header names {count} GPUs, but {len(rows)} have a row. {_PASTE}")
     for gpu, (number, cells) in enumerate(rows):
         for other, code in enumerate([*cells, *[""] * count][:count]):
             mirror = rows[other][1][gpu] if other < gpu else code

@@ -6,28 +6,28 @@ from typing import Any
 
 Shape = tuple[int, ...]
 
-
-def _words(text: str) -> set[str]:
-    return set(text.split())
-
+# Node types, in sets that are kept as text to stay readable.
+# ruff: noqa: SIM905
 
 # These return their first input's memory under another shape.
-VIEWS = _words("Reshape Flatten Squeeze Unsqueeze Identity")
+VIEWS = set("Reshape Flatten Squeeze Unsqueeze Identity".split())
 # These read only the entries that they return.
-LOOKUPS = _words("Gather GatherElements GatherND Slice")
-PRODUCTS = _words("MatMul MatMulInteger Gemm Einsum Conv ConvInteger ConvTranspose Attention RNN GRU LSTM")
-_MOVES = LOOKUPS | _words(
+LOOKUPS = set("Gather GatherElements GatherND Slice".split())
+PRODUCTS = set(
+    "MatMul MatMulInteger Gemm Einsum Conv ConvInteger ConvTranspose Attention RNN GRU LSTM".split()
+)
+_MOVES = LOOKUPS | set(
     "Transpose Concat Split Expand Tile Pad Cast CastLike Trilu Range ConstantOfShape OneHot EyeLike "
-    "DepthToSpace SpaceToDepth ScatterND ScatterElements"
+    "DepthToSpace SpaceToDepth ScatterND ScatterElements".split()
 )
 # Rough FLOPs per element of the largest tensor, by a part of the node's type. Memory bounds all of these.
 _PER_ELEMENT = {"Normalization": 8, "Softmax": 5, "Dropout": 2, "Pool": 2, "Resize": 4, "Loss": 2, "LRN": 8}
 _PER_ELEMENT |= dict.fromkeys(("Reduce", "Arg", "Random", "QuantizeLinear", "Dequantize", "Bitwise"), 1)
-_ONE_PER_ELEMENT = _words(
+_ONE_PER_ELEMENT = set(
     "Add Sub Mul Div Pow Mod Neg Abs Sign Sqrt Reciprocal Exp Log Erf Sin Cos Tan Tanh Floor Ceil Round Clip "
     "Min Max Sum Mean CumSum Relu LeakyRelu PRelu Elu Selu Celu Gelu Mish Swish Sigmoid HardSigmoid "
     "HardSwish Softplus Softsign Where Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor Not IsNaN "
-    "IsInf RotaryEmbedding"
+    "IsInf RotaryEmbedding".split()
 )
 
 

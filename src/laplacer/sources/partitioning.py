@@ -10,7 +10,7 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph, GraphBuilder
 from laplacer.problem.arrays import Ints, ints
 from laplacer.problem.cluster import MAX_DEVICES
-from laplacer.problem.files import PathLike, as_path, located, read_json, validate
+from laplacer.problem.files import Column, PathLike, located, read_json, validate
 from laplacer.problem.units import Quantity
 
 ACCELERATOR, CPU = "accelerator", "CPU"
@@ -45,8 +45,8 @@ class _Workload(_Entry):
     memory: Annotated[Quantity, Field(gt=0, alias="maxSizePerFPGA")]
     accelerators: Annotated[_Devices, Field(alias="maxFPGAs")]
     cpus: Annotated[_Devices, Field(alias="maxCPUs")]
-    nodes: list[_Node]
-    edges: list[_Edge]
+    nodes: Column[_Node]
+    edges: Column[_Edge]
 
     @property
     def bandwidth(self) -> float:
@@ -56,7 +56,7 @@ class _Workload(_Entry):
 
 
 class _Part(_Entry):
-    nodes: list[int]
+    nodes: Column[int]
 
 
 class _Split(_Entry):
@@ -113,16 +113,6 @@ def workload_cluster(data: Any) -> Cluster:
     devices = [entry for entry in devices if entry["count"]]
     name = " and ".join(f"{entry['count']} {entry['kind']}{'s' * (entry['count'] > 1)}" for entry in devices)
     return Cluster(devices, {"bandwidth": bandwidth}, name=name)
-
-
-def read_workload_cluster(source: PathLike) -> Cluster | None:
-    """The cluster in a workload file, or `None` if `source` is anything else."""
-    path = as_path(source)
-    if not (path.name.casefold().endswith((".json", ".json.gz")) and path.is_file()):
-        return None
-    data = read_json(path)
-    with located(path):
-        return workload_cluster(data) if is_workload(data) else None
 
 
 def read_split(path: PathLike, graph: Graph, cluster: Cluster) -> Ints:

@@ -3,10 +3,12 @@
 import math
 import re
 import reprlib
+import warnings
 from dataclasses import dataclass, field
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Graph, GraphBuilder
+from laplacer.problem.graph import MAX_OPS
 from laplacer.sources.options import DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Options
 
 _KEYS = ("forward_compute_time", "backward_compute_time", "activation_size", "parameter_size")
@@ -25,7 +27,7 @@ class _Layer:
 
     @property
     def is_input(self) -> bool:
-        return self.kind.startswith("Input")
+        return self.kind.rstrip("0123456789") == "Input"
 
     @property
     def backward_name(self) -> str:
@@ -39,7 +41,10 @@ def parse_pipedream(text: str, name: str, options: Options) -> Graph:
     info = {"source": "pipedream", "training": training, "optimizer": optimizer}
     options.refuse_unless(info, "a PipeDream profile holds measured times and sizes. Leave that out.")
     copies = OPTIMIZER_COPIES[optimizer] if optimizer else 1
+    if (count := text.count(_KEYS[0]) * (1 + training)) > MAX_OPS:
+        raise LaplacerError(f"{count:,} ops are past the limit of {MAX_OPS:,}. Plan a part of them.")
     layers, builder = _parse_layers(text), GraphBuilder()
+    _warn_if_cut_short(layers, name)
     for layer in layers:
         builder.add_op(
             layer.name,
@@ -88,10 +93,21 @@ def _parse_layers(text: str) -> list[_Layer]:
                     f"line {number}: the edge names the unknown layer {reprlib.repr(end)}. "
                     f"{suggest(end, layers)} If the file was cut short, save it again."
                 )
+        if layers[ends[1]].is_input:
+            raise LaplacerError(f"line {number}: the edge leads into the input {ends[1]}. Remove it.")
         layers[ends[0]].successors.append(layers[ends[1]])
     if len(layers) > 1 and not edges:
         raise LaplacerError("there are layers but no edges. If the file was cut short, save it again.")
     return sorted(layers.values(), key=lambda layer: (len(layer.name), layer.name))
+
+
+def _warn_if_cut_short(layers: list[_Layer], name: str) -> None:
+    """The file has no end mark, but in a whole one each layer that works is fed from an `Input`."""
+    fed = {successor.name for layer in layers for successor in layer.successors}
+    unfed = [one.name for one in layers if one.forward_seconds and not one.is_input and one.name not in fed]
+    if unfed and any(layer.is_input for layer in layers):
+        message = f"{name}: no edge leads to {unfed[0]}. If the profile was cut short, save it again."
+        warnings.warn(message, stacklevel=2)
 
 
 def _parse_layer(number: int, parts: list[str]) -> _Layer:
