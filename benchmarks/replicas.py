@@ -7,7 +7,8 @@ from common import options, table, write_result
 
 import laplacer as lp
 from laplacer.experiments.markup import to_markdown
-from laplacer.experiments.reduce_trees import ReduceExperiment, make_tables, simulate
+from laplacer.experiments.reduce_report import make_tables
+from laplacer.experiments.reduce_trees import ReduceExperiment, simulate
 from laplacer.problem.files import validate
 from laplacer.problem.hardware import _switched_machines
 from laplacer.problem.yaml_files import read_yaml

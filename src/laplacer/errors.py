@@ -1,11 +1,13 @@
 """The errors that laplacer raises, and the helpers that word them."""
 
 import difflib
+import errno
 import importlib
 from collections.abc import Iterable
 from itertools import islice
 from types import ModuleType
 
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MOST_COMPARED, _LONGEST_COMPARED = 5000, 200  # names and characters: a refusal must come at once
 
 

@@ -4,12 +4,16 @@ A verb is one row of `VERBS` and one module of that name in this folder. The mod
 `Config`, with fields made by `schema.key`, and `run(config)`. Its docstring is the verb's help.
 """
 
+import io
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from laplacer import __version__
-from laplacer.errors import LaplacerError, suggest
+from laplacer.errors import NO_SPACE, LaplacerError, suggest
+from laplacer.interrupts import ctrl_c_noticed
 
 VERBS = {
     "place": "find a plan for a graph on a cluster",
@@ -37,31 +41,60 @@ Device placement for neural networks: which op runs on which GPU, and in what or
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns the exit status: 1 for a refusal, 130 after Ctrl-C."""
     verb, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
-        if verb in ("--help", "-h", "help"):
-            print(_USAGE.format(verbs="\n".join(f"  {name:<10}{job}" for name, job in VERBS.items())))
-        elif verb == "--version":
-            print(f"laplacer {__version__}")
-        elif verb in VERBS:
-            from laplacer.cli.driver import drive
-
-            drive(verb, arguments)
-        else:
-            raise LaplacerError(f"{verb!r} is no verb, and a verb comes first. {suggest(verb, VERBS)}")
-        sys.stdout.flush()
+        with ctrl_c_noticed(), _plain_warnings():
+            _run(verb, arguments)
+            sys.stdout.flush()
     except LaplacerError as error:
-        print(f"laplacer: {error}", file=sys.stderr)
-        return 1
+        return _fail(str(error))
     except MemoryError:
-        print(
-            "laplacer: this machine ran out of memory. Use fewer ops, micro-batches or devices.",
-            file=sys.stderr,
-        )
-        return 1
+        return _fail("this machine ran out of memory. Use fewer ops, micro-batches or devices.")
     except KeyboardInterrupt:
-        print("laplacer: interrupted.", file=sys.stderr)
-        return 130
+        return _fail("interrupted.", 130)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _close_stdout()
         return 141
+    except OSError as error:  # from printing, or from a library's cache
+        if error.errno not in NO_SPACE:
+            raise
+        _close_stdout()
+        return _fail(f"the output or a cache cannot be written ({error}). Free some space.")
     return 0
+
+
+def _run(verb: str, arguments: Sequence[str]) -> None:
+    if verb in ("--help", "-h", "help"):
+        print(_USAGE.format(verbs="\n".join(f"  {name:<10}{job}" for name, job in VERBS.items())))
+    elif verb == "--version":
+        print(f"laplacer {__version__}")
+    elif verb in VERBS:
+        from laplacer.cli.driver import drive
+
+        drive(verb, arguments)
+    else:
+        raise LaplacerError(f"{verb!r} is no verb, and a verb comes first. {suggest(verb, VERBS)}")
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print(f"laplacer: {message}", file=sys.stderr)
+    return status
+
+
+def _close_stdout() -> None:
+    """Python would try to flush it again as it exits, and report that too."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        return
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Without the line of source that raised them."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"laplacer: warning: {message}", file=sys.stderr
+        )
+        yield

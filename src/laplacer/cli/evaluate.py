@@ -2,7 +2,7 @@
 
   laplacer evaluate plan=out/inception/plan.json cluster=4xA100-nvlink
 
-Keys left out come from the config.yaml that `place` wrote beside the plan, or else from the plan.
+Keys left out come from the files that `place` wrote beside the plan, or else from the plan.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from laplacer.cli.folders import CONFIG_FILE, writable_folder
+from laplacer.cli.plan_folder import FILES, GRAPH, PLAN, save_and_show
 from laplacer.cli.schema import ProblemKeys, group, key
 from laplacer.cli.targets import build
 from laplacer.cost.replicas import check_stream_model, rescore_replicas
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.entry import CostModelFactory, build_cost_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
-from laplacer.problem.files import as_path, located
+from laplacer.problem.files import as_path, is_json, located
 from laplacer.problem.units import format_seconds
 from laplacer.problem.yaml_files import read_yaml
 
@@ -31,9 +32,9 @@ class Config(ProblemKeys):
 
 
 def run(config: Config) -> None:
-    out = writable_folder(config.out, "plan.json") if config.out else None
+    out = writable_folder(config.out, *FILES) if config.out else None
     path = as_path(config.plan)
-    path = path / "plan.json" if path.is_dir() else path
+    path = path / PLAN if path.is_dir() else path
     saved = load_plan(path)
     config = _completed(config, saved, path)
     cost_model = build(config.cost_model, "cost_model", _partial_=True) if config.cost_model else None
@@ -42,10 +43,11 @@ def run(config: Config) -> None:
         plan = rescore(saved, graph, cluster, cost_model or saved.cost_model)
     change = f" ({plan.step_time / saved.step_time - 1:+.1%} now)" if saved.step_time else ""
     origin = f"{saved.cost_model} model, on {saved.cluster_name or 'its own cluster'}"
-    print(f"{plan}\n\nThe file says {format_seconds(saved.step_time)}{change}: {origin}.")
     if out:
-        plan.save(out / "plan.json")
-        print(f"Wrote {out / 'plan.json'}")
+        save_and_show(plan, graph, cluster, config, out, report=False)
+    else:
+        print(f"{plan}\n")
+    print(f"The file that was read says {format_seconds(saved.step_time)}{change}: {origin}.")
 
 
 def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory) -> Plan:
@@ -75,10 +77,15 @@ def _with_history(plan: Plan, saved: Plan, cluster: Cluster) -> Plan:
 
 def _completed(config: Config, plan: Plan, path: Path) -> Config:
     earlier: Any = {}
-    if path.name == "plan.json" and (beside := path.with_name(CONFIG_FILE)).is_file():
+    if path.name == PLAN and (beside := path.with_name(CONFIG_FILE)).is_file():
         earlier = read_yaml(beside)
     if not (isinstance(earlier, dict) and isinstance(earlier.get("graph"), str)):
         earlier = {"graph": plan.graph_name, "cluster": plan.cluster_name or None}
+    if path.name == PLAN and not config.graph and (copy := path.with_name(GRAPH)).is_file():
+        # The source may have moved or changed, or be slow to trace. The copy has its options applied.
+        workload = earlier["graph"] if is_json(Path(earlier["graph"])) else None  # it holds a cluster too
+        earlier |= dict.fromkeys(config.graph_options())
+        earlier |= {"graph": str(copy), "cluster": earlier.get("cluster") or workload}
     names = [entry.name for entry in fields(ProblemKeys)] + ["cost_model"]
     if config.cluster:
         names.remove("gpu")  # it belongs to the earlier cluster

@@ -6,20 +6,14 @@ A placer's settings are keys too, such as placer.refine=false. Ctrl-C keeps the 
 """
 
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
-from laplacer.cli.folders import CONFIG_FILE, save_config, writable_folder
+from laplacer.cli.folders import writable_folder
+from laplacer.cli.plan_folder import FILES, PAGE, TRACE, save_and_show
 from laplacer.cli.progress import watching
 from laplacer.cli.schema import BudgetKeys, ProblemKeys, group, key
 from laplacer.cli.targets import build
 from laplacer.placers import Budget, place
-from laplacer.problem import Cluster, Graph, Plan
-from laplacer.problem.files import as_path
-from laplacer.report import Report
-from laplacer.report.step import MAX_OPS
-
-_PAGE, _TRACE, _GRAPH = "report.html", "trace.json", "graph.json.gz"
 
 
 @dataclass
@@ -31,13 +25,13 @@ class Config(ProblemKeys):
     replicas: Any = key("data-parallel copies: a number, or auto, which also chooses unset microbatches", 1)
     granularity: str = key("op, or module for a plan that can be exported to other libraries", "op")
     warm_start: str | None = key("a folder of earlier results; the search starts from the nearest", None)
-    report: bool = key(f"false leaves out {_PAGE} and {_TRACE}", True)
+    report: bool = key(f"false leaves out {PAGE} and {TRACE}", True)
     seed: int = key("of the search's random numbers", 0)
     out: str = key("the folder for plan.json and the report", "out")
 
 
 def run(config: Config) -> None:
-    out = writable_folder(config.out, "plan.json", CONFIG_FILE, _PAGE, _TRACE, _GRAPH)
+    out = writable_folder(config.out, *FILES)
     budget = Budget(**asdict(config.budget))
     placer = build(config.placer, "placer")
     cost_model = build(config.cost_model, "cost_model", _partial_=True)
@@ -55,24 +49,6 @@ def run(config: Config) -> None:
             granularity=config.granularity,
             warm_start=config.warm_start,
         )
-    plan.save(out / "plan.json")
-    if as_path(config.graph).resolve() != (out / _GRAPH).resolve():  # never replace the input
-        graph.save(out / _GRAPH)
-    save_config(config, out, "graph", "cluster", "warm_start")
-    print(f"{plan}\n\nWrote {out / 'plan.json'}")
-    for name in (_PAGE, _TRACE):
-        (out / name).unlink(missing_ok=True)  # an earlier plan's
-    if config.report:
-        _write_report(plan, graph, cluster, out)
+    save_and_show(plan, graph, cluster, config, out, config.report)
     if plan.interrupted:
         raise KeyboardInterrupt  # so that a sweep or a script stops too
-
-
-def _write_report(plan: Plan, graph: Graph, cluster: Cluster, out: Path) -> None:
-    if len(plan.op_names) > MAX_OPS:
-        print(f"No report was written: the plan is past a report's limit of {MAX_OPS:,} ops.")
-        return
-    report = Report(plan, graph, cluster)
-    report.save_html(out / _PAGE)
-    report.save_trace(out / _TRACE)
-    print(f"Wrote {out / _PAGE}, and {out / _TRACE} for ui.perfetto.dev")

@@ -13,7 +13,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from laplacer.cli.folders import writable_folder
+from laplacer.cli.folders import sole_writer, writable_folder
 from laplacer.cli.schema import GraphKeys, key
 from laplacer.problem.files import write_atomic
 from laplacer.problem.units import format_seconds
@@ -53,11 +53,12 @@ def run(config: Config) -> None:
         track, description="Timing ops", console=console, transient=True, disable=not console.is_terminal
     )
     graph = with_measured_times(*traced, device, config.kind, config.repeats, bar)
-    graph.save(out / _GRAPH_FILE)
     entry = (
         f"link: {{bandwidth: {link['bandwidth'] / 1e9:.3g} GB/s, latency: {link['latency'] * 1e6:.1f} us}}"
     )
-    write_atomic(out / _LINK_FILE, f"{entry}\n")
+    with sole_writer(out):
+        graph.save(out / _GRAPH_FILE)
+        write_atomic(out / _LINK_FILE, f"{entry}\n")
     facts = graph.info["profile"]
     total = np.nansum(graph.kind_seconds[config.kind] if config.kind else graph.seconds)
     print(

@@ -27,6 +27,7 @@ class Config:
     cluster: str | None = key("plan for this preset or file instead, without running", None)
     formats: Any = key("the formats to choose from, such as [csr,dia]; all five if not given", None)
     refit: bool = key("measure the devices again, and replace their cached models", False)
+    gpu: str | None = key("the kind of GPU, if the cluster is pasted `nvidia-smi topo -m` output", None)
 
 
 def run(config: Config) -> None:
@@ -34,9 +35,11 @@ def run(config: Config) -> None:
         raise LaplacerError(
             "cluster is planned for without running. Leave out devices and refit, or cluster."
         )
+    if config.gpu is not None and config.cluster is None:
+        raise LaplacerError(f"gpu = {config.gpu!r} has no use without a cluster. Leave it out.")
     matrix, formats = spmv.read_matrix(config.matrix).tocsr(), _names(config.formats, spmv.FORMATS)
     if config.cluster is not None:
-        print(spmv.plan(matrix, load_cluster(config.cluster), formats=formats))
+        print(spmv.plan(matrix, load_cluster(config.cluster, gpu=config.gpu), formats=formats))
         return
     devices = _names(config.devices, ("cpu", "cpu"))
     models = {name: spmv.fit_device(name) for name in dict.fromkeys(devices) if config.refit}

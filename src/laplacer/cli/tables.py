@@ -4,13 +4,19 @@ laplacer tables results=out/paper
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from laplacer.cli.folders import writable_folder
+from laplacer.cli.folders import CONFIG_FILE, writable_folder
 from laplacer.cli.schema import key
 from laplacer.errors import LaplacerError, suggest
 from laplacer.experiments import read_results, write_report
-from laplacer.experiments.markup import print_tables
-from laplacer.problem.files import as_path
+from laplacer.experiments.markup import Table, print_tables
+from laplacer.experiments.outputs import REPORT_FILES
+from laplacer.experiments.reduce_report import is_reduce_results, read_reduce_results, write_reduce_report
+from laplacer.experiments.reduce_trees import ReduceExperiment, is_reduce_experiment
+from laplacer.experiments.results import results_file
+from laplacer.problem.files import located, validate
+from laplacer.problem.yaml_files import read_yaml
 
 
 @dataclass
@@ -21,13 +27,29 @@ class Config:
 
 
 def run(config: Config) -> None:
-    rows, path = read_results(config.results), as_path(config.results)
-    if config.baseline:
-        if config.baseline not in (methods := {row.placer for row in rows}):
-            raise LaplacerError(
-                f"baseline = {config.baseline!r} has no run. {suggest(config.baseline, methods)}"
-            )
-        rows = [row.model_copy(update={"baseline": config.baseline}) for row in rows]
-    out = writable_folder(config.out or str(path if path.is_dir() else path.parent))
-    print_tables(write_report(rows, out))
-    print(f"Wrote tables.md, tables.tex and the plots to {out}")
+    path = results_file(config.results)
+    rebuild = _of_reduce_trees if is_reduce_results(path) else _of_placers
+    out = writable_folder(config.out or str(path.parent), *REPORT_FILES)
+    print_tables(rebuild(path, config.baseline, out))
+    print(f"Wrote tables.md, tables.tex and any plots to {out}")
+
+
+def _of_placers(path: Path, baseline: str | None, out: Path) -> list[Table]:
+    rows = read_results(path)
+    if baseline:
+        if baseline not in (methods := dict.fromkeys(row.placer for row in rows)):
+            raise LaplacerError(f"baseline = {baseline!r} has no run. {suggest(baseline, methods)}")
+        rows = [row.model_copy(update={"baseline": baseline}) for row in rows]
+    return write_report(rows, out)
+
+
+def _of_reduce_trees(path: Path, baseline: str | None, out: Path) -> list[Table]:
+    """The machine that was simulated is no part of the rows, so it comes from the config beside them."""
+    if baseline:
+        raise LaplacerError(f"{path} compares every tree with the binomial one. Leave baseline out.")
+    beside, experiment = path.with_name(CONFIG_FILE), None
+    config = read_yaml(beside) if beside.is_file() else None
+    if isinstance(config, dict) and is_reduce_experiment(config.get("experiment")):
+        with located(beside):
+            experiment = validate(ReduceExperiment, config["experiment"])
+    return write_reduce_report(experiment, read_reduce_results(path), out)

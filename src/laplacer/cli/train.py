@@ -8,7 +8,7 @@ Run the same command again to resume from the latest checkpoint in `out`.
 
 from dataclasses import dataclass, fields
 
-from laplacer.cli.folders import writable_folder
+from laplacer.cli.folders import sole_writer, writable_folder
 from laplacer.cli.progress import progress_bar
 from laplacer.cli.schema import key
 from laplacer.rl.training_settings import TrainingSettings
@@ -26,7 +26,7 @@ def run(config: Config) -> None:
     settings = TrainingSettings(
         **{entry.name: getattr(config, entry.name) for entry in fields(TrainingSettings)}
     )
-    with progress_bar() as bar:
+    with sole_writer(out), progress_bar() as bar:
         task = bar.add_task("training", total=settings.steps)
         saved = pretrain(settings, out, lambda step: bar.update(task, completed=step))
     print("  step  simulated cost over HEFT's, on validation problems")

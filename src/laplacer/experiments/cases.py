@@ -1,6 +1,7 @@
 """The problems of an experiment: each of its graphs on each of its clusters."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -10,9 +11,9 @@ import numpy as np
 
 from laplacer.cost import Simulator
 from laplacer.errors import LaplacerError, suggest
-from laplacer.experiments.spec import Experiment, GraphEntry
+from laplacer.experiments.spec import ClusterSource, Experiment, GraphEntry
 from laplacer.problem import Cluster, Graph
-from laplacer.problem.files import as_path, located
+from laplacer.problem.files import as_path, located, validate
 from laplacer.sources import load_cluster, load_graph
 from laplacer.sources.options import Options
 
@@ -65,6 +66,9 @@ def load_cases(experiment: Experiment, data: str | None, only: Collection[str] |
 
 def _cluster(label: str, entry: str | dict[str, Any]) -> Cluster:
     with located(f"clusters.{label}"):
+        if isinstance(entry, dict) and entry.keys() & {"source", "gpu"}:
+            named = validate(ClusterSource, entry)
+            return load_cluster(named.source or label, gpu=named.gpu)
         if entry and isinstance(entry, dict):
             return Cluster.from_dict(entry, name=label)
         return load_cluster(str(entry or label))
@@ -89,8 +93,9 @@ def _sources(label: str, entry: GraphEntry, data: str | None) -> Iterator[tuple[
             f"data = {data}: no file there matches {entry.find}. Give the folder of profiles."
         )
     names = [path.parent.name if path.stem == "graph" else path.stem for path in paths]
+    counts = Counter(names)
     for name, path in zip(names, paths, strict=True):
-        yield name if names.count(name) == 1 else str(path.relative_to(folder)), label, str(path)
+        yield name if counts[name] == 1 else str(path.relative_to(folder)), label, str(path)
 
 
 def _sized(cluster: Cluster, graph: Graph, memory_share: float | None) -> Cluster:

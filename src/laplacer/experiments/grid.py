@@ -5,7 +5,7 @@ import inspect
 import json
 import os
 import pydoc
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,6 +19,10 @@ from laplacer.experiments.leakage import nearest_training_graphs
 from laplacer.experiments.spec import MAX_CELLS, BudgetEntry, Built, Experiment
 from laplacer.placers import Budget
 from laplacer.problem.files import located
+
+_LIBRARY = Path(__file__).parents[1]
+# All that a search runs. A graph's source is not here, because a cell's key holds the graph itself.
+_DECISIVE = ("problem", "cost", "search", "rl", "nn", "placers", "simd.py", "experiments/measure.py")
 
 # Makes a "placer" or a "cost_model" from its name or config, and settings that replace its own.
 Builder = Callable[[str, str | Mapping[str, Any], Mapping[str, Any]], Built]
@@ -35,7 +39,7 @@ class Cell:
     budget: Budget
     budget_entry: BudgetEntry
     seed: int
-    code: str  # fingerprint of the placer's and the cost model's files
+    code: str  # fingerprint of the library's files, and of those that the recipes name
 
     @cached_property
     def key(self) -> str:
@@ -102,6 +106,7 @@ class Grid:
             if entry.episodes:
                 settings = method.settings | {"episodes": entry.episodes}
                 placer = self._build("placer", method.placer or label, settings)
+        code = _digest([*_library_files(), *_paths_in(placer.recipe), *_paths_in(self._cost_model.recipe)])
         groups = method.groups or experiment.groups
         cell = partial(
             Cell,
@@ -112,23 +117,28 @@ class Grid:
             also_score=tuple(experiment.also_score),
             budget=Budget(entry.seconds, entry.evaluations, experiment.threads),
             budget_entry=entry,
-            code=_files_behind(placer) + _files_behind(self._cost_model),
+            code=code,
         )
         for case in self.cases:
             if method.graphs is None or case.entry_label in method.graphs:
                 yield from (cell(case, seed=seed) for seed in dict.fromkeys(entry.seeds or experiment.seeds))
 
 
-def _files_behind(built: Built) -> str:
-    """A fingerprint of the modules that a recipe names, and of settings that are files, such as weights."""
+def _library_files() -> list[Path]:
+    found = (path for part in _DECISIVE for path in (_LIBRARY / part, *(_LIBRARY / part).glob("*")))
+    return sorted(path for path in found if path.suffix in (".py", ".safetensors"))
+
+
+def _digest(paths: Iterable[Path | str]) -> str:
     digest = hashlib.sha256()
-    for path in _paths_in(built.recipe):
+    for path in paths:
         with Path(path).open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 
 def _paths_in(recipe: Mapping[str, Any]) -> Iterator[str]:
+    """The modules that a recipe names, and its settings that are files, such as weights."""
     for name, value in recipe.items():
         if isinstance(value, Mapping):
             yield from _paths_in(value)

@@ -5,6 +5,7 @@ import platform
 import sys
 import traceback
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, lru_cache
 from importlib.metadata import version
@@ -20,6 +21,7 @@ from laplacer.experiments.grid import Cell
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.entry import build_cost_model
 from laplacer.problem import Cluster, Graph, GraphBuilder, Plan
+from laplacer.problem.hardware import usable_cores
 from laplacer.problem.plan import Progress
 from laplacer.search import Search, clock, observing
 
@@ -42,13 +44,14 @@ def failure(reason: str) -> Outcome:
 
 
 def _search(cell: Cell) -> Outcome:
-    case, placer = cell.case, cell.placer.value
+    case, placer = cell.case, deepcopy(cell.placer.value)  # what one run learns must not reach the next
     graph, microbatches = _coarsened(case, cell.groups), case.entry.microbatches
     _warm_up(cell)
+    threads = min(cell.budget.threads or 1, usable_cores())
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(cell.budget.threads)
+        torch.set_num_threads(threads)
     searches: dict[Search, None] = {}
-    with threadpool_limits(cell.budget.threads), observing(searches.setdefault):
+    with threadpool_limits(threads), observing(searches.setdefault):
         began = clock.now()
         try:
             plan = place(
@@ -117,7 +120,7 @@ def _warm_up(cell: Cell) -> None:
         builder.add_tensor(f"op{op}", 1e7, [f"op{reader}" for reader in (op + 2, op + 3) if reader < 8])
     budget = Budget(seconds=5, evaluations=3000, threads=cell.budget.threads)
     with suppress(Exception):  # the cell itself will report it
-        placer: Any = cell.placer.value
+        placer: Any = deepcopy(cell.placer.value)
         if "episodes" in cell.placer.recipe:
             placer = replace(placer, episodes=_WARM_UP_EPISODES)
         if place(builder.build(), cell.case.cluster, placer, budget).interrupted:

@@ -9,9 +9,9 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from laplacer.experiments.entries import case_names, group_by
 from laplacer.experiments.results import Row
 from laplacer.experiments.statistics import best_so_far, quality
-from laplacer.experiments.tables import case_names, group_by
 from laplacer.problem.arrays import Floats
 
 _MOST_PANELS = 24

@@ -1,22 +1,17 @@
 """Experiment `reduce`: what other trees, and a ring, gain over the binomial tree. All of it is simulated."""
 
-import csv
-import io
 from collections.abc import Iterator, Mapping
-from itertools import groupby, product
-from pathlib import Path
+from itertools import product
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from laplacer.collectives import choose
-from laplacer.experiments.markup import Table
-from laplacer.experiments.outputs import write_tables
 from laplacer.problem import Cluster
 from laplacer.problem.cluster import MAX_DEVICES
-from laplacer.problem.files import Record, write_atomic
-from laplacer.problem.units import Bytes, Seconds, format_bytes, format_seconds
+from laplacer.problem.files import Record
+from laplacer.problem.units import Bytes, Quantity, Seconds
 
 # What the chooser may use for each method. Every one, the binomial tree too, gets its best segment size.
 METHODS: dict[str, dict[str, Any]] = {
@@ -26,7 +21,6 @@ METHODS: dict[str, dict[str, Any]] = {
     "hierarchical k-nomial": {"among": ["hierarchical"]},
     "ring": {"among": ["ring"]},
 }
-PAPER = {"k-nomial": "46%, on small and medium messages", "hierarchical binomial": "30%"}
 
 
 class ReduceExperiment(Record):
@@ -51,14 +45,14 @@ class ReduceExperiment(Record):
 
 class Result(NamedTuple):
     method: str
-    overhead_seconds: float
+    overhead_seconds: Quantity
     mapping: str
     ranks: int
-    nbytes: float
+    nbytes: Quantity
     radix: int
-    segment_bytes: float | None
-    simulated_seconds: float
-    gain: float  # the share of the binomial tree's time that is saved
+    segment_bytes: Quantity | None
+    simulated_seconds: Quantity
+    gain: FiniteFloat  # the share of the binomial tree's time that is saved
 
 
 def is_reduce_experiment(content: Any) -> bool:
@@ -82,62 +76,3 @@ def simulate(experiment: ReduceExperiment) -> Iterator[Result]:
                 gain = 1 - seconds / choices["binomial"].seconds
                 shape = algorithm.radix, algorithm.segment_bytes
                 yield Result(method, overhead, mapping, ranks, size, *shape, seconds, gain)
-
-
-def make_tables(experiment: ReduceExperiment, results: list[Result]) -> list[Table]:
-    sizes = sorted({result.nbytes for result in results})
-    by_method = {method: sorted(r for r in results if r.method == method) for method in METHODS}
-    tables = [_summary(experiment, by_method)]
-    for method, own in by_method.items():
-        rows = [
-            [mapping, format_seconds(overhead), str(ranks), *map(_entry, line)]
-            for (overhead, mapping, ranks), line in groupby(own, key=lambda result: result[1:4])
-        ]
-        title = f"Simulated time of the binomial {experiment.collective}"
-        note = "Rows give the mapping of ranks to hosts and the overhead per message."
-        if method != "binomial":
-            title = f"Simulated gain over the binomial tree: {method}"
-            note = "The share of the time saved." + " The best radix is in brackets." * ("k-nomial" in method)
-        tables.append(Table(title, note, ["mapping", "overhead", "ranks", *map(format_bytes, sizes)], rows))
-    return tables
-
-
-def _entry(result: Result) -> str:
-    if result.method == "binomial":
-        return format_seconds(result.simulated_seconds)
-    return _gain(result.gain) + f" ({result.radix})" * ("k-nomial" in result.method)
-
-
-def _gain(gain: float) -> str:
-    return f"{1 - gain:.1f}x the time" if gain < -1 else f"{gain:z.0%}"
-
-
-def _summary(experiment: ReduceExperiment, by_method: dict[str, list[Result]]) -> Table:
-    rows = []
-    for method, own in list(by_method.items())[1:]:
-        for (overhead, mapping), cells in groupby(own, key=lambda result: result[1:3]):
-            gains = np.percentile([cell.gain for cell in cells], [0, 50, 100])
-            rows.append(
-                [method, mapping, format_seconds(overhead), *map(_gain, gains), PAPER.get(method, "-")]
-            )
-    links = {
-        name: ", ".join(f"{k} {v}" for k, v in getattr(experiment, name).items())
-        for name in ("link", "network")
-    }
-    note = (
-        f"Over all sizes and rank counts. {experiment.ranks_per_host} {experiment.device} devices to a host. "
-        f"Within a host: {links['link']}. Between hosts: {links['network']}. {experiment.source} "
-        "The paper (Zhao et al. 2020) ran on another machine, so its figures are no target for these."
-    )
-    header = ["method", "mapping", "overhead", "least", "median", "most", "the paper reports"]
-    return Table(f"Simulated gain over the binomial {experiment.collective}", note, header, rows)
-
-
-def run_reduce_experiment(experiment: ReduceExperiment, folder: Path) -> list[Table]:
-    """Write results.csv, tables.md and tables.tex, and return the tables."""
-    results = list(simulate(experiment))
-    tables, text = make_tables(experiment, results), io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([Result._fields, *results])
-    write_atomic(folder / "results.csv", text.getvalue())
-    write_tables(folder, "reduce", experiment.about, tables)
-    return tables

@@ -3,19 +3,31 @@
 import csv
 import io
 import json
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import from_json
 
 from laplacer.errors import LaplacerError
-from laplacer.problem.files import PathLike, as_path, located, read_text, validate, write_atomic
+from laplacer.problem.files import (
+    MAX_FILE_BYTES,
+    PathLike,
+    as_path,
+    located,
+    read_text,
+    validate,
+    write_atomic,
+)
 from laplacer.problem.units import Quantity
 
+RESULTS_FILE = "results.csv"
 REQUIRED = ("graph", "cluster", "placer", "seed", "step_time", "search_seconds", "evaluations", "fits")
 _OTHER_MODEL = "step_time_"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")  # a spreadsheet would run these; `'` makes them text
-_Json = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
+_Json = BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
 
 
 class Row(BaseModel):
@@ -54,9 +66,8 @@ class Row(BaseModel):
     machine: str = ""
     versions: str = ""
     settings: Annotated[dict[str, Any], _Json] = Field({})
-    curve: Annotated[list[tuple[Quantity, int, Quantity]], _Json] = Field(
-        []
-    )  # seconds, evaluations, step time
+    # Seconds, evaluations and step time of each improvement.
+    curve: Annotated[list[tuple[Quantity, int, Quantity]], _Json] = Field([])
 
     @model_validator(mode="after")
     def _has_a_time_if_it_fits(self) -> Self:
@@ -94,45 +105,47 @@ def write_results(rows: Sequence[Row], path: PathLike) -> None:
     write_atomic(path, text.getvalue())
 
 
+def results_file(path: PathLike) -> Path:
+    path = as_path(path)
+    return path / RESULTS_FILE if path.is_dir() else path
+
+
 def read_results(path: PathLike) -> list[Row]:
     """Read results.csv, or the one in a folder. Columns beyond `REQUIRED` may be missing."""
-    path = as_path(path)
-    path = path / "results.csv" if path.is_dir() else path
-    reader = csv.reader(io.StringIO(read_text(path)), strict=True)
-    rows: dict[tuple[object, ...], Row] = {}
+    path, rows = results_file(path), dict[tuple[object, ...], Row]()
+    for line, values in read_records(path, REQUIRED):
+        with located(f"{path}: line {line}"):
+            others = {n.removeprefix(_OTHER_MODEL): values[n] for n in values if n.startswith(_OTHER_MODEL)}
+            row = validate(Row, values | {"other_step_times": others})
+            if rows.setdefault((row.case, row.placer, row.budget, row.seed), row) is not row:
+                raise LaplacerError(f"{row.placer} has run on {row.graph} with this seed above. Drop one.")
+    return list(rows.values())
+
+
+def read_records(path: Path, required: Collection[str]) -> list[tuple[int, dict[str, str]]]:
+    """Each line's number, and its filled cells by column."""
+    csv.field_size_limit(MAX_FILE_BYTES)  # a long search's curve is past the default
+    reader, records = csv.reader(io.StringIO(read_text(path)), strict=True), []
     with located(path):
         try:
             lines = (line for line in reader if any(value.strip() for value in line))
             header = [name.strip().casefold() for name in next(lines, [])]
-            if missing := [name for name in REQUIRED if name not in header]:
-                raise LaplacerError(f"it has no column {missing[0]!r}. Give a results.csv, with commas.")
+            if missing := [name for name in required if name not in header]:
+                raise LaplacerError(
+                    f"its first line, {reprlib.repr(','.join(header))}, has no column {missing[0]!r}. "
+                    "Give a results.csv with the header first and commas between the columns."
+                )
             if len(set(header) - {""}) < len(header) - header.count(""):
                 raise LaplacerError("two columns have one name. Drop one of them.")
             for line in lines:
-                with located(f"line {reader.line_num}"):
-                    row = _parse(header, line)
-                    if rows.setdefault((row.case, row.placer, row.budget, row.seed), row) is not row:
-                        raise LaplacerError(
-                            f"{row.placer} has run on {row.graph} with this seed above. Drop one."
-                        )
+                if len(line) != len(header):
+                    raise csv.Error(f"{len(line)} values for {len(header)} columns")
+                cells = zip(header, map(str.strip, line), strict=True)
+                records.append((reader.line_num, {name: one.removeprefix("'") for name, one in cells if one}))
         except csv.Error as error:
             raise LaplacerError(
                 f"line {reader.line_num}: {error}. If it was cut short, rerun bench."
             ) from None
-        if not rows:
+        if not records:
             raise LaplacerError("it holds no run. Run `laplacer bench` first.")
-    return list(rows.values())
-
-
-def _parse(header: list[str], line: list[str]) -> Row:
-    if len(line) != len(header):
-        raise LaplacerError(
-            f"{len(line)} values for {len(header)} columns. If it was cut short, rerun bench."
-        )
-    values = {
-        name: one.strip().removeprefix("'") for name, one in zip(header, line, strict=True) if one.strip()
-    }
-    others = {
-        name.removeprefix(_OTHER_MODEL): values[name] for name in values if name.startswith(_OTHER_MODEL)
-    }
-    return validate(Row, values | {"other_step_times": others})
+    return records

@@ -53,6 +53,11 @@ class GraphEntry(Record):
     clusters: list[str] | None = None  # only on these
 
 
+class ClusterSource(Record):
+    source: str | None = None  # as for `load_cluster`; the label if not given
+    gpu: str | None = None
+
+
 class Method(Record):
     placer: str | dict[str, Any] | None = None  # a name or a `_target_`; the label if not given
     settings: dict[str, Any] = Field({})

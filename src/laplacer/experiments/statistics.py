@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import bdtr
 
 from laplacer.experiments.results import Row
 from laplacer.problem.arrays import Floats
@@ -34,8 +35,7 @@ class Record(NamedTuple):
     def p_value(self) -> float:
         """Of the exact two-sided sign test."""
         count = self.wins + self.losses
-        tail = sum(math.comb(count, k) for k in range(min(self.wins, self.losses) + 1))
-        return min(1.0, 2 * tail / (1 << count))
+        return min(1.0, 2 * float(bdtr(min(self.wins, self.losses), count, 0.5)))
 
 
 def _bootstrap(strata: Sequence[Floats], of_means: Callable[[Floats], Floats]) -> Estimate:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections import deque
@@ -9,8 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
+from laplacer.errors import LaplacerError
 from laplacer.experiments.grid import Cell
 from laplacer.experiments.measure import Outcome, failure, measure
+from laplacer.interrupts import ctrl_c_goes_to
 
 Save = Callable[[Cell, Outcome], None]
 
@@ -29,7 +32,6 @@ def _end_with_parent() -> None:
 
 
 def _serve(connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the parent acts on it
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):  # the parent is gone
         cells = connection.recv()
@@ -37,19 +39,30 @@ def _serve(connection: Connection) -> None:
             connection.send(measure(cells[connection.recv()]))
 
 
+def _packed(cells: Sequence[Cell]) -> bytes:
+    try:
+        return pickle.dumps(cells)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise LaplacerError(
+            f"a placer or cost model cannot be sent to a worker process ({error}). "
+            "Make that part inside `place` instead of `__init__`, or add workers=0."
+        ) from None
+
+
 class _Worker:
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")  # threads do not survive a fork
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs,))
-        self.process.start()
+        with ctrl_c_goes_to(signal.SIG_IGN):  # inherited: Ctrl-C reaches the whole group, and the parent acts
+            self.process.start()
         theirs.close()
         self.index: int | None = None
 
     def give(self, cells: Sequence[Cell], index: int) -> None:
         with suppress(ConnectionError):  # `result` reports its death
             if self.index is None:
-                self.connection.send(cells)
+                self.connection.send_bytes(_packed(cells))
             self.connection.send(index)
         self.index = index
 
@@ -69,8 +82,9 @@ class _Worker:
 
 def in_workers(cells: Sequence[Cell], save: Save, count: int) -> Iterator[tuple[Cell, Outcome]]:
     waiting = deque(range(len(cells)))
-    workers = [_Worker() for _ in range(min(count, len(cells)))]
+    workers: list[_Worker] = []
     try:
+        workers.extend(_Worker() for _ in range(min(count, len(cells))))
         for worker in workers:
             worker.give(cells, waiting.popleft())
         while workers:

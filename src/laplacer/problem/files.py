@@ -1,6 +1,5 @@
 """Reading and writing files, with size limits, versions and errors that name the place."""
 
-import errno
 import gzip
 import json
 import os
@@ -17,10 +16,9 @@ from typing import Annotated, Any, TypeVar, cast
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from laplacer.errors import LaplacerError, suggest
+from laplacer.errors import NO_SPACE, LaplacerError, suggest
 
 MAX_FILE_BYTES = 2**30
-NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNION_BRANCH = re.compile(r"bool|int|float|str|constrained-\w+|\w[-\w]*\[.*\]")  # pydantic's own names
 
 PathLike = str | os.PathLike[str]
