@@ -77,6 +77,37 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return (types.void(array, offset, vector), emit) if vector.dtype == array.dtype else None
 
 
+def _masked(context: Any, builder: Any, signature: Any, args: Any, kind: Vector, storing: bool) -> Any:
+    """Load or store as many lanes as the third argument counts. The others' memory is not touched."""
+    vector, lanes = context.get_value_type(kind), ir.VectorType(_I32, kind.lanes)
+    count = builder.insert_element(
+        lanes(None), context.cast(builder, args[2], signature.args[2], types.int32), _I32(0)
+    )
+    mask = builder.icmp_signed(
+        "<", lanes(list(range(kind.lanes))), _shuffle(builder, count, [0] * kind.lanes)
+    )
+    place = [builder.bitcast(_address(context, builder, signature, args), vector.as_pointer()), _I32(4), mask]
+    operands = [args[3], *place] if storing else [*place, vector(None)]
+    name = f"llvm.masked.{'store' if storing else 'load'}.v{kind.lanes}f{kind.dtype.bitwidth}.p0"
+    function = ir.FunctionType(ir.VoidType() if storing else vector, [operand.type for operand in operands])
+    return builder.call(get_or_insert_function(builder.module, function, name), operands)
+
+
+@_literal
+def load_first(_: Any, array: Any, offset: Any, count: Any, lanes: Any) -> Any:
+    """`count` elements, then zeros."""
+    kind = Vector(array.dtype, lanes.literal_value)
+    return kind(array, offset, count, lanes), lambda *call: _masked(*call, kind, storing=False)
+
+
+@intrinsic
+def store_first(_: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
+    def emit(*call: Any) -> None:
+        _masked(*call, vector, storing=True)
+
+    return (types.void(array, offset, count, vector), emit) if vector.dtype == array.dtype else None
+
+
 @_literal
 def gather(_: Any, array: Any, offset: Any, indices: Any, first: Any, lanes: Any) -> Any:
     """Lane k is `array[offset + indices[first + k]]`."""

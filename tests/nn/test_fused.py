@@ -10,10 +10,10 @@ from torch_geometric.data import Batch, HeteroData
 from torch_geometric.nn import GATConv, HeteroConv, RGCNConv
 
 from laplacer.errors import LaplacerError
-from laplacer.nn import fused_ops
-from laplacer.nn.fused_gat import FusedHeteroGAT
-from laplacer.nn.fused_prefetch import prefetch
-from laplacer.nn.fused_rgcn import FusedRGCN
+from laplacer.nn.fused import ops
+from laplacer.nn.fused.gat import FusedHeteroGAT
+from laplacer.nn.fused.prefetch import prefetch
+from laplacer.nn.fused.rgcn import FusedRGCN
 
 pytestmark = pytest.mark.filterwarnings("ignore:There exist node types")
 
@@ -38,7 +38,7 @@ def _seed():
 @pytest.fixture(params=["compiled", "tensor"])
 def path(request, monkeypatch):
     if request.param == "tensor":
-        monkeypatch.setattr(fused_ops, "is_compiled", lambda x: False)
+        monkeypatch.setattr(ops, "is_compiled", lambda x: False)
 
 
 def make_data(edges=EDGES, widths=None, dtype=torch.float64):
@@ -124,8 +124,10 @@ def test_an_empty_relation_adds_its_bias_and_an_absent_one_does_not(path, edges)
     assert_equal_to_pyg(make_conv(heads=2, aggr="mean"), make_data(edges))
 
 
-@pytest.mark.parametrize(("width", "heads", "channels"), [(64, 4, 8), (32, 1, 64), (19, 3, 11)])
-def test_gat_equals_hetero_conv_at_widths_that_fill_vectors(width, heads, channels):
+@pytest.mark.parametrize(
+    ("width", "heads", "channels"), [(64, 4, 8), (19, 3, 11), (65, 2, 35), (1, 1, 1), (520, 1, 3)]
+)
+def test_gat_equals_hetero_conv_at_whole_and_partial_vectors(width, heads, channels):
     convs = {kind: GATConv(width, channels, heads, add_self_loops=False, edge_dim=3) for kind in EDGES}
     data = make_data(widths=dict.fromkeys(SIZES, width))
     assert_equal_to_pyg(HeteroConv(convs).double(), data)

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from laplacer.nn.fused_gat import FusedHeteroGAT as FusedHeteroGAT
-    from laplacer.nn.fused_index import HeteroIndex as HeteroIndex
-    from laplacer.nn.fused_prefetch import prefetch as prefetch
-    from laplacer.nn.fused_rgcn import FusedRGCN as FusedRGCN
+    from laplacer.nn.fused.gat import FusedHeteroGAT as FusedHeteroGAT
+    from laplacer.nn.fused.index import HeteroIndex as HeteroIndex
+    from laplacer.nn.fused.prefetch import prefetch as prefetch
+    from laplacer.nn.fused.rgcn import FusedRGCN as FusedRGCN
     from laplacer.nn.gat import GAT as GAT
     from laplacer.nn.graphsage import GraphSAGE as GraphSAGE
     from laplacer.nn.lpca_gat import LPCAGAT as LPCAGAT
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
 
 # Names load on first use: PyG takes seconds to import, and most of these do not need it.
 _HOMES = {
-    "FusedHeteroGAT": "fused_gat",
-    "FusedRGCN": "fused_rgcn",
+    "FusedHeteroGAT": "fused.gat",
+    "FusedRGCN": "fused.rgcn",
     "GAT": "gat",
     "GraphSAGE": "graphsage",
-    "HeteroIndex": "fused_index",
+    "HeteroIndex": "fused.index",
     "LPCAGAT": "lpca_gat",
     "PGNN": "pgnn",
     "lpca": "spectral",
-    "prefetch": "fused_prefetch",
+    "prefetch": "fused.prefetch",
 }
 __all__ = list(_HOMES)
 

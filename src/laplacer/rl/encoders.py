@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
-from laplacer.nn.fused_gat import FusedHeteroGAT
-from laplacer.nn.fused_index import HeteroIndex
+from laplacer.nn.fused.gat import FusedHeteroGAT
+from laplacer.nn.fused.index import HeteroIndex
 from laplacer.nn.graphsage import GraphSAGE
 from laplacer.nn.pgnn import PGNN
 from laplacer.rl.node_features import EDGE_FEATURES, RELATIONS

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from laplacer.errors import LaplacerError
-from laplacer.nn.fused_index import Metadata
-from laplacer.nn.fused_layer import Edges, FusedLayer, check_aggr, check_positive, glorot
-from laplacer.nn.fused_ops import project, sum_messages
+from laplacer.nn.fused.index import Metadata
+from laplacer.nn.fused.layer import Edges, FusedLayer, check_aggr, check_positive, glorot
+from laplacer.nn.fused.ops import project, sum_messages
 
 
 class FusedRGCN(FusedLayer):

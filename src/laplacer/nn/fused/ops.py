@@ -7,28 +7,20 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from laplacer.nn import fused_kernels as kernels
-from laplacer.nn import fused_products as products
-from laplacer.nn.fused_index import HeteroIndex
+from laplacer.nn.fused import kernels, products
+from laplacer.nn.fused.index import HeteroIndex
 
 
 def is_compiled(x: Tensor) -> bool:
     return x.is_cpu and x.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled("cpu")
 
 
-def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """`x[rows]`."""
-    if is_compiled(x) and x.requires_grad:
-        return _TakeRows.apply(x, rows)
-    return x.index_select(0, rows)
-
-
 def project(x: Tensor, weight: Tensor, index: HeteroIndex) -> Tensor:
     """Each slot's message: its node's features times its relation's weight, (slots, out)."""
     if is_compiled(x) and weight.dtype == x.dtype and _suits_own_product(*weight.shape[1:]):
         return _Project.apply(x, weight, index)
-    rows = take_rows(x, index.slot_node).view(-1, index.chunk_size, x.shape[1])
-    return torch.bmm(rows, take_rows(weight, index.chunk_relation)).flatten(0, 1)
+    rows = x.index_select(0, index.slot_node).view(-1, index.chunk_size, x.shape[1])
+    return torch.bmm(rows, weight.index_select(0, index.chunk_relation)).flatten(0, 1)
 
 
 def sum_messages(messages: Tensor, weights: Tensor, index: HeteroIndex) -> Tensor:
@@ -43,7 +35,7 @@ def sum_messages(messages: Tensor, weights: Tensor, index: HeteroIndex) -> Tenso
 def attend(index: HeteroIndex, slope: float, dropout: float, *operands: Tensor) -> Tensor:
     """Each node's attention-weighted sum of messages, (nodes, heads * channels).
 
-    `operands` are the fields of `fused_kernels.Operands`, in order.
+    `operands` are the fields of `kernels.Operands`, in order.
     """
     if is_compiled(operands[0]) and not dropout:
         return _Attend.apply(index, slope, *operands)
@@ -72,7 +64,7 @@ def attend(index: HeteroIndex, slope: float, dropout: float, *operands: Tensor) 
 def _suits_own_product(*widths: int) -> bool:
     """It is serial, so wide layers are left to BLAS where that has several threads."""
     widest = 512 if torch.get_num_threads() == 1 else 128
-    return all(width % products.LANES == 0 and width <= widest for width in widths)
+    return max(widths) <= widest
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -80,25 +72,10 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 
 def _sum_rows(x: Tensor, source: np.ndarray, target: np.ndarray, weights: np.ndarray, size: int) -> Tensor:
-    rows = _array(x.flatten(1))
+    rows = _array(x)
     out = np.zeros((size, rows.shape[1]), rows.dtype)
     kernels.add_rows(out, target, rows, source, weights.astype(rows.dtype, copy=False))
-    return torch.from_numpy(out.reshape(size, *x.shape[1:]))
-
-
-class _TakeRows(torch.autograd.Function):
-    """`index_select`, with a backward pass several times quicker than `index_add` on short rows."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Tensor) -> Tensor:
-        ctx.rows, ctx.size = rows.numpy(), len(x)
-        return x.index_select(0, rows)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        count = len(ctx.rows)
-        return _sum_rows(grad, np.arange(count), ctx.rows, np.ones(count, np.float32), ctx.size), None
+    return torch.from_numpy(out)
 
 
 class _SumRows(torch.autograd.Function):
@@ -158,8 +135,10 @@ class _Project(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, rows = map(_array, (*ctx.saved_tensors, grad))
-        d_x, d_weight = np.zeros_like(x), np.zeros_like(weight)
-        transposed = weight.transpose(0, 2, 1).copy()
-        products.multiply(d_x, ctx.nodes, rows, np.arange(len(rows)), transposed, ctx.relation)
-        products.add_outer_products(d_weight, ctx.relation, x, ctx.nodes, rows)
+        d_x, d_weight = np.zeros(x.shape, x.dtype), np.zeros(weight.shape, x.dtype)
+        if ctx.needs_input_grad[0]:
+            transposed = weight.transpose(0, 2, 1).copy()
+            products.multiply(d_x, ctx.nodes, rows, np.arange(len(rows)), transposed, ctx.relation)
+        if ctx.needs_input_grad[1]:
+            products.add_outer_products(d_weight, ctx.relation, x, ctx.nodes, rows)
         return torch.from_numpy(d_x), torch.from_numpy(d_weight), None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from laplacer.errors import LaplacerError
-from laplacer.nn.fused_index import EdgeType, Metadata
+from laplacer.nn.fused.index import EdgeType, Metadata
 
 _SHARED = ("out_channels", "heads", "concat", "negative_slope", "dropout")
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from laplacer.errors import LaplacerError
-from laplacer.nn.fused_index import EdgeType, HeteroIndex, Metadata
-from laplacer.nn.fused_layer import Edges, FusedLayer, check_aggr, check_positive, glorot, widen
-from laplacer.nn.fused_ops import attend, project
-from laplacer.nn.fused_pyg import copy_gat_weights, gat_settings
+from laplacer.nn.fused.index import EdgeType, HeteroIndex, Metadata
+from laplacer.nn.fused.layer import Edges, FusedLayer, check_aggr, check_positive, glorot, widen
+from laplacer.nn.fused.ops import attend, project
+from laplacer.nn.fused.pyg import copy_gat_weights, gat_settings
 
 
 class FusedHeteroGAT(FusedLayer):

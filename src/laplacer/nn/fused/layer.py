@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from laplacer.errors import LaplacerError, suggest
-from laplacer.nn.fused_index import EdgeType, HeteroIndex, Metadata, build_index
+from laplacer.nn.fused.index import EdgeType, HeteroIndex, Metadata, build_index
 
 Edges = HeteroIndex | Mapping[EdgeType, Tensor]
 
