@@ -79,6 +79,12 @@ def test_bad_input_is_refused():
         spmv.optimize(np.eye(3))
     with pytest.raises(LaplacerError, match="cuda:99"):
         spmv.optimize(matrix, ["cuda:99"])
+    with pytest.raises(LaplacerError, match="unknown device '2'"):
+        spmv.optimize(matrix, 2)
+    with pytest.raises(LaplacerError, match="'cuda:0', which is no device's name"):
+        spmv.optimize(matrix, models={"cuda": None})
+    with pytest.raises(LaplacerError, match="Give one from fit_device"):
+        spmv.optimize(matrix, models={"CPU": "model.json"})
     matrix.indices[0] = 9
     with pytest.raises(LaplacerError, match="malformed"):
         spmv.optimize(matrix)

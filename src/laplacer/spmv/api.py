@@ -5,7 +5,7 @@ from typing import Any
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Cluster
-from laplacer.spmv.devices import described_workers, local_workers
+from laplacer.spmv.devices import described_workers, local_workers, names_in
 from laplacer.spmv.formats import FORMATS
 from laplacer.spmv.layout import Layout
 from laplacer.spmv.matrix import Rows, canonical
@@ -58,7 +58,7 @@ def plan(
 
 
 def _checked(formats: Sequence[str]) -> list[str]:
-    names = [name.lower() for name in ([formats] if isinstance(formats, str) else formats)]
+    names = names_in(formats)
     for name in names or [""]:
         if name not in FORMATS:
             raise LaplacerError(f"unknown format {name!r}. {suggest(name, FORMATS)}")

@@ -4,7 +4,7 @@ import logging
 import os
 import platform
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from llvmlite.binding import get_host_cpu_name
@@ -15,8 +15,8 @@ from laplacer.problem.cluster import GENERIC
 from laplacer.problem.hardware import GENERIC_RATES, LAUNCH_OVERHEAD
 from laplacer.spmv import fitting
 from laplacer.spmv.model import VERSION, DeviceModel, Rates, from_datasheet, typical_cpu
-from laplacer.spmv.planner import Worker
 from laplacer.spmv.structure import TERMS
+from laplacer.spmv.team import Worker
 from laplacer.spmv.threads import available_cores
 
 MAX_DEVICES = 64
@@ -35,12 +35,12 @@ def model_path(kind: str) -> Path:
     return cache_folder() / f"spmv-v{VERSION}-{re.sub(r'[^a-z0-9]+', '-', kind.lower())}.json"
 
 
-def fit_device(device: str = "cpu", *, largest: int = fitting.LARGEST) -> DeviceModel:
-    """Measure a device type on matrices of up to `largest` entries, and save its model to the cache."""
+def fit_device(device: str = "cpu") -> DeviceModel:
+    """Measure a device type on synthetic matrices, and save its model to the cache."""
     (device,) = _checked([device])
     guess = _assumed_model(device)
     log.info("Fitting the sparse product model of %s. This is done once.", guess.kind)
-    model = fitting.fit(device, guess, min(available_cores(), MAX_TEAM) if device == "cpu" else 1, largest)
+    model = fitting.fit(device, guess, min(available_cores(), MAX_TEAM) if device == "cpu" else 1)
     try:
         model.save(model_path(model.kind))
     except LaplacerError as error:
@@ -51,6 +51,8 @@ def fit_device(device: str = "cpu", *, largest: int = fitting.LARGEST) -> Device
 def local_workers(devices: Sequence[str], models: Mapping[str, DeviceModel], may_fit: bool) -> list[Worker]:
     """Each device takes its model from `models`, the cache, a new fit or assumed rates, in that order."""
     names = _checked(devices)
+    models = {_checked(name)[0]: model for name, model in models.items()}
+    _check_models(models, names, "name")
     workers = {}
     for name in dict.fromkeys(names):
         kind, memory = _kind_and_memory(name)
@@ -64,6 +66,7 @@ def local_workers(devices: Sequence[str], models: Mapping[str, DeviceModel], may
 def described_workers(cluster: Cluster, models: Mapping[str, DeviceModel]) -> list[Worker]:
     """The vectors live on device 0. `models` holds fitted models by device kind."""
     _check_count(cluster.num_devices)
+    _check_models(models, [device.kind for device in cluster.devices], "kind")
     workers = []
     for index, device in enumerate(cluster.devices):
         bandwidth = (device.memory_bandwidth or GENERIC_RATES["memory_bandwidth"]) * device.speed
@@ -80,18 +83,36 @@ def described_workers(cluster: Cluster, models: Mapping[str, DeviceModel]) -> li
     return workers
 
 
+def names_in(given: object) -> list[str]:
+    """One name or several, in lower case."""
+    several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [str(name).strip().lower() for name in several]
+
+
+def _check_models(models: Mapping[str, DeviceModel], known: Sequence[str], key: str) -> None:
+    for name, model in models.items():
+        if name not in known:
+            raise LaplacerError(
+                f"models has {name!r}, which is no device's {key}. {suggest(str(name), known)}"
+            )
+        if not isinstance(model, DeviceModel):
+            raise LaplacerError(
+                f"models[{name!r}] is {model!r}. Give one from fit_device or DeviceModel.load."
+            )
+
+
 def _check_count(count: int) -> None:
     if not 1 <= count <= MAX_DEVICES:
         raise LaplacerError(f"{count} devices were given. A sparse product takes 1 to {MAX_DEVICES}.")
 
 
 def _checked(devices: Sequence[str]) -> list[str]:
-    names = [str(name).strip().lower() for name in ([devices] if isinstance(devices, str) else devices)]
+    names = names_in(devices)
     _check_count(len(names))
     for name in names:
         if not re.fullmatch(r"(cpu|cuda)(:\d+)?|torch:cpu", name):
             raise LaplacerError(f"unknown device {name!r}. {suggest(name, ['cpu', 'cuda:0', 'torch:cpu'])}")
-    return ["cpu" if name.startswith("cpu") else name for name in names]
+    return ["cpu" if name.startswith("cpu") else "cuda:0" if name == "cuda" else name for name in names]
 
 
 def _kind_and_memory(name: str) -> tuple[str, float]:
@@ -120,7 +141,7 @@ def _assumed_model(name: str) -> DeviceModel:
     latency, per_byte = measure_link(name)
     # A fit scales these prices, so none may be zero: a typical core's, at the device's bandwidth.
     speed = 1 if name == "torch:cpu" else 30
-    core = typical_cpu().prices()
+    core = typical_cpu().alone.prices()
     terms = core.terms / speed
     terms[:, [TERMS.index("blocks"), TERMS.index("width")]] = LAUNCH_OVERHEAD
     rates = Rates.of(core._replace(start=10 * LAUNCH_OVERHEAD, terms=terms, per_byte=core.per_byte / speed))

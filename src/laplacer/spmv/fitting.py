@@ -12,7 +12,7 @@ from scipy.optimize import least_squares
 
 from laplacer.spmv.layout import Layout
 from laplacer.spmv.matrix import Rows
-from laplacer.spmv.model import DeviceModel, Prices, Rates
+from laplacer.spmv.model import DeviceModel, Prices, Rates, prices_among
 from laplacer.spmv.product import SparseOperator
 from laplacer.spmv.structure import Structure, cut_by_work, describe
 from laplacer.spmv.synthetic import training_matrices
@@ -23,26 +23,26 @@ PULL = 0.1  # towards the starting prices, which settles those that the timings 
 
 
 class Sample(NamedTuple):
-    """One timed product. `counts` and `bytes` are the mean over its threads."""
+    """One timed product. `counts` and `traffic` are the mean over its threads."""
 
     format: int
     counts: NDArray
-    bytes: NDArray
+    traffic: NDArray
     footprint: float
     seconds: float
 
 
-def fit(device: str, guess: DeviceModel, team: int, largest: int = LARGEST) -> DeviceModel:
+def fit(device: str, guess: DeviceModel, team: int) -> DeviceModel:
     """`guess` with prices measured on `device`, alone and as one of `team` threads."""
-    samples = measure(device, guess, team, largest)
-    alone = Rates.of(solve(samples[1], guess.prices(1)))
-    together = Rates.of(solve(samples[team], guess.prices(team))) if team > 1 else alone
+    samples = measure(device, guess, team)
+    alone = Rates.of(solve(samples[1], prices_among(guess, 1)))
+    together = Rates.of(solve(samples[team], prices_among(guess, team))) if team > 1 else alone
     return guess.model_copy(update={"fitted": True, "alone": alone, "together": together, "team": team})
 
 
-def measure(device: str, guess: DeviceModel, team: int, largest: int) -> dict[int, list[Sample]]:
+def measure(device: str, guess: DeviceModel, team: int) -> dict[int, list[Sample]]:
     samples: dict[int, list[Sample]] = {1: [], team: []}
-    for matrix in training_matrices(largest):
+    for matrix in training_matrices(LARGEST):
         rows, x = Rows.of(matrix), np.ones(matrix.shape[1])
         structure = describe(rows, np.unique(cut_by_work(rows, np.ones(team))))
         chunks, whole = len(structure.cuts) - 1, structure.bytes[0, -1]
@@ -52,8 +52,8 @@ def measure(device: str, guess: DeviceModel, team: int, largest: int) -> dict[in
             i, j = ([0], [chunks]) if threads == 1 else (list(range(chunks)), list(range(1, chunks + 1)))
             for format in np.flatnonzero(structure.allowed[i, j].all(0)).tolist():
                 operator = _uniform(matrix, structure, list(zip(i, j, strict=True)), format, device)
-                counts, stored = structure.counts[i, j].mean(0), structure.bytes[i, j].mean(0)
-                sample = Sample(format, counts, stored, whole[format] + x.nbytes, 0.0)
+                counts, traffic = structure.counts[i, j].mean(0), structure.traffic[i, j].mean(0)
+                sample = Sample(format, counts, traffic, whole[format] + x.nbytes, 0.0)
                 trials.append((threads, partial(operator.dot, x), sample))
         # In rounds, so that one slow spell of the machine does not fall on one format.
         rounds = [[quickest(work) for _, work, _ in trials] for _ in range(ROUNDS)]
@@ -73,17 +73,21 @@ def quickest(work: Callable[[], object], repeats: int = REPEATS) -> float:
 
 
 def solve(samples: Sequence[Sample], guess: Prices) -> Prices:
-    """Least squares on log time over log prices, with a loss that forgives a disturbed timing."""
-    format, counts, stored, footprint, seconds = map(np.array, zip(*samples, strict=True))
-    origin = np.log(np.maximum(np.concatenate(([guess.start], guess.terms.ravel(), guess.per_byte)), 1e-14))
+    """Least squares on log time over log prices, with a loss that forgives a disturbed timing.
+
+    A larger footprint never makes a byte cheaper, so the unknowns are the rises from one to the next.
+    """
+    format, counts, traffic, footprint, seconds = map(np.array, zip(*samples, strict=True))
+    rises = np.diff(guess.per_byte, prepend=0)
+    origin = np.log(np.maximum(np.concatenate(([guess.start], guess.terms.ravel(), rises)), 1e-14))
 
     def unpack(logs: NDArray) -> Prices:
-        start, terms, per_byte = np.split(np.exp(logs), [1, 1 + guess.terms.size])
-        return Prices(float(start[0]), terms.reshape(guess.terms.shape), per_byte)
+        start, terms, rises = np.split(np.exp(logs), [1, 1 + guess.terms.size])
+        return Prices(float(start[0]), terms.reshape(guess.terms.shape), np.cumsum(rises))
 
     def residuals(logs: NDArray) -> NDArray:
         prices = unpack(logs)
-        kernel = prices.seconds(counts, stored, footprint[:, None])[np.arange(len(format)), format]
+        kernel = prices.seconds(counts, traffic, footprint[:, None])[np.arange(len(format)), format]
         return np.concatenate((np.log((prices.start + kernel) / seconds), PULL * (logs - origin)))
 
     bounds = (origin - 15, origin + 15)

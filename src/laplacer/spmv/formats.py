@@ -6,12 +6,14 @@ import numpy as np
 from numba import njit, uint64
 from numpy.typing import NDArray
 
-from laplacer.spmv.kernels import LANES, TILE
+from laplacer.spmv.kernels import GATHER_AHEAD, LANES, TILE
 from laplacer.spmv.matrix import Rows
 
 FORMATS = ("csr", "coo", "ell", "dia", "hyb")
 WINDOW = 2048  # CSR sorts this many rows at a time by length, which keeps y and most of x local
 LONG_ROW = 255  # and leaves longer rows unsorted among themselves
+
+_compile = njit(cache=True, nogil=True)
 
 
 def pack(rows: Rows, format: str, width: int) -> tuple[NDArray, ...]:
@@ -26,38 +28,37 @@ def pack(rows: Rows, format: str, width: int) -> tuple[NDArray, ...]:
 
 
 def _sorted_rows(rows: Rows) -> tuple[NDArray, ...]:
-    count = rows.starts[-1] - rows.starts[0]
+    count = int(rows.starts[-1] - rows.starts[0])
     order = np.empty(len(rows.starts) - 1, rows.starts.dtype)
-    out = Rows(
-        np.zeros_like(rows.starts), np.empty(count, rows.columns.dtype), np.empty(count, rows.values.dtype)
-    )
+    columns, values = np.zeros(count + GATHER_AHEAD, rows.columns.dtype), np.empty(count, rows.values.dtype)
+    out = Rows(np.zeros_like(rows.starts), columns, values)
     _order_by_length(rows.starts, order)
-    _fill_in_order(*rows, order, *out)
+    _fill_in_order(rows, order, out)
     return order, *out
 
 
 def _heads(rows: Rows, width: int) -> tuple[NDArray, ...]:
     shape = (-(-(len(rows.starts) - 1) // LANES), width, LANES)
     head = np.zeros(shape, rows.columns.dtype), np.zeros(shape, rows.values.dtype)
-    _fill_heads(*rows, *head)
+    _fill_heads(rows, *head)
     return head
 
 
 def _tails(rows: Rows, skip: int) -> tuple[NDArray, ...]:
     count = np.maximum(np.diff(rows.starts).astype(np.int64) - skip, 0).sum()
     tail = tuple(np.empty(count, array.dtype) for array in rows)
-    _fill_tails(*rows, skip, *tail)
+    _fill_tails(rows, skip, *tail)
     return tail
 
 
 def _diagonals(rows: Rows, count: int) -> tuple[NDArray, ...]:
     offsets = find_diagonals(rows.starts, rows.columns, np.empty(count + 1, np.int64))
     values = np.zeros((-(-(len(rows.starts) - 1) // TILE), len(offsets), TILE), rows.values.dtype)
-    _fill_diagonals(*rows, offsets, values)
+    _fill_diagonals(rows, offsets, values)
     return offsets, values
 
 
-@njit(cache=True, nogil=True)
+@_compile
 def find_diagonals(starts: NDArray, columns: NDArray, found: NDArray) -> NDArray:
     """The sorted distinct values of column - row, as a part of `found`. Stops when that is full."""
     count = 0
@@ -78,10 +79,9 @@ def find_diagonals(starts: NDArray, columns: NDArray, found: NDArray) -> NDArray
     return found[:count]
 
 
-@njit(cache=True, nogil=True)
-def _fill_diagonals(
-    starts: NDArray, columns: NDArray, values: NDArray, offsets: NDArray, out: NDArray
-) -> None:
+@_compile
+def _fill_diagonals(rows: Rows, offsets: NDArray, out: NDArray) -> None:
+    starts, columns, values = rows
     for row in range(len(starts) - 1):
         diagonal = 0
         for k in range(uint64(starts[row]), uint64(starts[row + 1])):
@@ -90,11 +90,10 @@ def _fill_diagonals(
             out[row // TILE, diagonal, row % TILE] = values[k]
 
 
-@njit(cache=True, nogil=True)
-def _fill_heads(
-    starts: NDArray, columns: NDArray, values: NDArray, out_columns: NDArray, out_values: NDArray
-) -> None:
+@_compile
+def _fill_heads(rows: Rows, out_columns: NDArray, out_values: NDArray) -> None:
     """Padding keeps column 0, which stays in the cache."""
+    starts, columns, values = rows
     for row in range(len(starts) - 1):
         first = np.int64(starts[row])
         for k in range(min(out_values.shape[1], np.int64(starts[row + 1]) - first)):
@@ -102,16 +101,9 @@ def _fill_heads(
             out_values[row // LANES, k, row % LANES] = values[first + k]
 
 
-@njit(cache=True, nogil=True)
-def _fill_tails(
-    starts: NDArray,
-    columns: NDArray,
-    values: NDArray,
-    skip: int,
-    out_rows: NDArray,
-    out_columns: NDArray,
-    out_values: NDArray,
-) -> None:
+@_compile
+def _fill_tails(rows: Rows, skip: int, out_rows: NDArray, out_columns: NDArray, out_values: NDArray) -> None:
+    starts, columns, values = rows
     at = 0
     for row in range(len(starts) - 1):
         for k in range(np.int64(starts[row]) + skip, np.int64(starts[row + 1])):
@@ -119,13 +111,13 @@ def _fill_tails(
             at += 1
 
 
-@njit(cache=True, nogil=True)
+@_compile
 def _sort_key(starts: NDArray, row: int) -> int:
     length: Any = np.int64(starts[row + 1] - starts[row])
     return min(length, LONG_ROW)
 
 
-@njit(cache=True, nogil=True)
+@_compile
 def _order_by_length(starts: NDArray, order: NDArray) -> None:
     """A counting sort of each window."""
     place = np.empty(LONG_ROW + 2, np.int64)
@@ -143,19 +135,23 @@ def _order_by_length(starts: NDArray, order: NDArray) -> None:
             place[length] += 1
 
 
-@njit(cache=True, nogil=True)
-def _fill_in_order(
-    starts: NDArray,
-    columns: NDArray,
-    values: NDArray,
-    order: NDArray,
-    out_starts: NDArray,
-    out_columns: NDArray,
-    out_values: NDArray,
-) -> None:
-    at = 0
+@_compile
+def _fill_in_order(rows: Rows, order: NDArray, out: Rows) -> None:
+    """The layout that `kernels.csr` describes."""
+    starts, columns, values = rows
     for i in range(len(order)):
-        for k in range(uint64(starts[order[i]]), uint64(starts[order[i] + 1])):
-            out_columns[at], out_values[at] = columns[k], values[k]
-            at += 1
-        out_starts[i + 1] = at
+        out.starts[i + 1] = out.starts[i] + (starts[order[i] + uint64(1)] - starts[order[i]])
+    for first in range(0, len(order), LANES):
+        lanes = min(LANES, len(order) - first)
+        common = len(values) if lanes == LANES else 0
+        for i in range(first, first + lanes):
+            common = min(common, np.int64(out.starts[i + 1] - out.starts[i]))
+        for lane in range(lanes):
+            source, start = np.int64(starts[order[first + lane]]), np.int64(out.starts[first + lane])
+            for k in range(np.int64(out.starts[first + lane + 1]) - start):
+                shared, own = (
+                    np.int64(out.starts[first]) + k * LANES + lane,
+                    start + (LANES - 1 - lane) * common + k,
+                )
+                to, at = uint64(shared if k < common else own), uint64(source + k)
+                out.columns[to], out.values[to] = columns[at], values[at]

@@ -11,22 +11,45 @@ import numpy as np
 from numba import njit, uint64
 from numpy.typing import NDArray
 
+from laplacer.spmv.prefetch import prefetch
+
 LANES = 4  # rows that CSR and ELL take in step, so that four sums are in flight
 TILE = 256  # rows of DIA whose sums stay in the first-level cache while the diagonals pass
+STREAM_AHEAD = 256  # entries: the hardware's own prefetching starts afresh at every page
+GATHER_AHEAD = 48  # entries by which CSR asks early for x
+
+# Nothing here allocates, and counting references to arrays would cost more than the arithmetic.
+_compile = njit(cache=True, nogil=True, _nrt=False)
+_inline = njit(cache=True, _nrt=False, forceinline=True)
 
 
-@njit(cache=True, nogil=True, inline="always")
+@_inline
+def _stream(columns: NDArray, values: NDArray, k: int) -> None:
+    prefetch(columns, k + uint64(STREAM_AHEAD))
+    prefetch(values, k + uint64(STREAM_AHEAD))
+
+
+@_inline
+def _term(columns: NDArray, values: NDArray, x: NDArray, k: int) -> Any:
+    prefetch(x, columns[k + uint64(GATHER_AHEAD)])
+    return values[k] * x[columns[k]]
+
+
+@_inline
 def _continue_sum(total: Any, start: int, stop: int, columns: NDArray, values: NDArray, x: NDArray) -> Any:
     for k in range(start, stop):
-        total += values[k] * x[columns[k]]
+        _stream(columns, values, k)
+        total += _term(columns, values, x, k)
     return total
 
 
-@njit(cache=True, nogil=True)
+@_compile
 def csr(order: NDArray, starts: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
-    """y[order[i]] = Σ values[k] x[columns[k]] over starts[i] ≤ k < starts[i + 1].
+    """y[order[i]] = the sum of values[k] x[columns[k]] over that row's starts[i + 1] - starts[i] entries.
 
-    Rows are stored with their like in length, so loops end predictably and four rows go in step.
+    Rows are stored with their like in length, so loops end predictably. Four rows' entries alternate for
+    as long as all have some, and then come the rest of each: so the arrays are read straight through.
+    `columns` has `GATHER_AHEAD` spare zeros at its end.
     """
     zero, grouped = y.dtype.type(0), len(y) - len(y) % LANES
     for i in range(0, grouped, LANES):
@@ -34,23 +57,27 @@ def csr(order: NDArray, starts: NDArray, columns: NDArray, values: NDArray, x: N
         end = uint64(starts[i + 4])
         common = min(q - p, r - q, s - r, end - s)
         a = b = c = d = zero
-        for k in range(common):
-            a += values[p + k] * x[columns[p + k]]
-            b += values[q + k] * x[columns[q + k]]
-            c += values[r + k] * x[columns[r + k]]
-            d += values[s + k] * x[columns[s + k]]
-        if end - p != common * uint64(LANES):
-            a = _continue_sum(a, p + common, q, columns, values, x)
-            b = _continue_sum(b, q + common, r, columns, values, x)
-            c = _continue_sum(c, r + common, s, columns, values, x)
-            d = _continue_sum(d, s + common, end, columns, values, x)
+        k = p
+        for _ in range(common):
+            _stream(columns, values, k)
+            a += _term(columns, values, x, k)
+            b += _term(columns, values, x, k + uint64(1))
+            c += _term(columns, values, x, k + uint64(2))
+            d += _term(columns, values, x, k + uint64(3))
+            k += uint64(LANES)
+        if k != end:
+            q, r, s = q + common * uint64(3), r + common * uint64(2), s + common  # where their rests start
+            a = _continue_sum(a, k, q, columns, values, x)
+            b = _continue_sum(b, q, r, columns, values, x)
+            c = _continue_sum(c, r, s, columns, values, x)
+            d = _continue_sum(d, s, end, columns, values, x)
         y[order[i]], y[order[i + 1]], y[order[i + 2]], y[order[i + 3]] = a, b, c, d
     for i in range(grouped, len(y)):
         y[order[i]] = _continue_sum(zero, uint64(starts[i]), uint64(starts[i + 1]), columns, values, x)
     return False
 
 
-@njit(cache=True, nogil=True)
+@_compile
 def csr_many(starts: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> None:
     """Plain CSR for the columns of x (n, vectors) at once: each entry is read once for all of them."""
     for row in range(len(y)):
@@ -62,14 +89,15 @@ def csr_many(starts: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: 
                 y[row, vector] += value * x[column, vector]
 
 
-@njit(cache=True, nogil=True)
+@_compile
 def add_coo(rows: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> None:
     """y[rows[k]] += values[k] x[columns[k]]. No branch depends on a row's length."""
-    for k in range(len(values)):
+    for k in range(uint64(len(values))):
+        _stream(columns, values, k)
         y[rows[k]] += values[k] * x[columns[k]]
 
 
-@njit(cache=True, nogil=True)
+@_compile
 def coo(rows: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
     for row in range(len(y)):
         y[row] = 0
@@ -77,13 +105,14 @@ def coo(rows: NDArray, columns: NDArray, values: NDArray, x: NDArray, y: NDArray
     return False
 
 
-@njit(cache=True, nogil=True)
+@_compile
 def ell(columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
     """y[LANES g + lane] = Σ_k values[g, k, lane] x[columns[g, k, lane]]."""
     saw_nan = False
     for group in range(len(values)):
         a = b = c = d = y.dtype.type(0)
         for k in range(values.shape[1]):
+            _stream(columns, values, uint64((group * values.shape[1] + k) * LANES))
             a += values[group, k, 0] * x[columns[group, k, 0]]
             b += values[group, k, 1] * x[columns[group, k, 1]]
             c += values[group, k, 2] * x[columns[group, k, 2]]
@@ -98,7 +127,7 @@ def ell(columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
     return saw_nan
 
 
-@njit(cache=True, nogil=True)
+@_compile
 def hyb(
     head_columns: NDArray,
     head_values: NDArray,
@@ -114,7 +143,7 @@ def hyb(
     return saw_nan
 
 
-@njit(cache=True, nogil=True)
+@_compile
 def dia(offsets: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
     """y[i] = Σ_d values[i // TILE, d, i % TILE] x[i + offsets[d]], where that column exists."""
     saw_nan = False

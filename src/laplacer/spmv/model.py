@@ -25,14 +25,14 @@ class Prices(NamedTuple):
     terms: NDArray
     per_byte: NDArray
 
-    def seconds(self, counts: NDArray, bytes: NDArray, footprint: NDArray | float) -> NDArray:
+    def seconds(self, counts: NDArray, traffic: NDArray, footprint: NDArray | float) -> NDArray:
         """Kernel time [..., format] = launch + ‖compute, memory‖.
 
         A byte's price depends on the `footprint`, the bytes that compete for the device's caches.
         """
         launch = counts[..., 0] * self.terms[:, 0]
         compute = np.einsum("...ft,ft->...f", counts[..., 1:], self.terms[:, 1:])
-        memory = bytes * np.interp(np.log(np.maximum(footprint, 1)), np.log(FOOTPRINTS), self.per_byte)
+        memory = traffic * np.interp(np.log(np.maximum(footprint, 1)), np.log(FOOTPRINTS), self.per_byte)
         return launch + (compute**OVERLAP + memory**OVERLAP) ** (1 / OVERLAP)
 
 
@@ -75,14 +75,6 @@ class DeviceModel(Record):
     latency: _Seconds = 0.0
     transfer_per_byte: _Seconds = 0.0
 
-    def prices(self, threads: int = 1) -> Prices:
-        """Linear in the threads up to `team`. Past it they share a fixed memory bandwidth."""
-        alone, together = self.alone.prices(), self.together.prices()
-        weight = min((threads - 1) / max(self.team - 1, 1), 1)
-        start, terms, per_byte = (a + weight * (b - a) for a, b in zip(alone, together, strict=True))  # type: ignore[operator]
-        crowding = max(threads / self.team, 1)
-        return Prices(start * crowding, terms, per_byte * crowding)
-
     def save(self, path: PathLike) -> None:
         write_atomic(path, json.dumps({"format": FORMAT, "version": VERSION, **self.model_dump()}, indent=1))
 
@@ -93,18 +85,27 @@ class DeviceModel(Record):
             return validate(cls, check_version(data, FORMAT, VERSION))
 
 
+def prices_among(model: DeviceModel, threads: int) -> Prices:
+    """Linear in the threads up to the model's `team`. Past it they share a fixed memory bandwidth."""
+    alone, together = model.alone.prices(), model.together.prices()
+    weight = min((threads - 1) / max(model.team - 1, 1), 1)
+    start, terms, per_byte = (a + weight * (b - a) for a, b in zip(alone, together, strict=True))  # type: ignore[operator]
+    crowding = max(threads / model.team, 1)
+    return Prices(start * crowding, terms, per_byte * crowding)
+
+
 def typical_cpu(kind: str = "cpu") -> DeviceModel:
     """Round figures from fits of one server core. They plan small matrices, and a fit starts from them."""
     nanoseconds = {  # in the order of TERMS
-        "csr": (3000, 3.5, 0.7, 1, 0.1, 2.0, 0.2, 1.0, 2.0, 8.0),
-        "coo": (3000, 0.5, 1.4, 1, 0.1, 0.5, 1.8, 1.0, 2.0, 8.0),
-        "ell": (3000, 1.5, 0.7, 1, 0.1, 0.05, 0.02, 1.0, 2.0, 8.0),
-        "dia": (3000, 0.8, 0.4, 5, 0.1, 0.05, 0.02, 1.0, 2.0, 8.0),
-        "hyb": (4000, 1.8, 0.65, 1, 1.8, 2.0, 0.2, 1.0, 2.0, 8.0),
+        "csr": (3000, 1.6, 0.6, 1, 0.1, 1.5, 0.1, 0.3, 0.8, 5.0),
+        "coo": (3000, 0.4, 1.3, 1, 0.1, 0.5, 1.6, 0.5, 0.8, 10.0),
+        "ell": (3000, 1.3, 0.5, 1, 0.1, 0.05, 0.02, 0.5, 0.8, 10.0),
+        "dia": (3000, 0.6, 0.3, 5, 0.1, 0.05, 0.02, 0.5, 0.8, 10.0),
+        "hyb": (4000, 1.5, 0.5, 1, 2.0, 1.2, 0.1, 0.5, 0.8, 10.0),
     }
     terms = np.array([nanoseconds[name] for name in FORMATS]) * 1e-9
-    alone = Prices(8e-6, terms, 1 / np.array([60e9, 35e9, 30e9, 25e9, 25e9]))
-    together = Prices(80e-6, terms, alone.per_byte * 1.2)
+    alone = Prices(8e-6, terms, 1 / np.array([60e9, 45e9, 35e9, 28e9, 25e9]))
+    together = Prices(80e-6, terms, alone.per_byte * 1.3)
     return DeviceModel(kind=kind, fitted=False, alone=Rates.of(alone), together=Rates.of(together), team=2)
 
 

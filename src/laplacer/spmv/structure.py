@@ -30,6 +30,7 @@ class Structure(NamedTuple):
     cuts: NDArray  # the first row of each chunk, then the number of rows
     counts: NDArray  # [i, j, format, term]
     bytes: NDArray  # [i, j, format], the block's arrays and its part of y
+    traffic: NDArray  # [i, j, format], those bytes, x, and y again: a line is read before it is written
     allowed: NDArray  # [i, j, format], false where padding is past the limit, or i ≥ j
     first_column: NDArray  # [i, j]
     num_columns: NDArray  # [i, j], the stretch of x from the block's first column to its last
@@ -92,9 +93,10 @@ def describe(rows: Rows, cuts: NDArray) -> Structure:
     allowed[..., dia] &= diagonals <= MAX_DIAGONALS
     first = np.where(entries > 0, -_maxima(-lowest), 0)
     reach = np.where(entries > 0, _maxima(highest) + 1 - first, 0)
-    return Structure(
-        cuts, counts, stored + height[..., None] * itemsize, allowed, first, reach, entries, itemsize
-    )
+    y_bytes, x_bytes = height * itemsize, np.minimum(reach * itemsize, entries * LINE_BYTES)
+    stored += y_bytes[..., None]
+    traffic = stored + (x_bytes + y_bytes)[..., None]
+    return Structure(cuts, counts, stored, traffic, allowed, first, reach, entries, itemsize)
 
 
 def _spans(running: NDArray) -> NDArray:

@@ -25,10 +25,13 @@ RECIPES = (
     (0.3, 100, "poisson", 1.0),
     (0.3, 3, "even", 1.0),
     (0.35, 10, "skewed", 0.002),
+    (0.35, 2, "poisson", 1.0),
     (0.4, 16, "even", None),
     (0.4, 9, "poisson", 1.0),
     (0.5, 4, "even", None),
     (0.5, 24, "poisson", 0.002),
+    (0.5, 3, "skewed", 1.0),
+    (0.5, 2, "even", 1.0),
     (0.6, 14, "skewed", 1.0),
     (0.7, 36, "even", None),
     (0.7, 5, "poisson", 0.02),
@@ -37,9 +40,13 @@ RECIPES = (
 
 
 def training_matrices(largest: int) -> Iterator[sparse.csr_array]:
-    """Seeded square matrices of up to about `largest` entries."""
+    """Seeded square matrices of up to about `largest` entries.
+
+    They come shuffled, so that a slow spell of the machine is not mistaken for the price of one size.
+    """
     rng = np.random.default_rng(0)
-    for share, mean, spread, reach in RECIPES:
+    for recipe in rng.permutation(len(RECIPES)):
+        share, mean, spread, reach = RECIPES[recipe]
         side = max(int(largest * share / mean), 2 * mean)
         if reach is None:
             yield _whole_diagonals(side, mean, rng)

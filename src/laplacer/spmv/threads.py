@@ -1,57 +1,89 @@
 """Running one task per device at the same time."""
 
+import ctypes
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from queue import SimpleQueue
 from threading import Lock, Thread
 
 Task = Callable[[], bool]
 
-# Helpers are shared by all operators and sleep between products. A ThreadPoolExecutor would do,
-# but its futures cost a tenth of a product with two million entries.
-_inboxes: list[SimpleQueue] = []
-_hiring = Lock()
+_HAS_AFFINITY = hasattr(os, "sched_getaffinity")
+_current_core = ctypes.PyDLL(None).sched_getcpu if _HAS_AFFINITY else None
 
 
 def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(os.sched_getaffinity(0)) if _HAS_AFFINITY else os.cpu_count() or 1
 
 
 def run_together(tasks: Sequence[Task]) -> bool:
-    """Run the first task here and the others on helpers. True if any of them returned True."""
+    """Run the first task here and the others on helpers. True if any of them returned True.
+
+    A task that its helper has not begun by then is run here too, so a busy core delays nothing.
+    """
     if len(tasks) <= 1:
         return any(task() for task in tasks)
-    with _hiring:
-        while len(_inboxes) < len(tasks) - 1:
-            _inboxes.append(SimpleQueue())
-            Thread(target=_serve, args=(_inboxes[-1],), name="laplacer-spmv", daemon=True).start()
+    offers = [[task] for task in tasks]
     replies: SimpleQueue[bool | Exception] = SimpleQueue()
-    for inbox, task in zip(_inboxes, tasks[1:], strict=False):
-        inbox.put((task, replies))
-    outcomes = [tasks[0](), *(replies.get() for _ in tasks[1:])]
+    with _hiring:
+        _helpers.extend(_Helper() for _ in range(len(tasks) - 1 - len(_helpers)))
+    for helper, offer in zip(_helpers, offers[1:], strict=False):
+        helper.leave_this_core()
+        helper.inbox.put((offer, replies))
+    for offer in offers:
+        _take(offer, replies)
+    outcomes = [replies.get() for _ in tasks]
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome
     return any(outcomes)
 
 
-def _serve(inbox: SimpleQueue) -> None:
-    while True:
-        _answer(*inbox.get())
-
-
-def _answer(task: Task, replies: SimpleQueue) -> None:
+def _take(offer: list[Task], replies: SimpleQueue) -> None:
+    try:
+        task = offer.pop()
+    except IndexError:  # the other thread came first
+        return
     try:
         replies.put(task())
     except Exception as error:
         replies.put(error)
 
 
+class _Helper(Thread):
+    """Shared by all operators, and asleep between products.
+
+    A ThreadPoolExecutor's futures would cost a tenth of a product with two million entries.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(name="laplacer-spmv", daemon=True)
+        self.inbox: SimpleQueue[tuple[list[Task], SimpleQueue]] = SimpleQueue()
+        self._avoided = -1
+        self.start()
+
+    def run(self) -> None:
+        while True:
+            _take(*self.inbox.get())
+
+    def leave_this_core(self) -> None:
+        """Linux likes to wake a thread on its waker's core, where short tasks then run one after another."""
+        if _current_core and self.native_id and (core := _current_core()) != self._avoided:
+            self._avoided = core
+            with suppress(OSError):  # there is no other core, or a sandbox forbids it
+                os.sched_setaffinity(self.native_id, os.sched_getaffinity(0) - {core})
+
+
+_helpers: list[_Helper] = []
+_hiring = Lock()
+
+
 def _forget_helpers() -> None:
     """A forked child has none of its parent's threads."""
     global _hiring
     _hiring = Lock()
-    _inboxes.clear()
+    _helpers.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -21,7 +21,7 @@ Step = Callable[[Tensor, Tensor], object]
 def torch_device(name: str) -> torch.device:
     if name == "torch:cpu":
         return torch.device("cpu")
-    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    index, count = int(name.removeprefix("cuda:")), torch.cuda.device_count()
     if index >= count:
         raise LaplacerError(
             f"device {name!r} is not there: torch sees {count} CUDA devices. "
