@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from unittest.mock import patch
 
 import networkx as nx
 import numpy as np
@@ -19,11 +20,6 @@ FAMILIES = {
     "small world, k = 4": lambda seed: nx.newman_watts_strogatz_graph(NODES, 4, 0.1, seed),
     "scale free, m = 6": lambda seed: nx.barabasi_albert_graph(NODES, 6, seed),
     "cliques of 8": lambda seed: nx.connected_caveman_graph(NODES // 8, 8),
-}
-LAYOUTS = {
-    "CSR": {"layout": "csr"},
-    "tiles": {"layout": "tiles", "reorder": False},
-    "reordered tiles": {"layout": "tiles"},
 }
 
 # Run by an interpreter that has GraKeL, which need not share this one's NumPy. Only the pairs are timed.
@@ -104,7 +100,10 @@ def layout_row(name, family):
     row, column = np.array(nx.convert_node_labels_to_integers(graphs[0]).to_directed().edges).T
     orders = (np.arange(len(graphs[0])), tile_order(len(graphs[0]), row, column))
     tiles = " → ".join(str(count_tiles(order, row, column)) for order in orders)
-    times = [f"{1e3 * seconds_per_pair(graphs, 1, **settings):.2f}" for settings in LAYOUTS.values()]
+    csr, reordered = (seconds_per_pair(graphs, 1, layout=layout) for layout in ("csr", "tiles"))
+    with patch("laplacer.similarity.packing.tile_order", lambda count, *_: np.arange(count)):
+        as_given = seconds_per_pair(graphs, 1, layout="tiles")
+    times = [f"{1e3 * seconds:.2f}" for seconds in (csr, as_given, reordered)]
     return [name, graphs[0].number_of_edges(), tiles, *times]
 
 
@@ -134,7 +133,10 @@ def main():
         ),
         "Layouts: ms per pair on one thread, over 16 graphs whose nodes come in random order. Times include "
         "reordering. Edges and tiles (before → after reordering) are those of the first graph.",
-        table(["graphs", "edges", "tiles", *LAYOUTS], [layout_row(*item) for item in FAMILIES.items()]),
+        table(
+            ["graphs", "edges", "tiles", "CSR", "tiles", "reordered tiles"],
+            [layout_row(*item) for item in FAMILIES.items()],
+        ),
     )
 
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from laplacer import LaplacerError, collectives
 from laplacer.collectives import Algorithm
+from laplacer.collectives.execution import rank_hosts
 
 ALGORITHMS = [
     Algorithm("binomial"),
@@ -82,7 +83,7 @@ def compare_layouts(report):
 
 
 def find_hosts(report, rank, size):
-    report["hosts"]["one machine"] = collectives.rank_hosts() == [0] * size
+    report["hosts"]["one machine"] = rank_hosts() == [0] * size
     group, ours = dist.new_group(), torch.tensor([rank])
     with (
         patch("socket.gethostname", return_value=f"machine{rank % 2}"),
@@ -90,7 +91,7 @@ def find_hosts(report, rank, size):
     ):
         collectives.reduce(ours, 0, group=group)
     crossings = [call for call in calls.call_args_list if call.kwargs["group_peer"] % 2 != rank % 2]
-    report["hosts"]["two machines"] = collectives.rank_hosts(group) == [r % 2 for r in range(size)]
+    report["hosts"]["two machines"] = rank_hosts(group) == [r % 2 for r in range(size)]
     report["hosts"]["only leaders cross"] = len(crossings) == (rank < 2)
     report["hosts"]["sum"] = int(ours) == (rank or sum(range(size)))
 

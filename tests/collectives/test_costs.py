@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from laplacer import Cluster, LaplacerError, load_cluster
-from laplacer.collectives import Algorithm, choose, cost, schedule
+from laplacer.collectives import Algorithm, choose, cost
+from laplacer.collectives.schedules import schedule
 from laplacer.collectives.tasks import Tasks
 
 LATENCY, PER_BYTE, OVERHEAD, ARITHMETIC = 7e-6, 1e-9, 1e-6, 2e-10

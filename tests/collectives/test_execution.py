@@ -33,4 +33,4 @@ def test_every_rank_agrees_with_torch(reports, topic):
 
 def test_a_missing_process_group_is_named():
     with pytest.raises(LaplacerError, match="init_process_group"):
-        collectives.rank_hosts()
+        collectives.broadcast(None, 0)

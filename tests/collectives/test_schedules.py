@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from laplacer.collectives import Algorithm, binomial_tree, hierarchical_tree, knomial_tree, schedule
+from laplacer.collectives import Algorithm, binomial_tree, hierarchical_tree, knomial_tree
+from laplacer.collectives.schedules import schedule
 from laplacer.errors import LaplacerError
 
 SHAPES = [
@@ -78,6 +79,8 @@ def test_every_contribution_arrives_exactly_once(collective, shape):
         (lambda: knomial_tree(4, 2.5), "radix = 2.5"),
         (lambda: knomial_tree(4, 2, root=4), "root = 4.*0 to 3"),
         (lambda: hierarchical_tree([]), "number of ranks"),
+        (lambda: hierarchical_tree(8), "hosts = 8"),
+        (lambda: hierarchical_tree([[0, 1], [2, 3]]), "a name or a number for each rank"),
         (lambda: Algorithm("rign"), "Did you mean 'ring'"),
         (lambda: Algorithm("binomial", 4), "takes no radix"),
         (lambda: Algorithm("ring", segment_bytes=0), "segment_bytes = 0"),
@@ -89,6 +92,10 @@ def test_every_contribution_arrives_exactly_once(collective, shape):
 def test_bad_arguments_are_refused(call, words):
     with pytest.raises(LaplacerError, match=words):
         call()
+
+
+def test_hosts_in_a_tensor_group_the_ranks_as_a_list_does():
+    assert hierarchical_tree(pytest.importorskip("torch").tensor([0, 1, 0, 1])) == [-1, 0, 0, 1]
 
 
 def test_importing_collectives_leaves_torch_out():

@@ -220,6 +220,10 @@ def test_inputs_that_do_not_match_are_refused():
         "Give 6 columns": lambda: layer(data.x_dict | {"b": torch.zeros(7, 5)}, index),
         "Prepare it again": lambda: layer(data.x_dict | {"b": torch.zeros(8, 6)}, index),
         "self-loops": lambda: looped(x, index),
+        "data is a dict": lambda: layer.prepare(data.x_dict),
+        "lists 'a' 2 times": lambda: FusedRGCN((["a", "a"], [("a", "to", "a")]), 6, 4),
+        "dropout is 50": lambda: FusedHeteroGAT(data.metadata(), 6, 4, dropout=50),
+        "not in metadata": lambda: FusedHeteroGAT(data.metadata(), 6, 4, edge_dim={("a", "dens", "a"): 3}),
         "aggr='max'": lambda: FusedHeteroGAT.from_pyg(make_conv(aggr="max")),
         "residual=True": lambda: FusedHeteroGAT.from_pyg(make_conv(residual=True)),
     }

@@ -1,8 +1,10 @@
+import pytest
 import torch
 from instances import fork_join
 from torch_geometric.data import Batch, Data
 
-from laplacer.nn import GAT, LPCAGAT
+from laplacer import LaplacerError
+from laplacer.nn import GAT, LPCAGAT, PGNN, GraphSAGE
 
 
 def path(nodes, **columns):
@@ -48,3 +50,25 @@ def test_training_may_follow_validation_in_inference_mode():
     embeddings = encoder(data)
     embeddings.sum().backward()
     assert torch.equal(embeddings, expected) and encoder.skip.weight.grad.any()
+
+
+@pytest.mark.parametrize("kind", [GAT, LPCAGAT, GraphSAGE, PGNN])
+def test_an_encoder_takes_any_number_of_nodes_on_the_same_edges(kind):
+    encoder, edges = kind(2, 4), torch.zeros(2, 0, dtype=torch.long)
+    for nodes in (3, 1, 0):
+        embeddings = encoder(Data(x=torch.ones(nodes, 2), edge_index=edges))
+        assert embeddings.shape == (nodes, 4) and embeddings.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", [GAT, LPCAGAT, GraphSAGE, PGNN])
+def test_an_encoder_names_what_is_wrong(kind):
+    refusals = {
+        "in_channels is -1": lambda: kind(-1, 4),
+        "out_channels is 2.5": lambda: kind(2, 2.5),
+        "no node features": lambda: kind(2, 4)(path(3)),
+        r"shape \(3, 5\). Give in_channels = 2": lambda: kind(2, 4)(path(3, x=torch.ones(3, 5))),
+        "no edge_index": lambda: kind(2, 4)(Data(x=torch.ones(3, 2))),
+    }
+    for message, call in refusals.items():
+        with pytest.raises(LaplacerError, match=message):
+            call()

@@ -51,7 +51,7 @@ def test_equals_a_dense_solve(layout, dtype, edges):
 @layouts
 def test_edge_kernels_beyond_the_memo_are_recomputed(layout, monkeypatch):
     monkeypatch.setattr(cpu, "_MEMO_VALUES", 64)
-    check_against_dense([19, 26], EDGES, layout=layout, reorder=False)
+    check_against_dense([19, 26], EDGES, layout=layout)
 
 
 @pytest.mark.parametrize("nodes", [{"label": KroneckerDelta(0)}, {"x": SquareExponential(1e-3)}])

@@ -5,16 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from laplacer.collectives.chooser import Choice, choose
 from laplacer.collectives.costing import cost
-from laplacer.collectives.schedules import Algorithm, Schedule, schedule
+from laplacer.collectives.schedules import Algorithm
 from laplacer.collectives.trees import binomial_tree, hierarchical_tree, knomial_tree
 
 if TYPE_CHECKING:
-    from laplacer.collectives.execution import all_reduce, broadcast, rank_hosts, reduce
+    from laplacer.collectives.execution import all_reduce, broadcast, reduce
 
 __all__ = [
     "Algorithm",
     "Choice",
-    "Schedule",
     "all_reduce",
     "binomial_tree",
     "broadcast",
@@ -22,9 +21,7 @@ __all__ = [
     "cost",
     "hierarchical_tree",
     "knomial_tree",
-    "rank_hosts",
     "reduce",
-    "schedule",
 ]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from laplacer.collectives.costing import Fabric
 from laplacer.collectives.schedules import ALGORITHMS, Algorithm, amount
+from laplacer.collectives.trees import whole_number
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster
 from laplacer.problem.arrays import Ints
@@ -43,7 +44,8 @@ def choose(
     fabric = Fabric(cluster, overhead, arithmetic)
     ranks = fabric.checked(devices)
     nbytes, size, best = amount("nbytes", nbytes), len(ranks), None
-    for shape in _shapes([among] if isinstance(among, str) else among, radices, cluster.host_of[ranks]):
+    radices = [whole_number("radix", radix, 2) for radix in np.ravel(radices).tolist()]
+    for shape in _shapes(np.ravel(among).tolist(), radices, cluster.host_of[ranks]):
         if best and shape.name == "ring" and _ring_floor(fabric, ranks) >= best.seconds:
             continue
         chunks, times = size if shape.name == "ring" else 1, list[float]()

@@ -1,6 +1,6 @@
 """What a schedule of messages costs on a cluster."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -52,9 +52,11 @@ class Fabric:
     def checked(self, devices: Sequence[int] | None) -> Ints:
         """The device of each rank; by default, all of them."""
         count = self.cluster.num_devices
-        named = [
-            whole_number("device", d, 0, count - 1) for d in (range(count) if devices is None else devices)
-        ]
+        if devices is None:
+            return ints(range(count))
+        if not isinstance(devices, Iterable):
+            raise LaplacerError(f"devices = {devices!r}. Give a list with the device of each rank.")
+        named = [whole_number("device", device, 0, count - 1) for device in devices]
         if len(set(named)) != len(named) or not named:
             raise LaplacerError(f"devices = {named}. Give each rank a device of its own.")
         return ints(named)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from laplacer.collectives.schedules import Algorithm, schedule
+from laplacer.collectives.trees import host_labels
 from laplacer.errors import LaplacerError
 
 Group = dist.ProcessGroup | None
@@ -28,7 +29,7 @@ _COMBINERS: list[tuple[Any, Callable[..., torch.Tensor]]] = [
     (dist.ReduceOp.BOR, torch.bitwise_or),
     (dist.ReduceOp.BXOR, torch.bitwise_xor),
 ]
-_known_hosts: WeakKeyDictionary[Any, list[int]] = WeakKeyDictionary()
+_known_hosts: WeakKeyDictionary[Any, dict[str, list[int]]] = WeakKeyDictionary()
 
 
 def reduce(
@@ -42,7 +43,7 @@ def reduce(
 ) -> None:
     """As `dist.reduce`, but ranks other than `dst` keep their tensors.
 
-    `hosts` labels each rank of the group, and is `rank_hosts(group)` by default.
+    `hosts` labels each rank of the group, and by default their host names are compared.
     """
     _run("reduce", tensor, dst, op, group, algorithm, hosts)
 
@@ -72,16 +73,20 @@ def all_reduce(
 
 
 def rank_hosts(group: Group = None, device: torch.device | str = "cpu") -> list[int]:
-    """A number per rank, equal for ranks with one host name. All ranks make the first call together."""
-    group = _resolved(group)
-    if group not in _known_hosts:
+    """A number per rank, equal for ranks with one host name.
+
+    All ranks make the first call together, for each type of device: a group may have a back end for each.
+    """
+    group, kind = _resolved(group), torch.device(device).type
+    known = _known_hosts.setdefault(group, {})
+    if kind not in known:
         digest = hashlib.sha256(socket.gethostname().encode()).digest()
         own = torch.tensor([int.from_bytes(digest[:7])], device=device)
         gathered = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
         dist.all_gather(gathered, own, group)
         numbers: dict[int, int] = {}
-        _known_hosts[group] = [numbers.setdefault(int(name), len(numbers)) for name in gathered]
-    return list(_known_hosts[group])
+        known[kind] = [numbers.setdefault(int(name), len(numbers)) for name in gathered]
+    return list(known[kind])
 
 
 def _resolved(group: Group) -> Any:
@@ -100,16 +105,19 @@ def _run(
     members, combine = dist.get_process_group_ranks(group), _combiner(op, tensor)
     if root is not None and root not in members:
         raise LaplacerError(f"the root is rank {root!r}, which is not in the group. Choose from {members}.")
+    # gloo's own collectives take a GPU's tensors, but its sends and receives do not.
+    over_gloo = f"{tensor.device.type}:gloo" in dist.get_backend_config(group)
+    wire = torch.device("cpu") if over_gloo else tensor.device
     # Asked even when `hosts` is given: NCCL wants a group's first call to come from all its ranks.
-    found = rank_hosts(group, tensor.device)
+    found = rank_hosts(group, wire)
     if hosts is not None and len(hosts) != len(members):
         raise LaplacerError(f"hosts has {len(hosts)} entries. Give one for each of the {len(members)} ranks.")
     seat = 0 if root is None else members.index(root)
-    labels = tuple(found if hosts is None else hosts)
+    labels = tuple(found) if hosts is None else host_labels(hosts)
     pieces, steps = _own_steps(collective, tensor.nbytes, labels, algorithm, seat, rank)
 
     gets_result = collective != "reduce" or rank == seat
-    work = tensor.contiguous() if gets_result else tensor.clone(memory_format=torch.contiguous_format)
+    work = tensor.to(wire, copy=not gets_result).contiguous()
     parts = work.view(-1).tensor_split(pieces)
     for messages in steps:
         _exchange(messages, parts, combine, group)

@@ -42,9 +42,21 @@ def hierarchical_tree(hosts: Iterable[Hashable], radix: int = 2, root: int = 0) 
     return parents
 
 
+def host_labels(hosts: Any) -> tuple[Hashable, ...]:
+    """Tensors are made lists first, as their elements would all hash apart."""
+    try:
+        labels = tuple(hosts.tolist() if hasattr(hosts, "tolist") else hosts)
+        hash(labels)
+    except TypeError:
+        raise LaplacerError(
+            f"hosts = {hosts!r}. Give a list with a name or a number for each rank."
+        ) from None
+    return labels
+
+
 def ranks_by_host(hosts: Iterable[Hashable], root: int) -> list[list[int]]:
     """Each host's ranks. The root is the first rank of the first host."""
-    labels, teams = list(hosts), dict[Hashable, list[int]]()
+    labels, teams = host_labels(hosts), dict[Hashable, list[int]]()
     size = whole_number("the number of ranks", len(labels), 1)
     for rank in (*range(whole_number("root", root, 0, size - 1), size), *range(root)):
         teams.setdefault(labels[rank], []).append(rank)

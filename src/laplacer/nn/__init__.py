@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from laplacer.nn.fused.gat import FusedHeteroGAT as FusedHeteroGAT
-    from laplacer.nn.fused.index import HeteroIndex as HeteroIndex
     from laplacer.nn.fused.prefetch import prefetch as prefetch
     from laplacer.nn.fused.rgcn import FusedRGCN as FusedRGCN
     from laplacer.nn.gat import GAT as GAT
@@ -20,7 +19,6 @@ _HOMES = {
     "FusedRGCN": "fused.rgcn",
     "GAT": "gat",
     "GraphSAGE": "graphsage",
-    "HeteroIndex": "fused.index",
     "LPCAGAT": "lpca_gat",
     "PGNN": "pgnn",
     "lpca": "spectral",

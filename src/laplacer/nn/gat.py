@@ -6,6 +6,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GATConv
 
 from laplacer.errors import LaplacerError
+from laplacer.nn.checks import check_counts, check_features, edges_of
 
 
 class GAT(nn.Module):
@@ -25,29 +26,29 @@ class GAT(nn.Module):
         edge_dim: int | None = None,
     ) -> None:
         super().__init__()
-        self.edge_dim, head_width = edge_dim, -(-out_channels // heads)
+        check_counts(1, out_channels=out_channels, heads=heads)
+        check_counts(0, in_channels=in_channels, num_layers=num_layers, edge_dim=edge_dim or 0)
+        self.in_channels, self.edge_dim, head_width = in_channels, edge_dim or None, -(-out_channels // heads)
         width = heads * head_width
         self.embed = nn.Linear(in_channels + 2 * (edge_dim or 0), width)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(num_layers))
         self.along, self.against = (
-            nn.ModuleList(GATConv(width, head_width, heads, edge_dim=edge_dim) for _ in range(num_layers))
+            nn.ModuleList(
+                GATConv(width, head_width, heads, edge_dim=self.edge_dim) for _ in range(num_layers)
+            )
             for _ in range(2)
         )
         self.project = nn.Linear(width, out_channels)
 
     def forward(self, data: Data, x: Tensor | None = None) -> Tensor:
         """Node embeddings, `(nodes, out_channels)`. `x` stands in for `data.x`."""
-        x, edges, sizes = data.x if x is None else x, data.edge_index, None
-        if x is None:
-            raise LaplacerError(
-                "the graph has no node features. Set data.x, or use LPCAGAT(in_channels=0, ...)."
-            )
+        x, edges, sizes = check_features(data.x if x is None else x, self.in_channels), edges_of(data), None
         if self.edge_dim:
-            if data.edge_attr is None:
-                raise LaplacerError(
-                    f"edge_dim = {self.edge_dim}, but the graph has none. Set data.edge_attr."
-                )
-            sizes = data.edge_attr.reshape(-1, self.edge_dim)
+            shape = edges.shape[1], self.edge_dim
+            if data.edge_attr is None or data.edge_attr.numel() != shape[0] * shape[1]:
+                given = "is not set" if data.edge_attr is None else f"has shape {tuple(data.edge_attr.shape)}"
+                raise LaplacerError(f"data.edge_attr {given}. Give (edges, edge_dim) = {shape}.")
+            sizes = data.edge_attr.reshape(shape)
             x = torch.cat([x, *(_mean_at(ends, sizes, len(x)) for ends in edges)], dim=1)
         hidden = self.embed(x)  # (nodes, width)
         for norm, along, against in zip(self.norms, self.along, self.against, strict=True):

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from laplacer.nn.checks import check_counts, check_features, edges_of
 from laplacer.nn.weighted_sums import WeightedSums
 
 if TYPE_CHECKING:
@@ -19,17 +20,18 @@ class GraphSAGE(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int, num_layers: int = 2) -> None:
         super().__init__()
+        check_counts(1, in_channels=in_channels, out_channels=out_channels, num_layers=num_layers)
+        self.in_channels = in_channels
         widths = [in_channels] + [out_channels] * (num_layers - 1)
         self.own = nn.ModuleList(nn.Linear(width, out_channels) for width in widths)
         self.neighbours = nn.ModuleList(nn.Linear(width, out_channels, bias=False) for width in widths)
-        self._cached: tuple[Tensor, WeightedSums] | None = None
+        self._cached: tuple[Tensor, int, WeightedSums] | None = None
 
     def forward(self, data: "Data") -> Tensor:
-        h: Tensor = data.x
-        if self._cached is None or self._cached[0] is not data.edge_index:
-            source, target = data.edge_index.flatten(), data.edge_index.flip(0).flatten()
-            self._cached = data.edge_index, WeightedSums.mean(source, target, len(h))
-        mean = self._cached[1]
+        h, edges = check_features(data.x, self.in_channels), edges_of(data)
+        if self._cached is None or self._cached[0] is not edges or self._cached[1] != len(h):
+            self._cached = edges, len(h), WeightedSums.mean(edges.flatten(), edges.flip(0).flatten(), len(h))
+        mean = self._cached[2]
         for own, neighbours in zip(self.own, self.neighbours, strict=True):
             h = (own(h) + neighbours(mean(h))).relu_()
         return h * ((h * h).sum(-1, keepdim=True) + 1e-6).rsqrt()

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch_geometric.data import Data
 
+from laplacer.errors import LaplacerError
+from laplacer.nn.checks import check_counts, check_features, edges_of
 from laplacer.nn.gat import GAT
 from laplacer.nn.spectral import Reading, lpca
 
@@ -28,23 +30,30 @@ class LPCAGAT(nn.Module):
         edge_dim: int | None = None,
     ) -> None:
         super().__init__()
-        self.k, self.reading = k, reading
+        check_counts(0, in_channels=in_channels, k=k)
+        self.in_channels, self.k, self.reading = in_channels, k, reading
         self.gat = GAT(in_channels + k, out_channels, num_layers, heads, edge_dim)
         self.skip = nn.Linear(k, out_channels, bias=False)
         self._latest: tuple[Tensor, Tensor, Tensor] | None = None
 
     def forward(self, data: Data) -> Tensor:
-        positions = self.positions(data).to(self.skip.weight)  # (nodes, k)
-        x = positions if data.x is None else torch.cat([data.x, positions], dim=1)
+        positions = self._positions(data).to(self.skip.weight)  # (nodes, k)
+        x = (
+            torch.cat([check_features(data.x, self.in_channels), positions], 1)
+            if self.in_channels
+            else positions
+        )
         embeddings: Tensor = self.gat(data, x) + self.skip(positions)
         return embeddings
 
     @torch.inference_mode(False)  # what validation leaves in the cache must serve training too
-    def positions(self, data: Data) -> Tensor:
+    def _positions(self, data: Data) -> Tensor:
         if "lpca" in data:
             given: Tensor = data.lpca
+            if given.shape[1:] != (self.k,):
+                raise LaplacerError(f"data.lpca has shape {tuple(given.shape)}. Give k = {self.k} columns.")
             return given
-        edges = data.edge_index.cpu()
+        edges = edges_of(data).cpu()
         bounds = data.ptr.cpu() if "ptr" in data else torch.tensor([0, data.num_nodes])
         if not (self._latest and self._latest[0].equal(edges) and self._latest[1].equal(bounds)):
             parts = [

@@ -8,6 +8,7 @@ from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import dijkstra
 from torch import Tensor, nn
 
+from laplacer.nn.checks import check_counts, check_features, edges_of
 from laplacer.nn.weighted_sums import WeightedSums
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ def nearest_anchors(edge_index: Tensor, nodes: int, sets: int, seed: int) -> tup
     adjacency = csr_matrix((np.ones(ends.shape[1]), tuple(ends)), shape=(nodes, nodes))
     nearest, closeness = np.empty((sets, nodes), np.int64), np.empty((sets, nodes), np.float32)
     for row, size in enumerate(np.geomspace(1, max(1, nodes // 2), sets).round().astype(int)):
-        anchors = rng.choice(nodes, size, replace=False)
+        anchors = rng.choice(nodes, min(size, nodes), replace=False)
         hops, _, origin = dijkstra(
             adjacency, False, anchors, return_predecessors=True, unweighted=True, min_only=True
         )
@@ -46,29 +47,36 @@ class PGNN(nn.Module):
         self, in_channels: int, out_channels: int, num_layers: int = 2, anchor_sets: int = 16
     ) -> None:
         super().__init__()
+        check_counts(
+            1,
+            in_channels=in_channels,
+            out_channels=out_channels,
+            num_layers=num_layers,
+            anchor_sets=anchor_sets,
+        )
         widths = [in_channels] + [out_channels] * (num_layers - 1)
         self.own = nn.ModuleList(nn.Linear(width, out_channels) for width in widths)
         self.anchor = nn.ModuleList(nn.Linear(width, out_channels, bias=False) for width in widths)
         self.position = nn.Parameter(torch.randn(out_channels) / out_channels**0.5)
         self.output = nn.Linear(out_channels + anchor_sets, out_channels)
         self.register_buffer("seed", torch.randint(2**31, ()))
-        self.anchor_sets = anchor_sets
-        self._cached: tuple[Tensor, int, WeightedSums] | None = None
+        self.in_channels, self.anchor_sets = in_channels, anchor_sets
+        self._cached: tuple[Tensor, tuple[int, int], WeightedSums] | None = None
 
     def _from_anchors(self, edge_index: Tensor, nodes: int) -> WeightedSums:
         seed = int(self.seed)
-        if self._cached is None or self._cached[0] is not edge_index or self._cached[1] != seed:
+        if self._cached is None or self._cached[0] is not edge_index or self._cached[1] != (seed, nodes):
             nearest, closeness = nearest_anchors(edge_index, nodes, self.anchor_sets, seed)
             slots = torch.arange(nearest.numel(), device=nearest.device)
             sums = WeightedSums(nearest.flatten(), slots, closeness.flatten(), nodes, len(slots))
-            self._cached = edge_index, seed, sums
+            self._cached = edge_index, (seed, nodes), sums
         return self._cached[2]
 
     def forward(self, data: "Data") -> Tensor:
-        h: Tensor = data.x
-        from_anchors = self._from_anchors(data.edge_index, len(h))
+        h = check_features(data.x, self.in_channels)
+        from_anchors = self._from_anchors(edges_of(data), len(h))
         for own, anchor in zip(self.own, self.anchor, strict=True):
-            received = from_anchors(anchor(h)).unflatten(0, (self.anchor_sets, -1))
+            received = from_anchors(anchor(h)).unflatten(0, (self.anchor_sets, len(h)))
             messages = (received + own(h)).relu_()  # (sets, nodes, ..., channels)
             h = messages.sum(0) / self.anchor_sets
         positions = (messages @ self.position).movedim(0, -1)

@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import connected_components, laplacian
 from scipy.sparse.linalg import ArpackNoConvergence, LinearOperator, eigsh, splu
 
 from laplacer.errors import LaplacerError, suggest
+from laplacer.nn.checks import check_counts
 from laplacer.nn.spectral_iterative import is_cheap_to_factorise, smallest_eigenpairs
 from laplacer.problem.arrays import Floats
 
@@ -25,7 +26,7 @@ _RESTARTS = 30
 
 
 def lpca(
-    edge_index: "Tensor", num_nodes: int, k: int, reading: Reading = "smooth", solver: Solver = "auto"
+    edge_index: "Tensor", num_nodes: int, k: int, reading: Reading = "smooth", *, solver: Solver = "auto"
 ) -> "Tensor":
     """The first `k` principal-component scores of each node, `(num_nodes, k)`.
 
@@ -40,17 +41,19 @@ def lpca(
     import torch
 
     edges = torch.as_tensor(edge_index)
-    scores = laplacian_pca(edges.cpu().numpy(), num_nodes, k, reading, solver)
+    scores = laplacian_pca(edges.cpu().numpy(), num_nodes, k, reading, solver=solver)
     return torch.from_numpy(scores).to(edges.device, torch.get_default_dtype())
 
 
 def laplacian_pca(
-    edge_index: ArrayLike, num_nodes: int, k: int, reading: Reading = "smooth", solver: Solver = "auto"
+    edge_index: ArrayLike, num_nodes: int, k: int, reading: Reading = "smooth", *, solver: Solver = "auto"
 ) -> Floats:
     """`lpca` on NumPy arrays."""
-    edges = _checked_edges(np.asarray(edge_index), num_nodes, k, reading)
-    if solver not in get_args(Solver):
-        raise LaplacerError(f"there is no LPCA solver {solver!r}. {suggest(solver, get_args(Solver))}")
+    for name, value, known in (("reading", reading, get_args(Reading)), ("solver", solver, get_args(Solver))):
+        if value not in known:
+            raise LaplacerError(f"there is no LPCA {name} {value!r}. {suggest(str(value), known)}")
+    check_counts(0, num_nodes=num_nodes, k=k)
+    edges = _checked_edges(np.asarray(edge_index), num_nodes)
     scores = np.zeros((num_nodes, k))
     if not (k and edges.size):
         return scores
@@ -80,13 +83,7 @@ def _smoothest(
     return _largest_eigenpairs(_pseudo_inverse(matrix, part_of), len(part_of), count)
 
 
-def _checked_edges(edges: np.ndarray, num_nodes: int, k: int, reading: str) -> np.ndarray:
-    if reading not in ("smooth", "literal"):
-        raise LaplacerError(
-            f"there is no LPCA reading {reading!r}. {suggest(reading, ['smooth', 'literal'])}"
-        )
-    if k < 0 or num_nodes < 0:
-        raise LaplacerError(f"num_nodes = {num_nodes} and k = {k}. Neither may be negative.")
+def _checked_edges(edges: np.ndarray, num_nodes: int) -> np.ndarray:
     if edges.ndim != 2 or len(edges) != 2 or (edges.size and edges.dtype.kind not in "iu"):
         raise LaplacerError(
             f"edge_index is {edges.dtype} of shape {edges.shape}. Give ints of shape (2, edges)."

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from laplacer.collectives import Algorithm, all_reduce, rank_hosts
+from laplacer.collectives import Algorithm
+from laplacer.collectives.execution import all_reduce, rank_hosts
 from laplacer.problem.replication import Reduction
 from laplacer.runtime.processes import ProcessTransport
 

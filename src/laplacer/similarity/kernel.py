@@ -48,13 +48,12 @@ class MarginalizedGraphKernel(TransformerMixin, BaseEstimator):
         backend: str = "cpu",
         dtype: Any = "float64",
         layout: str = "auto",
-        reorder: bool = True,
         tol: float | None = None,
         max_iter: int = 10_000,
         n_jobs: int | None = None,
     ) -> None:
         self.q, self.node_kernel, self.edge_kernel, self.normalize = q, node_kernel, edge_kernel, normalize
-        self.backend, self.dtype, self.layout, self.reorder = backend, dtype, layout, reorder
+        self.backend, self.dtype, self.layout = backend, dtype, layout
         self.tol, self.max_iter, self.n_jobs = tol, max_iter, n_jobs
         self._check_settings()
 
@@ -115,7 +114,7 @@ class MarginalizedGraphKernel(TransformerMixin, BaseEstimator):
         arcs = [read_graph(graph, name, nodes, edges) for name, graph in graphs.items()]
         _check_size(arcs, list(graphs), pairs)
         tiled = self.layout == "tiles" or (self.layout == "auto" and self.backend == "triton")
-        places = [np.argsort(node_order(graph, tiled, self.reorder)) for graph in arcs]
+        places = [np.argsort(node_order(graph, tiled)) for graph in arcs]
         dtype = np.dtype(self._precision)
         packed = pack(arcs, places, (nodes.mismatch, edges.mismatch), self.q, tiled, dtype)
         tolerance, limit = float(self.tol or _TOLERANCE[dtype.name]), int(self.max_iter)

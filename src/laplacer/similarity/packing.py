@@ -30,11 +30,11 @@ class Packed(NamedTuple):
     mask: np.ndarray  # (tiles,): bit 8j + i is set if row i has an arc in column j
 
 
-def node_order(graph: Arcs, tiled: bool, reorder: bool) -> np.ndarray:
+def node_order(graph: Arcs, tiled: bool) -> np.ndarray:
     count = len(graph.node_features)
-    if not tiled:
-        return np.argsort(-np.bincount(graph.row, minlength=count), kind="stable")
-    return tile_order(count, graph.row, graph.column) if reorder else np.arange(count)
+    if tiled:
+        return tile_order(count, graph.row, graph.column)
+    return np.argsort(-np.bincount(graph.row, minlength=count), kind="stable")
 
 
 def pack(

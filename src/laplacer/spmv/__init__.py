@@ -6,14 +6,12 @@ from laplacer.spmv.formats import FORMATS
 from laplacer.spmv.layout import Block, Layout
 from laplacer.spmv.market import read_matrix
 from laplacer.spmv.model import DeviceModel
-from laplacer.spmv.product import SparseOperator
 
 __all__ = [
     "FORMATS",
     "Block",
     "DeviceModel",
     "Layout",
-    "SparseOperator",
     "fit_device",
     "optimize",
     "plan",

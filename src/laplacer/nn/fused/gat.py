@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from laplacer.errors import LaplacerError
+from laplacer.errors import LaplacerError, suggest
+from laplacer.nn.checks import check_counts
 from laplacer.nn.fused.index import EdgeType, HeteroIndex, Metadata
-from laplacer.nn.fused.layer import Edges, FusedLayer, check_aggr, check_positive, glorot, widen
+from laplacer.nn.fused.layer import Edges, FusedLayer, check_aggr, glorot, widen
 from laplacer.nn.fused.ops import attend, project
 from laplacer.nn.fused.pyg import copy_gat_weights, gat_settings
 
@@ -49,12 +50,17 @@ class FusedHeteroGAT(FusedLayer):
         for kind in set(add_self_loops) - set(within):
             raise LaplacerError(f"add_self_loops lists {kind}. List only relations within one node type.")
         super().__init__(metadata, in_channels, add_self_loops)
-        check_positive("out_channels", out_channels)
-        check_positive("heads", heads)
+        check_counts(1, out_channels=out_channels, heads=heads)
+        if not 0 <= dropout <= 1:
+            raise LaplacerError(f"dropout is {dropout!r}. Give a number from 0 to 1.")
         check_aggr(aggr)
         self.out_channels, self.heads, self.concat, self.aggr = out_channels, heads, concat, aggr
         self.negative_slope, self.dropout = negative_slope, dropout
         dims = edge_dim if isinstance(edge_dim, Mapping) else dict.fromkeys(self.edge_types, edge_dim or 0)
+        for kind in {*dims, *bipartite} - set(self.edge_types):
+            remedy = suggest(str(kind), map(str, self.edge_types))
+            raise LaplacerError(f"edge_dim or bipartite lists {kind}, which is not in metadata. {remedy}")
+        check_counts(0, **{f"edge_dim of {kind}": dim for kind, dim in dims.items()})
         self.edge_dims = {kind: dims.get(kind, 0) for kind in self.edge_types}
         self.edge_dim = max(self.edge_dims.values())
         own = [kind in bipartite or self.widths[kind[0]] != self.widths[kind[2]] for kind in self.edge_types]

@@ -1,5 +1,6 @@
 """What the fused layers share: their schema and the contiguous feature matrix."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from laplacer.errors import LaplacerError, suggest
+from laplacer.nn.checks import check_counts
 from laplacer.nn.fused.index import EdgeType, HeteroIndex, Metadata, build_index
 
 Edges = HeteroIndex | Mapping[EdgeType, Tensor]
@@ -23,14 +25,16 @@ class FusedLayer(nn.Module):
         self.edge_types = tuple((source, name, target) for source, name, target in metadata[1])
         if not self.edge_types:
             raise LaplacerError("metadata lists no relation. Give (node_types, edge_types) with one or more.")
+        for name, count in Counter([*self.node_types, *self.edge_types]).items():
+            if count > 1:
+                raise LaplacerError(f"metadata lists {name!r} {count} times. List it once.")
         for kind in self.edge_types:
             for name in {kind[0], kind[2]} - set(self.node_types):
                 raise LaplacerError(
                     f"Relation {kind} names the unknown node type {name!r}. {suggest(name, self.node_types)}"
                 )
         widths = in_channels if isinstance(in_channels, Mapping) else dict.fromkeys(metadata[0], in_channels)
-        for name in self.node_types:
-            check_positive(f"in_channels of {name!r}", widths.get(name))
+        check_counts(1, **{f"in_channels of {name!r}": widths.get(name) for name in self.node_types})
         self.widths = {name: widths[name] for name in self.node_types}
         self.in_channels = max(self.widths.values())
         self.self_loops = frozenset(self_loops)
@@ -41,6 +45,10 @@ class FusedLayer(nn.Module):
         The index suits every layer with the same metadata and self-loops.
         """
         if edge_index_dict is None:
+            if not hasattr(data, "edge_items"):
+                raise LaplacerError(
+                    f"data is a {type(data).__name__}. Give a HeteroData, or nodes per type and edge_index_dict."
+                )
             edge_index_dict = {kind: s.edge_index for kind, s in data.edge_items() if "edge_index" in s}
             data = {name: store.num_nodes or 0 for name, store in data.node_items()}
         return build_index((self.node_types, self.edge_types), data, edge_index_dict, self.self_loops)
@@ -85,11 +93,6 @@ def widen(x: Tensor, width: int, padded: int, what: str) -> Tensor:
     if x.dim() != 2 or x.shape[1] != width:
         raise LaplacerError(f"{what} has shape {tuple(x.shape)}. Give {width} columns, as the layer expects.")
     return x if width == padded else nn.functional.pad(x, (0, padded - width))
-
-
-def check_positive(what: str, value: object) -> None:
-    if not isinstance(value, int) or value < 1:
-        raise LaplacerError(f"{what} is {value!r}. Give a whole number of 1 or more.")
 
 
 def check_aggr(aggr: object) -> None:

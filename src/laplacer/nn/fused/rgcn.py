@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from laplacer.errors import LaplacerError
+from laplacer.nn.checks import check_counts
 from laplacer.nn.fused.index import Metadata
-from laplacer.nn.fused.layer import Edges, FusedLayer, check_aggr, check_positive, glorot
+from laplacer.nn.fused.layer import Edges, FusedLayer, check_aggr, glorot
 from laplacer.nn.fused.ops import project, sum_messages
 
 
@@ -34,7 +35,7 @@ class FusedRGCN(FusedLayer):
         bias: bool = True,
     ) -> None:
         super().__init__(metadata, in_channels)
-        check_positive("out_channels", out_channels)
+        check_counts(1, out_channels=out_channels, num_bases=num_bases or 1, num_blocks=num_blocks or 1)
         check_aggr(aggr)
         self.out_channels, self.num_blocks, self.aggr = out_channels, num_blocks, aggr
         relations, width = len(self.edge_types), self.in_channels
