@@ -1,7 +1,7 @@
 """The fastest algorithm, radix and segment size for one message."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,8 +44,10 @@ def choose(
     fabric = Fabric(cluster, overhead, arithmetic)
     ranks = fabric.checked(devices)
     nbytes, size, best = amount("nbytes", nbytes), len(ranks), None
-    radices = [whole_number("radix", radix, 2) for radix in np.ravel(radices).tolist()]
-    for shape in _shapes(np.ravel(among).tolist(), radices, cluster.host_of[ranks]):
+    radices = [
+        whole_number("radix", radix, 2) for radix in (radices if isinstance(radices, Iterable) else [radices])
+    ]
+    for shape in _shapes([among] if isinstance(among, str) else among, radices, cluster.host_of[ranks]):
         if best and shape.name == "ring" and _ring_floor(fabric, ranks) >= best.seconds:
             continue
         chunks, times = size if shape.name == "ring" else 1, list[float]()

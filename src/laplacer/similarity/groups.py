@@ -3,6 +3,7 @@
 import networkx as nx
 import numpy as np
 
+from laplacer.errors import LaplacerError
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Floats, positions
 
@@ -17,6 +18,8 @@ def group_graph(graph: Graph) -> nx.Graph:
     resident bytes) and `depth` (0 at the inputs, 1 at the end of the forward pass). Edges have `x` (bytes
     read, either way). Amounts are log2(1 + amount / mean), so a change of batch size hardly moves them.
     """
+    if not isinstance(graph, Graph):
+        raise LaplacerError(f"graph is of {type(graph)}. Give a laplacer.Graph.")
     graph = graph.whole
     seconds = nominal_seconds(graph)
     ranked = np.lexsort((np.array(graph.op_types), -seconds, graph.backward, graph.group_of))

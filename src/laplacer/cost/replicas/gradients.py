@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from laplacer.collectives import Algorithm, Choice, choose, schedule
+from laplacer.collectives import Algorithm, Choice, choose
+from laplacer.collectives.schedules import schedule
 from laplacer.cost.replicas.layouts import Layout
 from laplacer.cost.replicas.step import algorithm_of
 from laplacer.cost.timeline import Timeline

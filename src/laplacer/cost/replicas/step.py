@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.collectives import Algorithm, schedule
+from laplacer.collectives import Algorithm
 from laplacer.collectives.costing import Fabric
+from laplacer.collectives.schedules import schedule
 from laplacer.collectives.tasks import Tasks
 from laplacer.cost.replicas.layouts import Layout
 from laplacer.cost.timeline import Timeline

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from laplacer.errors import LaplacerError, suggest
+from laplacer.errors import LaplacerError
 from laplacer.nn.checks import check_counts
 from laplacer.nn.fused.index import EdgeType, HeteroIndex, Metadata
 from laplacer.nn.fused.layer import Edges, FusedLayer, check_aggr, glorot, widen
@@ -44,12 +44,13 @@ class FusedHeteroGAT(FusedLayer):
         bias: bool = True,
         aggr: str = "sum",
     ) -> None:
-        within = [(source, name, target) for source, name, target in metadata[1] if source == target]
+        super().__init__(metadata, in_channels)
+        within = {kind for kind in self.edge_types if kind[0] == kind[2]}
         if isinstance(add_self_loops, bool):
             add_self_loops = within if add_self_loops else ()
-        for kind in set(add_self_loops) - set(within):
+        self.self_loops = frozenset(add_self_loops)
+        for kind in self.self_loops - within:
             raise LaplacerError(f"add_self_loops lists {kind}. List only relations within one node type.")
-        super().__init__(metadata, in_channels, add_self_loops)
         check_counts(1, out_channels=out_channels, heads=heads)
         if not 0 <= dropout <= 1:
             raise LaplacerError(f"dropout is {dropout!r}. Give a number from 0 to 1.")
@@ -57,9 +58,8 @@ class FusedHeteroGAT(FusedLayer):
         self.out_channels, self.heads, self.concat, self.aggr = out_channels, heads, concat, aggr
         self.negative_slope, self.dropout = negative_slope, dropout
         dims = edge_dim if isinstance(edge_dim, Mapping) else dict.fromkeys(self.edge_types, edge_dim or 0)
-        for kind in {*dims, *bipartite} - set(self.edge_types):
-            remedy = suggest(str(kind), map(str, self.edge_types))
-            raise LaplacerError(f"edge_dim or bipartite lists {kind}, which is not in metadata. {remedy}")
+        self._check_relations("edge_dim", dims)
+        self._check_relations("bipartite", bipartite)
         check_counts(0, **{f"edge_dim of {kind}": dim for kind, dim in dims.items()})
         self.edge_dims = {kind: dims.get(kind, 0) for kind in self.edge_types}
         self.edge_dim = max(self.edge_dims.values())
@@ -100,6 +100,7 @@ class FusedHeteroGAT(FusedLayer):
 
     def pack_edges(self, edge_attr_dict: Mapping[EdgeType, Tensor], index: HeteroIndex) -> Tensor:
         """The (edges, edge_dim) matrix: relation after relation, with zeros where one has no features."""
+        self._check_relations("edge_attr_dict", edge_attr_dict)
         parts = []
         for kind, count in zip(self.edge_types, index.edge_counts, strict=True):
             attr = edge_attr_dict.get(kind)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from laplacer.errors import LaplacerError, suggest
+from laplacer.errors import LaplacerError
 
 EdgeType = tuple[str, str, str]
 Metadata = tuple[Sequence[str], Sequence[EdgeType]]
@@ -125,10 +125,7 @@ def _join(
     edge_types: Sequence[EdgeType], edge_index_dict: Mapping[EdgeType, Tensor]
 ) -> tuple[list[int], np.ndarray]:
     """The number of edges of each relation, and all of them in one (2, edges) array."""
-    known = set(edge_types)
     for kind, edges in edge_index_dict.items():
-        if kind not in known:
-            raise LaplacerError(f"The layer has no relation {kind}. {suggest(str(kind), map(str, known))}")
         if edges.dim() != 2 or edges.shape[0] != 2 or edges.is_floating_point():
             raise LaplacerError(
                 f"edge_index of {kind} is {edges.dtype} of shape {tuple(edges.shape)}. "

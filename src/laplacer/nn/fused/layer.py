@@ -1,7 +1,7 @@
 """What the fused layers share: their schema and the contiguous feature matrix."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,12 @@ Edges = HeteroIndex | Mapping[EdgeType, Tensor]
 class FusedLayer(nn.Module):
     """A layer over fixed node types and relations, whose features lie in one matrix, type after type."""
 
-    def __init__(
-        self, metadata: Metadata, in_channels: int | Mapping[str, int], self_loops: Collection[EdgeType] = ()
-    ) -> None:
+    self_loops: frozenset[EdgeType] = frozenset()
+
+    def __init__(self, metadata: Metadata, in_channels: int | Mapping[str, int]) -> None:
         super().__init__()
+        if not isinstance(metadata, Sequence) or len(metadata) != 2:
+            raise LaplacerError(f"metadata is a {type(metadata).__name__}. Give data.metadata().")
         self.node_types = tuple(metadata[0])
         self.edge_types = tuple((source, name, target) for source, name, target in metadata[1])
         if not self.edge_types:
@@ -37,7 +39,6 @@ class FusedLayer(nn.Module):
         check_counts(1, **{f"in_channels of {name!r}": widths.get(name) for name in self.node_types})
         self.widths = {name: widths[name] for name in self.node_types}
         self.in_channels = max(self.widths.values())
-        self.self_loops = frozenset(self_loops)
 
     def prepare(self, data: Any, edge_index_dict: Mapping[EdgeType, Tensor] | None = None) -> HeteroIndex:
         """Index a `HeteroData`, or `(nodes per type, edge_index_dict)`, on the CPU.
@@ -47,10 +48,11 @@ class FusedLayer(nn.Module):
         if edge_index_dict is None:
             if not hasattr(data, "edge_items"):
                 raise LaplacerError(
-                    f"data is a {type(data).__name__}. Give a HeteroData, or nodes per type and edge_index_dict."
+                    f"data is a {type(data).__name__}. Give a HeteroData, or node counts and edge_index_dict."
                 )
             edge_index_dict = {kind: s.edge_index for kind, s in data.edge_items() if "edge_index" in s}
             data = {name: store.num_nodes or 0 for name, store in data.node_items()}
+        self._check_relations("edge_index_dict", edge_index_dict)
         return build_index((self.node_types, self.edge_types), data, edge_index_dict, self.self_loops)
 
     def pack(self, x_dict: Mapping[str, Tensor]) -> Tensor:
@@ -64,8 +66,17 @@ class FusedLayer(nn.Module):
             raise LaplacerError(f"x has types {list(x_dict)}. Give features for {list(self.node_types)}.")
         return torch.cat(parts)
 
+    def _check_relations(self, what: str, kinds: Iterable[EdgeType]) -> None:
+        for kind in set(kinds) - set(self.edge_types):
+            remedy = suggest(str(kind), map(str, self.edge_types))
+            raise LaplacerError(f"{what} has the relation {kind}, which is not in metadata. {remedy}")
+
     def _inputs(self, x: Tensor | Mapping[str, Tensor], edges: Edges) -> tuple[Tensor, HeteroIndex]:
         """The feature matrix and its index, checked: the compiled loops trust both."""
+        if not isinstance(edges, HeteroIndex | Mapping):
+            raise LaplacerError(
+                f"edges is a {type(edges).__name__}. Give an edge_index_dict or prepare(data)."
+            )
         if not isinstance(x, Tensor):
             counts = {name: rows.shape[0] for name, rows in x.items()}
             x = self.pack(x)

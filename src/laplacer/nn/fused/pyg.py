@@ -12,6 +12,8 @@ _SHARED = ("out_channels", "heads", "concat", "negative_slope", "dropout")
 
 def gat_settings(hetero: Any, metadata: Metadata | None) -> dict[str, Any]:
     """The arguments of the `FusedHeteroGAT` that equals `hetero`."""
+    if not hasattr(getattr(hetero, "convs", None), "items"):
+        raise LaplacerError(f"conv is a {type(hetero).__name__}. Give a HeteroConv of GATConvs.")
     convs = dict(hetero.convs.items())
     widths: dict[str, int] = {}
     for kind, conv in convs.items():

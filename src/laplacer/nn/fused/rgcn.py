@@ -55,6 +55,8 @@ class FusedRGCN(FusedLayer):
     @classmethod
     def from_pyg(cls, conv: Any, metadata: Metadata) -> "FusedRGCN":
         """A layer with the settings and a copy of the weights of an `RGCNConv`."""
+        if not hasattr(conv, "in_channels_l"):
+            raise LaplacerError(f"conv is a {type(conv).__name__}. Give an RGCNConv.")
         if conv.num_relations != len(metadata[1]):
             raise LaplacerError(
                 f"The RGCNConv has {conv.num_relations} relations and metadata {len(metadata[1])}. "
