@@ -56,8 +56,8 @@ def ctrl_c_noticed() -> Iterator[None]:
         with ctrl_c_goes_to(interrupt):
             yield
     except Exception as error:
-        if pressed and not isinstance(error, LaplacerError):
-            raise KeyboardInterrupt from None
+        if pressed:  # a refusal may still tell where the plan went
+            raise KeyboardInterrupt(error if isinstance(error, LaplacerError) else "") from None
         raise
     finally:
         sys.unraisablehook = report

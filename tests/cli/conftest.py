@@ -26,6 +26,7 @@ class Fixed:
     def place(self, simulator, budget, seed):
         with Path("calls.txt").open("a") as calls:
             print(self.device, seed, file=calls)
+        self.device += self.trouble == "drift"
         if seed == 1 and Path("broken").exists():
             if self.trouble == "raise":
                 raise RuntimeError("no luck")

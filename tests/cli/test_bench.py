@@ -1,4 +1,6 @@
 import csv
+import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -141,16 +143,57 @@ def test_every_method_of_a_shipped_experiment_can_be_built(laplacer, name):
         assert all(getattr(placer, setting) == value for setting, value in method.settings.items())
 
 
-def test_an_encoder_of_ones_own_reaches_a_worker(bench):
-    Path("encoders.py").write_text(
-        "import torch\n"
-        "class Plain(torch.nn.Linear):\n"
-        "    def __init__(self, in_channels, out_channels):\n"
-        "        super().__init__(in_channels, out_channels)\n"
-        "    def forward(self, data):\n"
-        "        open('calls.txt', 'a').write('encoded\\n')\n"
-        "        return super().forward(data.x)\n"
-    )
-    method = "{settings:{refine:false,encoder:{_target_:encoders.Plain,_partial_:true}}}"
-    result = bench(f"+experiment.methods.lpca_gat={method}", "methods=lpca_gat", "seeds=1", "workers=1")
-    assert result.status == 0 and read_results("o")[0].episodes > 0 and "encoded" in calls()
+def test_the_manuals_placer_and_encoder_meet_the_baselines_in_a_latex_table(laplacer, monkeypatch):
+    monkeypatch.setattr("laplacer.experiments.plots.make_plots", lambda rows: {})
+    page = (Path(__file__).parents[2] / "docs/extending.md").read_text("utf-8")
+    for name, content in re.findall(r"^```\w+\n# (\S+)\n(.*?)^```", page, re.M | re.S):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(content)
+    command = re.search(r"^laplacer (bench .*)", page, re.M)[1].split()
+    result = laplacer(*command, "experiment.graphs=[g.json]", "seeds=1", "budget.evaluations=40", "workers=1")
+    rows = {row.placer: row for row in read_results("out/mine")}
+    assert result.status == 0 and rows["gine"].episodes > 1 and rows["stripes"].step_time == 12
+    latex = Path("out/mine/tables.tex").read_text()
+    assert all(words in latex for words in ("stripes & 12000", "gine & heft & 1", r"gine & lpca\_gat & 1"))
+    sys.modules.pop("mine"), sys.modules.pop("my_encoder")
+
+
+def test_an_edit_to_the_library_or_its_weights_runs_cells_again(bench, monkeypatch):
+    monkeypatch.setattr("laplacer.experiments.grid._LIBRARY", Path("library"))
+    monkeypatch.setattr("laplacer.experiments.grid._DECISIVE", ("search", "rl"))
+    for edited, runs in (
+        ("search/a.py", 1),
+        ("search/b/c.py", 1),
+        ("rl/d.safetensors", 1),
+        ("report/e.py", 0),
+    ):
+        Path("library", edited).parent.mkdir(parents=True)
+        Path("library", edited).write_text(edited)
+        assert bench("seeds=1", "methods=fixed").status == 0 and len(calls()) == runs, edited
+
+
+def test_no_cell_sees_what_another_did_to_the_placer(bench):
+    assert bench("methods=fixed", TROUBLE + "drift").status == 0
+    assert calls() == ["0 0", "0 1", "0 2"]
+
+
+def test_a_pasted_topology_takes_its_kind_of_gpu(bench):
+    Path("topo.txt").write_text("\tGPU0\tGPU1\nGPU0\tX\tNV4\nGPU1\tNV4\tX\n")
+    content = EXPERIMENT.replace("[c.yaml]", "{lab: {source: topo.txt, gpu: A100}}")
+    Path("configs/experiment/mine.yaml").write_text(content)
+    assert bench("methods=fixed", "seeds=1").status == 0 and read_results("o")[0].bandwidth == 80e9
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        ("defaults: paper", "mine.yaml: Hydra cannot use it"),
+        ("defaults: [mine]", "includes itself"),
+        ("about: ${", "mine.yaml: Hydra cannot use it"),
+        (f"threads: 0x{'f' * 4300}", "mine.yaml: not usable YAML: line 1"),
+    ],
+    ids=lambda text: text[:16],
+)
+def test_a_bad_experiment_file_is_refused(bench, start, words):
+    Path("configs/experiment/mine.yaml").write_text(start + EXPERIMENT)
+    assert words in bench().err

@@ -22,6 +22,10 @@ def test_a_refusal_is_one_line(laplacer, override, message):
     assert result.err.startswith(f"laplacer: {message}")
 
 
+def test_an_empty_sweep_is_refused(laplacer):
+    assert "holds no job" in laplacer(*PLACE, "--multirun", "seed=range(0)").err
+
+
 def test_a_group_may_be_set_to_its_default_of_null(laplacer):
     laplacer(*PLACE, "placer=heft")
     assert "(+0.0% now): stream model" in laplacer("evaluate", "plan=out", "cost_model=null").out

@@ -8,6 +8,10 @@ from laplacer import load_plan
 SMALL = ["bench", "experiment=reduce", "experiment.ranks=[32]", "experiment.sizes=[8,4MiB]", "out=o"]
 
 
+def table_lines(text):
+    return [line for line in text.splitlines() if line.startswith("|")]
+
+
 def test_a_plan_with_replicas_is_placed_printed_and_evaluated(laplacer):
     keys = ["graph=vgg16", "cluster=two-host", "placer=contiguous", "budget.evaluations=100", "out=o"]
     placed = laplacer("place", *keys, "replicas=4", "microbatches=2")
@@ -31,6 +35,13 @@ def test_experiment_reduce_reports_simulated_gains(laplacer):
     assert gain["hierarchical binomial", "cyclic", 2**22] > 0
     text = Path("o/tables.md").read_text()
     assert all(words in text for words in ("Simulated", "46%", "30%", "12 GB/s", "NCCL"))
+    assert laplacer("tables", "results=o", "out=again").status == 0
+    assert Path("again/tables.md").read_text() == text
+    Path("o/config.yaml").unlink()
+    assert laplacer("tables", "results=o").status == 0
+    assert table_lines(Path("o/tables.md").read_text()) == table_lines(text)
+    Path("o/results.csv").write_text(Path("o/results.csv").read_text().rstrip().rpartition("\n")[0])
+    assert "some runs are missing" in laplacer("tables", "results=o").err
 
 
 @pytest.mark.parametrize(

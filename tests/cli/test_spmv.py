@@ -28,3 +28,9 @@ def test_it_only_plans_for_a_cluster(matrix, capsys):
 def test_a_mistyped_device_is_refused(matrix, capsys):
     assert main(["spmv", matrix, "devices=cpuu"]) == 1
     assert "Did you mean 'cpu'" in capsys.readouterr().err
+
+
+def test_a_pasted_topology_takes_its_kind_of_gpu(matrix, capsys, tmp_path):
+    (tmp_path / "topo.txt").write_text("\tGPU0\tGPU1\nGPU0\tX\tNV4\nGPU1\tNV4\tX\n")
+    assert main(["spmv", matrix, f"cluster={tmp_path / 'topo.txt'}", "gpu=A100"]) == 0
+    assert "A100" in capsys.readouterr().out

@@ -28,6 +28,12 @@ def test_rows_survive_the_file_as_a_spreadsheet_saves_it(tmp_path):
     assert read_results(tmp_path) == rows
 
 
+def test_a_long_curve_survives_the_file(tmp_path):
+    rows = [run("a", 0.1, curve=[(at / 7, at, 0.1) for at in range(10_000)])]
+    write_results(rows, tmp_path / "results.csv")
+    assert read_results(tmp_path) == rows
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
@@ -55,6 +61,10 @@ def test_a_method_that_sometimes_finds_no_fit_is_never_the_best():
     assert titled(rows, "Paired").rows[0][3:5] == ["50.00% (both fit in 1/2)", "1/0/1"]
 
 
+def test_a_large_loss_is_shown_as_a_factor():
+    assert titled([run("quick", 1), run("slow", 30)], "Paired").rows[0][3] == "30.00x the time"
+
+
 def test_equal_episodes_compare_measured_search_times():
     episodes = {"budget": "20 episodes", "budget_episodes": 20, "episodes": 20}
     rows = [run("slow", 1, search_seconds=10, **episodes), run("fast", 1, search_seconds=1, **episodes)]
@@ -78,6 +88,7 @@ def test_a_policy_that_loses_to_its_starting_plan_is_shown_as_it_is():
 def test_names_stay_text(tmp_path):
     assert markdown_text("a|b <i> *c* _d_ e_f [x](y)") == r"a\|b \<i\> \*c\* \_d\_ e_f [x]\(y)"
     assert latex_text(r"a_b & 5% \input{z}") == r"a\_b \& 5\% \textbackslash{}input\{z\}"
+    assert latex_text("λ=2") == r"$\lambda$=2"
     write_report([run(NAME, 1, graph=NAME), run("_b", None, graph=NAME)], tmp_path)
     assert r"\input" not in (tmp_path / "tables.tex").read_text()
     assert (tmp_path / "quality.png").read_bytes().startswith(b"\x89PNG")

@@ -1,6 +1,7 @@
 """Odd values are refused in words, wherever they come in."""
 
 import json
+import os
 
 import networkx as nx
 import numpy as np
@@ -9,6 +10,7 @@ from instances import chain, uniform_cluster
 
 import laplacer as lp
 from laplacer.experiments import read_results
+from laplacer.problem.files import read_text, write_atomic
 
 
 def one_edge(**facts):
@@ -105,3 +107,22 @@ def test_a_name_may_start_with_a_tilde(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     chain(3).save("~draft.json")
     assert lp.load_graph("~draft.json").num_ops == 3
+
+
+def test_a_packed_file_is_held_to_its_limit_unpacked(tmp_path):
+    write_atomic(path := tmp_path / "spaces.json.gz", " " * (2**20 + 1))
+    assert len(read_text(path, 2**20 + 1)) == 2**20 + 1
+    with pytest.raises(lp.LaplacerError, match="limit of 1 MiB"):
+        read_text(path, 2**20)
+
+
+def test_only_a_plain_file_is_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(lp.LaplacerError, match="a folder or a device"):
+        chain().save(pipe)
+    assert pipe.is_fifo()
+
+
+def test_a_name_that_is_no_unicode_is_refused():
+    with pytest.raises(lp.LaplacerError, match=r"op_names holds 'a\\udc80'"):
+        lp.Graph(op_names=("é", "a\udc80"))

@@ -20,6 +20,7 @@ def load(tmp_path):
     [
         ("\n", "\r\n\r\n"),
         ("devices", "\ufeffdevices"),
+        ("devices", "name: 2025\nlinks:\nnetwork:\ndevices"),
         *(
             ("16 GiB", size)
             for size in ("16gib", "16384 MiB", "17179869184", "17.179869184e9", "17.179869184GB")
@@ -52,6 +53,10 @@ def test_files_as_people_type_them_read_like_the_clean_one(load, old, new):
         (CLEAN[:30], "line 2: not valid YAML"),
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
         ("", "key: value"),
+        (CLEAN.replace("  -", "\t-"), r"line 2: not valid YAML: .*'\\t- "),
+        (CLEAN.replace("16 GiB", "0x" + "f" * 4300), "line 2: .*limit of 100 digits"),
+        (CLEAN + f"links: [{{from: &all {[0] * 3000}, to: *all, bandwidth: 1}}]", "9,000,000 pairs"),
+        ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(30)), "20 levels"),
         ("[" * 1000, "limit of 20 levels"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(60)), "limit"),
     ],
@@ -72,6 +77,16 @@ def test_presets_load_in_any_case_and_survive_a_file(tmp_path, name):
 def test_a_known_kind_brings_its_datasheet():
     (device,) = lp.Cluster([{"kind": "rtx 4090", "memory": "20 GiB"}]).devices
     assert (device.kind, device.memory, device.flops) == ("RTX4090", 20 * 2**30, 82.6e12)
+
+
+def test_letter_case_makes_no_other_kind_or_host():
+    devices = [{"kind": "Generic", "memory": 1, "host": "Big"}, {"memory": 1, "host": "big"}]
+    cluster = lp.Cluster(devices, {"bandwidth": 2}, network={"bandwidth": 1})
+    assert (cluster.devices[0].flops, cluster.bandwidth[0, 1]) == (15.7e12, 2)
+
+
+def test_a_quoted_false_shares_no_link():
+    assert lp.Cluster([{"count": 3, "memory": 1}], {"bandwidth": 1, "shared": "false"}).num_links == 7
 
 
 def test_pairs_between_hosts_share_the_senders_network_card():

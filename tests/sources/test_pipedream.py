@@ -80,6 +80,15 @@ def test_a_bad_profile_is_refused_with_its_place(load, text, message):
         load(text)
 
 
+def test_a_profile_that_lost_its_last_edge_gets_a_warning(load):
+    with pytest.warns(UserWarning, match="no edge leads to node10"):
+        load(PROFILE.rpartition("\n")[0])
+
+
+def test_only_an_input_is_free(load):
+    assert load(PROFILE.replace("LSTM", "InputEmbedding")).seconds[1] == 0.002
+
+
 def test_a_published_profile(shared_data):
     graph = lp.load_graph(
         shared_data / "pipedream/profiler/image_classification/profiles/inception_v3/graph.txt"

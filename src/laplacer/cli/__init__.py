@@ -51,8 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except MemoryError:
         return _fail("this machine ran out of memory. Use fewer ops, micro-batches or devices.")
-    except KeyboardInterrupt:
-        return _fail("interrupted.", 130)
+    except KeyboardInterrupt as error:
+        return _fail(f"interrupted. {error}".strip(), 130)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         _close_stdout()
         return 141

@@ -1,6 +1,7 @@
 """Running one verb under Hydra, with its errors put in laplacer's words."""
 
 import re
+import reprlib
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf
@@ -95,6 +97,8 @@ class Command:
             folder = f"hydra.sweep.dir={quoted(str(writable_folder(out)) if out else unwanted)}"
             overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
             jobs = [job for batch in self.hydra.multirun(_PRIMARY, task, overrides) or () for job in batch]
+        if not jobs:
+            raise LaplacerError("the sweep holds no job. Give each swept key at least one value.")
         if failed := [f"  job {n}: {job.return_value}" for n, job in enumerate(jobs) if job.return_value]:
             raise LaplacerError("\n".join([f"{len(failed)} of {len(jobs)} jobs failed.", *failed]))
 
@@ -126,6 +130,8 @@ def drive(verb: str, arguments: Sequence[str]) -> None:
     text_keys = [name for name, kind in get_type_hints(module.Config).items() if kind in (str, str | None)]
     overrides = [protect(override, text_keys, multirun) for override in options.overrides]
     with _in_our_words(), _hydra_for(verb, module.Config, options) as hydra:
+        for override in overrides:
+            _check_grammar(override)
         if options.hydra_help:
             hydra.hydra_help(None, parser, options)
         elif options.cfg:
@@ -134,6 +140,15 @@ def drive(verb: str, arguments: Sequence[str]) -> None:
             hydra.show_info(options.info, _PRIMARY, overrides)
         else:
             getattr(module, "launch", Command.start)(Command(verb, hydra, overrides, multirun))
+
+
+def _check_grammar(override: str) -> None:
+    """Hydra lets Python's own errors through, such as for a huge number or `range(0,4,0)`."""
+    try:
+        if (parsed := OverridesParser.create().parse_overrides([override])[0]).is_range_sweep():
+            next(iter(parsed.sweep_iterator()), None)
+    except ValueError as error:
+        raise LaplacerError(f"{reprlib.repr(override)}: {str(error).partition(';')[0]}. Change it.") from None
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
 
 from laplacer.cli.targets import check_setting, defaults_of
 from laplacer.errors import LaplacerError, suggest
@@ -27,11 +28,16 @@ class _Repository(ConfigRepository):
 
     def load_config(self, config_path: str) -> Any:
         source = self._find_config_source(config_path)
-        if source is not None and source.scheme() == "file":
-            path = Path(source.path, source._normalize_file_name(config_path))
-            if not isinstance(read_yaml(path), dict | None):
-                raise LaplacerError(f"{path}: expected `key: value` entries.")
-        return super().load_config(config_path)
+        if source is None or source.scheme() != "file":
+            return super().load_config(config_path)
+        path = Path(source.path, source._normalize_file_name(config_path))
+        if not isinstance(read_yaml(path), dict | None):
+            raise LaplacerError(f"{path}: expected `key: value` entries.")
+        try:
+            return super().load_config(config_path)
+        except (ValueError, OmegaConfBaseException) as error:
+            reason = str(error).partition("\n")[0]
+            raise LaplacerError(f"{path}: Hydra cannot use it: {reason}. Correct that.") from None
 
     def _find_config_source(self, config_path: str) -> Any:
         return next((source for source in self.sources if source.is_config(config_path)), None)
@@ -49,6 +55,10 @@ class Loader(ConfigLoaderImpl):
             return super().load_configuration(*args, **kwargs)
         except MissingConfigException as error:
             raise LaplacerError(self.no_such_choice(error.missing_cfg_file or "")) from None
+        except RecursionError:
+            raise LaplacerError(
+                "a config file includes itself through `defaults`. Drop that entry."
+            ) from None
 
     def no_such_choice(self, path: str) -> str:
         group, _, name = path.rpartition("/")
@@ -69,6 +79,8 @@ class Loader(ConfigLoaderImpl):
             is_choice = repository.group_exists(one.key_or_group) and not (
                 one.is_delete() or one.is_sweep_override()
             )
+            if is_choice and isinstance(one.value(), list) and not one.key_or_group.startswith("hydra/"):
+                raise LaplacerError(f"{one.input_line}: choose one, or drop the brackets and add --multirun.")
             if is_choice and not isinstance(one.value(), str | list):
                 raise LaplacerError(self.no_such_choice(f"{one.key_or_group}/{one.get_value_string()}"))
         self._overrides = [one for one in parsed if not repository.group_exists(one.key_or_group)]

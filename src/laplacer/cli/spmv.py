@@ -56,4 +56,4 @@ def run(config: Config) -> None:
 def _names(value: Any, default: tuple[str, ...]) -> list[str]:
     if value is None:
         return list(default)
-    return value.split(",") if isinstance(value, str) else [str(name) for name in np.ravel(value)]
+    return [str(name) for name in value] if isinstance(value, list) else str(value).split(",")

@@ -23,6 +23,12 @@ def locate(target: object, where: str) -> Any:
     try:
         found = _locate(str(target))
     except (ImportError, ValueError) as error:
+        parent, _, name = str(target).rpartition(".")
+        if (module := sys.modules.get(parent)) and isinstance(error.__cause__, ModuleNotFoundError):
+            known = (one for one, value in vars(module).items() if callable(value))
+            raise LaplacerError(
+                f"{where}._target_: {parent} has no {name!r}. {suggest(name, known)}"
+            ) from None
         reason = error.__cause__ or str(error).splitlines()[0]
         raise LaplacerError(
             f"{where}._target_ = {target!r} did not import ({reason}). Give <module>.<class>, "
@@ -58,12 +64,24 @@ def check_setting(target: object, name: str, where: str) -> None:
         raise LaplacerError(f"{where}.{name} is no setting of {target}. {remedy}")
 
 
+def _check_settings(node: Mapping[str, Any], where: str) -> None:
+    """Also of a class inside, such as an encoder, which would otherwise fail only in the search."""
+    for name, value in node.items():
+        check_setting(node["_target_"], name, where)
+        if isinstance(value, Mapping) and "_target_" in value:
+            _check_settings(value, f"{where}.{name}")
+            needed = [one.name for one in _parameters(value["_target_"], where) if one.default is one.empty]
+            if "in_channels" in needed and not value.keys() & {"in_channels", "_partial_", "_args_"}:
+                raise LaplacerError(
+                    f"{where}.{name} needs in_channels. Add `_partial_: true`, and laplacer gives it."
+                )
+
+
 def build(node: Any, where: str, **extra: Any) -> Any:
     """Instantiate the value of a `schema.group` key. `where` is that key."""
     if not isinstance(node, Mapping) or "_target_" not in node:
         raise LaplacerError(f"{where} = {node!r} names no class. Add `_target_: <module>.<class>` to it.")
-    for name in node:
-        check_setting(node["_target_"], name, where)
+    _check_settings(node, where)
     try:
         return instantiate({"_convert_": "all", **node}, **extra)
     except InstantiationException as error:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import TypeVar
 
 from laplacer.experiments import statistics as stats
@@ -35,4 +34,9 @@ def shown(estimate: stats.Estimate | None, scale: float, unit: str = "") -> str:
     return text if low == high else f"{text} [{low}, {high}]"
 
 
-percent = partial(shown, scale=100, unit="%")
+def percent(saved: stats.Estimate | None) -> str:
+    """A share that is saved. A loss of more than the whole reads better as a factor."""
+    if saved is None or saved.value >= -1:
+        return shown(saved, 100, "%")
+    ends = saved.interval and (1 - saved.interval[1], 1 - saved.interval[0])
+    return shown(stats.Estimate(1 - saved.value, ends), 1, "x the time")

@@ -125,7 +125,7 @@ class Grid:
 
 
 def _library_files() -> list[Path]:
-    found = (path for part in _DECISIVE for path in (_LIBRARY / part, *(_LIBRARY / part).glob("*")))
+    found = (path for part in _DECISIVE for path in (_LIBRARY / part, *(_LIBRARY / part).rglob("*")))
     return sorted(path for path in found if path.suffix in (".py", ".safetensors"))
 
 

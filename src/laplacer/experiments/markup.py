@@ -20,6 +20,12 @@ _LATEX = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
     "]": "{]}",
     "*": "{*}",
 }
+# Labels often hold these, and pdfLaTeX has them only in formulas.
+_GREEK = (
+    "αalpha βbeta γgamma δdelta εvarepsilon ζzeta ηeta θtheta ιiota κkappa λlambda μmu νnu ξxi πpi ρrho σsigma "
+    "τtau υupsilon φvarphi χchi ψpsi ωomega ΓGamma ΔDelta ΘTheta ΛLambda ΞXi ΠPi ΣSigma ΦPhi ΨPsi ΩOmega"
+)
+_LATEX |= {entry[0]: rf"$\{entry[1:]}$" for entry in _GREEK.split()}
 
 
 class Best(str):

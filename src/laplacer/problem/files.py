@@ -104,14 +104,25 @@ def is_json(path: Path) -> bool:
     return path.name.casefold().endswith((".json", ".json.gz"))
 
 
+def _is_packed(path: Path) -> bool:
+    return path.suffix.casefold() == ".gz"
+
+
+def _size_up_to(path: Path, most: int) -> int:
+    if not _is_packed(path):
+        return path.stat().st_size
+    with gzip.open(path) as file:
+        return file.seek(most)  # unpacks without keeping anything
+
+
 def read_text(path: PathLike, limit: int = MAX_FILE_BYTES) -> str:
     """A UTF-8 file's text, without a BOM and with plain newlines. `.gz` files are unpacked."""
     path = as_path(path)
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    opener: Any = gzip.open if _is_packed(path) else open
     try:
-        if path.stat().st_size <= limit:
+        if _size_up_to(path, limit + 1) <= limit:
             with opener(path, "rt", encoding="utf-8-sig") as file:
-                text: str = file.read(limit + 1)
+                text: str = file.read(limit + 1)  # a pipe has no size
             if len(text) <= limit:
                 return text
     except UnicodeDecodeError as error:
@@ -164,7 +175,7 @@ def write_atomic(path: PathLike, content: str | bytes) -> None:
         if path.exists() and not path.is_file():  # replacing /dev/null, say, would break the machine
             raise LaplacerError(f"{path}: this is a folder or a device. Give a file's name.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch.write_bytes(gzip.compress(data, mtime=0) if path.suffix.lower() == ".gz" else data)
+        scratch.write_bytes(gzip.compress(data, mtime=0) if _is_packed(path) else data)
         scratch.replace(path)
     except OSError as error:
         raise cannot_write(path, error) from None

@@ -22,7 +22,7 @@ def _scaled(prefixes: dict[str, float], **suffixes: float) -> dict[str, float]:
 _BYTES = _scaled(_PREFIXES, b=1, byte=1, bytes=1)
 _RATES = {f"{unit}/s": size for unit, size in (_BYTES | _scaled(_PREFIXES, bit=1 / 8, bits=1 / 8)).items()}
 _FLOPS = _scaled(_DECIMAL, flops=1, **{"flop/s": 1})
-_SECONDS = {"s": 1.0, "sec": 1.0, "ms": 1e-3, "us": 1e-6, "μs": 1e-6, "ns": 1e-9}
+_SECONDS = _scaled({"": 1.0, "m": 1e-3, "u": 1e-6, "μ": 1e-6, "n": 1e-9}, s=1, sec=1) | {"min": 60, "h": 3600}
 
 
 def _spell_out_bits(unit: str) -> str:
@@ -58,7 +58,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), AfterValidator(_wi
 Bytes = Annotated[Positive, BeforeValidator(partial(_parse, _BYTES, "16 GiB or 16GB"))]
 BytesPerSecond = Annotated[Positive, BeforeValidator(partial(_parse, _RATES, "12 GB/s or 100 Gbit/s"))]
 FlopsPerSecond = Annotated[Positive, BeforeValidator(partial(_parse, _FLOPS, "15.7 TFLOPS"))]
-Seconds = Annotated[Quantity, BeforeValidator(partial(_parse, _SECONDS, "10 us or 1e-5"))]
+Seconds = Annotated[Quantity, BeforeValidator(partial(_parse, _SECONDS, "10 us, 20 s or 1e-5"))]
 
 
 def format_bytes(count: float) -> str:

@@ -1,6 +1,7 @@
 """The matrix that `nvidia-smi topo -m` prints, as a cluster."""
 
 import re
+import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -69,7 +70,7 @@ def parse_topology(text: str) -> Topology:
                     "X" if gpu == other else mirror if other < gpu else "NV#, PIX, PXB, PHB, NODE or SYS"
                 )
                 raise LaplacerError(
-                    f"line {number}: GPU{gpu} to GPU{other} is {code!r}, not {expected}. {_PASTE}"
+                    f"line {number}: GPU{gpu} to GPU{other} is {reprlib.repr(code)}, not {expected}. {_PASTE}"
                 )
     cpus = [next((cell for cell in cells[count:] if cell[0].isdigit()), "") for _, cells in rows]
     return Topology([["SYS" if code == "SOC" else code for code in cells[:count]] for _, cells in rows], cpus)

@@ -17,6 +17,8 @@ from laplacer.sources.options import DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Option
 # The gradients of these need none of their inputs' values.
 _LINEAR = {"Add", "Sub", "Sum", "Neg", "Transpose", "Concat", "Split", "Slice", "Expand", "Pad", "Cast"}
 _FROM_OUTPUT = {"Relu", "Sigmoid", "Tanh", "Softmax", "LogSoftmax", "Exp", "Sqrt"}
+# Protobuf hands over any field that parses: a missing input, an unknown type, a name that is bytes.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
 
 
 def read_onnx(path: Path, options: Options) -> Graph:
@@ -32,15 +34,10 @@ def read_onnx(path: Path, options: Options) -> Graph:
             )
             tensors = infer_tensors(model)
             nodes, results = working_nodes(onnx, model.graph, tensors)
-        except (
-            onnx.shape_inference.InferenceError,
-            onnx.checker.ValidationError,
-            ValueError,
-            IndexError,
-        ) as error:
+            builder = _build(nodes, results, tensors, OPTIMIZER_COPIES[optimizer] if optimizer else None)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, *_MALFORMED) as error:
             raise LaplacerError(f"not a valid ONNX model ({error}). Export it again.") from None
         info["ops_without_formula"] = dict(Counter(node.kind for node in nodes if node.flops is None))
-        builder = _build(nodes, results, tensors, OPTIMIZER_COPIES[optimizer] if optimizer else None)
         return builder.build(name=path.stem, batch_size=sizes.get("batch_size"), info=info)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 from laplacer.errors import LaplacerError, import_extra
 from laplacer.sources.options import Options
 
+# ruff: noqa: SIM905 (node types are kept as text to stay readable)
+
 MAX_BYTES = 2**31  # protobuf's own limit
 _LARGEST_SHAPE_CONSTANT = 1024  # elements; larger initializers cannot be shapes, so their values are dropped
 _PASSES = 64
@@ -108,11 +110,10 @@ def _known(onnx: Any, graph: Any) -> dict[str, Tensor]:
     return tensors | {weight.name: described(weight.dims, weight.data_type) for weight in graph.initializer}
 
 
-_FOLDED_TEXT = (
+_FOLDED = set(
     "Constant Identity Cast Gather Slice Concat Unsqueeze Squeeze Reshape Transpose Add Sub Mul Div Mod Neg "
-    "Min Max Floor Ceil Sqrt Equal Less Greater Not Where Range ConstantOfShape Expand ReduceProd"
+    "Min Max Floor Ceil Sqrt Equal Less Greater Not Where Range ConstantOfShape Expand ReduceProd".split()
 )
-_FOLDED = set(_FOLDED_TEXT.split())
 
 
 def _fold(onnx: Any, model: Any, tensors: dict[str, Tensor], values: dict[str, Any]) -> bool:
