@@ -125,7 +125,7 @@ def compare(matrix, memory_bandwidth):
         "formats": " + ".join(dict.fromkeys(block.format.upper() for block in chosen.blocks)),
         "best": best,
         "errors": errors,
-        "forced": list(forced),
+        "chose quickest": min(forced, key=best.get) in {block.format for block in chosen.blocks},
         "regret": best["chosen"] / min(best[name] for name in forced) - 1,
         "speedup": best["scipy"] / best["chosen"],
         "typical speedup": np.median(times["scipy"]) / np.median(times["chosen"]),
@@ -157,6 +157,11 @@ def summary(results):
         ["median prediction error, chosen layouts", "under 15%", f"{np.median(chosen):.1%}"],
         [f"the same over all {len(every)} layouts timed", "under 15%", f"{np.median(every):.1%}"],
         ["worst choice against the best format", "within +10%", f"{max(r['regret'] for r in results):+.1%}"],
+        [
+            "choices that use the quickest format",
+            "",
+            f"{sum(r['chose quickest'] for r in results)} of {len(results)}",
+        ],
         ["speed-up over SciPy, geometric mean", "1.7×", f"{geometric_mean('speedup'):.2f}×"],
         ["the same from median times", "", f"{geometric_mean('typical speedup'):.2f}×"],
     ]

@@ -30,14 +30,21 @@ def test_the_interpreted_kernel_gives_the_reference_values(shared_data):
 
 
 @compiled_only
-@pytest.mark.parametrize(("real", "strips"), [("*fp32", 8), ("*fp64", 1)])
-def test_the_kernel_compiles_for_an_a100(real, strips, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("real", "constants"),
+    [
+        ("*fp32", {"FEATURES": 2, "LABELS": 1, "STRIPS": 8}),
+        ("*fp64", {"FEATURES": 2, "LABELS": 1, "STRIPS": 1}),
+        # A launch makes a constant of any integer argument that is 1.
+        ("*fp64", {"FEATURES": 0, "LABELS": 0, "STRIPS": 8, "blocks_a": 1, "blocks_b": 1}),
+    ],
+)
+def test_the_kernel_compiles_for_an_a100(real, constants, tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget
 
     from laplacer.similarity.gpu_kernel import walk
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {"FEATURES": 2, "LABELS": 1, "STRIPS": strips}
     types = (
         dict.fromkeys(walk.arg_names, real)
         | dict.fromkeys(["pairs", "first_block", "first_strip", "mask"], "*i64")

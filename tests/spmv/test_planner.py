@@ -4,6 +4,7 @@ from scipy import sparse
 
 from laplacer import Cluster, LaplacerError, spmv
 from laplacer.errors import NoFitError
+from laplacer.spmv.model import typical_cpu
 
 
 def band(size):
@@ -25,6 +26,13 @@ def test_each_part_of_a_mixed_matrix_gets_its_own_format():
 def test_a_device_three_times_as_quick_takes_three_times_the_rows():
     slow, quick = sorted(spmv.plan(band(50_000), cluster([1, 3])).blocks, key=lambda block: block.device)
     assert len(quick.rows) / len(slow.rows) == pytest.approx(3, rel=0.05)
+
+
+def test_a_small_matrix_stays_on_one_thread_even_if_a_fit_found_threads_free(monkeypatch):
+    monkeypatch.setattr("laplacer.spmv.api.available_cores", lambda: 2)
+    models = {"cpu": typical_cpu().model_copy(update={"together": typical_cpu().alone})}
+    assert spmv.optimize(band(10_000), models=models).layout.devices_used == [0]
+    assert spmv.optimize(band(30_000), models=models).layout.devices_used == [0, 1]
 
 
 def test_a_slow_link_keeps_the_work_at_home_until_memory_runs_out():

@@ -15,6 +15,8 @@ from laplacer.spmv.product import SparseOperator
 from laplacer.spmv.threads import available_cores
 
 MIN_ENTRIES_TO_FIT = 1_000_000
+# About as long as a thread takes to wake. A fit cannot see that: the caller does so short a task itself.
+MIN_ENTRIES_A_THREAD = 100_000
 
 
 def optimize(
@@ -34,7 +36,8 @@ def optimize(
     """
     formats, matrix = _checked(formats), canonical(matrix)
     workers = local_workers(devices, models or {}, fit and matrix.nnz >= MIN_ENTRIES_TO_FIT)
-    layout = choose_layout(Rows.of(matrix), matrix.shape[1], workers, formats, available_cores(), use_all)
+    threads = min(available_cores(), max(matrix.nnz // MIN_ENTRIES_A_THREAD, 1))
+    layout = choose_layout(Rows.of(matrix), matrix.shape[1], workers, formats, threads, use_all)
     return SparseOperator(matrix, layout)
 
 
