@@ -22,8 +22,9 @@ _LATEX = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
 }
 # Labels often hold these, and pdfLaTeX has them only in formulas.
 _GREEK = (
-    "αalpha βbeta γgamma δdelta εvarepsilon ζzeta ηeta θtheta ιiota κkappa λlambda μmu νnu ξxi πpi ρrho σsigma "
-    "τtau υupsilon φvarphi χchi ψpsi ωomega ΓGamma ΔDelta ΘTheta ΛLambda ΞXi ΠPi ΣSigma ΦPhi ΨPsi ΩOmega"
+    "αalpha βbeta γgamma δdelta εvarepsilon ζzeta ηeta θtheta ιiota κkappa λlambda μmu νnu ξxi πpi ρrho "
+    "σsigma τtau υupsilon φvarphi χchi ψpsi ωomega ΓGamma ΔDelta ΘTheta ΛLambda ΞXi ΠPi ΣSigma "
+    "ΦPhi ΨPsi ΩOmega"
 )
 _LATEX |= {entry[0]: rf"$\{entry[1:]}$" for entry in _GREEK.split()}
 
@@ -75,7 +76,9 @@ def to_latex(table: Table) -> str:
     return "\n".join(
         [
             r"\begin{table}",
+            r"  \centering",
             rf"  \caption{{{latex_text(table.title)}. {latex_text(table.note)}}}",
+            r"  \smallskip",
             r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"  \begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
             r"    \toprule",
