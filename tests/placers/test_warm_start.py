@@ -205,5 +205,5 @@ def test_the_alignment_is_the_cheapest_of_all(seed):
 def test_large_graphs_are_aligned_within_a_band(monkeypatch):
     monkeypatch.setattr(alignment, "_MOST_CELLS", 1)
     new, old = stack(50), stack(40)
-    twin = alignment.counterparts(new, sketch(new), old, sketch(old))
+    twin = alignment.counterparts(*(alignment.Lineup(graph, sketch(graph)) for graph in (new, old)))
     assert [old.op_names[op][0] for op in twin] == [name[0] for name in new.op_names]

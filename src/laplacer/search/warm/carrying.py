@@ -15,25 +15,33 @@ from laplacer.search.board import mean_op_seconds
 from laplacer.search.dispatch import dispatch_order
 from laplacer.search.pipeline import score_partition
 from laplacer.search.tracker import Search
-from laplacer.search.warm.alignment import counterparts
+from laplacer.search.warm.alignment import Lineup, at_equal_work, counterparts, same_wiring
+from laplacer.search.warm.refitting import refit
 from laplacer.search.warm.sketch import sketch
 from laplacer.search.warm.solved import Solved, nearest_solved
 
-_REPAIR_SHARE = 0.1  # of the budget
+_REFIT_SHARE, _REPAIR_SHARE = 0.15, 0.12  # of what is left of the budget
 
 
 def score_warm_start(search: Search, plans: list[Path]) -> None:
     """The old devices in the old order come first, so that one evaluation restores an unchanged problem."""
     model, graph = search.model, search.model.graph.whole
-    ours = sketch(graph)
-    solved = nearest_solved(search, ours, plans)
-    source = solved.source
-    twin = counterparts(graph, ours, source.graph, source.sketch)
+    new = Lineup(graph, sketch(graph))
+    solved = nearest_solved(search, new.sketch, plans)
+    source, old_count = solved.source, solved.plan.num_devices
+    old = Lineup(source.graph, source.sketch)
+    twin, is_edited = counterparts(new, old), not same_wiring(graph, old.graph)
     devices = np.empty(graph.num_groups, np.int32)
-    devices[graph.group_of] = solved.assignment[source.graph.group_of[twin]]
+    devices[graph.group_of] = solved.assignment[old.graph.group_of[twin]]
     priority = _old_positions(model.graph, solved, twin) if model.uses_order else None
-    _score(search, _kept(devices, solved.plan.num_devices, model), priority)
-    if not search.fits:  # or any plan that fits, however slow, would displace it
+    _score(search, _kept(devices, old_count, model), priority)
+    if is_edited:
+        _score(search, _kept(solved.assignment[at_equal_work(new, old)], old_count, model), priority)
+    if is_edited and priority is not None:
+        with search.share(_REFIT_SHARE):
+            refit(search, new, floats(priority))
+    # The placer's annealing pays off only as the budget ends, and any plan that fits displaces a misfit.
+    if is_edited or not search.fits:
         with search.share(_REPAIR_SHARE):
             anneal(search)
     _score(search, _cut_again(devices, model), priority)
