@@ -12,56 +12,84 @@ from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.settings import Share
-from laplacer.problem.arrays import Floats, floats
-from laplacer.search import Search, penalized
+from laplacer.problem.arrays import Floats, Ints, floats, positions
+from laplacer.search import Candidate, Search, penalized
 from laplacer.search.event_heap import Heaps, new_heaps, pop, push
+from laplacer.search.population import Blocks, alone_then_aided
 
 Keys = NDArray[np.float32]
 _OPS_PER_GENERATION = 2_000_000
+_SMALLEST_SHIFT = 0.003  # of a priority; a whole order spans 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Brkga(SearchPlacer):
-    """The search of REGAL (Paliwal et al., ICLR 2020), with uniform keys in place of its learned ones.
+    """The search of REGAL (Paliwal et al., ICLR 2020), without its learned distributions of keys.
 
     A chromosome has a key for each group's device and for each op's priority. A generation keeps the
-    elite, adds random mutants, and fills up with children of one elite and one other parent.
+    elite, adds mutants, and fills up with children of one elite and one other parent.
     """
 
     name = "brkga"
-    population: Annotated[int, Field(ge=4, le=100_000)] = 100
+    population: Annotated[int, Field(ge=4, le=100_000)] = 30
     elite: Annotated[float, Field(gt=0, le=0.5)] = 0.2
-    mutants: Annotated[float, Field(ge=0, lt=0.5)] = 0.15
-    bias: Share = 0.7  # the chance that a key comes from the elite parent
+    mutants: Annotated[float, Field(ge=0, lt=0.5)] = 0.45
+    bias: Share = 0.7  # the chance that a block's keys come from the elite parent
 
     def run(self, search: Search) -> None:
+        alone_then_aided(search, self._evolve)
+
+    def _evolve(self, search: Search, blocks: Blocks, start: Candidate | None) -> None:
         decoder, rng = _Decoder(search.model), search.rng
         size = min(self.population, max(8, _OPS_PER_GENERATION // search.model.graph.num_ops))
         kept, fresh = max(1, int(self.elite * size)), int(self.mutants * size)
-        born = size - kept - fresh
-        keys = rng.random((size, decoder.length), np.float32)
+        born, generation = size - kept - fresh, 0
+        groups, labels = search.model.graph.num_groups, blocks.level(0)
+        keys = np.empty((size, decoder.length), np.float32)
+        keys[:, :groups] = rng.random((size, labels.max() + 1), np.float32)[:, labels]
+        keys[:, groups:] = decoder.priorities(index(search.model.order))
+        if start:
+            keys[:kept] = decoder.encode(start)
         cost = penalized(*search.score(*decoder.decode(keys)))
         while not (search.exhausted or search.solved):
-            ranking = np.argsort(cost, kind="stable")
-            keys, cost = keys[ranking], cost[ranking]
+            ranking = np.lexsort((-np.arange(size), cost))  # among equals, the young: plateaus are wide
+            keys, cost, block = keys[ranking], cost[ranking], blocks.level(generation)[decoder.group_of_key]
             good, other = keys[rng.integers(kept, size=born)], keys[rng.integers(kept, size, size=born)]
-            keys[kept : kept + born] = np.where(rng.random(good.shape, np.float32) < self.bias, good, other)
-            keys[kept + born :] = rng.random((fresh, decoder.length), np.float32)
+            inherits = rng.random((born, block.max() + 1)) < self.bias
+            keys[kept : kept + born] = np.where(inherits[:, block], good, other)
+            keys[kept + born :] = _mutants(keys[rng.integers(kept, size=fresh)], block, groups, rng)
             cost[kept:] = penalized(*search.score(*decoder.decode(keys[kept:])))
+            generation += 1
+
+
+def _mutants(keys: Keys, block: Ints, groups: int, rng: np.random.Generator) -> Keys:
+    """One block of each row gets a new device, or its ops' priorities shift together, or both."""
+    count = len(keys)
+    inside, kind = block == rng.integers(block.max() + 1, size=(count, 1)), rng.random((count, 1))
+    shift = (rng.normal(size=(count, 1)) * _SMALLEST_SHIFT ** rng.random((count, 1))).astype(np.float32)
+    np.copyto(keys[:, :groups], rng.random((count, 1), np.float32), where=inside[:, :groups] & (kind < 0.7))
+    keys[:, groups:] += shift * (inside[:, groups:] & (kind > 0.4))
+    return keys
 
 
 class _Decoder:
-    """Any keys give allowed devices and a topological order. Micro-batches keep GPipe's schedule."""
+    """Any keys give allowed devices and a topological order."""
 
     def __init__(self, model: CostModel) -> None:
         graph, allowed = model.graph, model.tables.allowed
-        self.model, self.length = model, graph.num_groups + model.uses_order * graph.whole.num_ops
+        self.group_of_key = np.r_[: graph.num_groups, graph.group_of[: model.uses_order * graph.num_ops]]
+        self.model, self.length = model, len(self.group_of_key)
         self.choices, self.counts = index(np.argsort(~allowed, axis=1, kind="stable")), allowed.sum(axis=1)
-        microbatch = np.arange(graph.num_ops) // graph.whole.num_ops
-        self.phase = floats((microbatch + graph.microbatches * graph.backward) * (graph.microbatches > 1))
+
+    def encode(self, plan: Candidate) -> Floats:
+        devices = ((self.choices == plan.assignment[:, None]).argmax(axis=1) + 0.5) / self.counts
+        return np.append(devices, self.priorities(plan.order))
+
+    def priorities(self, order: Index) -> Floats:
+        return floats(positions(order) / len(order) if self.model.uses_order else [])
 
     def decode(self, keys: Keys) -> tuple[Index, Index | None]:
-        groups, ops = len(self.choices), len(self.phase)
+        groups, ops = len(self.choices), self.model.graph.num_ops
         assignments = self.choices[np.arange(groups), (keys[:, :groups] * self.counts).astype(np.intp)]
         if not self.model.uses_order:
             return assignments, None
@@ -69,23 +97,21 @@ class _Decoder:
 
         def run(rows: slice) -> None:
             scratch = np.empty(ops, np.uint32), new_heaps([ops])
-            _order_by_priority(self.model.tables, priorities[rows], self.phase, *scratch, orders[rows])
+            _order_by_priority(self.model.tables, priorities[rows], *scratch, orders[rows])
 
         over_rows(run, len(keys), 4 * ops)
         return assignments, orders
 
 
 @kernel
-def _order_by_priority(
-    tables: Tables, priorities: Keys, phase: Floats, waiting: Index, ready: Heaps, orders: Index
-) -> None:
-    """Always issue the ready op of the earliest phase and the lowest key."""
-    heap, keyed = np.int64(0), priorities.shape[1]
+def _order_by_priority(tables: Tables, priorities: Keys, waiting: Index, ready: Heaps, orders: Index) -> None:
+    """Always issue the ready op with the lowest key."""
+    heap = np.int64(0)
     for row in range(len(orders)):
         for op in range(len(waiting)):
             waiting[op] = tables.input_start[op + 1] - tables.input_start[op]
             if not waiting[op]:
-                push(ready, heap, phase[op] + priorities[row, op % keyed], op)
+                push(ready, heap, np.float64(priorities[row, op]), op)
         for here in range(len(waiting)):
             op = orders[row, here] = pop(ready, heap)
             for output in range(tables.output_start[op], tables.output_start[op + 1]):
@@ -94,4 +120,4 @@ def _order_by_priority(
                     reader = np.int64(tables.readers[read])
                     waiting[reader] -= 1
                     if not waiting[reader]:
-                        push(ready, heap, phase[reader] + priorities[row, reader % keyed], reader)
+                        push(ready, heap, np.float64(priorities[row, reader]), reader)
