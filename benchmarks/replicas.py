@@ -1,8 +1,10 @@
 """Replicas: `auto` compares plans, `scale` times a search on 64 devices, `reduce` compares trees."""
 
+import math
 import time
 from pathlib import Path
 
+import numpy as np
 from common import options, table, write_result
 
 import laplacer as lp
@@ -17,8 +19,8 @@ from laplacer.sources import bundled_graphs
 REDUCE = Path(__file__).parents[1] / "configs/experiment/reduce.yaml"
 
 
-def milliseconds(plan):
-    return f"{plan.step_time * 1e3:.2f}"
+def milliseconds(seconds):
+    return f"{seconds * 1e3:.2f}"
 
 
 def shape(plan):
@@ -44,10 +46,14 @@ def auto(args):
     for name in args.graphs or bundled_graphs():
         graph = lp.load_graph(name)
         ways = ({"replicas": 8}, {"microbatches": 1}, {"microbatches": "auto"}, {"replicas": "auto"})
-        *pure, chosen = (lp.place(graph, cluster, args.placer, budget, **keys) for keys in ways)
-        ratio = chosen.step_time / min(plan.step_time for plan in pure)
+        seeds = range(args.seeds)
+        plans = [[lp.place(graph, cluster, args.placer, budget, s, **keys) for s in seeds] for keys in ways]
+        times = np.array([[plan.step_time for plan in way] for way in plans])
+        *pure, chosen = np.median(times, axis=1)
+        ratio, spread = chosen / min(pure), np.ptp(times[np.argmin(pure)]) / min(pure)
         losses += ratio > 1
-        rows.append([name, *map(milliseconds, (*pure, chosen)), shape(chosen), f"{ratio:.3f}"])
+        shapes = ", ".join(dict.fromkeys(map(shape, plans[-1])))
+        rows.append([name, *map(milliseconds, (*pure, chosen)), shapes, f"{ratio:.3f}", f"{spread:.1%}"])
         print(rows[-1], flush=True)
     header = [
         "graph",
@@ -57,14 +63,15 @@ def auto(args):
         "replicas=auto",
         "its shape",
         "ratio",
+        "spread",
     ]
     spent = f"{args.evaluations:,} evaluations" if args.evaluations else f"{args.seconds:g} s"
     write_result(
         "replicas",
         "replicas=auto against data parallelism and placement",
-        f"Simulated step times in ms on `two-host`, with placer `{args.placer}`, seed 0 and {spent} "
-        "for each plan. Pipelined placement is `microbatches=auto`. The ratio is `replicas=auto` over the "
-        "best of the other three. "
+        f"Simulated step times in ms on `two-host`, with placer `{args.placer}`, {spent} for each plan "
+        f"and medians of {args.seeds} seeds. Pipelined placement is `microbatches=auto`. The ratio is "
+        "`replicas=auto` over the best of the other three, and the spread is that one's range over seeds. "
         "A shape is replicas x devices in each x micro-batches.",
         table(header, rows),
         f"`replicas=auto` is slower than one of the others on {losses} of {len(rows)} graphs.",
@@ -74,14 +81,13 @@ def auto(args):
 def scale(args):
     cluster, rows = lp.Cluster(**_switched_machines("A100", 8, 12, hosts=8)), []
     warm_up(args.placer)
-    for name in args.graphs or ["nmt", "nasnet"]:  # the two largest
+    for name in args.graphs or bundled_graphs():
         graph, began = lp.load_graph(name), time.perf_counter()
         plan = lp.place(graph, cluster, args.placer, lp.Budget(seconds=args.seconds), replicas="auto")
-        seconds, parallel = time.perf_counter() - began, plan.details["best_by_kind"]["data_parallel"]
-        probes = len(plan.details["replica_probes"])
-        rows.append(
-            [name, f"{seconds:.1f}", probes, shape(plan), milliseconds(plan), f"{parallel * 1e3:.2f}"]
-        )
+        seconds, probes = time.perf_counter() - began, len(plan.details["replica_probes"])
+        times = plan.step_time, plan.details["best_by_kind"].get("data_parallel", math.inf)
+        rows.append([name, f"{seconds:.1f}", probes, shape(plan), *map(milliseconds, times)])
+        print(rows[-1], flush=True)
     header = ["graph", "wall seconds", "shapes probed", "chosen", "simulated ms", "best data parallelism, ms"]
     write_result(
         "replicas_scale",
@@ -107,6 +113,7 @@ if __name__ == "__main__":
     parser.add_argument("--placer", default="lpca_gat")
     parser.add_argument("--seconds", type=float, default=20.0)
     parser.add_argument("--evaluations", type=int, help="in place of seconds, for plans that repeat exactly")
+    parser.add_argument("--seeds", type=int, default=3, help="for `auto`")
     parser.add_argument("--graphs", nargs="+")
     arguments = parser.parse_args()
     parts[arguments.part](arguments)

@@ -57,7 +57,7 @@ def time_to(plan, step_time):
 
 def race(pairs, slack):
     """Medians over seeds of both times and of their ratio, and how many warm runs arrived."""
-    times = [[time_to(plan, pair[0].step_time * (1 + slack)) for plan in pair] for pair in pairs]
+    times = [[time_to(plan, pair[0].step_time * (1 + slack)) for plan in pair[:2]] for pair in pairs]
     cold, warm = (median(column) for column in zip(*times, strict=True))
     sooner, arrived = median(a / b for a, b in times), sum(b < math.inf for _, b in times)
     shown = [f"{warm:.2f}", f"{sooner:.2g}×"] if warm < math.inf else ["never", "none"]
@@ -65,7 +65,7 @@ def race(pairs, slack):
 
 
 def quality(pairs):
-    starts = [warm.details["warm_start"] for _, warm in pairs]
+    starts = [warm.details["warm_start"] for _, warm, _ in pairs]
     times = [[start["step_time"] or math.inf for start in starts]]
     times += [[plan.step_time for plan in plans] for plans in zip(*pairs, strict=True)]
     found = [starts[0]["graph"], f"{starts[0]['similarity']:.3f}"]
@@ -76,7 +76,7 @@ def quality(pairs):
 def main(scratch):
     parser = options(__doc__)
     parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--graphs", type=Path, default=scratch, help="keeps edited graphs between runs")
     given = parser.parse_args()
     budget, solved = lp.Budget(given.seconds, threads=1), scratch / "solved"
@@ -88,7 +88,8 @@ def main(scratch):
     runs = {}
     for label, (_, microbatches, _) in EDITS.items():
         run = partial(place, edited_graph(label, given.graphs), microbatches=microbatches)
-        runs[label] = [(run(seed=seed), run(seed=seed, warm_start=solved)) for seed in range(given.seeds)]
+        ways = {}, {"warm_start": solved}, {"budget": lp.Budget(given.seconds / 3, threads=1)}
+        runs[label] = [[run(seed=seed, **way) for way in ways] for seed in range(given.seeds)]
     columns = ["edit", "cold, s", "warm, s", "sooner by", "warm runs that got there"]
     write_result(
         "warm_start",
@@ -101,8 +102,10 @@ def main(scratch):
         "## Time to come within 1% of it",
         table(columns, [[label, *race(pairs, 0.01)] for label, pairs in runs.items()]),
         "## The start, and simulated step times in ms",
+        "Annealing cools over its whole budget, so a cold search with less time also arrives sooner. The "
+        "last column shows what that alone gives.",
         table(
-            ["edit", "nearest", "similarity", "start's cost, s", "start", "cold, final", "warm, final"],
+            ["edit", "nearest", "similarity", "start's cost, s", "start", "cold", "warm", "cold, ⅓ budget"],
             [[label, *quality(pairs)] for label, pairs in runs.items()],
         ),
     )

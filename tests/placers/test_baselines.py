@@ -8,7 +8,7 @@ import pytest
 from instances import chain, fork_join, random_graph, uniform_cluster
 
 import laplacer as lp
-from laplacer.placers import Brkga, CrossEntropy, MTopo, m_etf
+from laplacer.placers import Brkga, CrossEntropy, m_etf, m_topo
 from laplacer.problem import GraphBuilder
 from laplacer.search.earliest_start import earliest_start_plan
 
@@ -25,12 +25,13 @@ def test_m_topo_fills_each_device_to_the_mean_plus_the_largest_group():
     assert devices(chain(9, state=1e6), uniform_cluster(3), "m_topo") == [0] * 4 + [1] * 4 + [2]
 
 
-def test_m_topo_corrects_its_shares_for_memory_that_it_does_not_reserve():
+def test_m_topo_corrects_its_shares_for_memory_that_it_does_not_reserve(monkeypatch):
     graph = replace(chain(8, state=1e9), tensor_bytes=[2e9] + [0] * 7)
     cluster = uniform_cluster(2, memory=5.5e9)
-    with pytest.raises(lp.NoFitError):
-        devices(graph, cluster, MTopo(retries=0))
     assert devices(graph, cluster, "m_topo") == [0] * 3 + [1] * 5
+    monkeypatch.setattr(m_topo, "_TRIES", 1)
+    with pytest.raises(lp.NoFitError):
+        devices(graph, cluster, "m_topo")
 
 
 def test_m_etf_spreads_branches_and_keeps_chains_together():
@@ -126,3 +127,18 @@ def test_brkga_searches_the_order_too():
 def test_bad_settings_are_refused(kind, key, value):
     with pytest.raises(lp.LaplacerError, match=key):
         kind(**{key: value})
+
+
+@pytest.mark.parametrize("placer", ["cem", "brkga"])
+def test_population_methods_move_whole_branches_unaided(placer):
+    graph = fork_join(2, 200, size=5e9)
+    plan = lp.place(graph, uniform_cluster(2), placer, lp.Budget(evaluations=4000))
+    assert plan.details["unaided_step_time"] < 0.7 * plan.single_device_time
+
+
+@pytest.mark.parametrize("placer", ["cem", "brkga"])
+def test_population_methods_find_a_fit_with_no_room_to_spare(placer):
+    graph, cluster = chain(400, size=1e3, state=1e9), uniform_cluster(8, memory=50.5e9)
+    plan = lp.place(graph, cluster, placer, lp.Budget(evaluations=100))
+    assert plan.details["unaided_step_time"] is None
+    assert np.bincount(plan.devices).tolist() == [50] * 8

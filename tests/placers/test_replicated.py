@@ -1,12 +1,15 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 from instances import chain, uniform_cluster
 
 import laplacer as lp
+from laplacer.cost.compiled import num_threads
 from laplacer.cost.replicas import rescore_replicas
+from laplacer.placers import SearchPlacer
 from laplacer.search import observing
+from laplacer.search.anneal import score_classical
 
 BUDGET = lp.Budget(evaluations=1500)
 TWO_HOSTS = lp.Cluster(
@@ -131,3 +134,33 @@ def test_ctrl_c_keeps_the_best_plan_so_far():
 def test_bad_counts_are_refused(options, words):
     with pytest.raises(lp.LaplacerError, match=words):
         place(trained(1e6), **options)
+
+
+def test_the_long_run_goes_on_from_its_heat():
+    @dataclass(frozen=True, kw_only=True)
+    class Watcher(SearchPlacer):
+        uses_start = True
+
+        def run(self, search):
+            starts.append(search.best and search.best.step_time)
+            score_classical(search)
+            ends.append(search.best.step_time)
+
+    starts, ends = [], []
+    place(trained(4e9), placer=Watcher(), replicas=2, microbatches="auto")
+    assert len(starts) > 1 and not any(starts[:-1])
+    assert starts[-1] in ends[:-1]
+
+
+def test_a_placer_from_outside_gets_the_budgets_threads_and_is_charged_once():
+    class Counts:
+        def place(self, simulator, budget, seed):
+            threads.append(num_threads())
+            rows = [[0] * simulator.graph.num_groups] * budget.evaluations
+            return simulator.plan(rows[simulator.step_times(rows).argmin()])
+
+    threads, budget = [], lp.Budget(evaluations=1500, threads=3)
+    plan = place(trained(4e9), placer=Counts(), budget=budget, replicas=2, microbatches="auto")
+    assert len(threads) > 1 and 1490 <= plan.evaluations <= 1500
+    place(trained(1e6), placer=Counts(), budget=budget)
+    assert set(threads) == {3}

@@ -5,7 +5,9 @@ import pytest
 
 import laplacer as lp
 from laplacer.placers.lpca_gat import LpcaGat
+from laplacer.search import Search
 from laplacer.search.warm import alignment, viterbi
+from laplacer.search.warm.refitting import refit
 from laplacer.search.warm.sketch import sketch
 from laplacer.sources.generators import generate_graph
 
@@ -207,3 +209,30 @@ def test_large_graphs_are_aligned_within_a_band(monkeypatch):
     new, old = stack(50), stack(40)
     twin = alignment.counterparts(*(alignment.Lineup(graph, sketch(graph)) for graph in (new, old)))
     assert [old.op_names[op][0] for op in twin] == [name[0] for name in new.op_names]
+
+
+def recurrent(layers, steps=6, ops=8):
+    """A grid of cells, each a chain of ops, that reads the cell below and its own last state."""
+    builder, grid = lp.GraphBuilder(), list(itertools.product(range(steps), range(layers), range(ops)))
+    names = {(step, layer, op): f"{layer}.{step}.{op}" for step, layer, op in grid}
+    for (_, layer, _), name in names.items():
+        builder.add_op(name, seconds=0.001, module=f"cells.{layer}")
+    for (step, layer, op), name in names.items():
+        readers = [(step, layer, op + 1)] if op + 1 < ops else [(step, layer + 1, 0), (step + 1, layer, 0)]
+        builder.add_tensor(name, 1e6, [names[reader] for reader in readers if reader in names])
+    return builder.build()
+
+
+def test_a_recurrent_layer_copies_the_same_old_layer_at_every_step():
+    new, old = recurrent(6), recurrent(3)
+    twin = alignment.counterparts(*(alignment.Lineup(graph, sketch(graph)) for graph in (new, old)))
+    copied = {(name[0], old.op_names[op][0]) for name, op in zip(new.op_names, twin, strict=True)}
+    assert copied == {(str(layer), str(layer // 2)) for layer in range(6)}
+
+
+def test_refitting_hands_an_added_layer_to_the_idle_device():
+    graph = recurrent(4, steps=40, ops=1)
+    search = Search(lp.Simulator(graph, cluster()), evaluations=300)
+    search.score([0, 1, 1, 2] * 40)
+    refit(search, alignment.Lineup(graph, sketch(graph)), np.arange(160.0))
+    assert search.best.step_time == pytest.approx(0.043, rel=0.01)

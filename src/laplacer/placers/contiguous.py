@@ -20,9 +20,8 @@ class Contiguous(SearchPlacer):
     name = "contiguous"
     cuts: Annotated[int, Field(ge=1, le=4096)] = 1024  # candidate cuts; with fewer groups, every cut is tried
     orders: Count = 32  # topological orders to split
-    shortlist: Count = 3  # splits of each order that are scored
 
     def run(self, search: Search) -> None:
         score_contiguous(search, min(self.cuts, 96))  # a coarse answer first, in case the budget is short
         cuts = min(self.cuts, int((_MOST_CELLS / search.model.cluster.num_devices) ** 0.5))
-        score_contiguous(search, cuts, self.orders, self.shortlist)
+        score_contiguous(search, cuts, self.orders, shortlist=3)

@@ -17,8 +17,9 @@ from laplacer.placers.budget import Budget
 from laplacer.placers.catalog import placer_named
 from laplacer.placers.options.granularity import is_by_module, place_modules
 from laplacer.placers.options.microbatches import place_with_best_count
-from laplacer.placers.options.replicas import is_auto, place_replicas
-from laplacer.placers.options.warm_start import start_from
+from laplacer.placers.options.replicas import place_replicas
+from laplacer.placers.options.spending import is_auto
+from laplacer.placers.options.warm_start import improves_a_start, start_from
 from laplacer.placers.protocol import Placer, SearchPlacer, Start, name_of, run_search
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.files import PathLike
@@ -67,7 +68,10 @@ def place(
             graph, cluster, build, lambda merged: place(merged, cluster, method, budget, seed, **options)
         )
     start = None if warm_start is None else start_from(warm_start, method, replicas)
-    run = partial(_run, method, seed=int(seed), start=start)
+
+    def run(model: CostModel, part: Budget, resume: Start | None) -> Plan:
+        return _run(method, model, part, int(seed), resume or start)
+
     if microbatches is None:
         microbatches = "auto" if is_auto(replicas) else 1
     with using_threads(budget.threads):
@@ -76,7 +80,7 @@ def place(
         elif is_auto(microbatches):
             plan = place_with_best_count(graph, build, run, budget)
         else:
-            plan = run(build(graph.split_batch(cast(int, microbatches))), budget)
+            plan = run(build(graph.split_batch(cast(int, microbatches))), budget, None)
     return replace(plan, seed=int(seed), versions=_versions())
 
 
@@ -109,10 +113,12 @@ def _check_arguments(graph: object, cluster: object, placer: object, budget: obj
         )
 
 
-def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Start | None = None) -> Plan:
+def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Start | None) -> Plan:
     """A placer from outside is timed here, and its plan is scored again rather than believed."""
+    if start and improves_a_start(placer):
+        return run_search(placer, model, budget, seed, start)
     if isinstance(placer, SearchPlacer):
-        return run_search(placer, model, budget, seed, start) if start else placer.place(model, budget, seed)
+        return placer.place(model, budget, seed)
     refuse_if_nothing_fits(model)
     name, began, scored = name_of(placer), clock.now(), model.rows_scored
     claimed = placer.place(model, budget, seed)

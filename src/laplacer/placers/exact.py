@@ -32,6 +32,7 @@ class Exact(SearchPlacer):
     """
 
     name = "exact"
+    uses_start = True
     warm_up: Share = 0.2
 
     def load(self) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from pydantic import NonNegativeInt
 
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.problem import Graph
@@ -16,6 +15,7 @@ from laplacer.search.contiguous.sequences import program_sequence
 
 # A path up to its first numbered part: `model.layers.3`, `layer2.0` or `Mixed_5b`.
 _NUMBERED = re.compile(r"(?:[^.]*\.)*?\d+(?=\.|$)|[^\d]*\d[^.]*")
+_TRIES = 16  # with corrected shares, at each of its three steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,6 @@ class Layers(SearchPlacer):
     """
 
     name = "layers"
-    retries: NonNegativeInt = 15  # with corrected shares, at each of those three steps
 
     def run(self, search: Search) -> None:
         graph, memory = search.model.graph.whole, search.model.cluster.memory
@@ -36,7 +35,7 @@ class Layers(SearchPlacer):
         for unit, sizes in ((layer, weights), (layer, lasting), (positions(sequence), lasting)):
             if not search.fits:
                 amounts = floats(np.bincount(unit, sizes if sizes.any() else lasting))
-                rebalance_until_it_fits(search, partial(_deal, unit, amounts, memory), self.retries)
+                rebalance_until_it_fits(search, partial(_deal, unit, amounts, memory), _TRIES)
 
 
 def _layer_of_group(graph: Graph, sequence: Ints, weights: Floats) -> Ints:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from pydantic import NonNegativeInt
 
 from laplacer.errors import LaplacerError
 from laplacer.placers.protocol import SearchPlacer
@@ -12,6 +11,7 @@ from laplacer.search.earliest_start import earliest_start_plan
 from laplacer.search.pipeline import score_schedules
 
 MAX_PAIRS = 200_000_000  # of an op and a device; each may take a slot in two heaps
+_TRIES = 31  # while the plan does not fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,6 @@ class MEtf(SearchPlacer):
     """
 
     name = "m_etf"
-    retries: NonNegativeInt = 30
 
     def run(self, search: Search) -> None:
         model, memory = search.model, search.model.cluster.memory
@@ -32,7 +31,7 @@ class MEtf(SearchPlacer):
                 f"{model.graph.num_ops:,} x {len(memory):,}. Use fewer devices, or placer=heft."
             )
         capacity = memory.copy()
-        for _ in range(1 + self.retries):
+        for _ in range(_TRIES):
             assignment, order = earliest_start_plan(model, capacity)
             score_schedules(search, assignment, order)
             if not (search.fits or search.exhausted):

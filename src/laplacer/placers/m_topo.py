@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-from pydantic import NonNegativeInt
 
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.problem.arrays import Floats, Ints, ints, positions
 from laplacer.search import Search
 from laplacer.search.balancing import lasting_bytes, rebalance_until_it_fits
 from laplacer.search.contiguous.sequences import program_sequence
+
+_TRIES = 31  # with corrected shares, while the plan does not fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,6 @@ class MTopo(SearchPlacer):
     """
 
     name = "m_topo"
-    retries: NonNegativeInt = 30  # with corrected shares, while the plan does not fit
 
     def run(self, search: Search) -> None:
         sequence, memory = program_sequence(search.model), search.model.cluster.memory
@@ -34,4 +34,4 @@ class MTopo(SearchPlacer):
                 ends.append(int(np.searchsorted(filled, filled[ends[-1]] + cap, side="right")) - 1)
             return ints(np.searchsorted(ends[1:], positions(sequence), side="right"))
 
-        rebalance_until_it_fits(search, fill, self.retries)
+        rebalance_until_it_fits(search, fill, _TRIES)

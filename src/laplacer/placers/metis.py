@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from pydantic import NonNegativeInt
 from scipy.sparse import csr_array
 
 from laplacer.errors import import_extra
@@ -16,6 +15,7 @@ from laplacer.search import Search
 from laplacer.search.balancing import lasting_bytes, rebalance_until_it_fits
 
 _WEIGHT_UNITS = 10**8  # METIS adds weights up as integers, of 32 bits in some builds
+_TRIES = 7  # of each seed, with corrected shares, while it does not fit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +26,7 @@ class Metis(SearchPlacer):
     """
 
     name = "metis"
-    tries: Count = 8  # METIS seeds
-    retries: NonNegativeInt = 6  # with corrected shares, while a try does not fit
+    seeds: Count = 8  # partitions, of which the best is kept
 
     def load(self) -> None:
         import_extra("pymetis", "metis")
@@ -36,11 +35,11 @@ class Metis(SearchPlacer):
         model, traffic, blend = search.model, _traffic(search.model.graph.whole), 0.0
         work = _shares(model.graph.per_group(model.tables.seconds.min(axis=1))), _shares(lasting_bytes(model))
         room = _shares(1 / (model.total_seconds + 1e-12)), _shares(model.cluster.memory)
-        for seed in search.rng.integers(2**31, size=self.tries).tolist():
+        for seed in search.rng.integers(2**31, size=self.seeds).tolist():
             if search.solved or search.exhausted:
                 return
             weights, targets = ((1 - blend) * time + blend * memory for time, memory in (work, room))
-            rebalance_until_it_fits(search, partial(_cut, traffic, weights, targets, seed), self.retries)
+            rebalance_until_it_fits(search, partial(_cut, traffic, weights, targets, seed), _TRIES)
             blend = blend if search.fits else min(1.0, blend + 0.5)
 
 

@@ -30,13 +30,13 @@ def share_in_flight(model: CostModel) -> float:
     return min(1.0, model.cluster.num_devices / model.graph.microbatches)
 
 
-def rebalance_until_it_fits(search: Search, partition: Callable[[Floats], np.ndarray], retries: int) -> None:
+def rebalance_until_it_fits(search: Search, partition: Callable[[Floats], np.ndarray], tries: int) -> None:
     """Score `partition(factors)`, where a device's factor scales its usual share of the graph.
 
     The factors start at 1. While nothing fits, they move towards equally full devices.
     """
     model, factors, seen = search.model, np.ones(search.model.cluster.num_devices), set[bytes]()
-    for _ in range(1 + retries):
+    for _ in range(tries):
         if search.exhausted:
             return
         assignment = obey_rules(model, partition(factors))

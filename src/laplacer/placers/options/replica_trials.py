@@ -6,20 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from laplacer.cost import CostModel, Simulator, Timeline
+from laplacer.cost import Simulator, Timeline
 from laplacer.cost.replicas import Replicas
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.budget import Budget
 from laplacer.placers.options.replica_shapes import Shape
+from laplacer.placers.options.spending import Run, Spending
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.plan import Progress
 from laplacer.problem.replication import Reduction
-from laplacer.search import clock
 from laplacer.search.contiguous import score_contiguous
 from laplacer.search.heft import score_heft
 from laplacer.search.tracker import Search, refuse_if_nothing_fits
 
-Run = Callable[[CostModel, Budget], Plan]  # the placer, which only ever sees one replica
 _MOST_OPS_FOR_HEFT = 10_000
 _TUNING_SHARE, _TUNING_EVALUATIONS = 0.04, 8  # kept back from the placer, for choosing the reduction
 
@@ -36,14 +35,15 @@ class Trial:
     replicas: Replicas | None  # None where there is just one
     rank: tuple[float, float] = (math.inf, math.inf)  # the overflow and the step time so far
     probe: Plan | None = None
+    placed: Plan | None = None  # the placer's last plan
 
 
-class Trials:
+class Trials(Spending):
     """If `is_open`, any plan may win. If not, the placer's plans replace even better probes."""
 
     def __init__(self, graph: Graph, cluster: Cluster, budget: Budget, is_open: bool) -> None:
-        self.graph, self.cluster, self.budget, self.is_open = graph, cluster, budget, is_open
-        self.began, self.evaluations, self._keeps_probes = clock.now(), 0, True
+        super().__init__(budget)
+        self.graph, self.cluster, self.is_open, self._keeps_probes = graph, cluster, is_open, True
         self.best: dict[str, _Found] = {}  # by kind of shape
         self.curve: list[Progress] = []
         self.probes: list[dict[str, Any]] = []
@@ -52,22 +52,6 @@ class Trials:
     @property
     def step_time(self) -> float:
         return min((found.step_time for found in self.best.values()), default=math.inf)
-
-    def left(self, share: float = 1.0) -> tuple[float, float]:
-        """The seconds and evaluations that remain of this share of the budget."""
-        seconds, evaluations = self.budget.seconds or math.inf, self.budget.evaluations or math.inf
-        return share * seconds - (clock.now() - self.began), share * evaluations - self.evaluations
-
-    def is_spent(self, share: float = 1.0) -> bool:
-        seconds, evaluations = self.left(share)
-        return seconds <= 0 or evaluations < 1
-
-    def _budget(self, seconds: float, evaluations: float) -> Budget:
-        return replace(
-            self.budget,
-            seconds=self.budget.seconds and max(seconds, 1e-6),
-            evaluations=self.budget.evaluations and max(int(evaluations), 1),
-        )
 
     def open(self, shape: Shape) -> Trial | None:
         """None if counting bytes, or a pin, rules the shape out."""
@@ -85,8 +69,7 @@ class Trials:
 
     def probe(self, trial: Trial, share: float) -> None:
         """A quick plan. For replicas of one device it is final: there is nothing to place."""
-        budget, shape = self._budget(*self.left(share)), trial.shape
-        search = Search(trial.simulator, 0, budget.seconds, budget.evaluations)
+        search, shape = self.new_probe(trial.simulator, share), trial.shape
         score_contiguous(search, shortlist=1)
         is_final, split = shape.kind == "data_parallel", search.incumbent
         if not (is_final or search.exhausted or trial.simulator.graph.num_ops > _MOST_OPS_FOR_HEFT):
@@ -112,9 +95,9 @@ class Trials:
         if trial.replicas and thorough:
             seconds *= 1 - _TUNING_SHARE
             evaluations = max(evaluations - _TUNING_EVALUATIONS, evaluations / 2)
-        budget = self._budget(seconds, evaluations)
+        budget = self.part(seconds, evaluations)
         try:
-            own = run(trial.simulator, budget)
+            own = trial.placed = run(trial.simulator, budget, trial.placed and partial(_resume, trial.placed))
         except NoFitError as error:
             self.evaluations += budget.evaluations or 0
             self.refusals.append((0, error))
@@ -139,7 +122,7 @@ class Trials:
             seconds, option = min(scored, key=lambda entry: entry[0])
             found = _Found(seconds, partial(_whole_plan, own, replicas, *option))
         if found.step_time < self.step_time:
-            self.curve.append(Progress(clock.now() - self.began, self.evaluations, found.step_time))
+            self.curve.append(Progress(self.seconds, self.evaluations, found.step_time))
         if kind not in self.best or found.step_time < self.best[kind].step_time:
             self.best[kind] = found
         return found.step_time
@@ -153,12 +136,16 @@ class Trials:
             details["best_by_kind"] = {kind: found.step_time for kind, found in self.best.items()}
         return replace(
             plan,
-            search_seconds=clock.now() - self.began,
+            search_seconds=self.seconds,
             evaluations=self.evaluations,
             interrupted=interrupted,
             curve=self.curve,
             details=details,
         )
+
+
+def _resume(plan: Plan, search: Search) -> None:
+    search.score(*plan.resolve(search.model.graph))
 
 
 def _options(replicas: Replicas, own: Plan) -> Iterator[tuple[Timeline, Reduction]]:

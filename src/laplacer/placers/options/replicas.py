@@ -8,18 +8,15 @@ from laplacer.cost import CostModel
 from laplacer.cost.replicas import check_replicas, check_stream_model
 from laplacer.placers.budget import Budget
 from laplacer.placers.options.replica_shapes import Shape, shapes
-from laplacer.placers.options.replica_trials import Run, Trial, Trials
+from laplacer.placers.options.replica_trials import Trial, Trials
+from laplacer.placers.options.spending import RESCUE_SHARE, Run, is_auto, is_large
 from laplacer.problem import Plan
 
-_PROBE_SHARE, _RESCUE_SHARE = 0.2, 0.6  # of the budget; the second holds while nothing fits
-_MOST_MICROBATCHES, _MOST_OPS = 64, 200_000  # likewise lifted while nothing fits
+_PROBE_SHARE = 0.2  # of the budget
 _MOST_PROBES = 96
 _ENTRANTS_OF_A_KIND, _WITHIN = 3, 1.5  # an entrant's probe is within this factor of the best entrant's
+_MARGIN = 0.95
 _HEAT_SHARE, _FEWEST_EVALUATIONS = 0.3, 200  # the share is of what the probes leave
-
-
-def is_auto(count: object) -> bool:
-    return isinstance(count, str) and count.casefold() == "auto"
 
 
 def place_replicas(model: CostModel, run: Run, budget: Budget, replicas: Any, microbatches: Any) -> Plan:
@@ -41,12 +38,11 @@ def place_replicas(model: CostModel, run: Run, budget: Budget, replicas: Any, mi
 def _probe(trials: Trials, ranked: list[Shape]) -> list[Trial]:
     """The kinds take turns, each from its plainest shape. Returns the best few of each kind."""
 
-    def is_large(shape: Shape) -> bool:
-        count = shape.microbatches
-        return count > 1 and (count > _MOST_MICROBATCHES or count * trials.graph.num_ops > _MOST_OPS)
+    def is_slow(shape: Shape) -> bool:
+        return is_large(trials.graph.num_ops, shape.microbatches)
 
     plain, alone, mixed = (
-        sorted((shape for shape in ranked if shape.kind == kind), key=is_large)
+        sorted((shape for shape in ranked if shape.kind == kind), key=is_slow)
         for kind in ("data_parallel", "placement", "mixed")
     )
     widest = max(plain, key=lambda shape: (len(shape.layout), -shape.microbatches), default=None)
@@ -56,13 +52,13 @@ def _probe(trials: Trials, ranked: list[Shape]) -> list[Trial]:
     settled = set()  # replicas of one device gain only memory from more micro-batches
     for shape in filter(None, chain(*zip_longest(plain, alone, mixed))):
         is_first = shape.kind not in leaders
-        share = _PROBE_SHARE if trials.best and not is_first else _RESCUE_SHARE
+        share = _PROBE_SHARE if trials.best and not is_first else RESCUE_SHARE
         if leaders and (trials.is_spent(share) or len(trials.probes) >= _MOST_PROBES):
             continue
         # Data parallelism is held only against itself, since the plan reports the best of it.
         rival = trials.best.get(shape.kind) if shape.kind == "data_parallel" else trials
         is_hopeless = not is_first and rival and shape.floor >= rival.step_time
-        if is_hopeless or (trials.best and is_large(shape)) or shape.layout.shape in settled:
+        if is_hopeless or (trials.best and is_slow(shape)) or shape.layout.shape in settled:
             continue
         if (trial := trials.open(shape)) is None:
             continue
@@ -90,13 +86,16 @@ def _entrants(trials: Trials, leaders: list[Trial]) -> list[Trial]:
 
 def _race(trials: Trials, entrants: list[Trial], run: Run) -> None:
     """A probe says little about what a placer makes of a shape, so a heat picks the one for the long run."""
-    (seconds, evaluations), times = trials.left(), {}
+    (seconds, evaluations), times = trials.left(), dict[Trial, float]()
     if len(entrants) > 1 and evaluations >= _FEWEST_EVALUATIONS:
-        share = _HEAT_SHARE / len(entrants)
+        share, gain = _HEAT_SHARE / len(entrants), 1.0  # the lowest ratio of a heat's time to its probe's
         for trial in entrants:
+            # An entrant runs if it could win by gaining twice what any has, and a little more.
+            has_hope = not times or _MARGIN * gain**2 * trial.rank[1] <= min(times.values())
             # A placer may overrun so small a budget. The long run still gets half.
-            if trials.left()[0] >= seconds / 2 > 0:
+            if has_hope and trials.left()[0] >= seconds / 2 > 0:
                 times[trial] = trials.search(trial, run, share * seconds, share * evaluations, thorough=False)
+                gain = min(1.0, *(time / (done.rank[1] or 1.0) for done, time in times.items()))
     if not (trials.is_spent() and trials.best and (trials.is_open or times)):
         winner = min(times, key=times.__getitem__, default=entrants[0])
         trials.search(winner, run, *trials.left(), thorough=True)

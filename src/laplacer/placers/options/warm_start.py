@@ -1,25 +1,23 @@
 """`warm_start=DIR`: who may use it, checked before any work is done."""
 
-from collections.abc import Callable
 from functools import partial
+from typing import TypeGuard
 
 from laplacer.errors import LaplacerError
 from laplacer.placers.anneal import Anneal
-from laplacer.placers.exact import Exact
 from laplacer.placers.lpca_gat import LpcaGat
-from laplacer.placers.protocol import Placer, SearchPlacer
+from laplacer.placers.protocol import Placer, SearchPlacer, Start, name_of
 from laplacer.problem.files import PathLike
-from laplacer.search import Search
 
 
-def start_from(folder: PathLike, placer: Placer, replicas: int | str) -> Callable[[Search], None]:
+def start_from(folder: PathLike, placer: Placer, replicas: int | str) -> Start:
     """What scores the start. Only listing the folder happens here; reading it is paid from the budget."""
     from laplacer.search.warm.carrying import score_warm_start  # the graph kernel is slow to import
     from laplacer.search.warm.solved import find_plans
 
-    if not _improves_a_start(placer):
+    if not improves_a_start(placer):
         raise LaplacerError(
-            f"placer {getattr(placer, 'name', '') or type(placer).__name__} does not improve a given plan, "
+            f"placer {name_of(placer)} does not improve a given plan, "
             "so it cannot use warm_start. Use anneal, exact, or lpca_gat with refine=true."
         )
     if replicas != 1:
@@ -29,7 +27,7 @@ def start_from(folder: PathLike, placer: Placer, replicas: int | str) -> Callabl
     return partial(score_warm_start, plans=find_plans(folder))
 
 
-def _improves_a_start(placer: Placer) -> bool:
+def improves_a_start(placer: Placer) -> TypeGuard[SearchPlacer]:
     if isinstance(placer, LpcaGat):
         return placer.refine
-    return isinstance(placer, Anneal | Exact) or (isinstance(placer, SearchPlacer) and placer.uses_start)
+    return isinstance(placer, Anneal) or (isinstance(placer, SearchPlacer) and placer.uses_start)
