@@ -7,7 +7,9 @@ from instances import chain, fork_join, uniform_cluster
 
 import laplacer as lp
 from laplacer.cost import COST_MODELS
-from laplacer.placers import PLACERS
+from laplacer.cost.compiled import num_threads
+from laplacer.placers import PLACERS, SearchPlacer
+from laplacer.problem.hardware import usable_cores
 from laplacer.report import Report
 
 
@@ -58,6 +60,26 @@ def test_its_report_holds_only_finite_numbers(tmp_path, name):
 def test_an_op_may_have_ten_thousand_inputs(cost_model):
     plan = lp.place(loose_ops(10_000, read_by="sum"), uniform_cluster(4), "heft", cost_model=cost_model)
     assert plan.step_time == pytest.approx(2500, rel=1e-3)
+
+
+def test_threads_past_the_cores_count_as_the_cores():
+    class Counting(SearchPlacer):
+        def run(self, search):
+            search.details["threads"] = num_threads()
+            search.score([0])
+
+    plan = lp.place(loose_ops(1), uniform_cluster(), Counting(), lp.Budget(threads=1024))
+    assert plan.details["threads"] == usable_cores()
+
+
+def test_ctrl_c_after_the_search_keeps_its_plan(monkeypatch):
+    def interrupt_once(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("laplacer.search.Search.plan", interrupt_once)
+    plan = lp.place(chain(3), uniform_cluster(), "single")
+    assert plan.interrupted and plan.step_time == 3
 
 
 def test_a_graph_needs_an_op():

@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import numba
 
+from laplacer.problem.hardware import usable_cores
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -33,8 +35,8 @@ _WORTH_A_THREAD = 100_000  # ops simulated; handing work to a thread costs about
 
 @contextmanager
 def using_threads(count: int | None) -> Iterator[None]:
-    """Inside, `num_threads()` is `count`, unless that is None."""
-    token = _thread_limit.set(count or _thread_limit.get())
+    """Inside, `num_threads()` is `count`, unless that is None. Threads past the cores would only queue."""
+    token = _thread_limit.set(min(count, usable_cores()) if count else _thread_limit.get())
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ from laplacer.cost.tables import Index, index
 from laplacer.cost.timing import clear, later
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Bools, Floats, floats, row_starts
-from laplacer.problem.cluster import fold_kind
+from laplacer.problem.hardware import fold_kind
 
 
 class LoadTables(NamedTuple):

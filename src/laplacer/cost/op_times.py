@@ -7,8 +7,7 @@ import numpy as np
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Cluster, Device, Graph
 from laplacer.problem.arrays import Floats, Ints, floats, ints
-from laplacer.problem.cluster import fold_kind
-from laplacer.problem.hardware import KINDS
+from laplacer.problem.hardware import KINDS, fold_kind
 
 
 def op_times(graph: Graph, cluster: Cluster) -> tuple[Floats, Ints]:

@@ -48,18 +48,18 @@ def run_search(
 ) -> Plan:
     refuse_if_nothing_fits(model)
     placer.load()
-    is_built_in, interrupted = type(placer).__module__.startswith("laplacer."), False
+    is_built_in = type(placer).__module__.startswith("laplacer.")
     search = (Search if is_built_in else CheckedSearch)(model, seed, budget.seconds, budget.evaluations)
     try:
         with using_threads(budget.threads):
             if start:
                 start(search)
             _run_and_reorder(placer, search)
+        return search.plan(name_of(placer), False)  # on a first run this compiles, so Ctrl-C may land here
     except KeyboardInterrupt:
         if not search.fits:
             raise
-        interrupted = True
-    return search.plan(name_of(placer), interrupted)
+    return search.plan(name_of(placer), True)
 
 
 def name_of(placer: Placer) -> str:

@@ -13,9 +13,7 @@ from laplacer.errors import LaplacerError, printable
 from laplacer.problem.arrays import Floats, Ints, floats, number_by_first
 from laplacer.problem.cluster_description import Description, wire
 from laplacer.problem.files import PathLike, validate, write_atomic
-from laplacer.problem.hardware import GENERIC as GENERIC
 from laplacer.problem.hardware import MAX_DEVICES
-from laplacer.problem.hardware import fold_kind as fold_kind
 
 FORMAT, VERSION = "laplacer-cluster", 1
 

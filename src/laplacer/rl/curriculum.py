@@ -34,7 +34,8 @@ def draw_problem(seed: Sequence[int], families: Sequence[str], graphs: Sequence[
         rng.uniform(1.25, 2.5) / cluster.num_devices if rng.random() < _TIGHT_SHARE else rng.uniform(1.2, 10)
     )
     _, largest_group = Simulator(graph, cluster).least_memory()
-    return Simulator(graph, cluster.with_memory(max(share * needed, 2 * largest_group.max())), microbatches)
+    memory = max(share * needed, 2 * largest_group.max(), 1)
+    return Simulator(graph, cluster.with_memory(memory), microbatches)
 
 
 def _draw_cluster(graph: Graph, rng: np.random.Generator) -> Cluster:

@@ -11,8 +11,7 @@ from llvmlite.binding import get_host_cpu_name
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Cluster
-from laplacer.problem.cluster import GENERIC
-from laplacer.problem.hardware import GENERIC_RATES, LAUNCH_OVERHEAD
+from laplacer.problem.hardware import GENERIC, GENERIC_RATES, LAUNCH_OVERHEAD
 from laplacer.spmv import fitting
 from laplacer.spmv.model import VERSION, DeviceModel, Rates, from_datasheet, typical_cpu
 from laplacer.spmv.structure import TERMS
