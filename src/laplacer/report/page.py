@@ -25,6 +25,7 @@ def page(step: Step) -> str:
     plan, folder = step.plan, files("laplacer.report")
     keys = [*zip(KINDS, KIND_COLORS, strict=True), ("critical path", CRITICAL_COLOR)]
     drawn = {KINDS[kind] for track in step.tracks() for kind in np.unique(track.kind)} | {"critical path"}
+    data = json.dumps(_data(step), separators=(",", ":")).replace("<", "\\u003c")  # no name ends the script
     return Template((folder / "page.html").read_text("utf-8")).substitute(
         title=escape(f"{step.timeline.graph.name} on {step.timeline.cluster.name}"),
         bottleneck=escape(bottleneck(step)),
@@ -38,9 +39,7 @@ def page(step: Step) -> str:
         search=escape(f"{plan.placer} ({plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s)"),
         style=(folder / "page.css").read_text("utf-8"),
         script=(folder / "page.js").read_text("utf-8"),
-        data=json.dumps(_data(step), separators=(",", ":")).replace(
-            "<", "\\u003c"
-        ),  # no name can end the script
+        data=data,
     )
 
 
