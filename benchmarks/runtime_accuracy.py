@@ -105,7 +105,7 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, args = Branchy(settings.width), tuple(torch.randn(2, 512, settings.width))
-    graph, link = profile(model, args, training=True, repeats=21), measure_link(*CORES)
+    graph, link = profile(model, args, training=True, device=CORES, repeats=21), measure_link(*CORES)
     cluster = lp.Cluster([{"count": 2, "memory": "8 GiB"}], link)
     labels, plans = zip(*varied_plans(graph, cluster), strict=True)
     placed = [lp.apply(copy.deepcopy(model), plan, CORES) for plan in plans]
@@ -128,7 +128,7 @@ def main():
         "runtime_accuracy",
         "Simulated against measured step time",
         f"A training step of two stages of four towers ({graph.num_ops} ops, batch 512, width "
-        f"{settings.width}), profiled on one core. Each device is a thread. Copies were measured at "
+        f"{settings.width}), profiled on both cores at once. Each device is a thread. Copies were measured at "
         f"{link['latency'] * 1e6:.0f} µs and {link['bandwidth'] / 1e9:.1f} GB/s. A measured time is "
         f"the median of {settings.rounds} steps. Plain PyTorch on one core takes {one_core * 1e3:.1f} ms. "
         "The speed-up is against the faster of that and the `single` plan."

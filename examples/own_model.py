@@ -41,7 +41,7 @@ def main():
     model, args = build()
 
     # `profile` is `lp.trace` with measured op times in place of a datasheet's.
-    graph = lp.runtime.profile(model, args, training=True, device=devices[0])
+    graph = lp.runtime.profile(model, args, training=True, device=devices)
     cluster = lp.Cluster([{"count": 2, "memory": "4 GiB"}], lp.runtime.measure_link(*devices))
     plan = lp.place(graph, cluster, budget=lp.Budget(evaluations=500))
     print(plan)

@@ -65,6 +65,7 @@ def test_on_fake_devices_every_op_lands_where_and_when_planned(name, monkeypatch
     if name == "untidy":  # its buffers keep the micro-batches apart, whatever the plan's order
         seen, expected = sorted(seen), sorted(expected)
     assert seen == expected
+    assert all(w.device.index == placed.state_devices[key] for key, w in placed.named_parameters())
     assert all(
         weight.grad.device == weight.device for weight in placed.parameters() if weight.grad is not None
     )
@@ -209,7 +210,7 @@ def test_inputs_that_the_plan_cannot_take_are_refused():
         ((images.double(), labels), "float64"),
         ((images[:, :2], labels), "cannot trace ResNet"),
         ((images[:3], labels[:3]), "do not divide a batch of 3"),
-        ((images,), "needs the tensor 'labels'"),
+        ((images,), r"no loss.*\['labels'\]"),
     ]:
         with pytest.raises(lp.LaplacerError, match=message):
             placed.step(*args)

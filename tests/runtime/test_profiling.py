@@ -1,4 +1,5 @@
 import itertools
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import nn
 
 import laplacer as lp
 from laplacer.cli import main
-from laplacer.runtime import measure_link, profile, profiling
+from laplacer.runtime import measure_link, profile, profiling, stopwatch
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -25,11 +26,27 @@ def test_every_op_gets_a_time_and_the_graph_stays_the_same(name):
 
 def test_each_distinct_op_and_shape_is_timed_once(monkeypatch):
     timed = itertools.count(1)
-    monkeypatch.setattr(profiling, "_time_op", lambda *_: next(timed))
+    monkeypatch.setattr(profiling, "_time_ops", lambda *_: next(timed))
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
     graph = profile(model, torch.zeros(3, 4), kind="mine")
     assert graph.kind_seconds["mine"].tolist() == [0, 1, 2, 1, 2, 3] and np.isnan(graph.seconds[1:]).all()
+
+
+def test_like_ops_are_timed_on_operands_of_their_own_on_all_devices_at_once(monkeypatch):
+    clock, weights, invoke = SimpleNamespace(now=0.0), {}, lp.runtime.execution.invoke
+
+    def slow_invoke(op, tensors, device, reuses):
+        clock.now += 1e-4 * (device.index == 0)
+        weights.setdefault(threading.get_ident(), set()).add(tensors[op.state()[0]].data_ptr())
+        invoke(op, tensors, device, reuses)
+
+    monkeypatch.setattr(lp.runtime.execution, "invoke", slow_invoke)
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    graph = profile(model, torch.zeros(2, 4), device=["cpu:0", "cpu:1"])
+    assert graph.seconds == pytest.approx([0, 1e-4, 1e-4, 1e-4])
+    assert [len(seen) for seen in weights.values()] == [3, 3]
 
 
 def test_an_op_that_cannot_run_on_random_inputs_keeps_its_roofline_time():
@@ -50,7 +67,7 @@ def test_a_link_is_fitted_from_a_small_and_a_large_copy(monkeypatch):
         send(self, copy, tensor)
 
     monkeypatch.setattr(lp.runtime.threads.ThreadTransport, "send", slow_send)
-    monkeypatch.setattr(profiling, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     link = measure_link("cpu:0", "cpu:1", repeats=1)
     assert link == pytest.approx({"latency": 1e-5, "bandwidth": 2e9}, rel=1e-3)
 

@@ -4,6 +4,8 @@ import json
 import sys
 
 import pytest
+import torch
+from small_models import random_plan
 
 import laplacer as lp
 
@@ -51,8 +53,26 @@ def test_a_config_alone_gives_a_training_graph(model_type, tmp_path):
 
 def test_inference_has_no_labels_dropout_or_optimizer(tmp_path):
     graph = lp.load_graph(address(tmp_path, "gpt2"), training=False, sequence_length=5)
-    assert graph.info["inputs"] == {"input_ids": {"shape": [8, 5], "dtype": "int64"}}
+    tokens = {"shape": [8, 5], "dtype": "int64"}
+    assert graph.info["inputs"] == {"input_ids": tokens, "attention_mask": tokens}
     assert "native_dropout" not in graph.op_types and graph.state_bytes.sum() == 4 * graph.info["parameters"]
+
+
+def test_a_plan_from_a_config_takes_what_a_tokenizer_gives(tmp_path):
+    from transformers import AutoConfig, BertForMaskedLM
+
+    graph = lp.load_graph(address(tmp_path, "bert", **SIZES, vocab_size=9), batch_size=2, sequence_length=4)
+    model = BertForMaskedLM(AutoConfig.from_pretrained(tmp_path)).eval()
+    tokens = torch.tensor([[1, 2, 3], [4, 5, 0]])
+    batch = {
+        "input_ids": tokens,
+        "labels": tokens,
+        "attention_mask": tokens.sign(),
+        "token_type_ids": tokens % 2,
+    }
+    placed = lp.apply(model, random_plan(graph, 2), ["cpu:0", "cpu:1"])
+    torch.testing.assert_close(placed.step(**batch), model(**batch).loss)
+    torch.testing.assert_close(placed(tokens).logits, model(tokens).logits)
 
 
 def test_remote_code_and_impossible_options_are_refused(tmp_path):

@@ -169,6 +169,7 @@ def test_a_data_dependent_branch_is_refused_with_its_line():
         (Function(lambda x: x[: int(x.sum())]), {}, "line .* needs a tensor's value"),
         (Function(lambda x: object()), {}, "returns a object"),
         (nn.Linear(5, 5), {}, "Check that the model runs"),
+        (Function(lambda x: x.to_sparse()), {}, "makes a sparse tensor"),
         (nn.LazyLinear(5), {}, "no shape yet"),
         (nn.ReLU(), {"training": True}, "no output depends on a trainable weight"),
         (nn.ReLU(), {"training": True, "optimizer": "adan"}, "Did you mean 'adam'"),

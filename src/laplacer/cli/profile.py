@@ -37,7 +37,8 @@ def run(config: Config) -> None:
     import torch
 
     from laplacer.runtime.devices import parse_device
-    from laplacer.runtime.profiling import measure_link, with_measured_times
+    from laplacer.runtime.links import measure_link
+    from laplacer.runtime.profiling import with_measured_times
 
     out = writable_folder(config.out, _GRAPH_FILE, _LINK_FILE)
     gpus = torch.cuda.device_count()
@@ -46,13 +47,16 @@ def run(config: Config) -> None:
         peer = config.peer or (f"cuda:{(device.index + 1) % gpus}" if gpus > 1 else "cpu")
     else:
         peer = config.peer or f"cpu:{(device.index or 0) + 1}"
-    link = measure_link(device, peer, config.repeats)
+    link = measure_link(device, peer, repeats=config.repeats)
     traced = load_example(config.graph, Options(**config.graph_options())).trace()
     console = Console(stderr=True)
     bar = partial(
         track, description="Timing ops", console=console, transient=True, disable=not console.is_terminal
     )
-    graph = with_measured_times(*traced, device, config.kind, config.repeats, bar)
+    on_cores = device.type == parse_device(peer).type == "cpu"  # which slow each other down
+    graph = with_measured_times(
+        *traced, [device, peer] if on_cores else device, config.kind, config.repeats, bar
+    )
     entry = (
         f"link: {{bandwidth: {link['bandwidth'] / 1e9:.3g} GB/s, latency: {link['latency'] * 1e6:.1f} us}}"
     )

@@ -1,6 +1,7 @@
 """Running a plan, and measuring what its ops and copies cost."""
 
+from laplacer.runtime.links import measure_link
 from laplacer.runtime.placed import PlacedModel, apply
-from laplacer.runtime.profiling import measure_link, profile
+from laplacer.runtime.profiling import profile
 
 __all__ = ["PlacedModel", "apply", "measure_link", "profile"]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
 
@@ -29,6 +30,10 @@ class GradientBuckets:
         self._running: list[Future[None]] = []
         rank_hosts(seat.group, seat.wire)  # now, so that no step waits for it
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        """Empty between steps, so copies of a model can share it."""
+        return self
+
     @contextmanager
     def step(self) -> Iterator[None]:
         """Call `add` inside. On leaving, every gradient is the mean over the replicas."""
@@ -47,7 +52,7 @@ class GradientBuckets:
     def add(self, weight: torch.Tensor) -> None:
         """Take a weight whose `.grad` is final."""
         assert weight.grad is not None
-        rest = in_memory_order(weight.grad)
+        rest = _in_memory_order(weight.grad)
         if self._slices and self._slices[0].dtype != rest.dtype:
             self._launch()
         while len(rest):
@@ -69,12 +74,12 @@ class GradientBuckets:
     def _average(self, slices: list[torch.Tensor]) -> None:
         # Divided first, so that a sum of 16-bit gradients cannot overflow.
         bucket = torch.cat(slices).div_(len(self.seat.ranks)).to(self.seat.wire)
-        with self.seat._watching("while reducing gradients"):
+        with self.seat.watching("while reducing gradients"):
             all_reduce(bucket, group=self.seat.group, algorithm=self.algorithm)
         for own, mean in zip(slices, bucket.split([len(part) for part in slices]), strict=True):
             own.copy_(mean)
 
 
-def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of a dense tensor, whatever the order of its dimensions."""
     return tensor.detach().as_strided((tensor.numel(),), (1,))

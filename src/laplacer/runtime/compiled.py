@@ -4,18 +4,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
 from laplacer.runtime.execution import Execution, Transport
 from laplacer.runtime.invoke import Tensors, conform, view
-from laplacer.runtime.matching import checked_trace, tasks_in_order
+from laplacer.runtime.matching import checked_trace
 from laplacer.runtime.schedule import schedule
+from laplacer.runtime.tasks import tasks_in_order
 from laplacer.sources.options import OPTIMIZER_COPIES
 from laplacer.sources.tracing.calls import Call, state_names
 from laplacer.sources.tracing.capture import capture
-from laplacer.sources.tracing.program import Ref
+from laplacer.sources.tracing.program import Program, Ref
 
 
 class CompiledCall:
@@ -25,7 +25,7 @@ class CompiledCall:
         self.model, self.count = model, plan.microbatches
         self.program = whole = checked_trace(model, call, training, plan)
         if self.count > 1:
-            self.program = capture(model, split(call, self.count)[0], training, whole.loss_index)
+            self.program = _capture_part(model, call, self.count, training, whole.loss_index)
         self.whole_outputs = whole.outputs
         tasks = tasks_in_order(self.program, plan, homes)
         self.device_of = {value: task.device for task in tasks for value in task.op.state()}
@@ -60,7 +60,7 @@ class CompiledCall:
                 leaves.append(join([view(leaf, {value: tensor}) for tensor in shared], whole))
             else:
                 leaves.append(whole)
-        return pytree.tree_unflatten(leaves, self.program.output_structure)
+        return self.program.output_structure.fill(leaves)
 
     def _state(self, transport: Transport, devices: Sequence[torch.device]) -> list[Tensors]:
         """Looked up at every call, since a checkpoint may have replaced a parameter."""
@@ -84,11 +84,24 @@ class CompiledCall:
         return state
 
 
+def _capture_part(
+    model: torch.nn.Module, call: Call, count: int, training: bool, loss_index: int | None
+) -> Program:
+    try:
+        return capture(model, split(call, count)[0], training, loss_index)
+    except LaplacerError as error:
+        raise LaplacerError(
+            f"the model takes the whole batch, but not a micro-batch, for which the first dimension of "
+            f"{', '.join(call.batched)} is cut in {count}. If one of these has no batch, make it a buffer "
+            f"or change the batch size. Or place with microbatches=1.\n{error}"
+        ) from error
+
+
 def split(call: Call, count: int) -> list[Call]:
     """Cut each tensor whose first dimension is the batch; the others go to every micro-batch whole."""
     if count == 1:
         return [call]
-    batched = {name: t.chunk(count) for name, t in call.tensors.items() if t.shape[:1] == (call.batch_size,)}
+    batched = {name: tensor.chunk(count) for name, tensor in call.batched.items()}
     return [call.with_tensors({name: cut[part] for name, cut in batched.items()}) for part in range(count)]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import torch
 
@@ -13,6 +13,10 @@ from laplacer.sources.tracing.program import Op, Value
 
 class Transport(Protocol):
     """How devices are driven and tensors move between them: by one thread, by many, or by processes."""
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        """Copies of a placed model share its threads, streams and process groups."""
+        return self
 
     def holds(self, device: int) -> bool:
         """Whether this process runs that device of the plan."""

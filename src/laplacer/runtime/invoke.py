@@ -7,8 +7,8 @@ import torch
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from laplacer.sources.tracing.aten_calls import flat_results
 from laplacer.sources.tracing.program import Formula, Layout, Op, Ref, Value
-from laplacer.sources.tracing.recorder import flat_results
 
 Tensors = dict[Any, torch.Tensor]  # by `Value`; under a replayed `Op`, the generator's state before it
 

@@ -1,6 +1,7 @@
 """`apply`: a model that runs as its plan says."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -12,11 +13,10 @@ from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.devices import DeviceLike, check_present, local_transport, parse_devices
 from laplacer.runtime.execution import Transport
 from laplacer.runtime.matching import state_devices
+from laplacer.runtime.traces import Traces
 from laplacer.runtime.weights import Weights, place_state
-from laplacer.sources.tracing.calls import Call, mode_fingerprint, state_names
+from laplacer.sources.tracing.calls import Call, state_names
 from laplacer.sources.tracing.program import Layout, Value
-
-MAX_KEPT_TRACES = 32
 
 
 def apply(
@@ -63,13 +63,12 @@ def apply(
             [f"cuda:{index}" for index in range(count)] if devices is None else devices, count
         )
         transport = local_transport(chosen)
-    held = [device if transport.holds(index) else torch.device("meta") for index, device in enumerate(chosen)]
-    place_state(model, {name: held[home] for name, home in homes.items()}, weights)
+    place_state(model, homes, [d if transport.holds(i) else None for i, d in enumerate(chosen)], weights)
     return PlacedModel(model, plan, chosen, transport, homes)
 
 
 class PlacedModel(torch.nn.Module):
-    """Shares the model's parameters and buffers, under the same names."""
+    """What `apply` returns. It shares the model's parameters and buffers, under the same names."""
 
     def __init__(
         self,
@@ -82,12 +81,17 @@ class PlacedModel(torch.nn.Module):
         super().__init__()
         self.plan, self.devices, self.training = plan, devices, model.training
         self._transport, self._homes = transport, homes
-        self._compiled: dict[Any, CompiledCall] = {}
+        self._compiled = Traces[CompiledCall]()
         self._on_gradient: Callable[[torch.Tensor], None] | None = None
         for table in ("_modules", "_parameters", "_buffers"):
             vars(self)[table] = vars(model)[table]
         self._model: torch.nn.Module
         vars(self)["_model"] = model  # as a submodule it would put a prefix on every name
+
+    @property
+    def state_devices(self) -> dict[str, int]:
+        """Which of the plan's devices holds each parameter and buffer, by name."""
+        return dict(self._homes)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's outputs, without gradients. Under `torchrun` every rank gets them."""
@@ -103,19 +107,15 @@ class PlacedModel(torch.nn.Module):
         if torch.is_autocast_enabled("cuda"):
             raise LaplacerError("a plan cannot run under CUDA autocast. Cast the model, then trace it.")
         call = Call.of(self._model, args, kwargs)
-        key = self._kind_of(call, training)
-        if key not in self._compiled:
-            if len(self._compiled) == MAX_KEPT_TRACES:
-                del self._compiled[next(iter(self._compiled))]
-            self._compiled[key] = CompiledCall(self._model, call, training, self.plan, self._homes)
-        return self._compiled[key](call, self._transport, self.devices, self._on_gradient)
+        make = partial(CompiledCall, self._model, call, training, self.plan, self._homes)
+        compiled = self._compiled.get(self._model, call, training, make)
+        return compiled(call, self._transport, self.devices, self._on_gradient)
 
-    def _kind_of(self, call: Call, training: bool) -> Hashable:
-        """Calls of one kind share a trace."""
-        leaves = [
-            (x.shape, x.dtype) if isinstance(x, torch.Tensor) else repr(x) for x in call.leaves.values()
-        ]
-        return training, call.structure, tuple(leaves), mode_fingerprint(self._model)
+    def _apply(self, *_: Any, **__: Any) -> Self:
+        raise LaplacerError(
+            "the plan fixes each weight's device and dtype, so a placed model cannot be moved or cast. "
+            "Leave this call out, or cast the model before tracing it."
+        )
 
     def train(self, mode: bool = True) -> Self:
         self.training = self._model.train(mode).training

@@ -54,7 +54,7 @@ class ProcessTransport(Transport):
         self.wire = self.device if backend == "nccl" else torch.device("cpu")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        with self._watching("while the ranks were meeting"):
+        with self.watching("while the ranks were meeting"):
             if not dist.is_initialized():
                 dist.init_process_group(backend, timeout=limit)
                 atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
@@ -69,7 +69,7 @@ class ProcessTransport(Transport):
         content += repr((plan.replica_devices, plan.reduction)).encode()
         digest = int.from_bytes(hashlib.sha256(content).digest()[:7])
         extremes = torch.tensor([digest, -digest], device=self.wire)
-        with self._watching("while the ranks were meeting"):
+        with self.watching("while the ranks were meeting"):
             dist.all_reduce(extremes, dist.ReduceOp.MAX, self.group)
         if extremes.sum().item():
             raise LaplacerError(
@@ -83,7 +83,7 @@ class ProcessTransport(Transport):
     def run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
         try:
             execution.follow(each for each in instructions if each.device == self.index)
-            with self._watching("while its last sends were under way"):
+            with self.watching("while its last sends were under way"):
                 for work, _ in self._pending.values():
                     work.wait()
         finally:
@@ -91,32 +91,32 @@ class ProcessTransport(Transport):
 
     def send(self, copy: Copy, tensor: torch.Tensor) -> None:
         tensor, peer = tensor.to(self.wire), self.ranks[copy.target]
-        with self._watching(f"while sending to rank {peer}"):
+        with self.watching(f"while sending to rank {peer}"):
             self._pending[copy.number] = dist.isend(_as_bytes(tensor), peer, self.group, copy.number), tensor
 
     def expect(self, copy: Copy) -> None:
         tensor, peer = copy.value.layout.empty(self.wire), self.ranks[copy.source]
-        with self._watching(f"while waiting for rank {peer}"):
+        with self.watching(f"while waiting for rank {peer}"):
             self._pending[copy.number] = dist.irecv(_as_bytes(tensor), peer, self.group, copy.number), tensor
 
     def receive(self, copy: Copy) -> torch.Tensor:
         work, tensor = self._pending.pop(copy.number)
-        with self._watching(f"while waiting for rank {self.ranks[copy.source]}"):
+        with self.watching(f"while waiting for rank {self.ranks[copy.source]}"):
             work.wait()
         return tensor.to(self.device)
 
     def settle(self, copy: Copy) -> None:
-        with self._watching(f"while sending to rank {self.ranks[copy.target]}"):
+        with self.watching(f"while sending to rank {self.ranks[copy.target]}"):
             self._pending.pop(copy.number)[0].wait()
 
     def share(self, value: Value, tensor: torch.Tensor | None, device: int) -> torch.Tensor:
         tensor = value.layout.empty(self.wire) if tensor is None else tensor.to(self.wire)
-        with self._watching(f"while sharing a result of rank {self.ranks[device]}"):
+        with self.watching(f"while sharing a result of rank {self.ranks[device]}"):
             dist.broadcast(_as_bytes(tensor), self.ranks[device], self.group)
         return tensor.to(self.device)
 
     @contextmanager
-    def _watching(self, when: str) -> Iterator[None]:
+    def watching(self, when: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:

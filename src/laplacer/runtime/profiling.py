@@ -1,26 +1,24 @@
-"""Measuring what a traced model's ops, and copies between devices, cost on this machine."""
+"""Measuring what a traced model's ops cost on this machine."""
 
-import statistics
-import time
+import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Graph
-from laplacer.runtime.devices import DeviceLike, check_present, local_transport, parse_device
-from laplacer.runtime.execution import Execution
-from laplacer.runtime.invoke import Tensors, add_gradients, invoke
-from laplacer.runtime.schedule import Copy, Transfer
+from laplacer.runtime.devices import DeviceLike
+from laplacer.runtime.invoke import Tensors
+from laplacer.runtime.schedule import Run
+from laplacer.runtime.stopwatch import Stopwatch
 from laplacer.sources.tracing import trace_program
 from laplacer.sources.tracing.program import INPUT, Layout, Op, Program, Ref, Value
 
-_SMALL_BYTES, _LARGE_BYTES = 4, 2**24
-_GPU_CALLS_PER_SAMPLE = 10  # so that waiting for the device is a small part of each sample
+_PAST_THE_CACHE_BYTES = 2**27  # more than the last cache of a GPU, or of a group of cores
+_SHORTEST_SAMPLE_SECONDS = 1e-3  # so that starting and waiting for the devices is a small part of it
 
 
 def profile(
@@ -30,12 +28,13 @@ def profile(
     *,
     training: bool = False,
     optimizer: str | None = None,
-    device: DeviceLike = "cpu",
+    device: DeviceLike | Sequence[DeviceLike] = "cpu",
     kind: str | None = None,
     repeats: int = 5,
 ) -> Graph:
     """`trace`, with each op's time measured on `device`. The model may be on the meta device.
 
+    Devices that slow each other down, as the cores of one CPU do, are given as a list and all work at once.
     The times hold for every device of a cluster, or with `kind` only for the devices of that kind.
     """
     graph, program = trace_program(model, args, kwargs, training=training, optimizer=optimizer)
@@ -45,72 +44,43 @@ def profile(
 def with_measured_times(
     graph: Graph,
     program: Program,
-    device: DeviceLike,
+    device: DeviceLike | Sequence[DeviceLike],
     kind: str | None = None,
     repeats: int = 5,
     track: Callable[[list[Any]], Iterable[Any]] = iter,
 ) -> Graph:
-    """Each distinct op and shape is timed once, alone on random inputs, so the model need not fit."""
-    device = _measurable(device, repeats)
+    """Each distinct op and shape is timed once, on random inputs, so the model need not fit."""
+    watch = Stopwatch([device] if isinstance(device, DeviceLike) else device, repeats)
+    if len(names := {_device_name(each) for each in watch.devices}) > 1:
+        raise LaplacerError(
+            f"the devices are of several kinds, {sorted(names)}. Profile each with its `kind`."
+        )
     shared = _shared_values(program)
     alike: dict[Hashable, list[Op]] = {}
     for op in program.ops:
         if op.kind != INPUT:
             alike.setdefault(_signature(op, shared), []).append(op)
     seconds, failures = graph.seconds.copy(), {}
-    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng(watch.gpus):
         for ops in track(list(alike.values())):
             try:
-                seconds[[graph.op_index[op.name] for op in ops]] = _time_op(ops[0], shared, device, repeats)
+                seconds[[graph.op_index[op.name] for op in ops]] = _time_ops(ops, shared, watch)
             except (RuntimeError, IndexError, ArithmeticError) as error:
                 failures[ops[0].name] = str(error).partition("\n")[0]
     for name, reason in list(failures.items())[:1]:
         warnings.warn(
-            f"{len(failures)} of {len(alike)} distinct ops did not run on {device} and keep their roofline "
-            f"times. The first is {name}: {reason}",
+            f"{len(failures)} of {len(alike)} distinct ops did not run on {min(names)} and keep their "
+            f"roofline times. The first is {name}: {reason}",
             stacklevel=3,
         )
-    facts = {"device": device_name(device), "distinct_ops": len(alike), "not_measured": list(failures)}
-    facts |= {"threads": torch.get_num_threads()} if device.type == "cpu" else {}
+    facts = {"device": min(names), "distinct_ops": len(alike), "not_measured": list(failures)}
+    facts |= {} if watch.gpus else {"threads": max(torch.get_num_threads() // len(watch.devices), 1)}
     times: dict[str, Any] = {"kind_seconds": {kind: seconds}} if kind else {"seconds": seconds}
     return replace(graph, **times, info={**graph.info, "profile": facts})
 
 
-def measure_link(source: DeviceLike, target: DeviceLike, repeats: int = 5) -> dict[str, float]:
-    """`latency` and `bandwidth`, for a `Cluster`: a tensor goes there and back as a plan would send it."""
-    devices = [_measurable(device, repeats) for device in (source, target)]
-    if devices[0] == devices[1]:
-        raise LaplacerError(f"nothing is copied from {devices[0]} to itself. Name two, like cpu:0 and cpu:1.")
-    transport = local_transport(devices)
-
-    def seconds_per_hop(size: int, hops: int) -> float:
-        value = Value(Layout((size,), (1,), torch.uint8))
-        tensor = torch.zeros(size, dtype=torch.uint8, device=devices[0])
-        copies = [Copy(value, 0, hop % 2, 1 - hop % 2, hop) for hop in range(hops)]
-        legs = [(Transfer(c.source, "send", c, True), Transfer(c.target, "receive", c)) for c in copies]
-        instructions = [transfer for leg in legs for transfer in leg]
-
-        def bounce() -> None:
-            transport.run(Execution(transport, devices, [[{value: tensor}], [{}]], [{}]), instructions)
-
-        return _median_seconds(bounce, devices, repeats) / hops
-
-    latency, large = seconds_per_hop(_SMALL_BYTES, 100), seconds_per_hop(_LARGE_BYTES, 4)
-    return {"latency": latency, "bandwidth": _LARGE_BYTES / max(large - latency, large / 2)}
-
-
-def device_name(device: torch.device) -> str:
+def _device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-
-
-def _measurable(device: DeviceLike, repeats: int) -> torch.device:
-    parsed = parse_device(device)
-    check_present(parsed)
-    if parsed.type not in ("cpu", "cuda"):
-        raise LaplacerError(f"device {device!r} cannot be timed. Give 'cpu' or 'cuda:N'.")
-    if not (isinstance(repeats, int) and 1 <= repeats <= 10_000):
-        raise LaplacerError(f"repeats = {repeats!r}. Give a whole number from 1 to 10,000.")
-    return parsed
 
 
 def _shared_values(program: Program) -> set[Value]:
@@ -131,35 +101,33 @@ def _signature(op: Op, shared: set[Value]) -> Hashable:
     return op.function, shape_of([op.args, list(op.kwargs.items()), [ref for _, ref in op.gradients], copied])
 
 
-def _time_op(op: Op, shared: set[Value], device: torch.device, repeats: int) -> float:
-    inputs: Tensors = {value: _sample(value.layout, device) for value in (*op.reads(), *op.state())}
+def _time_ops(ops: list[Op], shared: set[Value], watch: Stopwatch) -> float:
+    """The seconds that each of these like ops takes. As in a step, each has operands and results of its own.
+
+    One op repeated on the same tensors would find them in the cache, and run faster than it ever will.
+    """
+    op, devices = ops[0], range(len(watch.devices))
+    size = sum(value.layout.nbytes for value in {*op.reads(), *op.state(), *op.outputs()})
+    count = min(len(ops), math.ceil(_PAST_THE_CACHE_BYTES / max(size, 1)))
+    start = [_operands(op, device, count) for device in watch.devices]
     reuses = [value for value in op.rewrites if value not in shared]
-    calls = _GPU_CALLS_PER_SAMPLE if device.type == "cuda" else 1
-
-    def run() -> None:
-        for _ in range(calls):
-            tensors = dict(inputs)
-            invoke(op, tensors, device, reuses)
-            add_gradients(op, tensors, 1.0)
-
-    return _median_seconds(run, [device], repeats) / calls
+    drops = list({term.value for _, term in op.gradients if term.value.producer is op})
+    runs = [Run(device, op, part, reuses, drops, []) for part in range(count) for device in devices]
+    watch.seconds(runs, start)  # the first call chooses kernels and fills the allocator's cache
+    while watch.seconds(runs, start) < _SHORTEST_SAMPLE_SECONDS:
+        runs *= 4
+    return watch.median_seconds(runs, start) * len(devices) / len(runs)
 
 
-def _sample(layout: Layout, device: torch.device) -> torch.Tensor:
+def _operands(op: Op, device: torch.device, count: int) -> list[Tensors]:
+    lowest = 1.0 if op.rewrites else 0.5  # repeated in place, a smaller factor ends in slow subnormal numbers
+    first = {value: _sample(value.layout, device, lowest) for value in (*op.reads(), *op.state())}
+    return [first, *({value: tensor.clone() for value, tensor in first.items()} for _ in range(count - 1))]
+
+
+def _sample(layout: Layout, device: torch.device, lowest: float) -> torch.Tensor:
     """Positive floats suit logarithms and roots, zero is a valid index, and a full mask selects the most."""
     tensor = layout.empty(device)
-    return (
-        tensor.uniform_(0.5, 1.0) if tensor.is_floating_point() else tensor.fill_(layout.dtype == torch.bool)
-    )
-
-
-def _median_seconds(function: Callable[[], None], devices: list[torch.device], repeats: int) -> float:
-    """The first call chooses kernels and fills the allocator's cache, so it is not counted."""
-    stamps = []
-    for _ in range(repeats + 1):
-        function()
-        for device in devices:
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-        stamps.append(time.perf_counter())
-    return float(statistics.median(np.diff(stamps)))
+    if tensor.is_floating_point():
+        return tensor.uniform_(lowest, 1.0)
+    return tensor.fill_(layout.dtype == torch.bool)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils import _pytree as pytree
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
@@ -15,11 +15,13 @@ from laplacer.problem.replication import Reduction
 from laplacer.runtime.buckets import GradientBuckets
 from laplacer.runtime.compiled import join, split
 from laplacer.runtime.matching import checked_trace, state_devices
-from laplacer.runtime.placed import MAX_KEPT_TRACES, PlacedModel
+from laplacer.runtime.placed import PlacedModel
 from laplacer.runtime.processes import ProcessTransport
+from laplacer.runtime.traces import Traces
 from laplacer.runtime.weights import Weights, place_state
 from laplacer.sources.tracing.calls import Call
-from laplacer.sources.tracing.program import Layout, Ref, Value
+from laplacer.sources.tracing.program import Layout, Program, Ref, Value
+from laplacer.sources.tracing.trees import flatten
 
 _USUAL_REDUCTION = Reduction(25 * 2**20, "ring")  # for a plan file that names none
 
@@ -52,21 +54,22 @@ class ReplicatedModel(PlacedModel):
 
         own_plan = _one_replica(plan, team)
         homes = state_devices(model, own_plan)
-        held = {
-            name: inside.device if inside.holds(home) else torch.device("meta")
-            for name, home in homes.items()
-        }
-        place_state(model, held, weights)
+        place_state(model, homes, [devices[r] if r == rank else None for r in team], weights)
         super().__init__(model, plan, devices, inside, homes)
         self._replica: PlacedModel
         vars(self)["_replica"] = PlacedModel(model, own_plan, [devices[r] for r in team], inside, homes)
         self._world, self._across, self._number = world, across, teams.index(team)
-        self._leaders = [row[0] for row in rows]
+        self._team, self._leaders = team, [row[0] for row in rows]
         self._buckets = GradientBuckets(across, plan.reduction or _USUAL_REDUCTION)
         self._replica._on_gradient = self._buckets.add
-        self._whole_outputs: dict[Any, Any] = {}
+        self._wholes = Traces[Program]()
         self._buffers_differ = False
         self._copy_from_first([*model.parameters(), *model.buffers()])
+
+    @property
+    def state_devices(self) -> dict[str, int]:
+        """In this rank's replica."""
+        return {name: self._team[seat] for name, seat in self._homes.items()}
 
     def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
         call, count = Call.of(self._model, args, kwargs), len(self._leaders)
@@ -76,35 +79,26 @@ class ReplicatedModel(PlacedModel):
                 f"the plan's {count} replicas{each} do not divide a batch of {call.batch_size}. "
                 "Give every rank the whole batch, and drop or pad one that does not divide."
             )
-        wholes = self._check(call, training)
+        check = partial(checked_trace, self._model, call, training, self.plan)
+        wholes = self._wholes.get(self._model, call, training, check).outputs
         if not self.training:
             self._share_buffers()
         with self._buckets.step():
             outputs = self._replica._call(*split(call, count)[self._number].arguments(), training=training)
         self._buffers_differ |= any(module.training for module in self._model.modules())
-        leaves, structure = pytree.tree_flatten(outputs)
+        leaves, structure = flatten(outputs)
         joined = [
             self._gather(leaf, whole) if isinstance(whole, Ref) else whole
-            for leaf, whole in zip(leaves, wholes, strict=True)
+            for (_, leaf), whole in zip(leaves, wholes, strict=True)
         ]
-        return pytree.tree_unflatten(joined, structure)
-
-    def _check(self, call: Call, training: bool) -> list[Any]:
-        """Hold the whole call against the plan, and return what its outputs look like."""
-        key = self._kind_of(call, training)
-        if key not in self._whole_outputs:
-            if len(self._whole_outputs) == MAX_KEPT_TRACES:
-                self._whole_outputs.clear()
-            self._whole_outputs[key] = checked_trace(self._model, call, training, self.plan).outputs
-        outputs: list[Any] = self._whole_outputs[key]
-        return outputs
+        return structure.fill(joined)
 
     def _gather(self, own: torch.Tensor, whole: Ref) -> torch.Tensor:
         """All replicas' parts of one output, joined as micro-batches are."""
         world, own = self._world, own.contiguous()
         if own.dim() == 0:  # a loss: one call, however many replicas
             parts = [own.new_empty(1, device=world.wire) for _ in world.ranks]
-            with world._watching("while gathering the loss"):
+            with world.watching("while gathering the loss"):
                 dist.all_gather(parts, own.to(world.wire)[None], world.group)
             return join([parts[leader][0].to(world.device) for leader in self._leaders], whole)
         value = Value(Layout.of(own))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.runtime.matching import Task
+from laplacer.runtime.tasks import Task
 from laplacer.sources.tracing.program import INPUT, Op, Program, Value
 
 

@@ -1,5 +1,6 @@
 """One thread issues everything in plan order. GPUs overlap because their streams are asynchronous."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from laplacer.sources.tracing.program import Value
 class StreamTransport(Transport):
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices = devices
+        self._one_call = threading.Lock()
         self._in_flight: dict[int, tuple[torch.Tensor, Any]] = {}
         self._side_streams: dict[tuple[int, int], tuple[Any, Any]] = {}
 
@@ -20,10 +22,17 @@ class StreamTransport(Transport):
         return True
 
     def run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
+        with self._one_call:
+            self._run(execution, instructions)
+
+    def _run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
         try:
             execution.follow(instructions)
         finally:
             self._in_flight.clear()
+            # The caller may now overwrite an input or an output that a copy is still reading.
+            for leaving, _ in self._side_streams.values():
+                torch.cuda.current_stream(leaving.device).wait_stream(leaving)
 
     def send(self, copy: Copy, tensor: torch.Tensor) -> None:
         source, target = self.devices[copy.source], self.devices[copy.target]

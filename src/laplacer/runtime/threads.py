@@ -36,11 +36,10 @@ class ThreadTransport(StreamTransport):
             ThreadPoolExecutor(1, "laplacer-device", _keep_to_own_cores, (device, len(devices)))
             for device in range(len(devices))
         ]
-        self._queues: dict[
-            tuple[int, int], SimpleQueue[Any]
-        ] = {}  # a link delivers in the order of its reads
+        # By source and target. A link delivers in the order of its reads.
+        self._queues: dict[tuple[int, int], SimpleQueue[Any]] = {}
 
-    def run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
+    def _run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
         count = len(self.devices)
         self._queues = {(a, b): SimpleQueue() for a in (_TURN, *range(count)) for b in range(count)}
         if _get_current_dispatch_mode():  # such as fake tensors: a mode sees only its own thread

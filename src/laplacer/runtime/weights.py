@@ -1,6 +1,6 @@
 """Putting a model's parameters and buffers on their devices, from the model itself or a checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -15,12 +15,20 @@ Weights = PathLike | Mapping[str, torch.Tensor]
 _Stored = dict[str, tuple[tuple[int, ...], Callable[[torch.device], torch.Tensor]]]  # shape and reader
 
 
-def place_state(model: torch.nn.Module, homes: Mapping[str, torch.device], weights: Weights | None) -> None:
-    """Move one tensor at a time, keeping ties. Nothing is touched until all have been found."""
+def place_state(
+    model: torch.nn.Module,
+    homes: Mapping[str, int],
+    devices: Sequence[torch.device | None],
+    weights: Weights | None,
+) -> None:
+    """Move one tensor at a time, keeping ties. Nothing is touched until all have been found.
+
+    A device is `None` if another process runs it. Its tensors go to the meta device.
+    """
     state = list(state_names(model).items())
     readers = [None] * len(state) if weights is None else _find(model, state, _open(weights))
     for (tensor, names), read in zip(state, readers, strict=True):
-        if tensor.is_meta and read is None and homes[names[0]].type != "meta":
+        if tensor.is_meta and read is None and devices[homes[names[0]]]:
             raise LaplacerError(
                 f"{names[0]} is on the meta device and has no values. Pass weights=<checkpoint> that holds "
                 "it. For buffers that checkpoints leave out, build under accelerate.init_empty_weights()."
@@ -28,7 +36,7 @@ def place_state(model: torch.nn.Module, homes: Mapping[str, torch.device], weigh
     state.reverse()
     for read in readers:
         tensor, names = state.pop()  # so that a replaced tensor is freed at once
-        device = homes[names[0]]
+        device = devices[homes[names[0]]] or torch.device("meta")
         source = read(device) if read and device.type != "meta" else tensor
         _put(model, tensor, names, source.detach().to(device, tensor.dtype))
 

@@ -72,8 +72,8 @@ def _unpack(result: Any) -> tuple[torch.nn.Module, Call]:
 def _with_batch_size(call: Call, size: int) -> Call:
     if call.batch_size is None:
         raise LaplacerError(f"cannot honour batch_size = {size}: no argument has a batch. Leave that out.")
-    batched = {name: t for name, t in call.tensors.items() if t.shape[:1] == (call.batch_size,)}
-    return call.with_tensors({k: t.new_empty(size, *t.shape[1:], device="meta") for k, t in batched.items()})
+    resized = {name: t.new_empty(size, *t.shape[1:], device="meta") for name, t in call.batched.items()}
+    return call.with_tensors(resized)
 
 
 @contextmanager

@@ -31,7 +31,9 @@ def from_hub(model_id: str, options: Options) -> Example:
             f"its config did not load: {first_line}\nCheck the id, or give a folder with a config.json. "
             "A model that needs remote code is never run: build it yourself and use <module>:<factory>."
         ) from error
-    return from_config(config, model_id, options)
+    example = from_config(config, model_id, options)
+    example.kwargs |= _from_the_tokenizer(example.model, example.kwargs)
+    return example
 
 
 def from_config(config: Any, name: str, options: Options) -> Example:
@@ -40,6 +42,8 @@ def from_config(config: Any, name: str, options: Options) -> Example:
     config.use_cache = False
     with torch.device("meta"):
         model = _model_class(config)._from_config(config, dtype=dtype).train(training)
+        if getattr(model, "loss_type", None) is None:
+            model.loss_type = "ForCausalLM"  # what transformers falls back on, with a warning
         inputs, length = _inputs(model, options, dtype)
         if training:
             inputs |= _labels(model, inputs)
@@ -88,6 +92,13 @@ def _inputs(model: Any, options: Options, dtype: torch.dtype) -> tuple[dict[str,
     if limit and 0 < limit < length and not getattr(text, "rope_parameters", None):
         raise LaplacerError(f"sequence_length = {length} is past its {limit} positions. Use {limit} or less.")
     return inputs, length
+
+
+def _from_the_tokenizer(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """What comes with `input_ids`. A plan takes fewer inputs than it was traced with, but not more."""
+    named = inspect.signature(model.forward).parameters
+    wanted = ["attention_mask", *["token_type_ids"] * bool(getattr(model.config, "type_vocab_size", 0))]
+    return {name: inputs["input_ids"] for name in wanted if name in named and "input_ids" in inputs}
 
 
 def _labels(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -4,16 +4,12 @@ import hashlib
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import Enum
-from numbers import Number
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from laplacer.errors import LaplacerError
-
-PLAIN = (Number, str, Enum, torch.dtype, torch.device, type(None))
+from laplacer.sources.tracing.trees import ACCEPTED, PLAIN, Structure, dotted, flatten
 
 
 @dataclass(frozen=True)
@@ -21,7 +17,7 @@ class Call:
     """Leaves are named after `forward`'s parameters, so `f(x)` and `f(x=x)` have the same names."""
 
     leaves: dict[str, Any]
-    structure: pytree.TreeSpec
+    structure: Structure
 
     @classmethod
     def of(cls, model: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> "Call":
@@ -31,18 +27,14 @@ class Call:
         if "use_cache" in parameters and hasattr(model, "config"):
             kwargs.setdefault("use_cache", False)  # a Hugging Face cache is no tensor, and no part of a step
         positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        paths, structure = pytree.tree_flatten_with_path((args, kwargs))
+        paths, structure = flatten((args, kwargs))
         leaves: dict[str, Any] = {}
-        for (where, *path), leaf in paths:
-            keys = [str(key).strip("[].'") for key in path]
-            if str(where) == "[0]":
-                keys[0] = positional[int(keys[0])] if int(keys[0]) < len(positional) else f"args{keys[0]}"
-            name = ".".join(keys)
+        for (is_keyword, key, *inner), leaf in paths:
+            if not is_keyword:
+                key = positional[key] if key < len(positional) else f"args{key}"
+            name = dotted((key, *inner))
             if not isinstance(leaf, (torch.Tensor, *PLAIN)):
-                raise LaplacerError(
-                    f"argument {name!r} is a {type(leaf).__name__}. "
-                    "Pass tensors, numbers and strings, alone or in tuples, lists and dicts."
-                )
+                raise LaplacerError(f"argument {name!r} is a {type(leaf).__name__}. Pass {ACCEPTED}.")
             leaves[name if name not in leaves else f"{name}.{len(leaves)}"] = leaf
         return cls(leaves, structure)
 
@@ -55,11 +47,17 @@ class Call:
         """The first dimension of the first tensor that has one."""
         return next((len(tensor) or None for tensor in self.tensors.values() if tensor.dim()), None)
 
+    @property
+    def batched(self) -> dict[str, torch.Tensor]:
+        """The tensors whose first dimension is the batch."""
+        batch = (self.batch_size,)
+        return {name: tensor for name, tensor in self.tensors.items() if tensor.shape[:1] == batch}
+
     def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> "Call":
         return Call({**self.leaves, **tensors}, self.structure)
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args, kwargs = pytree.tree_unflatten(self.leaves.values(), self.structure)
+        args, kwargs = self.structure.fill(self.leaves.values())
         return args, kwargs
 
     def describe(self) -> dict[str, dict[str, Any]]:

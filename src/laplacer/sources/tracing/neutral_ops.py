@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.modules import transformer
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from laplacer.sources.tracing.recorder import Recorder
 
@@ -72,6 +73,11 @@ def _trust_the_hint(mask: Tensor | None, is_causal: bool | None = None, size: in
     return is_causal is True
 
 
+def _checkpoint(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
+    """For the reentrant kind, whose backward pass would hand its gradients to `.grad` unseen."""
+    return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+
 @contextmanager
 def neutral_ops(recorder: Recorder) -> Iterator[None]:
     """While tracing: attention, dropout and linear are one op each, and no CPU-only fast path is taken."""
@@ -116,6 +122,8 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(False)
         # Without the hint, nn.TransformerEncoder looks at its mask's values. Applying the mask does as well.
         stack.enter_context(patch.object(transformer, "_detect_is_causal_mask", _trust_the_hint))
+        stack.enter_context(patch.object(CheckpointFunction, "apply", _checkpoint))
+        stack.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
         # Libraries skip their checks of tensor values when they see that they are being exported.
         stack.enter_context(patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
         yield

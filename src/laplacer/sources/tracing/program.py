@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import TreeSpec
+
+from laplacer.sources.tracing.trees import Structure
 
 INPUT, RESIDENT, ACCUMULATE = "input", "resident", "accumulate_grad"  # kinds of op that call nothing
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -21,6 +22,14 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @classmethod
+    def dense(cls, tensor: torch.Tensor) -> "Layout":
+        """Without gaps or overlaps, but with the tensor's dimensions in the same order in memory."""
+        strides, step = [0] * tensor.dim(), 1
+        for dim in sorted(range(tensor.dim()), key=lambda dim: (tensor.stride(dim), -dim)):
+            strides[dim], step = step, step * max(tensor.shape[dim], 1)
+        return cls(tuple(tensor.shape), tuple(strides), tensor.dtype)
 
     @property
     def numel(self) -> int:
@@ -123,9 +132,9 @@ class Program:
     inputs: dict[str, Op]  # by their place in the call, such as `x` or `batch.labels`
     state: list[Value]
     outputs: list[Any]  # `Ref`s and plain leaves; for training, the loss alone
-    output_structure: TreeSpec
-    training: bool
+    output_structure: Structure
     loss_index: int | None  # among the model's outputs; `None` if a stand-in loss drove the backward pass
+    caveats: list[str]  # where running these ops may not be what the model's author meant
 
     def assumptions(self) -> list[str]:
         return sorted({op.assumes for op in self.ops if op.assumes})

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from laplacer.errors import LaplacerError
+from laplacer.sources.tracing.aten_calls import aten, tensors_in
 from laplacer.sources.tracing.indexing import SymbolicIndices
 from laplacer.sources.tracing.program import SYMBOLIC, Formula, Layout, Op, Program, Ref, Value
-from laplacer.sources.tracing.recorder import Recorder, aten, flat_results, tensors_in
+from laplacer.sources.tracing.recorder import Recorder
 
 LARGEST_SIZE = "the largest possible size of each data-dependent tensor"
 _UNBOUNDED = "unbounded"
@@ -23,14 +23,13 @@ class SymbolicRecorder(Recorder):
     """Such values are symbols, as in `torch.export`, until `finish` makes them formulas and bounds."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(ShapeEnv())
         self._items: dict[Any, Value] = {}  # the symbols that `.item()` gave, with the tensor of each
         self._sources: dict[Any, list[Value]] = {}  # what must be computed before each symbol is known
 
     @contextmanager
     def faking(self) -> Iterator[None]:
-        mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
-        with mode, SymbolicIndices():
+        with super().faking(), SymbolicIndices():
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -38,7 +37,7 @@ class SymbolicRecorder(Recorder):
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if self._paused or func.namespace == "prim":
             return result
-        made = tensors_in(flat_results(result))
+        made = tensors_in(result)
         fresh = [symbol for symbol in _symbols([result]) if symbol not in self._sources]
         if fresh and func is aten._local_scalar_dense.default:
             self.record("item", aten.clone.default, args, {}, torch.empty(args[0].shape, dtype=args[0].dtype))

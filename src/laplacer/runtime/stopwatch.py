@@ -1,0 +1,41 @@
+"""Timing instructions in the loop, and on the threads and streams, that run a real step."""
+
+import statistics
+import time
+from collections.abc import Sequence
+
+import torch
+
+from laplacer.errors import LaplacerError
+from laplacer.runtime.devices import DeviceLike, local_transport, parse_device
+from laplacer.runtime.execution import Execution
+from laplacer.runtime.invoke import Tensors
+from laplacer.runtime.schedule import Instruction
+
+Start = Sequence[Sequence[Tensors]]  # what each device holds, by micro-batch
+
+
+class Stopwatch:
+    def __init__(self, devices: Sequence[DeviceLike], repeats: int) -> None:
+        self.devices, self.repeats = [parse_device(device) for device in devices], repeats
+        if {device.type for device in self.devices} - {"cpu", "cuda"} or not devices:
+            raise LaplacerError(f"the devices {list(devices)} cannot be timed. Give 'cpu' or 'cuda:N'.")
+        if not (isinstance(repeats, int) and 1 <= repeats <= 10_000):
+            raise LaplacerError(f"repeats = {repeats!r}. Give a whole number from 1 to 10,000.")
+        self.gpus = [device for device in self.devices if device.type == "cuda"]
+        self._transport = local_transport(self.devices)
+
+    def seconds(self, instructions: Sequence[Instruction], start: Start) -> float:
+        tensors = [[dict(part) for part in held] for held in start]
+        execution = Execution(self._transport, self.devices, tensors, [{}] * len(start[0]))
+        began = self._now()
+        self._transport.run(execution, instructions)
+        return self._now() - began
+
+    def median_seconds(self, instructions: Sequence[Instruction], start: Start) -> float:
+        return statistics.median(self.seconds(instructions, start) for _ in range(self.repeats))
+
+    def _now(self) -> float:
+        for gpu in self.gpus:
+            torch.cuda.synchronize(gpu)
+        return time.perf_counter()
