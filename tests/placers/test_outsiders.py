@@ -81,6 +81,26 @@ def test_a_cost_model_needs_only_its_two_methods_and_claims_no_gap():
     assert "lower bound  none is known" in str(plan)
 
 
+def test_a_cost_model_may_give_a_bound_which_ends_the_search():
+    def bounded(seconds):
+        return type("Bounded", (answering(np.ones),), {"lower_bound": lambda self: seconds})
+
+    plan = lp.place(chain(3), uniform_cluster(2), "anneal", BUDGET, cost_model=bounded(1))
+    assert (plan.lower_bound, plan.gap, plan.evaluations) == (1.0, 0, 1)
+    with pytest.raises(lp.LaplacerError, match="lower_bound returned nan"):
+        lp.place(chain(3), uniform_cluster(2), "anneal", BUDGET, cost_model=bounded(np.nan))
+
+
+def test_a_plan_that_only_the_cost_model_refuses_is_not_blamed_on_bytes():
+    class Zeros:
+        def place(self, simulator, budget, seed):
+            return simulator.plan([0, 0, 0])
+
+    picky = type("Picky", (answering(np.ones),), {"fits": lambda self, rows, order: [False] * len(rows)})
+    with pytest.raises(lp.NoFitError, match="by its cost model's `fits`"):
+        lp.place(chain(3), uniform_cluster(2), Zeros(), cost_model=picky)
+
+
 @pytest.mark.parametrize(
     ("cost_model", "message"),
     [

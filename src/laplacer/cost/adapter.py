@@ -1,7 +1,9 @@
 """A cost model from outside, with all that searches need filled in."""
 
+import math
 import reprlib
-from typing import Protocol
+from numbers import Real
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,10 +16,7 @@ from laplacer.problem.arrays import Bools, Floats, as_given
 
 
 class Scorer(Protocol):
-    """All that a cost model of your own needs for every placer to work under it."""
-
-    graph: Graph
-    cluster: Cluster
+    """All that a cost model of your own needs. It may offer `lower_bound()` too."""
 
     def step_times(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats: ...
 
@@ -48,6 +47,12 @@ class _Adapted(CostModel):
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
         return self._ask("step_times", assignments, orders)
 
+    def lower_bound(self) -> float:
+        bound = self.scorer.lower_bound() if hasattr(self.scorer, "lower_bound") else 0.0
+        if not (isinstance(bound, Real) and 0 <= float(bound) < math.inf):
+            raise LaplacerError(f"{self.name}.lower_bound returned {bound!r}. Return a time, 0 or more.")
+        return float(bound)
+
     def _excess(self, assignments: Index, orders: Index) -> Floats:
         """The scorer decides what fits; the stream model's count only says by how much one does not."""
         estimate = super()._excess(assignments, orders) + 0.1 * self.cluster.memory.mean()
@@ -64,4 +69,5 @@ def as_cost_model(scorer: Scorer, graph: Graph | None = None, cluster: Cluster |
                 f"a {type(scorer).__name__} has no `{name}`, so it is no cost model. "
                 "Add that, or use laplacer.Simulator(graph, cluster)."
             )
-    return _Adapted(scorer, graph or scorer.graph, cluster or scorer.cluster)
+    holder: Any = scorer
+    return _Adapted(scorer, graph or holder.graph, cluster or holder.cluster)
