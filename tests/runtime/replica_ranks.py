@@ -114,7 +114,12 @@ def reduces_during_the_backward_pass(placed, batch):
     return waits == [True]
 
 
-def main(rank, folder, plans, model, batch):
+def main(rank, folder):
+    """Each rank traces for itself: a CUDA build of torch cannot fork after a backward pass."""
+    torch.manual_seed(0)
+    model, batch = Net(), (torch.randn(12, 5), torch.randn(12, 3))
+    graph = lp.trace(model, batch, training=True)
+    plans = {name: make_plan(graph, *case) for name, case in CASES.items()}
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=RANKS, rank=rank)
     reports = {}
@@ -131,10 +136,6 @@ def main(rank, folder, plans, model, batch):
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    net, example = Net(), (torch.randn(12, 5), torch.randn(12, 3))
-    traced = lp.trace(net, example, training=True)
-    made = {name: make_plan(traced, *case) for name, case in CASES.items()}
-    torch.multiprocessing.start_processes(
-        main, (Path(sys.argv[1]), made, net, example), RANKS, start_method="fork"
-    )
+    import torch._dynamo  # tracing needs it, and one slow import is better than four
+
+    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), RANKS, start_method="fork")
