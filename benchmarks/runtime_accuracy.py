@@ -128,10 +128,10 @@ def main():
         "runtime_accuracy",
         "Simulated against measured step time",
         f"A training step of two stages of four towers ({graph.num_ops} ops, batch 512, width "
-        f"{settings.width}), profiled on both cores at once. Each device is a thread. Copies were measured at "
-        f"{link['latency'] * 1e6:.0f} µs and {link['bandwidth'] / 1e9:.1f} GB/s. A measured time is "
-        f"the median of {settings.rounds} steps. Plain PyTorch on one core takes {one_core * 1e3:.1f} ms. "
-        "The speed-up is against the faster of that and the `single` plan."
+        f"{settings.width}), profiled on both cores at once. Each device is a thread. Copies were "
+        f"measured at {link['latency'] * 1e6:.0f} µs and {link['bandwidth'] / 1e9:.1f} GB/s. A measured "
+        f"time is the median of {settings.rounds} steps. Plain PyTorch on one core takes "
+        f"{one_core * 1e3:.1f} ms. The speed-up is against the faster of that and the `single` plan."
         + " glibc was told to keep freed memory, as a caching allocator does."
         * (not settings.plain_malloc),
         table(["", "result", "target"], summary),

@@ -26,6 +26,7 @@ class Model(nn.Module):
         self.function, self.a, self.b = function, nn.Linear(4, 4), nn.Linear(4, 4)
         self.scale, self.mask = 1.0, torch.ones(4)
         self.register_buffer("average", torch.zeros(4))
+        self.register_buffer("earlier", torch.zeros(4))
 
     def forward(self, *args):
         return self.function(self, *args)
@@ -46,6 +47,11 @@ def assigns_data(m, x):
     return plain(m, x + m.average)
 
 
+def shifts_buffers(m, x):
+    m.earlier, m.average = m.average, m.average + x.mean(0)
+    return plain(m, x + m.earlier)
+
+
 def reentrant(m, x):
     return checkpoint(m.b, m.a(x), use_reentrant=True).square().mean()
 
@@ -54,7 +60,7 @@ def likelihood(m, x):
     return -torch.distributions.Normal(m.a(x), m.b(x).exp()).log_prob(x).mean()
 
 
-@pytest.mark.parametrize("function", [assigns_data, reentrant, likelihood])
+@pytest.mark.parametrize("function", [assigns_data, shifts_buffers, reentrant, likelihood])
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_gradients_and_state_match_the_unplaced_model(function, microbatches):
     model, reference = Model(function), Model(function)

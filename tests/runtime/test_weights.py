@@ -30,6 +30,13 @@ def test_a_model_planned_on_the_meta_device_loads_its_weights(name, tmp_path):
     torch.testing.assert_close(*gradients)
 
 
+def test_a_hugging_face_body_loads_from_the_whole_models_checkpoint():
+    (whole, draw), body = build("gpt2"), planned_on_meta("gpt2")[0].transformer
+    tokens = draw()[1]["input_ids"]
+    placed = lp.apply(body, random_plan(lp.trace(body, tokens), 2), CORES, weights=whole.state_dict())
+    torch.testing.assert_close(placed(tokens)[0], whole.transformer(tokens)[0])
+
+
 def test_missing_or_wrong_weights_are_refused_before_any_is_moved(tmp_path):
     (model, plan), good = planned_on_meta("resnet"), build("resnet")[0].state_dict()
     torch.save(good, tmp_path / "pickled.pt")

@@ -100,6 +100,12 @@ def test_a_factory_is_found_in_the_current_folder_or_by_its_file(factories):
     assert lp.load_graph(f"{factories}:plain").fingerprint == graph.fingerprint
 
 
+def test_two_factory_files_of_one_name_stay_apart(factories):
+    (other := factories.parent / "other" / factories.name).parent.mkdir()
+    other.write_text(FACTORIES.replace("zeros(2, 4)", "zeros(3, 4)"))
+    assert [lp.load_graph(f"{file}:plain").batch_size for file in (factories, other)] == [2, 3]
+
+
 def test_options_reach_the_factory_or_are_applied_to_its_result(factories):
     sized = lp.load_graph("my_models:sized", batch_size=3, sequence_length=5)
     assert sized.info["inputs"]["input"]["shape"] == [3, 5, 4]
@@ -114,7 +120,7 @@ def test_options_reach_the_factory_or_are_applied_to_its_result(factories):
         ("my_models:plane", {}, "Did you mean 'plain'"),
         ("no_such_models:plain", {}, "No module named 'no_such_models'"),
         ("my_models:lonely", {}, r"Return \(model, args\)"),
-        ("my_models:broken", {}, "my_models.py, line 14: ZeroDivisionError"),
+        ("my_models:broken", {}, r"my_models.py, line 14 \(`return 1 / 0`\): ZeroDivisionError"),
         ("my_models:plain", {"sequence_length": 2}, "cannot honour sequence_length"),
     ],
 )

@@ -57,12 +57,16 @@ def _put(model: torch.nn.Module, old: torch.Tensor, names: list[str], values: to
 def _find(
     model: torch.nn.Module, state: list[tuple[torch.Tensor, list[str]]], stored: _Stored
 ) -> list[Callable[[torch.device], torch.Tensor] | None]:
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."  # Hugging Face checkpoints may leave it out
+    prefix = f"{getattr(model, 'base_model_prefix', '')}."  # a Hugging Face checkpoint may add or omit it
     saved, readers = model.state_dict().keys(), []
     for tensor, names in state:
-        key = next((k for name in names for k in (name, name.removeprefix(prefix)) if k in stored), None)
+        keys = (key for name in names for key in (name, name.removeprefix(prefix), prefix + name))
+        key = next(filter(stored.__contains__, keys), None)
         if key is None and names[0] in saved:
-            raise LaplacerError(f"the weights lack {names[0]!r}. Give this model's own checkpoint.")
+            raise LaplacerError(
+                f"the weights lack {names[0]!r}. Give this model's own checkpoint. If its loader renames "
+                "or adds weights, as `from_pretrained` can, load the model with that instead."
+            )
         if key and stored[key][0] != tensor.shape:
             raise LaplacerError(
                 f"the weights' {key!r} has shape {stored[key][0]}, but the model's has "

@@ -2,8 +2,8 @@
 
 import importlib
 import inspect
+import runpy
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,23 +15,26 @@ from laplacer.errors import LaplacerError, suggest
 from laplacer.sources.example import Example
 from laplacer.sources.options import Options
 from laplacer.sources.tracing.calls import Call
+from laplacer.sources.tracing.failures import own_line
 
 _RETURNS = "Return (model, args) or (model, args, kwargs)."
 
 
 def from_factory(module_name: str, function_name: str, options: Options) -> Example:
     """Options that the function names are passed to it. Batch size and dtype work without that."""
-    folder = Path.cwd()
-    if module_name.endswith(".py"):
-        path = Path(module_name).expanduser().resolve()
-        folder, module_name = path.parent, path.stem
+    file = Path(module_name).expanduser().resolve() if module_name.endswith(".py") else None
     training = options.training is not False
-    with _importable(folder), _users_code():
-        module = importlib.import_module(module_name)
-        functions = [name for name, item in vars(module).items() if callable(item)]
+    with _importable(file.parent if file else Path.cwd()), _users_code():
+        # A file is run, not imported: another module may go by its name.
+        names = (
+            runpy.run_path(str(file), run_name=file.stem)
+            if file
+            else vars(importlib.import_module(module_name))
+        )
+        functions = [name for name, item in names.items() if callable(item)]
         if function_name not in functions:
             raise LaplacerError(f"it has no function {function_name!r}. {suggest(function_name, functions)}")
-        factory = getattr(module, function_name)
+        factory = names[function_name]
         accepted = inspect.signature(factory).parameters
         offered = options.given() | {"training": training}
         offered |= {"dtype": getattr(torch, options.dtype)} if options.dtype else {}
@@ -95,8 +98,4 @@ def _users_code() -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise LaplacerError(f"{error}. Install it, or run from the folder that holds it.") from error
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        libraries = (str(Path(torch.__file__).parent), str(Path(importlib.__file__).parent), __file__, "<")
-        own = [f for f in frames if not f.filename.startswith(libraries) and "contextlib" not in f.filename]
-        where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-        raise LaplacerError(f"it failed{where}: {type(error).__name__}: {error}") from error
+        raise LaplacerError(f"it failed{own_line(error)}: {type(error).__name__}: {error}") from error

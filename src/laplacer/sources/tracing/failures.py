@@ -1,6 +1,7 @@
 """A failure inside a traced model, as a refusal that names the model's own line."""
 
 import contextlib
+import importlib
 import logging
 import traceback
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from laplacer.errors import LaplacerError
 # These print a traceback for each error that they raise.
 _NOISY_LOGS = (fake_tensor.__name__, symbolic_shapes.__name__, "torch.fx.experimental.recording")
 _NEEDS_A_VALUE = (fake_tensor.DataDependentOutputException, symbolic_shapes.GuardOnDataDependentSymNode)
-_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__))
+_LIBRARIES = (*torch.__path__, *importlib.__path__, contextlib.__file__, Path(__file__).parents[1])
 
 
 @contextlib.contextmanager
@@ -27,7 +28,7 @@ def explained(model: torch.nn.Module) -> Iterator[None]:
                 stack.enter_context(patch.object(logging.getLogger(name), "disabled", True))
             yield
     except Exception as error:
-        where = f"{type(model).__name__}{_own_line(error)}"
+        where = f"{type(model).__name__}{own_line(error)}"
         raise LaplacerError(f"cannot trace {where}: {_reason(error)}") from error
 
 
@@ -49,8 +50,10 @@ def _reason(error: Exception) -> str:
     )
 
 
-def _own_line(error: Exception) -> str:
+def own_line(error: Exception) -> str:
+    """The last place on the error's way that is neither torch nor the code that calls the model."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES)):
+        path = Path(frame.filename)
+        if not (path.name.startswith("<frozen") or any(map(path.is_relative_to, _LIBRARIES))):
             return f" at {frame.filename}, line {frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")
     return ""

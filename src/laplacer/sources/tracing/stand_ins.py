@@ -70,14 +70,17 @@ class StandIns:
 
     def store_reassigned(self) -> None:
         """`self.average = ...` or `self.weight.data = ...` in `forward` becomes a write in place."""
+        ref, writes = self.recorder.ref, {}
         for now, names in state_names(self.model).items():
             for name in filter(self._memory.__contains__, names):
-                before = self._memory[name]
-                if now.shape != before.shape:
+                if now.shape != self._memory[name].shape:
                     raise LaplacerError(f"{name} changes its shape. Give it its final shape at first.")
-                if self.recorder.ref(now) != self.recorder.ref(before):
-                    self.recorder.modules.append(name.rpartition(".")[0])
-                    before.copy_(now.detach())
+                if ref(now) != ref(self._memory[name]):
+                    # In `self.last, self.mean = self.mean, new`, one write changes what the other reads.
+                    writes[name] = now.detach().clone() if ref(now).value.is_state else now.detach()
+        for name, values in writes.items():
+            self.recorder.modules.append(name.rpartition(".")[0])
+            self._memory[name].copy_(values)
 
     def caveats(self) -> list[str]:
         """What the call has carried over to the next one in Python, where a plan cannot follow."""
