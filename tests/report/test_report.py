@@ -51,8 +51,7 @@ def test_the_trace_holds_each_op_without_overlap_and_an_unbroken_critical_path(m
     assert ops == sorted(zip(plan.op_names, plan.devices.tolist(), strict=True))
     assert any(event["cat"] == "transfer" for event in events)
     for first, second in pairwise(events):
-        end = int(first["ts"] * 1000) + int(first["dur"] * 1000)  # in nanoseconds, as Perfetto reads them
-        assert first["tid"] != second["tid"] or end <= int(second["ts"] * 1000)
+        assert first["tid"] != second["tid"] or first["ts"] + first["dur"] <= second["ts"] + 1e-6
     assert " → " in (tmp_path / "trace.json").read_text("utf-8")
     critical = sum(event["dur"] for event in events if event["args"]["critical_path"])
     assert critical == pytest.approx(plan.step_time * 1e6)

@@ -26,17 +26,12 @@ def trace(step: Step) -> str:
         times, levels = step.timeline.memory(device)
         counter = {"ph": "C", "name": track.label, "pid": _MEMORY}
         events += [
-            {**counter, "ts": _timestamp(time), "args": {"bytes": round(level)}}
+            {**counter, "ts": time / 1e3, "args": {"bytes": round(level)}}
             for time, level in zip(_nanoseconds(times), levels.tolist(), strict=True)
         ]
     about = {"graph": step.plan.graph_name, "cluster": step.plan.cluster_name, "notes": step.caveats}
     # Perfetto would show a \u escape as it is written.
     return json.dumps({"traceEvents": events, "otherData": about}, separators=(",", ":"), ensure_ascii=False)
-
-
-def _timestamp(nanoseconds: float) -> float:
-    """Microseconds, and a hair more: Perfetto cuts 1.001 * 1000 down to 1000, into the slice before."""
-    return (10 * nanoseconds + 1) / 1e4
 
 
 def _nanoseconds(seconds: Floats) -> list[float]:
@@ -56,5 +51,5 @@ def _slices(step: Step, track: Track, where: Event) -> Iterator[Event]:
         details |= {"module": graph.modules[op]} if graph.modules[op] else {}
         details |= {"microbatch": op // count} if is_split else {}
         start, free = max(start, free), max(finish, free)
-        span = {"ts": _timestamp(start), "dur": (free - start) / 1e3}
+        span = {"ts": start / 1e3, "dur": (free - start) / 1e3}
         yield {"ph": "X", "name": graph.op_names[op], "cat": KINDS[kind], **where, **span, "args": details}

@@ -17,7 +17,7 @@ from laplacer.errors import LaplacerError
 # These print a traceback for each error that they raise.
 _NOISY_LOGS = (fake_tensor.__name__, symbolic_shapes.__name__, "torch.fx.experimental.recording")
 _NEEDS_A_VALUE = (fake_tensor.DataDependentOutputException, symbolic_shapes.GuardOnDataDependentSymNode)
-_LIBRARIES = (*torch.__path__, *importlib.__path__, contextlib.__file__, Path(__file__).parents[1])
+_LIBRARIES = (*torch.__path__, *importlib.__path__, contextlib.__file__, str(Path(__file__).parents[1]))
 
 
 @contextlib.contextmanager
