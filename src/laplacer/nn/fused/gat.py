@@ -174,4 +174,5 @@ class FusedHeteroGAT(FusedLayer):
 
 def _fold(weight: Tensor, att: Tensor) -> Tensor:
     """a · (W x) is (Wᵀ a) · x, so what is only scored is never projected: (relations, heads, in)."""
-    return (weight.unflatten(2, att.shape[1:]) * att[:, None]).sum(-1).transpose(1, 2)
+    by_head = torch.diag_embed(att.transpose(1, 2), dim1=1, dim2=2).flatten(2)  # (relations, heads, width)
+    return torch.bmm(weight, by_head.transpose(1, 2)).transpose(1, 2)
