@@ -104,7 +104,7 @@ def main():
     options(__doc__).parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    layers = [("GAT", gat_steps, width) for width in (12, 32, 68, 100, 256)] + [("RGCN", rgcn_steps, 32)]
+    layers = [("GAT", gat_steps, width) for width in (12, 32, 68, 100, 256, 520)] + [("RGCN", rgcn_steps, 32)]
     rows = [compare(*layer, relations) for layer in layers for relations in (4, 16, 64)]
     times = ["PyG, ms", "fused, ms", "speed-up"]
     write_result(

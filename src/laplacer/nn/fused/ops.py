@@ -63,8 +63,7 @@ def attend(index: HeteroIndex, slope: float, dropout: float, *operands: Tensor) 
 
 def _suits_own_product(*widths: int) -> bool:
     """It is serial, so wide layers are left to BLAS where that has several threads."""
-    widest = 512 if torch.get_num_threads() == 1 else 128
-    return max(widths) <= widest
+    return torch.get_num_threads() == 1 or max(widths) <= 128
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -137,8 +136,9 @@ class _Project(torch.autograd.Function):
         x, weight, rows = map(_array, (*ctx.saved_tensors, grad))
         d_x, d_weight = np.zeros(x.shape, x.dtype), np.zeros(weight.shape, x.dtype)
         if ctx.needs_input_grad[0]:
-            transposed = weight.transpose(0, 2, 1).copy()
-            products.multiply(d_x, ctx.nodes, rows, np.arange(len(rows)), transposed, ctx.relation)
+            products.multiply(
+                d_x, ctx.nodes, rows, np.arange(len(rows)), weight, ctx.relation, transposed=True
+            )
         if ctx.needs_input_grad[1]:
             products.add_outer_products(d_weight, ctx.relation, x, ctx.nodes, rows)
         return torch.from_numpy(d_x), torch.from_numpy(d_weight), None

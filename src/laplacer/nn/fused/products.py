@@ -1,8 +1,8 @@
 """Each slot's features times its relation's weight, on the CPU.
 
-For narrow layers these loops beat a batched BLAS product: they read rows where they lie, copy no
-weight, and keep a block of 4 rows by 32 columns in registers. Chunks are multiples of 4 slots. A row's
-last block is masked; the others are compiled apart from it, as masks are slow on some processors.
+On one core these loops beat a batched BLAS product: they read rows where they lie, need no copy of a
+weight for each chunk, and keep a block of 4 rows by 32 columns in registers. Chunks are multiples of 4
+slots, and a row's last block is masked.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from laplacer.simd import full, load_first, store_first
+from laplacer.simd import full, load, load_first, store, store_first
 
 LANES = 32
 
@@ -20,27 +20,24 @@ _inline = numba.njit(cache=True, _nrt=False, forceinline=True)
 
 @_inline
 def _add(out: np.ndarray, offset: int, count: int, values: Any) -> None:
-    store_first(out, offset, count, load_first(out, offset, count, LANES) + values)
+    if count == LANES:  # masks are slow on some processors
+        store(out, offset, load(out, offset, LANES) + values)
+    else:
+        store_first(out, offset, count, load_first(out, offset, count, LANES) + values)
 
 
 @_inline
-def _multiply_block(
-    out: np.ndarray, into: Any, rows: Any, weight: np.ndarray, column: int, count: int
-) -> None:
-    """Add `count` columns of four `rows` times `weight` to the four rows of `out` named by `into`."""
-    depth, width = weight.shape
-    xa, xb, xc, xd = rows
-    a = b = c = d = full(out, 0, LANES)
-    for k in range(depth):
-        row = load_first(weight, k * width + column, count, LANES)
-        a, b, c, d = a + row * xa[k], b + row * xb[k], c + row * xc[k], d + row * xd[k]
-    _add(out, into[0] * width + column, count, a)
-    _add(out, into[1] * width + column, count, b)
-    _add(out, into[2] * width + column, count, c)
-    _add(out, into[3] * width + column, count, d)
+def _fill_panel(panel: np.ndarray, weight: np.ndarray, column: int, count: int, transposed: bool) -> None:
+    """Columns side by side stay in the cache while a chunk's rows pass, however wide the weight is."""
+    if transposed:
+        for j in range(count):
+            for k in range(len(panel)):
+                panel[k, j] = weight[column + j, k]
+    else:
+        for k in range(len(panel)):
+            store(panel, k * LANES, load_first(weight, k * weight.shape[1] + column, count, LANES))
 
 
-@_compile
 def multiply(
     out: np.ndarray,
     target: np.ndarray,
@@ -48,17 +45,39 @@ def multiply(
     source: np.ndarray,
     weight: np.ndarray,
     relation: np.ndarray,
+    transposed: bool = False,
 ) -> None:
-    """out[target[s]] += x[source[s]] @ weight[r], for each slot s in a chunk of relation r."""
-    rest = out.shape[1] % LANES
-    whole = out.shape[1] - rest
-    for s in range(0, len(source), 4):
-        matrix = weight[relation[s * len(relation) // len(source)]]
-        rows = x[source[s]], x[source[s + 1]], x[source[s + 2]], x[source[s + 3]]
-        for column in range(0, whole, LANES):
-            _multiply_block(out, target[s:], rows, matrix, column, LANES)
-        if rest:
-            _multiply_block(out, target[s:], rows, matrix, whole, rest)
+    """out[target[s]] += x[source[s]] @ weight[r] (or its transpose), for each slot s of relation r."""
+    _multiply(out, target, x, source, weight, relation, transposed, np.zeros((x.shape[1], LANES), x.dtype))
+
+
+@_compile
+def _multiply(
+    out: np.ndarray,
+    target: np.ndarray,
+    x: np.ndarray,
+    source: np.ndarray,
+    weight: np.ndarray,
+    relation: np.ndarray,
+    transposed: bool,
+    panel: np.ndarray,
+) -> None:
+    width = out.shape[1]
+    for chunk in range(len(relation)):
+        size = len(source) // len(relation)
+        for column in range(0, width, LANES):
+            count = min(LANES, width - column)
+            _fill_panel(panel, weight[relation[chunk]], column, count, transposed)
+            for s in range(chunk * size, (chunk + 1) * size, 4):
+                xa, xb, xc, xd = x[source[s]], x[source[s + 1]], x[source[s + 2]], x[source[s + 3]]
+                a = b = c = d = full(out, 0, LANES)
+                for k in range(len(panel)):
+                    row = load(panel, k * LANES, LANES)
+                    a, b, c, d = a + row * xa[k], b + row * xb[k], c + row * xc[k], d + row * xd[k]
+                _add(out, target[s] * width + column, count, a)
+                _add(out, target[s + 1] * width + column, count, b)
+                _add(out, target[s + 2] * width + column, count, c)
+                _add(out, target[s + 3] * width + column, count, d)
 
 
 @_inline
