@@ -4,10 +4,10 @@ import heapq
 import math
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import ArrayLike
 
+from laplacer.jit import cached_njit
 from laplacer.problem.arrays import Floats, Ints
 
 _MOST_RESOURCES = 3  # of one task
@@ -53,7 +53,7 @@ def rows_of(shape: tuple[int, ...], dtype: type, *values: ArrayLike) -> Any:
     return rows.reshape(len(values), -1)
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def _run(hold: Floats, delay: Floats, resources: Ints, first: Ints, then: Ints, free: Floats) -> Any:
     """First come, first served: tasks book their resources in the order that they become ready.
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numba
 
+from laplacer.jit import cached_njit
 from laplacer.problem.hardware import usable_cores
 
 Item = TypeVar("Item")
@@ -17,9 +18,7 @@ Result = TypeVar("Result")
 
 # Kernels take their scratch arrays as arguments and never allocate. That lets numba drop
 # reference counting (`_nrt`), which otherwise costs more than the work on a tuple of arrays.
-kernel: Callable[[Callable[..., Any]], Any] = numba.njit(
-    cache=True, nogil=True, error_model="numpy", _nrt=False
-)
+kernel: Callable[[Callable[..., Any]], Any] = cached_njit(nogil=True, error_model="numpy", _nrt=False)
 # A part of other kernels: never called from Python, so it needs no wrapper and no cache entry.
 step: Callable[[Callable[..., Any]], Any] = numba.njit(
     error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True

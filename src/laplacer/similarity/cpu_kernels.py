@@ -5,18 +5,18 @@ Vectors over node pairs are flat (n, n′) matrices. The 8 lanes run over a bloc
 
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from laplacer.jit import cached_njit
 from laplacer.simd import exp, full, gather, load, one_if_zero, sqrt, store, total
 from laplacer.similarity.packing import Packed
 
 LANES = 8
 
 # These allocate nothing, and counting references to their arrays would cost more than the arithmetic.
-_inner = numba.njit(cache=True, _nrt=False, error_model="numpy")
-_inline = numba.njit(cache=True, _nrt=False, error_model="numpy", forceinline=True)
+_inner = cached_njit(_nrt=False, error_model="numpy")
+_inline = cached_njit(_nrt=False, error_model="numpy", forceinline=True)
 
 
 class Scratch(NamedTuple):
@@ -193,7 +193,7 @@ def _solve(graphs: Packed, a: int, b: int, tolerance: float, limit: int, scratch
     return np.nan
 
 
-@numba.njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def solve_pairs(
     graphs: Packed, pairs: np.ndarray, tolerance: float, limit: int, scratch: Scratch, out: np.ndarray
 ) -> None:

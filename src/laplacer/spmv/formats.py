@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numba import njit, uint64
+from numba import uint64
 from numpy.typing import NDArray
 
+from laplacer.jit import cached_njit
 from laplacer.spmv.kernels import GATHER_AHEAD, LANES, TILE
 from laplacer.spmv.matrix import Rows
 
@@ -13,7 +14,7 @@ FORMATS = ("csr", "coo", "ell", "dia", "hyb")
 WINDOW = 2048  # CSR sorts this many rows at a time by length, which keeps y and most of x local
 LONG_ROW = 255  # and leaves longer rows unsorted among themselves
 
-_compile = njit(cache=True, nogil=True)
+_compile = cached_njit(nogil=True)
 
 
 def pack(rows: Rows, format: str, width: int) -> tuple[NDArray, ...]:

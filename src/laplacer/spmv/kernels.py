@@ -8,9 +8,10 @@ test for negative ones. A padded kernel returns True if it wrote a NaN, which ma
 from typing import Any
 
 import numpy as np
-from numba import njit, uint64
+from numba import uint64
 from numpy.typing import NDArray
 
+from laplacer.jit import cached_njit
 from laplacer.spmv.prefetch import prefetch
 
 LANES = 4  # rows that CSR and ELL take in step, so that four sums are in flight
@@ -19,8 +20,8 @@ STREAM_AHEAD = 256  # entries: the hardware's own prefetching starts afresh at e
 GATHER_AHEAD = 48  # entries by which CSR asks early for x
 
 # Nothing here allocates, and counting references to arrays would cost more than the arithmetic.
-_compile = njit(cache=True, nogil=True, _nrt=False)
-_inline = njit(cache=True, _nrt=False, forceinline=True)
+_compile = cached_njit(nogil=True, _nrt=False)
+_inline = cached_njit(_nrt=False, forceinline=True)
 
 
 @_inline

@@ -8,9 +8,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit, uint64
+from numba import uint64
 from numpy.typing import NDArray
 
+from laplacer.jit import cached_njit
 from laplacer.spmv.formats import FORMATS, find_diagonals
 from laplacer.spmv.kernels import LANES, TILE
 from laplacer.spmv.layout import Block
@@ -129,7 +130,7 @@ def _count_diagonals(rows: Rows, cuts: NDArray) -> NDArray:
     return np.cumsum(fresh, axis=1)
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def _row_lengths(starts: NDArray, cuts: NDArray) -> tuple[NDArray, NDArray, NDArray]:
     """Per chunk: a histogram of lengths, the longest, and how often the length changes."""
     lengths = np.zeros((len(cuts) - 1, MAX_HEAD + 1), np.int64)
@@ -145,7 +146,7 @@ def _row_lengths(starts: NDArray, cuts: NDArray) -> tuple[NDArray, NDArray, NDAr
     return lengths, longest, ragged
 
 
-@njit(cache=True, nogil=True)
+@cached_njit(nogil=True)
 def _read_columns(
     starts: NDArray, columns: NDArray, cuts: NDArray, shift: int
 ) -> tuple[NDArray, NDArray, NDArray]:

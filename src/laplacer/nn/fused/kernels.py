@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from laplacer.jit import cached_njit
 from laplacer.simd import exp, full, load, store, total
 
 LANES = 8
 
 # Nothing here allocates, and counting references to arrays would cost more than the arithmetic.
-_compile = numba.njit(cache=True, nogil=True, _nrt=False, error_model="numpy")
-_inline = numba.njit(cache=True, _nrt=False, error_model="numpy", forceinline=True)
+_compile = cached_njit(nogil=True, _nrt=False, error_model="numpy")
+_inline = cached_njit(_nrt=False, error_model="numpy", forceinline=True)
 
 
 class Segments(NamedTuple):

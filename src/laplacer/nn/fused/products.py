@@ -7,15 +7,15 @@ slots, and a row's last block is masked.
 
 from typing import Any
 
-import numba
 import numpy as np
 
+from laplacer.jit import cached_njit
 from laplacer.simd import full, load, load_first, store, store_first
 
 LANES = 32
 
-_compile = numba.njit(cache=True, nogil=True, _nrt=False)
-_inline = numba.njit(cache=True, _nrt=False, forceinline=True)
+_compile = cached_njit(nogil=True, _nrt=False)
+_inline = cached_njit(_nrt=False, forceinline=True)
 
 
 @_inline
