@@ -48,6 +48,7 @@ def peak_bytes(model, args, graph, plan, monkeypatch):
     return peaks + state
 
 
+@pytest.mark.filterwarnings("error:this call needs")
 @pytest.mark.parametrize("name", ["resnet", "lstm"])
 def test_a_step_with_no_memory_to_spare_stays_within_the_plan(name, monkeypatch):
     model, draw = build(name)
@@ -56,6 +57,13 @@ def test_a_step_with_no_memory_to_spare_stays_within_the_plan(name, monkeypatch)
     plan = random_plan(graph, 3)
     peaks = peak_bytes(model, args, graph, replace(plan, device_memory=plan.peak_memory), monkeypatch)
     assert (peaks <= plan.peak_memory).all()
+
+
+def test_a_call_that_outgrows_its_plan_is_warned_of():
+    model, x = torch.nn.Dropout().eval(), torch.ones(256)
+    placed = lp.apply(model, lp.place(lp.trace(model, x), lp.Cluster([{"memory": 1024}]), "single"), ["cpu"])
+    with pytest.warns(UserWarning, match=r"needs 1.00 KiB more than device 0"):
+        placed.train()(x)
 
 
 class Fan(torch.nn.Module):

@@ -1,21 +1,26 @@
 """A model traced for one kind of call, and scheduled by the plan."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
+from laplacer.problem.units import format_bytes
 from laplacer.runtime.execution import Execution, Transport
 from laplacer.runtime.invoke import Tensors, conform, view
 from laplacer.runtime.matching import checked_trace
-from laplacer.runtime.schedule import schedule
+from laplacer.runtime.schedule import peak_bytes, schedule
 from laplacer.runtime.tasks import tasks_in_order
 from laplacer.sources.options import OPTIMIZER_COPIES
 from laplacer.sources.tracing.calls import Call, state_names
 from laplacer.sources.tracing.capture import capture
 from laplacer.sources.tracing.program import Program, Ref
+
+# A plan shrinks every tensor with the micro-batches, though a loss, say, stays as large.
+_SLIGHT_OVERRUN = 0.01
 
 
 class CompiledCall:
@@ -30,15 +35,19 @@ class CompiledCall:
         tasks = tasks_in_order(self.program, plan, homes)
         self.device_of = {value: task.device for task in tasks for value in task.op.state()}
         self.device_of |= {value: task.device for task in tasks for value in task.op.outputs()}
-        self.instructions = schedule(self.program, tasks, self._room(plan, homes))
+        room = self._room(plan, homes, training)
+        self.instructions = schedule(self.program, tasks, room)
+        _warn_of_overruns(peak_bytes(self.program, tasks, len(room)) - room, plan)
         self._constants: Tensors = {}
 
-    def _room(self, plan: Plan, homes: Mapping[str, int]) -> list[float]:
+    def _room(self, plan: Plan, homes: Mapping[str, int], training: bool) -> list[float]:
         """Each device's memory less its resident state. Without a known memory, the planned peak."""
         room = list(plan.device_memory or plan.peak_memory)
         copies = OPTIMIZER_COPIES.get(plan.graph_info["optimizer"], 1)
-        for tensor, names in state_names(self.model).items():
-            room[homes[names[0]]] -= tensor.nbytes * (copies if tensor.requires_grad else 1)
+        reached = {weight.names[0] for op in self.program.ops for weight, _ in op.gradients}
+        for tensor, (name, *_) in state_names(self.model).items():
+            is_trained = name in reached if training else tensor.requires_grad
+            room[homes[name]] -= tensor.nbytes * (copies if is_trained else 1)
         return room
 
     def __call__(
@@ -82,6 +91,16 @@ class CompiledCall:
             if value.is_parameter and state[device][value] is not tensor:
                 raise LaplacerError(f"{value.names[0]} is not dense in memory. Make it contiguous first.")
         return state
+
+
+def _warn_of_overruns(excess: Iterable[float], plan: Plan) -> None:
+    for device, (over, memory) in enumerate(zip(excess, plan.device_memory, strict=False)):
+        if over > _SLIGHT_OVERRUN * memory:
+            warnings.warn(
+                f"this call needs {format_bytes(over)} more than device {device} has. Trace with its inputs "
+                "and its `train()` or `eval()` mode. If you did, describe the device with less memory.",
+                stacklevel=1,
+            )
 
 
 def _capture_part(

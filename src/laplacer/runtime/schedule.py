@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from laplacer.problem.arrays import Floats
 from laplacer.runtime.tasks import Task
 from laplacer.sources.tracing.program import INPUT, Op, Program, Value
 
@@ -90,6 +91,12 @@ def schedule(program: Program, tasks: Sequence[Task], room: Sequence[float]) -> 
     return instructions
 
 
+def peak_bytes(program: Program, tasks: Sequence[Task], devices: int) -> Floats:
+    """Beyond the resident state. As in a plan, a result that goes straight into `.grad` does not count."""
+    lives = {key: life for key, life in _lives(program, tasks).items() if life.reads or life.kept}
+    return _held(lives, devices, len(tasks)).max(axis=1)
+
+
 def _lives(program: Program, tasks: Sequence[Task]) -> dict[tuple[Value, int], _Life]:
     lives, returned = {}, program.returned()
     for index, (op, part, device) in enumerate(tasks):
@@ -101,6 +108,15 @@ def _lives(program: Program, tasks: Sequence[Task]) -> dict[tuple[Value, int], _
     return lives
 
 
+def _held(lives: dict[tuple[Value, int], _Life], devices: int, count: int) -> Floats:
+    """The bytes on each device during each task, with every copy made at its first read."""
+    change = np.zeros((devices, count + 1))
+    for (value, _), life in lives.items():
+        for device, (first, last) in life.spans(count - 1).items():
+            change[device, [first, last + 1]] += value.layout.nbytes, -value.layout.nbytes
+    return change.cumsum(axis=1)
+
+
 def _transfers(
     lives: dict[tuple[Value, int], _Life], count: int, room: Sequence[float]
 ) -> list[list[Transfer]]:
@@ -109,13 +125,13 @@ def _transfers(
     A copy starts as soon as its producer and the link's earlier copies have been issued, unless the
     target has no room for it yet. At the latest it starts at its first read, as the plan counts it.
     """
-    change = np.zeros((len(room), count + 1))
-    wanted = []
-    for (value, part), life in lives.items():
-        for device, (first, last) in life.spans(count - 1).items():
-            change[device, [first, last + 1]] += value.layout.nbytes, -value.layout.nbytes
-            wanted += [(first, life.born, value, part, device)] if device != life.home else []
-    spare = np.array(room)[:, None] - change.cumsum(axis=1)
+    wanted = [
+        (at[0], life.born, value, part, device)
+        for (value, part), life in lives.items()
+        for device, at in life.reads.items()
+        if device != life.home
+    ]
+    spare = np.array(room)[:, None] - _held(lives, len(room), count)
     before: list[list[Transfer]] = [[] for _ in range(count)]
     link_busy: dict[tuple[int, int], int] = {}
     copies = []
