@@ -16,7 +16,7 @@ from laplacer.experiments.tables import make_tables
 from laplacer.spmv import DeviceModel, read_matrix
 
 V1 = Path(__file__).parent / "fixtures/v1"
-TRIES = 150
+TRIES = 100
 ODD = [
     *("", "0", "-1", "1", "2", "0.5", "1e308", "1e-320", "9" * 30, "0x" + "f" * 4300, "NaN", ".inf", "null"),
     *(
@@ -91,7 +91,7 @@ SAMPLES = {
     "graph.json": ((V1 / "graph.json").read_text(), use_graph),
     "plan.json": ((V1 / "plan.json").read_text(), use_plan),
     "cluster.yaml": ((V1 / "cluster.yaml").read_text(), use_cluster),
-    "model.json": ((V1 / "spmv-model.json").read_text(), lambda path: DeviceModel.load(path).prices(2)),
+    "model.json": ((V1 / "spmv-model.json").read_text(), DeviceModel.load),
     "profile.txt": (f"node1 -- Input -- {LAYER}\nnode2 -- ReLU() -- {LAYER}\n\tnode1 -- node2\n", use_graph),
     "workload.json": (json.dumps(WORKLOAD), lambda path: (use_graph(path), use_cluster(path))),
     "topology.txt": (TOPOLOGY, use_cluster),

@@ -15,7 +15,7 @@ from pathlib import Path
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from laplacer.cli.bench_config import Config, as_names, make_grid
-from laplacer.cli.driver import Command, Task, as_object
+from laplacer.cli.command import Command, Task, as_object
 from laplacer.cli.folders import CONFIG_FILE, save_config, sole_writer, writable_folder
 from laplacer.cli.progress import progress_bar
 from laplacer.errors import LaplacerError, suggest

@@ -1,13 +1,11 @@
-"""Running one verb under Hydra, with its errors put in laplacer's words."""
+"""From a verb's arguments to a Hydra that is set up for it."""
 
 import re
 import reprlib
-import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from importlib import import_module
 from typing import Any, get_type_hints
 
@@ -16,100 +14,21 @@ from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, OverrideParseException
-from hydra.types import RunMode
-from omegaconf import MISSING, DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import MISSING
 
-from laplacer.cli.folders import writable_folder
+from laplacer.cli.command import PRIMARY, Command, in_our_words
 from laplacer.cli.loader import Loader
-from laplacer.cli.quoting import protect, quoted
+from laplacer.cli.quoting import protect
 from laplacer.cli.schema import describe
 from laplacer.errors import LaplacerError
 from laplacer.problem.files import as_path
 
-_PRIMARY = "laplacer"
 _HYDRA_OPTIONS = """\
   --cfg job          show the config with all its defaults, and stop
   --multirun         run every combination of comma-separated values, each in a folder under `out`
   --config-dir DIR   also look for config files in DIR
   --hydra-help       Hydra's other options"""
-
-
-@dataclass
-class Task:
-    """What Hydra calls for each job. Launchers pickle it."""
-
-    verb: str
-    own_folder: bool = False
-
-    def __call__(self, composed: DictConfig) -> Exception | None:
-        """A refusal is returned: raised, it would be reported by Hydra, and hide the other jobs' refusals."""
-        try:
-            with _in_our_words():
-                config = as_object(composed)
-            if self.own_folder and getattr(config, "out", None):
-                config.out = HydraConfig.get().runtime.output_dir
-            import_module(f"laplacer.cli.{self.verb}").run(config)
-        except (LaplacerError, BrokenPipeError) as error:
-            return error
-        return None
-
-
-@dataclass
-class Command:
-    """A parsed command line. A verb that defines `launch(command)` decides itself how to start it."""
-
-    verb: str
-    hydra: Hydra
-    overrides: list[str]
-    multirun: bool
-
-    def compose(self) -> DictConfig:
-        mode = RunMode.MULTIRUN if self.multirun else RunMode.RUN
-        return self.hydra.compose_config(_PRIMARY, self.overrides, mode)
-
-    def compose_job(self) -> DictConfig:
-        """The verb's own keys, as a job would get them."""
-        composed = self.compose()
-        HydraConfig.instance().set_config(composed)
-        job: DictConfig = self.hydra.get_sanitized_cfg(deepcopy(composed), "job")
-        return job
-
-    def start(self) -> None:
-        if self.multirun:
-            self.sweep(Task(self.verb, own_folder=True))
-        elif refusal := self.hydra.run(
-            _PRIMARY, Task(self.verb), [*self.overrides, "hydra.mode=RUN"]
-        ).return_value:
-            raise refusal
-
-    def sweep(self, task: Task, *more: str) -> None:
-        with tempfile.TemporaryDirectory() as unwanted:
-            try:
-                out = self.compose_job().get("out")
-            except OmegaConfBaseException:  # it names a key that is swept
-                raise LaplacerError(
-                    "out must be the same for all jobs of a sweep. Add out=<folder>."
-                ) from None
-            folder = f"hydra.sweep.dir={quoted(str(writable_folder(out)) if out else unwanted)}"
-            overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
-            jobs = [job for batch in self.hydra.multirun(_PRIMARY, task, overrides) or () for job in batch]
-        if not jobs:
-            raise LaplacerError("the sweep holds no job. Give each swept key at least one value.")
-        if failed := [f"  job {n}: {job.return_value}" for n, job in enumerate(jobs) if job.return_value]:
-            raise LaplacerError("\n".join([f"{len(failed)} of {len(jobs)} jobs failed.", *failed]))
-
-
-def as_object(composed: DictConfig) -> Any:
-    """The verb's `Config`, filled in."""
-    meanings = {entry.name: entry.metadata for entry in fields(OmegaConf.get_type(composed))}  # type: ignore[arg-type]
-    for name, facts in meanings.items():
-        if OmegaConf.is_missing(composed, name):
-            raise LaplacerError(f"{name} is missing. Add {name}=...: {facts.get('help', 'see --help')}.")
-    return OmegaConf.to_object(composed)
 
 
 def drive(verb: str, arguments: Sequence[str]) -> None:
@@ -129,15 +48,15 @@ def drive(verb: str, arguments: Sequence[str]) -> None:
     multirun = options.multirun or "hydra.mode=MULTIRUN" in options.overrides
     text_keys = [name for name, kind in get_type_hints(module.Config).items() if kind in (str, str | None)]
     overrides = [protect(override, text_keys, multirun) for override in options.overrides]
-    with _in_our_words(), _hydra_for(verb, module.Config, options) as hydra:
+    with in_our_words(), _hydra_for(verb, module.Config, options) as hydra:
         for override in overrides:
             _check_grammar(override)
         if options.hydra_help:
             hydra.hydra_help(None, parser, options)
         elif options.cfg:
-            hydra.show_cfg(_PRIMARY, overrides, options.cfg, options.package, options.resolve)
+            hydra.show_cfg(PRIMARY, overrides, options.cfg, options.package, options.resolve)
         elif options.info:
-            hydra.show_info(options.info, _PRIMARY, overrides)
+            hydra.show_info(options.info, PRIMARY, overrides)
         else:
             getattr(module, "launch", Command.start)(Command(verb, hydra, overrides, multirun))
 
@@ -164,11 +83,11 @@ def _hydra_for(verb: str, schema: Any, options: Namespace) -> Iterator[Hydra]:
     quiet: dict[str, Any] = {"run": {"dir": "."}, "output_subdir": None}  # a verb writes only under `out`
     own_loggers = {name: {"level": "INFO"} for name in ("hydra", "hydra_plugins")}
     quiet["hydra_logging"] = {"root": {"level": "WARNING"}, "loggers": own_loggers}  # not every library's
-    ConfigStore.instance().store(f"{_PRIMARY}_schema", schema)
+    ConfigStore.instance().store(f"{PRIMARY}_schema", schema)
     ConfigStore.instance().store(
-        _PRIMARY,
+        PRIMARY,
         {
-            "defaults": [f"{_PRIMARY}_schema", *defaults, {"override hydra/job_logging": "none"}],
+            "defaults": [f"{PRIMARY}_schema", *defaults, {"override hydra/job_logging": "none"}],
             "hydra": quiet,
         },
     )
@@ -187,19 +106,3 @@ def _hydra_for(verb: str, schema: Any, options: Namespace) -> Iterator[Hydra]:
         yield hydra
     finally:
         GlobalHydra.instance().clear()
-
-
-@contextmanager
-def _in_our_words() -> Iterator[None]:
-    try:
-        yield
-    except OverrideParseException as error:
-        raise LaplacerError(
-            f"{error.override}: Hydra cannot read this. Quote an odd value twice: \"key='a value (1)'\"."
-        ) from None
-    except (HydraException, OmegaConfBaseException) as error:
-        cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
-        reason = str(cause).split("\n    full_key")[0].strip()
-        if place := getattr(cause, "full_key", None):
-            reason = f"{place}: {reason}. `--help` tells what each key takes."
-        raise LaplacerError(reason) from None

@@ -1,7 +1,7 @@
 """Hydra's config loader, taught the defaults of each `_target_` and the nearest right key.
 
-Hydra has no public hook between composing a config and overriding it, so this file and driver.py
-lean on its private classes. That is why pyproject.toml holds Hydra at 1.3.
+Hydra has no public hook between composing a config and overriding it, so this file, driver.py and
+command.py lean on its private classes. That is why pyproject.toml holds Hydra at 1.3.
 """
 
 from pathlib import Path

@@ -45,7 +45,7 @@ def _packed(cells: Sequence[Cell]) -> bytes:
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise LaplacerError(
             f"a placer or cost model cannot be sent to a worker process ({error}). "
-            "Make that part inside `place` instead of `__init__`, or add workers=0."
+            "Make that part inside `place` instead of `__init__`."
         ) from None
 
 

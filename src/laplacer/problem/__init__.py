@@ -2,9 +2,8 @@
 
 from laplacer.problem.builder import GraphBuilder
 from laplacer.problem.cluster import Cluster, Device
-from laplacer.problem.cluster_file import read_cluster
 from laplacer.problem.graph import Graph
 from laplacer.problem.plan import Plan
 from laplacer.problem.plan_file import load_plan
 
-__all__ = ["Cluster", "Device", "Graph", "GraphBuilder", "Plan", "load_plan", "read_cluster"]
+__all__ = ["Cluster", "Device", "Graph", "GraphBuilder", "Plan", "load_plan"]

@@ -1,21 +1,11 @@
-"""Finding a cluster by preset name or in a YAML file."""
+"""A cluster from a preset's name, or from a file's content."""
 
 from typing import Any
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.cluster import FORMAT, VERSION, Cluster
-from laplacer.problem.files import PathLike, as_path, check_version, located
+from laplacer.problem.files import PathLike, as_path, check_version
 from laplacer.problem.hardware import PRESETS
-from laplacer.problem.yaml_files import read_yaml
-
-
-def read_cluster(source: PathLike) -> Cluster:
-    """A preset, by its name in any letter case, or a cluster file."""
-    if cluster := preset_unless_file(source):
-        return cluster
-    data = read_yaml(path := as_path(source))
-    with located(path):
-        return cluster_from_dict(data, path.stem)
 
 
 def preset_unless_file(source: PathLike) -> Cluster | None:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from laplacer.cost import Simulator
-from laplacer.problem import Cluster, Graph, read_cluster
+from laplacer.problem import Cluster, Graph
 from laplacer.problem.hardware import PRESETS
-from laplacer.sources import load_graph
+from laplacer.sources import load_cluster, load_graph
 from laplacer.sources.generators import generate_graph
 
 _TRACED_SHARE, _PIPELINED_SHARE, _TIGHT_SHARE = 0.15, 0.08, 0.3
@@ -21,7 +21,7 @@ def draw_problem(seed: Sequence[int], families: Sequence[str], graphs: Sequence[
     rng = np.random.default_rng(seed)
     microbatches = int(rng.choice([2, 4, 8])) if rng.random() < _PIPELINED_SHARE else 1
     if graphs and (not families or rng.random() < _TRACED_SHARE):
-        graph, cluster = training_graph(str(rng.choice(graphs))), read_cluster(str(rng.choice(list(PRESETS))))
+        graph, cluster = training_graph(str(rng.choice(graphs))), load_cluster(str(rng.choice(list(PRESETS))))
         microbatches = int(np.gcd(min(microbatches, 2), graph.batch_size or 2))
     else:
         layers = int(rng.integers(40, 250) / microbatches**0.5)

@@ -1,0 +1,112 @@
+"""Starting a verb's jobs under Hydra, with its errors put in laplacer's words."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, fields
+from importlib import import_module
+from typing import Any
+
+from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from laplacer.cli.folders import writable_folder
+from laplacer.cli.quoting import quoted
+from laplacer.errors import LaplacerError
+
+PRIMARY = "laplacer"  # the name of the primary config
+
+
+@dataclass
+class Task:
+    """What Hydra calls for each job. Launchers pickle it."""
+
+    verb: str
+    own_folder: bool = False
+
+    def __call__(self, composed: DictConfig) -> Exception | None:
+        """A refusal is returned: raised, it would be reported by Hydra, and hide the other jobs' refusals."""
+        try:
+            with in_our_words():
+                config = as_object(composed)
+            if self.own_folder and getattr(config, "out", None):
+                config.out = HydraConfig.get().runtime.output_dir
+            import_module(f"laplacer.cli.{self.verb}").run(config)
+        except (LaplacerError, BrokenPipeError) as error:
+            return error
+        return None
+
+
+@dataclass
+class Command:
+    """A parsed command line. A verb that defines `launch(command)` decides itself how to start it."""
+
+    verb: str
+    hydra: Hydra
+    overrides: list[str]
+    multirun: bool
+
+    def compose(self) -> DictConfig:
+        mode = RunMode.MULTIRUN if self.multirun else RunMode.RUN
+        return self.hydra.compose_config(PRIMARY, self.overrides, mode)
+
+    def compose_job(self) -> DictConfig:
+        """The verb's own keys, as a job would get them."""
+        composed = self.compose()
+        HydraConfig.instance().set_config(composed)
+        job: DictConfig = self.hydra.get_sanitized_cfg(deepcopy(composed), "job")
+        return job
+
+    def start(self) -> None:
+        if self.multirun:
+            self.sweep(Task(self.verb, own_folder=True))
+        elif refusal := self.hydra.run(
+            PRIMARY, Task(self.verb), [*self.overrides, "hydra.mode=RUN"]
+        ).return_value:
+            raise refusal
+
+    def sweep(self, task: Task, *more: str) -> None:
+        with tempfile.TemporaryDirectory() as unwanted:
+            try:
+                out = self.compose_job().get("out")
+            except OmegaConfBaseException:  # it names a key that is swept
+                raise LaplacerError(
+                    "out must be the same for all jobs of a sweep. Add out=<folder>."
+                ) from None
+            folder = f"hydra.sweep.dir={quoted(str(writable_folder(out)) if out else unwanted)}"
+            overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
+            jobs = [job for batch in self.hydra.multirun(PRIMARY, task, overrides) or () for job in batch]
+        if not jobs:
+            raise LaplacerError("the sweep holds no job. Give each swept key at least one value.")
+        if failed := [f"  job {n}: {job.return_value}" for n, job in enumerate(jobs) if job.return_value]:
+            raise LaplacerError("\n".join([f"{len(failed)} of {len(jobs)} jobs failed.", *failed]))
+
+
+def as_object(composed: DictConfig) -> Any:
+    """The verb's `Config`, filled in."""
+    meanings = {entry.name: entry.metadata for entry in fields(OmegaConf.get_type(composed))}  # type: ignore[arg-type]
+    for name, facts in meanings.items():
+        if OmegaConf.is_missing(composed, name):
+            raise LaplacerError(f"{name} is missing. Add {name}=...: {facts.get('help', 'see --help')}.")
+    return OmegaConf.to_object(composed)
+
+
+@contextmanager
+def in_our_words() -> Iterator[None]:
+    try:
+        yield
+    except OverrideParseException as error:
+        raise LaplacerError(
+            f"{error.override}: Hydra cannot read this. Quote an odd value twice: \"key='a value (1)'\"."
+        ) from None
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+        reason = str(cause).split("\n    full_key")[0].strip()
+        if place := getattr(cause, "full_key", None):
+            reason = f"{place}: {reason}. `--help` tells what each key takes."
+        raise LaplacerError(reason) from None
