@@ -96,8 +96,9 @@ class Trials(Spending):
             seconds *= 1 - _TUNING_SHARE
             evaluations = max(evaluations - _TUNING_EVALUATIONS, evaluations / 2)
         budget = self.part(seconds, evaluations)
+        start = partial(_resume, trial.placed) if trial.placed else None
         try:
-            own = trial.placed = run(trial.simulator, budget, trial.placed and partial(_resume, trial.placed))
+            own = trial.placed = run(trial.simulator, budget, start)
         except NoFitError as error:
             self.evaluations += budget.evaluations or 0
             self.refusals.append((0, error))
