@@ -6,6 +6,7 @@ to whatever registers the machine has. numba's cache does not notice edits here:
 
 import math
 import operator
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -77,7 +78,7 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
     return (types.void(array, offset, vector), emit) if vector.dtype == array.dtype else None
 
 
-def _masked(context: Any, builder: Any, signature: Any, args: Any, kind: Vector, storing: bool) -> Any:
+def _masked(kind: Vector, storing: bool, context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Load or store as many lanes as the third argument counts. The others' memory is not touched."""
     vector, lanes = context.get_value_type(kind), ir.VectorType(_I32, kind.lanes)
     count = builder.insert_element(
@@ -97,13 +98,13 @@ def _masked(context: Any, builder: Any, signature: Any, args: Any, kind: Vector,
 def load_first(_: Any, array: Any, offset: Any, count: Any, lanes: Any) -> Any:
     """`count` elements, then zeros."""
     kind = Vector(array.dtype, lanes.literal_value)
-    return kind(array, offset, count, lanes), lambda *call: _masked(*call, kind, storing=False)
+    return kind(array, offset, count, lanes), partial(_masked, kind, False)
 
 
 @intrinsic
 def store_first(_: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
     def emit(*call: Any) -> None:
-        _masked(*call, vector, storing=True)
+        _masked(vector, True, *call)
 
     return (types.void(array, offset, count, vector), emit) if vector.dtype == array.dtype else None
 

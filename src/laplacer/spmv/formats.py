@@ -144,7 +144,7 @@ def _fill_in_order(rows: Rows, order: NDArray, out: Rows) -> None:
         out.starts[i + 1] = out.starts[i] + (starts[order[i] + uint64(1)] - starts[order[i]])
     for first in range(0, len(order), LANES):
         lanes = min(LANES, len(order) - first)
-        common = len(values) if lanes == LANES else 0
+        common: Any = len(values) if lanes == LANES else 0
         for i in range(first, first + lanes):
             common = min(common, np.int64(out.starts[i + 1] - out.starts[i]))
         for lane in range(lanes):
