@@ -92,7 +92,7 @@ def ops_for_cuda():
     def runs(entry):
         if "structured_delegate" in entry:
             return runs(entries[entry["structured_delegate"]])
-        keys = [key for group in entry.get("dispatch", ["Composite"]) for key in group.split(", ")]
+        keys = [key.strip() for group in entry.get("dispatch", ["Composite"]) for key in group.split(",")]
         return (
             any(key == "CUDA" or key.startswith("Composite") for key in keys) or "ufunc_inner_loop" in entry
         )
