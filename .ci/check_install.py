@@ -49,9 +49,9 @@ def install(url: str, folder: Path, sources: list[str]) -> Path:
     """Into a new environment. Returns its `laplacer` command."""
     venv.create(folder, symlinks=True)
     python, (site,) = folder / "bin" / "python", folder.glob("lib/python*/site-packages")
+    output_of(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", url, cwd=folder)
     # A folder named in a .pth file is searched, but its own .pth files (the editable install) are not run.
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
-    output_of(python, "-m", "pip", "install", f"laplacer[hf] @ {url}", cwd=folder)
     home = output_of(python, "-c", "import laplacer.configs as c; print(c.__file__)", cwd=folder)
     if not home.startswith(str(site)):
         sys.exit(f"laplacer was imported from {home.strip()}, and not from {site}")
