@@ -5,7 +5,7 @@ import torch
 from laplacer.errors import LaplacerError
 from laplacer.runtime.devices import DeviceLike
 from laplacer.runtime.schedule import Copy, Transfer
-from laplacer.runtime.stopwatch import Stopwatch
+from laplacer.runtime.stopwatch import Start, Stopwatch
 from laplacer.sources.tracing.program import Layout, Value
 
 _SMALL_BYTES, _LARGE_BYTES = 4, 2**24
@@ -19,7 +19,7 @@ def measure_link(source: DeviceLike, target: DeviceLike, *, repeats: int = 5) ->
 
     def seconds_per_hop(size: int, hops: int) -> float:
         value = Value(Layout((size,), (1,), torch.uint8))
-        start = [[{value: torch.zeros(size, dtype=torch.uint8, device=home)}], [{}]]
+        start: Start = [[{value: torch.zeros(size, dtype=torch.uint8, device=home)}], [{}]]
         copies = [Copy(value, 0, hop % 2, 1 - hop % 2, hop) for hop in range(hops)]
         legs = [(Transfer(c.source, "send", c, True), Transfer(c.target, "receive", c)) for c in copies]
         bounce = [transfer for leg in legs for transfer in leg]

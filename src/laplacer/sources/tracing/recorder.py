@@ -131,7 +131,8 @@ class Recorder(TorchDispatchMode):
         self, kind: str, function: Any, args: Any, kwargs: Any, result: Any, written: Sequence[Any] = ()
     ) -> Any:
         """Note one call, and return its result with each new tensor in a storage of its own."""
-        op = Op(kind, function, *map_tensors(self.ref, (tuple(args), kwargs)), backward=self.backward)
+        args, kwargs = map_tensors(self.ref, (tuple(args), kwargs))
+        op = Op(kind, function, args, kwargs, backward=self.backward)
         op.module, op.returns_views = self.modules[-1], getattr(function, "is_view", False)
         if getattr(function, "overloadpacket", None) in SHAPE_ONLY:
             model = op.args[0]
