@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+from instances import chain
 
 import laplacer as lp
 from laplacer.rl.policy_file import SHIPPED
@@ -39,7 +40,12 @@ def test_a_setting_takes_an_odd_path(laplacer):
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("graphs=[vgg61]", "Did you mean 'vgg16'"), ("out=g.json", "out = g.json: cannot")],
+    [
+        ("graphs=[vgg61]", "Did you mean 'vgg16'"),
+        ("out=g.json", "out = g.json: cannot"),
+        ("graphs=[idle.json]", "every op takes no time"),
+    ],
 )
 def test_train_refuses_before_it_starts(laplacer, override, message):
+    chain(seconds=0.0).save("idle.json")
     assert message in laplacer("train", "steps=1", "problems=1", "validation_problems=1", override).err

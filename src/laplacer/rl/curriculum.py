@@ -7,13 +7,21 @@ from typing import Any
 import numpy as np
 
 from laplacer.cost import Simulator
+from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.hardware import PRESETS
 from laplacer.sources import load_cluster, load_graph
 from laplacer.sources.generators import generate_graph
 
 _TRACED_SHARE, _PIPELINED_SHARE, _TIGHT_SHARE = 0.15, 0.08, 0.3
-training_graph = cache(load_graph)
+
+
+@cache
+def training_graph(source: str) -> Graph:
+    graph = load_graph(source)
+    if (graph.seconds == 0).all():
+        raise LaplacerError(f"{source}: every op takes no time, so there is nothing to learn. Leave it out.")
+    return graph
 
 
 def draw_problem(seed: Sequence[int], families: Sequence[str], graphs: Sequence[str]) -> Simulator:
