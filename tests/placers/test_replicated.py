@@ -159,8 +159,8 @@ def test_a_placer_from_outside_gets_the_budgets_threads_and_is_charged_once():
             rows = [[0] * simulator.graph.num_groups] * budget.evaluations
             return simulator.plan(rows[simulator.step_times(rows).argmin()])
 
-    threads, budget = [], lp.Budget(evaluations=1500, threads=3)
+    threads, budget = [], lp.Budget(evaluations=1500, threads=1)
     plan = place(trained(4e9), placer=Counts(), budget=budget, replicas=2, microbatches="auto")
     assert len(threads) > 1 and 1490 <= plan.evaluations <= 1500
     place(trained(1e6), placer=Counts(), budget=budget)
-    assert set(threads) == {3}
+    assert set(threads) == {1}

@@ -15,7 +15,6 @@ from laplacer.search import Search
 from laplacer.search.contiguous import score_contiguous
 from laplacer.search.contiguous.sequences import program_sequence, sequences
 from laplacer.search.contiguous.stages import measure_stages
-from laplacer.sources.partitioning import read_workload_cluster
 
 
 def uneven_network(seed, length=8, reach=1):
@@ -141,5 +140,5 @@ def test_a_tied_weight_makes_the_pipeline_a_ring():
 def test_the_published_contiguous_splits_are_reached_within_one_percent(shared_data):
     for name, known in json.loads((shared_data / "reference/max_load.json").read_text()).items():
         path = shared_data / "dnn-partitioning" / name
-        best = best_found(MaxLoad(lp.load_graph(path), read_workload_cluster(path)), cuts=1024, orders=4)
+        best = best_found(MaxLoad(lp.load_graph(path), lp.load_cluster(path)), cuts=1024, orders=4)
         assert best.step_time * 1e3 <= known["contiguous_linearized_ms"] * 1.01, name
