@@ -28,7 +28,8 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
     resumed = pretrain(TINY, tmp_path / "broken", steps.append)
     assert steps == [3, 4, 5, 6]
     torch.testing.assert_close(resumed.policy.state_dict(), unbroken.policy.state_dict(), rtol=0, atol=0)
-    assert not halfway.head[-1].weight.equal(resumed.policy.head[-1].weight)
+    assert not halfway.device_head[-1].weight.equal(resumed.policy.device_head[-1].weight)
+    assert not halfway.order_head[-1].weight.equal(resumed.policy.order_head[-1].weight)
     assert resumed.training["curve"] == unbroken.training["curve"]
     with pytest.raises(lp.LaplacerError, match="trained with seed = 0, not 1"):
         pretrain(replace(TINY, seed=1), tmp_path / "broken")
@@ -66,4 +67,4 @@ def test_a_damaged_policy_is_refused(tmp_path, content):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_training_on_cuda_moves_the_weights(tmp_path):
     pretrain(replace(TINY, device="cuda"), tmp_path)
-    assert load_policy(tmp_path / "policy.safetensors").policy.head[-1].weight.any()
+    assert load_policy(tmp_path / "policy.safetensors").policy.device_head[-1].weight.any()

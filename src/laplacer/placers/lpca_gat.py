@@ -5,18 +5,24 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import numpy as np
 from pydantic import Field
 
 from laplacer.errors import LaplacerError
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.settings import Count
-from laplacer.search import Search
+from laplacer.search import Candidate, Search
 from laplacer.search.anneal import anneal, score_classical
 from laplacer.search.pipeline import score_other_schedules
 from laplacer.search.starts import on_one_device
 
+if TYPE_CHECKING:
+    from laplacer.rl.instance import Instance
+    from laplacer.rl.policy import Policy
+
+_ORDER_SHARE = 0.08  # of the policy's budget
 _MOVES_PER_EPISODE = 300  # about how many of the local search's evaluations take as long as one sampled plan
 
 
@@ -42,6 +48,7 @@ class LpcaGat(SearchPlacer):
     reading: Literal["smooth", "literal"] = "smooth"
     position_features: bool = True
     decoder: Literal["insertion", "append", "independent"] = "insertion"
+    learned_order: bool = True
 
     def load(self) -> None:
         import_module("laplacer.rl.trainer")
@@ -59,30 +66,38 @@ class LpcaGat(SearchPlacer):
             anneal(search)
 
     def _run_policy(self, search: Search) -> None:
-        from laplacer.rl.instance import prepare
         from laplacer.rl.policy import Policy, isolated_torch
-        from laplacer.rl.trainer import greedy_pass, sample_and_learn
 
-        episodes, guided = self._episodes(search), self.decoder != "independent"
         with isolated_torch(search.seed), search.share(self.policy_share if self.refine else 1):
             design, policy = self._starting_point()
-            insertion, rate = self.decoder != "append", self.learning_rate * self.learn
-            instance = prepare(
-                search.model, design.components, design.reading, insertion, design.position_features
-            )
+            instance = design.prepare(search.model, insertion=self.decoder != "append")
             if policy is None and not isinstance(self.encoder, str):
                 policy = Policy(copy.deepcopy(self.encoder), instance)
-            best = greedy_pass(search, instance, policy) if guided else None
-            best, played = sample_and_learn(search, instance, policy, rate, episodes - guided, guided, best)
-        search.details["episodes"] = played + guided
+            best, search.details["episodes"] = self._play(search, instance, policy)
         if best is not None:
             search.details["policy_step_time"] = None if best.overflow else best.step_time
             score_other_schedules(search, best.assignment, best.order)
 
+    def _play(self, search: Search, instance: "Instance", policy: "Policy") -> tuple[Candidate | None, int]:
+        """One greedy pass, then devices, then orders. Returns the best plan and the episodes played."""
+        from laplacer.rl.trainer import greedy_pass, sample_and_learn, sample_orders
+
+        episodes, guided = self._episodes(search), self.decoder != "independent"
+        order_share = _ORDER_SHARE * (self.learned_order and search.model.uses_order)
+        best = greedy_pass(search, instance, policy, self.learned_order) if guided else None
+        with search.share(1 - order_share):
+            rate, limit = self.learning_rate * self.learn, np.ceil((1 - order_share) * episodes) - guided
+            best, played = sample_and_learn(search, instance, policy, rate, limit, guided, best)
+        played += guided
+        if best is None or not order_share:
+            return best, played
+        best, orders = sample_orders(search, instance, policy, self.learn, episodes - played, best)
+        return best, played + orders
+
     def _episodes(self, search: Search) -> float:
-        if self.episodes or not self.refine or math.isinf(search.max_evaluations):
+        if self.episodes or not self.refine:
             return self.episodes or math.inf
-        return math.ceil(search.max_evaluations * self.policy_share / _MOVES_PER_EPISODE)
+        return float(np.ceil(search.max_evaluations / _MOVES_PER_EPISODE))
 
     def _starting_point(self) -> tuple[Any, Any]:
         """The design, and the policy unless the encoder is the user's own."""

@@ -21,14 +21,10 @@ class Pretrained(SearchPlacer):
         import_module("laplacer.rl.policy_file")
 
     def run(self, search: Search) -> None:
-        from laplacer.rl.instance import prepare
         from laplacer.rl.policy import isolated_torch
         from laplacer.rl.policy_file import SHIPPED, load_policy
         from laplacer.rl.trainer import greedy_pass
 
         with isolated_torch(search.seed):
             policy, design, *_ = load_policy(self.weights or SHIPPED)
-            instance = prepare(
-                search.model, design.components, design.reading, True, design.position_features
-            )
-            greedy_pass(search, instance, policy if self.trained else design.build())
+            greedy_pass(search, design.prepare(search.model), policy if self.trained else design.build())

@@ -6,7 +6,6 @@ The features describe the schedule built so far; the network supplies the weight
 records the gradient of each choice's log-probability, so torch never sees the samples.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +17,9 @@ from laplacer.cost.timing import clear, later
 from laplacer.problem.arrays import Floats
 from laplacer.rl.features import FEATURES, Outlook, describe, note_choice, reset_outlook
 from laplacer.rl.hints import Hints
+from laplacer.rl.softmax import draw
 from laplacer.search.board import UNPLACED, Board, Walk, put, reset_board
-from laplacer.search.dice import Dice, uniform
+from laplacer.search.dice import Dice
 
 Singles = NDArray[np.float32]
 
@@ -47,27 +47,12 @@ def new_samples(tables: Tables, count: int, scores: bool) -> Samples:
 
 
 @step
-def _choose(outlook: Outlook, guide: Guide, group: int, roll: float) -> int:
-    """Turn logits into probabilities over the open devices, and pick. A negative roll picks the best."""
-    chance, best, total = outlook.chance, 0, 0.0
-    for device in range(len(chance)):
+def _fill_logits(outlook: Outlook, guide: Guide, group: int) -> None:
+    for device in range(len(outlook.chance)):
         logit = guide.bias[group, device]
         for feature in range(outlook.features.shape[1]):
             logit += guide.weights[group, feature] * outlook.features[device, feature]
-        chance[device] = logit if outlook.open[device] else -np.inf
-        if not outlook.open[best] or chance[device] > chance[best]:
-            best = device
-    top = chance[best]
-    for device in range(len(chance)):
-        chance[device] = math.exp(chance[device] - top)
-        total += chance[device]
-    chosen = best
-    for device in range(len(chance)):
-        chance[device] /= total
-        if 0 <= roll < chance[device]:
-            chosen = device
-        roll -= chance[device]
-    return chosen
+        outlook.chance[device] = logit if outlook.open[device] else -np.inf
 
 
 @step
@@ -102,7 +87,8 @@ def decode(
             device = assignment[group]
             if device == UNPLACED:
                 describe(tables, walk, hints, board, outlook, assignment, op)
-                device = np.uint32(_choose(outlook, guide, group, -1.0 if greedy else uniform(dice)))
+                _fill_logits(outlook, guide, group)
+                device = np.uint32(draw(outlook.chance, len(outlook.chance), dice, greedy))
                 note_choice(tables, hints, outlook, assignment, group, device)
                 if out.bias_scores.shape[1]:
                     _record(outlook, device, out.weight_scores[sample, group], out.bias_scores[sample, group])

@@ -13,6 +13,7 @@ from laplacer.cost.tables import Index, Tables
 from laplacer.cost.timing import arrival, clear, duration, later
 from laplacer.problem.arrays import Bools, Floats
 from laplacer.rl.hints import Hints
+from laplacer.rl.softmax import squash
 from laplacer.search.board import UNPLACED, Board, Walk, fill, inputs_ready
 from laplacer.search.gaps import find_gap
 
@@ -79,12 +80,6 @@ def reset_outlook(outlook: Outlook) -> None:
     clear(outlook.waiting)
     clear(outlook.rough_free)
     clear(outlook.centroid)
-
-
-@step
-def _squash(value: float, half: float) -> float:
-    """0 at 0, a half at `half`, and 1 in the limit."""
-    return value / (value + half)
 
 
 @step
@@ -156,29 +151,29 @@ def describe(
         for component in range(hints.positions.shape[1]):
             distance += abs(hints.positions[group, component] - outlook.centroid[device, component])
         waiting = outlook.waiting[device] - (device == parent_device) * hints.chain_seconds[group]
-        row[3], row[4] = _squash(moving, unit), _squash(moving, 10 * unit)
-        row[5] = _squash(later(ready - free, 0.0), 2 * unit)
+        row[3], row[4] = squash(moving, unit), squash(moving, 10 * unit)
+        row[5] = squash(later(ready - free, 0.0), 2 * unit)
         row[6] = local / later(hints.input_bytes[op], 1e-9)
-        row[7] = _squash(later(booked - finish, 0.0), 4 * unit)
+        row[7] = squash(later(booked - finish, 0.0), 4 * unit)
         row[8] = device == parent_device
         row[9] = min(outlook.load[device] / hints.fair_seconds, 3.0)
-        row[10] = _squash(later((outlook.load[device] + work / 2) / hints.fair_seconds - 1, 0.0), 0.05)
+        row[10] = squash(later((outlook.load[device] + work / 2) / hints.fair_seconds - 1, 0.0), 0.05)
         row[11] = outlook.load[device] == 0
         row[12], row[13] = min(full, 1.0), min(later(full - 0.8, 0.0) * 5, 1.0)
-        row[14] = _squash(work - quickest, 4 * unit)
-        row[15] = _squash(outlook.pull[device], unit)
-        row[16] = _squash(later(waiting, 0.0), 12 * unit)
-        row[17] = _squash(distance, 3.0)
+        row[14] = squash(work - quickest, 4 * unit)
+        row[15] = squash(outlook.pull[device], unit)
+        row[16] = squash(later(waiting, 0.0), 12 * unit)
+        row[17] = squash(distance, 3.0)
     for device in range(devices):
         outlook.open[device] = outlook.fill[device] == emptiest
         delay, row = later(outlook.finish[device] - soonest, 0.0), outlook.features[device]
         row[0], row[1], row[2] = (
-            _squash(delay, 0.3 * unit),
-            _squash(delay, 3 * unit),
-            _squash(delay, 30 * unit),
+            squash(delay, 0.3 * unit),
+            squash(delay, 3 * unit),
+            squash(delay, 30 * unit),
         )
         delay = later(outlook.rough_end[device] - roughly_soonest, 0.0)
-        row[18], row[19], row[20] = _squash(delay, unit), _squash(delay, 6 * unit), _squash(delay, 40 * unit)
+        row[18], row[19], row[20] = squash(delay, unit), squash(delay, 6 * unit), squash(delay, 40 * unit)
 
 
 @step

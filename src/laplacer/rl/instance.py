@@ -1,5 +1,6 @@
 """One placement problem, prepared for the policy: the encoder's graph and the decoder's tables."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +12,12 @@ from laplacer.cost.compiled import in_threads, num_threads
 from laplacer.cost.tables import Index
 from laplacer.nn.spectral import Reading, laplacian_pca
 from laplacer.problem.arrays import Floats, ints, number_by_first, positions
-from laplacer.rl.decoder import Guide, Samples, decode, new_samples
+from laplacer.rl.decoder import Guide, Samples, Singles, decode, new_samples
 from laplacer.rl.features import new_outlook
 from laplacer.rl.hints import Hints, build_hints
 from laplacer.rl.node_features import node_features, typed_edges
+from laplacer.rl.order_features import new_agenda
+from laplacer.rl.sequencer import Sequences, new_queues, sequence
 from laplacer.search.board import (
     Walk,
     new_board,
@@ -24,7 +27,7 @@ from laplacer.search.board import (
     walk_by,
 )
 from laplacer.search.coarsen import coarse_labels
-from laplacer.search.dice import new_dice
+from laplacer.search.dice import Dice, new_dice
 
 MAX_ENCODED_GROUPS = 3000  # beyond this, neighbouring groups share a node, and with it their weights
 
@@ -36,6 +39,7 @@ class Instance:
     model: CostModel
     data: Data
     node_of_group: torch.Tensor
+    node_of_op: torch.Tensor
     ranks: Floats
     walk: Walk
     hints: Hints
@@ -44,24 +48,52 @@ class Instance:
         self, guide: Guide, count: int, rng: np.random.Generator | None, scores: bool = False
     ) -> tuple[Samples, Index]:
         """`count` schedules and their plan orders. Without `rng`, every choice is the likeliest."""
-        tables, parts = self.model.tables, min(num_threads(), count)
-        samples, orders = (
-            new_samples(tables, count, scores),
-            np.empty((count, self.model.graph.num_ops), np.uint32),
-        )
-        dice = [new_dice(rng or np.random.default_rng(0)) for _ in range(parts)]
+        tables, greedy = self.model.tables, rng is None
+        samples, orders = new_samples(tables, count, scores), np.empty((count, len(self.ranks)), np.uint32)
 
-        def run(part: int) -> None:
-            rows = slice(count * part // parts, count * (part + 1) // parts)
-            outlook = new_outlook(tables, self.hints)
-            out = Samples._make(array[rows] for array in samples)
-            decode(
-                tables, self.walk, self.hints, guide, new_board(tables), outlook, dice[part], rng is None, out
-            )
-            orders[rows] = order_by_start(self.walk, out.starts)
+        def run(rows: slice, dice: Dice) -> None:
+            board, outlook = new_board(tables), new_outlook(tables, self.hints)
+            part = Samples._make(array[rows] for array in samples)
+            decode(tables, self.walk, self.hints, guide, board, outlook, dice, greedy, part)
+            orders[rows] = order_by_start(self.walk, part.starts)
 
-        in_threads(run, range(parts))
+        _over_samples(run, count, rng)
         return samples, orders
+
+    def sequence(
+        self, weights: Singles, assignments: Index, orders: Index, rng: np.random.Generator | None
+    ) -> Sequences:
+        """A new order for each decoded plan. Without `rng`, the likeliest one, and no scores."""
+        tables, count, greedy = self.model.tables, len(orders), rng is None
+        out = Sequences(np.empty_like(orders), np.zeros((count * (not greedy), *weights.shape), np.float32))
+
+        def run(rows: slice, dice: Dice) -> None:
+            agenda, queues = new_agenda(tables), new_queues(tables)
+            part = Sequences._make(array[rows] for array in out)
+            sequence(
+                tables,
+                assignments[rows],
+                orders[rows],
+                weights,
+                self.hints.unit,
+                agenda,
+                queues,
+                dice,
+                greedy,
+                part,
+            )
+
+        _over_samples(run, count, rng)
+        return out
+
+
+def _over_samples(run: Callable[[slice, Dice], None], count: int, rng: np.random.Generator | None) -> None:
+    """Each thread takes some rows, with dice of its own."""
+    parts = min(num_threads(), count)
+    dice = [new_dice(rng or np.random.default_rng(0)) for _ in range(parts)]
+    in_threads(
+        lambda part: run(slice(count * part // parts, count * (part + 1) // parts), dice[part]), range(parts)
+    )
 
 
 def prepare(
@@ -94,9 +126,8 @@ def prepare(
         edge_attr=torch.tensor(edge_attr, dtype=torch.float32),
         lpca=torch.tensor(scores, dtype=torch.float32),
     )
-    return Instance(
-        model, data, torch.tensor(node_of_op[first_op], dtype=torch.long), upward_ranks(model, 0), walk, hints
-    )
+    nodes = torch.tensor(node_of_op, dtype=torch.long)
+    return Instance(model, data, nodes[first_op.tolist()], nodes, upward_ranks(model, 0), walk, hints)
 
 
 def _standardised(scores: Floats) -> Floats:

@@ -1,7 +1,8 @@
-"""The placement policy: an encoder, and a head that turns each embedding into the decoder's weights."""
+"""The placement policy: an encoder, and heads that turn embeddings into weights for devices and order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +12,36 @@ from laplacer.rl.encoders import EncoderFactory
 from laplacer.rl.features import FEATURES
 from laplacer.rl.instance import Instance
 from laplacer.rl.node_features import NODE_FEATURES
+from laplacer.rl.order_features import ORDER_FEATURES
 
 WIDTH = 32
 _GAIN = 4.0  # useful weights are several units large; Adam's steps are not
 
 
-class Policy(nn.Module):
-    """Knows nothing of the number of devices. Untrained, it gives every group the weights in `FEATURES`."""
+class Weights(NamedTuple):
+    devices: Tensor  # (groups, features) for the decoder
+    order: Tensor  # (ops, features) for the sequencer
+
+
+class _Head(nn.Sequential):
+    """Untrained, it gives every node the `prior` weights."""
 
     prior: Tensor
+
+    def __init__(self, width: int, prior: Mapping[str, float]) -> None:
+        output = nn.Linear(2 * WIDTH, len(prior))
+        nn.init.zeros_(output.weight)
+        nn.init.zeros_(output.bias)
+        super().__init__(nn.LayerNorm(width), nn.Linear(width, 2 * WIDTH), nn.ReLU(), output)
+        self.register_buffer("prior", torch.tensor(list(prior.values())))
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        weights: Tensor = self.prior + _GAIN * super().forward(embeddings)
+        return weights
+
+
+class Policy(nn.Module):
+    """Knows nothing of the number of devices."""
 
     def __init__(self, encoder: EncoderFactory | nn.Module, example: Instance | None = None) -> None:
         """`example` shows how wide the embeddings of an encoder from outside are."""
@@ -28,17 +50,17 @@ class Policy(nn.Module):
             encoder = _made_by(encoder)
         self.encoder: nn.Module = encoder
         width = WIDTH if example is None else _embedding_width(self.encoder, example)
-        output = nn.Linear(2 * WIDTH, len(FEATURES))
-        nn.init.zeros_(output.weight)
-        nn.init.zeros_(output.bias)
-        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * WIDTH), nn.ReLU(), output)
-        self.register_buffer("prior", torch.tensor(list(FEATURES.values())))
+        self.device_head, self.order_head = _Head(width, FEATURES), _Head(width, ORDER_FEATURES)
 
-    def forward(self, instance: Instance) -> Tensor:
-        """`(groups, features)`."""
-        embeddings = self.encoder(instance.data).index_select(0, instance.node_of_group.to(self.prior.device))
-        weights: Tensor = self.prior + _GAIN * self.head(embeddings.float())
-        return weights
+    def forward(self, instance: Instance) -> Weights:
+        embeddings = self.encoder(instance.data).float()
+        of_group, of_op = (
+            nodes.to(embeddings.device) for nodes in (instance.node_of_group, instance.node_of_op)
+        )
+        return Weights(
+            self.device_head(embeddings.index_select(0, of_group)),
+            self.order_head(embeddings).index_select(0, of_op),
+        )
 
 
 def _made_by(factory: EncoderFactory) -> nn.Module:

@@ -10,10 +10,12 @@ import safetensors.torch
 from pydantic import Field
 from torch import Tensor
 
+from laplacer.cost import CostModel
 from laplacer.errors import LaplacerError
 from laplacer.nn.spectral import Reading
 from laplacer.problem.files import PathLike, Record, as_path, check_version, located, validate, write_atomic
 from laplacer.rl.encoders import EncoderName, encoder_named
+from laplacer.rl.instance import Instance, prepare
 from laplacer.rl.policy import Policy
 
 FORMAT, VERSION = "laplacer-policy", 1
@@ -32,6 +34,9 @@ class Design(Record):
 
     def build(self) -> Policy:
         return Policy(encoder_named(self.encoder, self.components))
+
+    def prepare(self, model: CostModel, insertion: bool = True) -> Instance:
+        return prepare(model, self.components, self.reading, insertion, self.position_features)
 
 
 class _Header(Record):

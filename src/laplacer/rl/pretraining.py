@@ -14,10 +14,10 @@ import torch
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.files import PathLike, as_path, validate, write_atomic
 from laplacer.rl.curriculum import draw_problem, training_graph
-from laplacer.rl.instance import Instance, prepare
+from laplacer.rl.instance import Instance
 from laplacer.rl.policy import Policy, isolated_torch
 from laplacer.rl.policy_file import Design, SavedPolicy, load_policy
-from laplacer.rl.reinforce import Emphasis, as_guide, cost_gradients
+from laplacer.rl.reinforce import Emphasis, as_guide, as_singles, cost_gradients, order_gradient
 from laplacer.rl.trainer import greedy_pass
 from laplacer.rl.training_settings import TrainingSettings
 from laplacer.search import Search, penalized
@@ -25,9 +25,10 @@ from laplacer.search.heft import score_heft
 from laplacer.search.pipeline import score_other_schedules
 from laplacer.sources.generators import FAMILIES
 
-TRAINING, _VALIDATION, _STEP = range(3)  # independent streams of random numbers
+_TRAINING, _VALIDATION, _STEP = range(3)  # independent streams of random numbers
 _MAY_CHANGE_ON_RESUME = ("device", "checkpoint_every")
 _EMPHASIS = Emphasis(entropy=0.04, whole_plan=0.6, resolution=0.01)
+_ORDERS = 8  # sampled for one of each problem's assignments
 _WARM_UP_STEPS = 50
 
 
@@ -44,9 +45,7 @@ def pretrain(
     @cache
     def problem(stream: int, number: int) -> Instance:
         model = draw_problem((settings.seed, stream, number), settings.families, settings.graphs)
-        instance = prepare(
-            model, design.components, design.reading, position_features=design.position_features
-        )
+        instance = design.prepare(model)
         instance.data.to(device)
         return instance
 
@@ -62,7 +61,7 @@ def pretrain(
             optimizer.param_groups[0]["lr"] = settings.learning_rate * decay * min(1, step / _WARM_UP_STEPS)
             optimizer.zero_grad()
             for number in rng.integers(settings.problems, size=settings.problems_per_step).tolist():
-                _add_gradient(policy, problem(TRAINING, number), settings.samples, rng)
+                _add_gradient(policy, problem(_TRAINING, number), settings.samples, rng)
             torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
             optimizer.step()
             if step % settings.checkpoint_every == 0 or step == settings.steps:
@@ -122,12 +121,19 @@ def _start_or_resume(
 
 
 def _add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random.Generator) -> None:
-    weights = policy(instance)
-    samples, orders = instance.decode(as_guide(instance, weights), count, rng, scores=True)
-    costs = penalized(*instance.model.score(samples.assignments, orders))
-    weights.backward(
-        torch.from_numpy(cost_gradients(instance, samples, costs, _EMPHASIS)[0]).to(weights.device)
+    """Devices are judged in their likeliest order, and orders against others for the same devices."""
+    weights, model = policy(instance), instance.model
+    priorities = as_singles(weights.order)
+    samples, orders = instance.decode(as_guide(instance, weights.devices), count, rng, scores=True)
+    likeliest = instance.sequence(priorities, samples.assignments, orders, None)
+    costs = penalized(*model.score(samples.assignments, likeliest.orders))
+    first = np.zeros(_ORDERS, int)
+    varied = instance.sequence(priorities, samples.assignments[first], orders[first], rng)
+    gradients = (
+        cost_gradients(instance, samples, costs, _EMPHASIS)[0],
+        order_gradient(varied, penalized(*model.score(samples.assignments[first], varied.orders))),
     )
+    torch.autograd.backward(weights, [torch.from_numpy(part).to(weights.order.device) for part in gradients])
 
 
 @torch.no_grad()

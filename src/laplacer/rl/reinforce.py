@@ -9,9 +9,12 @@ from laplacer.cost.max_load import MaxLoad
 from laplacer.problem.arrays import Floats
 from laplacer.rl.decoder import Guide, Samples, Singles, delays_after
 from laplacer.rl.instance import Instance
+from laplacer.rl.sequencer import Sequences
 
 _HORIZON = 40  # ops down the walk whose delays a choice answers for, at two ops a group
 _FORESIGHT = 0.6  # the share of an op's remaining path that counts towards the projected end
+_ORDER_RESOLUTION = 0.003  # as `Emphasis.resolution`
+_ORDER_SCALE = 0.05  # so that the encoder hears about as much of the order as of the devices
 
 
 class Emphasis(NamedTuple):
@@ -22,7 +25,11 @@ class Emphasis(NamedTuple):
 
 def as_guide(instance: Instance, weights: Tensor, bias: Tensor | None = None) -> Guide:
     bias = weights.new_zeros(instance.model.tables.allowed.shape) if bias is None else bias
-    return Guide(*(np.array(part.detach().cpu().numpy(), np.float32, order="C") for part in (weights, bias)))
+    return Guide(as_singles(weights), as_singles(bias))
+
+
+def as_singles(weights: Tensor) -> Singles:
+    return np.array(weights.detach().cpu().numpy(), np.float32, order="C")
 
 
 def cost_gradients(
@@ -48,6 +55,14 @@ def cost_gradients(
         np.einsum("sg,sgk->gk", shares, s) for s in (samples.weight_scores, samples.bias_scores)
     )
     return by_weight, by_bias
+
+
+def order_gradient(sequences: Sequences, costs: Floats) -> Singles:
+    """REINFORCE over orders of one assignment. They differ in few choices, so the whole cost is the blame."""
+    count, ops, _ = sequences.scores.shape
+    excess = _standardised(costs, _ORDER_RESOLUTION * costs.mean()) * _ORDER_SCALE / (count * ops**0.5)
+    gradient: Singles = np.einsum("s,sok->ok", excess.astype(np.float32), sequences.scores)
+    return gradient
 
 
 def _standardised(costs: Floats, floor: float) -> Floats:

@@ -9,14 +9,15 @@ import torch
 
 from laplacer.cost.tables import Index
 from laplacer.rl.decoder import Samples
+from laplacer.rl.features import FEATURES
 from laplacer.rl.instance import Instance
 from laplacer.rl.policy import Policy
-from laplacer.rl.reinforce import Emphasis, as_guide, cost_gradients
+from laplacer.rl.reinforce import Emphasis, as_guide, as_singles, cost_gradients, order_gradient
 from laplacer.search import Candidate, Search, penalized
 from laplacer.search.heft import MEMORY_SHARES
 
 _BATCH = 16
-_TABLE_LEARNING_RATE = 0.1
+_TABLE_LEARNING_RATE, _ORDER_LEARNING_RATE = 0.1, 0.4
 _ENTROPY = 0.1  # at first; it falls to 0 just before the budget ends
 _SURPRISES = 4  # choices per plan that are not the likeliest, at first
 _ELITE = 0.4
@@ -34,13 +35,20 @@ def _best_of(
 
 
 @torch.no_grad()
-def greedy_pass(search: Search, instance: Instance, policy: Policy) -> Candidate:
-    """The likeliest device for every group. As in HEFT, memory is held back until the plan fits."""
-    guide, best = as_guide(instance, policy(instance)), None
+def greedy_pass(search: Search, instance: Instance, policy: Policy, reorder: bool = True) -> Candidate:
+    """The likeliest device for every group, in the decoder's order and then in the likeliest one.
+
+    As in HEFT, memory is held back until the plan fits.
+    """
+    weights, best = policy(instance), None
+    guide, priorities = as_guide(instance, weights.devices), as_singles(weights.order)
     for share in MEMORY_SHARES:
         walk = instance.walk._replace(capacity=share * instance.walk.capacity)
         samples, orders = replace(instance, walk=walk).decode(guide, 1, None)
         best, _ = _best_of(search, samples.assignments, orders, best)
+        if reorder and instance.model.uses_order and not (search.exhausted or search.solved):
+            orders = instance.sequence(priorities, samples.assignments, orders, None).orders
+            best, _ = _best_of(search, samples.assignments, orders, best)
         if best.overflow == 0 or search.exhausted:
             break
     assert best is not None
@@ -62,12 +70,11 @@ def sample_and_learn(
     always makes the same choices can learn nothing, so its logits are softened until each plan holds
     a few surprises, and one that has stopped improving starts afresh.
     """
-    groups, devices = instance.model.tables.allowed.shape
-    batch = int(np.clip(_OPS_PER_BATCH // (instance.model.graph.num_ops * devices), 2, _BATCH))
+    groups, batch = instance.model.graph.num_groups, _batch_size(instance)
     learner, played, began, weights = _Learner(policy, instance, learning_rate), 0, search.progress, None
     while not (search.exhausted or search.solved) and played < episodes:
         if learning_rate or weights is None:
-            weights = (learner.policy(instance) + learner.offsets) * guided
+            weights = (learner.policy(instance).devices + learner.offsets) * guided
         count = search.affordable(int(min(batch, episodes - played)))
         guide = as_guide(instance, learner.sharpness * weights, learner.sharpness * learner.bias)
         samples, orders = instance.decode(guide, count, search.rng, scores=True)
@@ -75,13 +82,49 @@ def sample_and_learn(
         played += count
         early = max(0, 1 - 1.1 * max(played / episodes, (search.progress - began) / (1 - began)))
         surprises = np.abs(samples.bias_scores).sum() / (2 * count)
-        is_dull = surprises < min(1 + _SURPRISES * early, groups / 4)
-        learner.sharpness = float(np.clip(learner.sharpness * (0.75 if is_dull else 1.1), 0.01, 1))
+        learner.sharpness = _adjusted(learner.sharpness, surprises < min(1 + _SURPRISES * early, groups / 4))
         if learning_rate:
             learner.update(weights, samples, costs, _ENTROPY * early)
             if learner.batches_without_gain > _PATIENCE + groups // 8:
                 learner = _Learner(policy, instance, learning_rate)
     return best, played
+
+
+def sample_orders(
+    search: Search, instance: Instance, policy: Policy, learn: bool, episodes: float, start: Candidate
+) -> tuple[Candidate, int]:
+    """Keep the devices of `start` and sample orders, the likeliest first. Returns as `sample_and_learn`.
+
+    What is learned is one offset to the weights of all ops; a table for each op was found to add nothing.
+    """
+    with torch.no_grad():
+        weights = policy(instance).order
+    offset = torch.zeros(weights.shape[1], requires_grad=True)
+    optimizer = torch.optim.Adam([offset], _ORDER_LEARNING_RATE, fused=True)
+    best, played, sharpness = start, 0, 1.0
+    while not (search.exhausted or search.solved) and played < episodes:
+        count = search.affordable(int(min(_batch_size(instance), episodes - played))) if played else 1
+        assignments, planned = (np.tile(row, (count, 1)) for row in (start.assignment, start.order))
+        priorities = as_singles(sharpness * (weights + offset))
+        sampled = instance.sequence(priorities, assignments, planned, search.rng if played else None)
+        best, costs = _best_of(search, assignments, sampled.orders, best)
+        if played:
+            surprises = np.abs(sampled.scores[..., 0]).sum() / (2 * count)  # that feature is always 1
+            sharpness = _adjusted(sharpness, surprises < _SURPRISES)
+        if played and learn:
+            offset.grad = torch.from_numpy(order_gradient(sampled, costs).sum(axis=0))
+            optimizer.step()
+        played += count
+    return best, played
+
+
+def _batch_size(instance: Instance) -> int:
+    work = instance.model.graph.num_ops * instance.model.cluster.num_devices
+    return int(np.clip(_OPS_PER_BATCH // work, 2, _BATCH))
+
+
+def _adjusted(sharpness: float, is_dull: bool) -> float:
+    return float(np.clip(sharpness * (0.75 if is_dull else 1.1), 0.01, 1))
 
 
 class _Learner:
@@ -91,7 +134,7 @@ class _Learner:
         groups, devices = instance.model.tables.allowed.shape
         self.policy, self.instance = copy.deepcopy(policy), instance
         self.bias = torch.zeros(groups, devices, requires_grad=True)
-        self.offsets = torch.zeros(groups, len(policy.prior), requires_grad=True)
+        self.offsets = torch.zeros(groups, len(FEATURES), requires_grad=True)
         tables: dict[str, Any] = {"params": [self.bias, self.offsets], "lr": _TABLE_LEARNING_RATE}
         self.optimizer = torch.optim.Adam(
             [{"params": self.policy.parameters()}, tables], learning_rate, fused=True

@@ -14,12 +14,12 @@ def _setting(meaning: str, default: Any) -> Any:
 class TrainingSettings:
     """The defaults made the shipped policy."""
 
-    steps: int = _setting("optimizer steps", 3000)
+    steps: int = _setting("optimizer steps", 10_000)
     problems_per_step: int = _setting("the size of a mini-batch", 6)
     samples: int = _setting("plans sampled for each problem of a mini-batch", 12)
     learning_rate: float = _setting("Adam's, before it falls along a cosine", 0.004)
-    problems: int = _setting("how many problems to train on", 600)
-    validation_problems: int = _setting("how many others to validate on", 60)
+    problems: int = _setting("how many problems to train on", 1500)
+    validation_problems: int = _setting("how many others to validate on", 100)
     families: tuple[str, ...] = _setting("of generated graphs", tuple(FAMILIES))
     graphs: tuple[str, ...] = _setting("bundled names or files", ("resnet50", "vgg16", "inception_v3"))
     encoder: str = _setting("none, gat, lpca, lpca_gat, graphsage or pgnn", "lpca_gat")
@@ -27,5 +27,5 @@ class TrainingSettings:
     reading: str = _setting("of LPCA: smooth or literal", "smooth")
     position_features: bool = _setting("whether the decoder sees LPCA distances", True)
     seed: int = _setting("fixes the problems, the first weights and the samples", 0)
-    checkpoint_every: int = _setting("steps between checkpoints and validations", 300)
+    checkpoint_every: int = _setting("steps between checkpoints and validations", 1000)
     device: str = _setting("where the network runs: cpu, cuda or cuda:N", "cpu")
