@@ -1,12 +1,14 @@
 """Simulated annealing of devices and order under the stream model: the chains and their cooling."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from laplacer.cost.compiled import in_threads, num_threads
+from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, index
 from laplacer.cost.timing import new_schedule
-from laplacer.search.board import mean_op_seconds
+from laplacer.search.board import mean_op_seconds, mean_transfer_seconds
 from laplacer.search.dice import new_dice
 from laplacer.search.feeds import Feeds, build_feeds, new_draft
 from laplacer.search.moves import new_move
@@ -18,6 +20,9 @@ from laplacer.search.windows import new_windows
 # First and last temperature, in mean op times. Moving a pipeline's cut upsets every micro-batch
 # until the order has caught up, so that takes more heat.
 _COOLING, _PIPELINE_COOLING = (0.1, 0.01), (1.0, 0.04)
+# Leaving a local optimum costs a few transfers, so slow links want a hotter start. That melts the
+# starting plan, which pays only with enough moves for each op to settle again.
+_HEAT_PER_TRANSFER, _MOST_HEAT, _AMPLE_MOVES = 0.5, 4.0, 400
 _MEETINGS = 12
 _COOLING_STEPS = 64  # at least, under a budget of evaluations
 _UNLIMITED = 10**9
@@ -50,18 +55,33 @@ class Chain:
         self.shop.draft.assignment[:], self.shop.draft.order[:] = assignment, order
 
 
+def cooling(model: CostModel, step_time: float) -> Callable[[float, float], float]:
+    """The temperature in seconds, from the share of the budget spent and the moves that a chain will make."""
+    graph = model.graph
+    scale = float(mean_op_seconds(model).mean()) * graph.microbatches or step_time / graph.num_ops
+    hot, cold = _PIPELINE_COOLING if graph.microbatches > 1 else _COOLING
+    transfer = float(mean_transfer_seconds(model).sum()) / max(graph.num_tensors, 1)
+    barrier = min(_HEAT_PER_TRANSFER * transfer / (scale or 1.0), _MOST_HEAT)
+
+    def temperature(progress: float, moves: float) -> float:
+        first = hot + barrier * min(1.0, moves / (_AMPLE_MOVES * graph.num_ops))
+        last = cold * (first / hot) ** (1 / 3)
+        return float(scale * first * (last / first) ** progress)
+
+    return temperature
+
+
 def anneal_stream(search: Search, start: Candidate) -> None:
     """Cool geometrically over the budget. Memory's price rises while the leading chain overflows."""
     model, began, feeds = search.model, search.progress, build_feeds(search.model)
     chains = [Chain(search, feeds, start) for _ in range(num_threads())]
-    scale = float(mean_op_seconds(model).mean()) * model.graph.microbatches
-    scale = scale or start.step_time / model.graph.num_ops
+    temperature, before = cooling(model, start.step_time), search.evaluations
     fair_price = 0.0 if model.is_roomy else (start.step_time or 1.0) / float(model.cluster.memory.mean())
-    hot, cold = _PIPELINE_COOLING if model.graph.microbatches > 1 else _COOLING
     markup, meetings = 1.0, 0
     while not (search.exhausted or search.solved):
         progress = (search.progress - began) / (1 - began)
-        climate = Climate(scale * hot * (cold / hot) ** progress, fair_price * markup)
+        expected_moves = (search.evaluations - before) / max(progress, 1e-9) / len(chains)
+        climate = Climate(temperature(progress, expected_moves), fair_price * markup)
         left = search.affordable(_UNLIMITED)
         each = int(min(math.ceil(left / len(chains)), search.max_evaluations / _COOLING_STEPS + 100))
         active = chains[: left // each]
