@@ -55,9 +55,7 @@ def test_inference_has_no_labels_dropout_or_optimizer(tmp_path):
     graph = lp.load_graph(address(tmp_path, "gpt2"), training=False, sequence_length=5)
     tokens = {"shape": [8, 5], "dtype": "int64"}
     assert graph.info["inputs"] == {"input_ids": tokens, "attention_mask": tokens}
-    assert "native_dropout" not in graph.op_types
-    buffers = graph.state_bytes.sum() - 4 * graph.info["parameters"]
-    assert buffers in (0, 16 * 16)  # older transformers keep GPT-2's causal mask
+    assert "native_dropout" not in graph.op_types and graph.state_bytes.sum() == 4 * graph.info["parameters"]
 
 
 def test_a_plan_from_a_config_takes_what_a_tokenizer_gives(tmp_path):

@@ -42,7 +42,6 @@ def from_config(config: Any, name: str, options: Options) -> Example:
     config.use_cache = False
     with torch.device("meta"):
         model = _model_class(config)._from_config(config, dtype=dtype).train(training)
-        model.tie_weights()  # transformers 5.0 leaves this out on the meta device
         if getattr(model, "loss_type", None) is None:
             model.loss_type = "ForCausalLM"  # what transformers falls back on, with a warning
         inputs, length = _inputs(model, options, dtype)
