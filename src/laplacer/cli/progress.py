@@ -15,6 +15,7 @@ _REDRAWS_PER_SECOND = 4  # drawing takes the interpreter's lock from the search
 
 def progress_bar() -> Progress:
     console = Console(stderr=True)
+    console.quiet = not console.is_terminal  # older releases of rich end a disabled bar with a blank line
     return Progress(
         BarColumn(),
         TaskProgressColumn(),
