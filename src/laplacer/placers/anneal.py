@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.search import Search
-from laplacer.search.anneal import anneal, score_classical
+from laplacer.search.anneal import anneal, score_classical, search_blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,4 +15,5 @@ class Anneal(SearchPlacer):
 
     def run(self, search: Search) -> None:
         score_classical(search)
+        search_blocks(search)
         anneal(search)

@@ -15,7 +15,8 @@ from laplacer.placers.settings import Share
 from laplacer.problem.arrays import Floats, Ints, floats, positions
 from laplacer.search import Candidate, Search, penalized
 from laplacer.search.event_heap import Heaps, new_heaps, pop, push
-from laplacer.search.population import Blocks, alone_then_aided
+from laplacer.search.levels import Levels
+from laplacer.search.population import alone_then_aided
 
 Keys = NDArray[np.float32]
 _OPS_PER_GENERATION = 2_000_000
@@ -39,12 +40,12 @@ class Brkga(SearchPlacer):
     def run(self, search: Search) -> None:
         alone_then_aided(search, self._evolve)
 
-    def _evolve(self, search: Search, blocks: Blocks, start: Candidate | None) -> None:
+    def _evolve(self, search: Search, levels: Levels, start: Candidate | None) -> None:
         decoder, rng = _Decoder(search.model), search.rng
         size = min(self.population, max(8, _OPS_PER_GENERATION // search.model.graph.num_ops))
         kept, fresh = max(1, int(self.elite * size)), int(self.mutants * size)
         born, generation = size - kept - fresh, 0
-        groups, labels = search.model.graph.num_groups, blocks.level(0)
+        groups, labels = search.model.graph.num_groups, levels.blocks(0)
         keys = np.empty((size, decoder.length), np.float32)
         keys[:, :groups] = rng.random((size, labels.max() + 1), np.float32)[:, labels]
         keys[:, groups:] = decoder.priorities(index(search.model.order))
@@ -53,7 +54,7 @@ class Brkga(SearchPlacer):
         cost = penalized(*search.score(*decoder.decode(keys)))
         while not (search.exhausted or search.solved):
             ranking = np.lexsort((-np.arange(size), cost))  # among equals, the young: plateaus are wide
-            keys, cost, block = keys[ranking], cost[ranking], blocks.level(generation)[decoder.group_of_key]
+            keys, cost, block = keys[ranking], cost[ranking], levels.blocks(generation)[decoder.group_of_key]
             good, other = keys[rng.integers(kept, size=born)], keys[rng.integers(kept, size, size=born)]
             inherits = rng.random((born, block.max() + 1)) < self.bias
             keys[kept : kept + born] = np.where(inherits[:, block], good, other)

@@ -14,7 +14,7 @@ from laplacer.errors import LaplacerError
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.settings import Count
 from laplacer.search import Candidate, Search
-from laplacer.search.anneal import anneal, score_classical
+from laplacer.search.anneal import anneal, score_classical, search_blocks
 from laplacer.search.pipeline import score_other_schedules
 from laplacer.search.starts import on_one_device
 
@@ -58,6 +58,7 @@ class LpcaGat(SearchPlacer):
         search.details.update(policy_step_time=None, episodes=0)
         if self.refine:
             score_classical(search)
+            search_blocks(search)
         else:
             search.score(on_one_device(search))
         if not (search.exhausted or search.solved):

@@ -6,9 +6,13 @@ from laplacer.search.anneal_any import anneal_any
 from laplacer.search.anneal_load import anneal_load
 from laplacer.search.anneal_stream import anneal_stream
 from laplacer.search.contiguous import score_contiguous
+from laplacer.search.cross_entropy import BlockSearch
 from laplacer.search.heft import score_heft
+from laplacer.search.levels import Levels
 from laplacer.search.starts import on_one_device
 from laplacer.search.tracker import Search
+
+_BLOCK_SHARE = 0.1  # of the budget, at most, for each of two starts
 
 
 def score_classical(search: Search) -> None:
@@ -18,6 +22,20 @@ def score_classical(search: Search) -> None:
     for score in (score_heft, score_contiguous):
         if not (search.exhausted or search.solved):
             score(search)
+
+
+def search_blocks(search: Search) -> None:
+    """Move whole blocks, from the best plan so far and then from nothing.
+
+    The annealer's moves are too small to find a layout such as one recurrent layer to a device.
+    """
+    if type(search.model) is not Simulator:
+        return
+    levels = Levels(search.model)
+    for start in (search.incumbent, None):
+        with search.share(_BLOCK_SHARE):
+            if not (search.exhausted or search.solved):
+                BlockSearch().evolve(search, levels, start, range(len(levels) - 1))
 
 
 def anneal(search: Search) -> None:
