@@ -23,4 +23,5 @@ methods:
   components_32: {placer: lpca_gat, settings: {<<: *full, components: 32}}
   decoder_append: {placer: lpca_gat, settings: {<<: *full, decoder: append}}
   decoder_independent: {placer: lpca_gat, settings: {<<: *full, decoder: independent}}
+  no_learned_order: {placer: lpca_gat, settings: {<<: *full, learned_order: false}}
   untrained: {placer: lpca_gat, settings: {<<: *full, learn: false}}

@@ -18,6 +18,7 @@ baseline: heft
 methods:
   heft: {}
   untrained: {placer: pretrained, settings: {trained: false}}
-  pretrained: {versus: [untrained]}
+  no_learned_order: {placer: pretrained, settings: {learned_order: false}}
+  pretrained: {versus: [untrained, no_learned_order]}
   anneal: {}
   lpca_gat: {versus: [anneal]}

@@ -121,7 +121,7 @@ def test_an_encoder_may_use_doubles_and_its_class_must_take_the_channels():
             return data.x.double()
 
     plan = lp.place(fork_join(), uniform_cluster(), LpcaGat(encoder=Doubles(), refine=False), BUDGET)
-    assert plan.details["episodes"] == 9
+    assert plan.details["episodes"] == 8  # of 10 evaluations, one is one device and two the greedy pass
     with pytest.raises(lp.LaplacerError, match="take in_channels and out_channels"):
         lp.place(fork_join(), uniform_cluster(), LpcaGat(encoder=Doubles, refine=False), BUDGET)
 

@@ -12,7 +12,8 @@ from laplacer.cost.memory import settle
 from laplacer.cost.tables import index
 from laplacer.problem.plan import check_order
 from laplacer.search import Candidate, Search, moves, windows
-from laplacer.search.anneal_stream import Chain
+from laplacer.search.anneal import search_blocks
+from laplacer.search.anneal_stream import Chain, cooling
 from laplacer.search.feeds import build_feeds
 from laplacer.search.rounds import propose, score_draft, switch_booked
 
@@ -69,3 +70,33 @@ def test_it_finds_the_parallelism_that_heft_finds_too_dear():
 def test_it_packs_memory_to_the_last_byte():
     graph, cluster = chain(12, size=1, state=100), uniform_cluster(3, memory=402, bandwidth=1)
     assert lp.place(graph, cluster, "anneal", lp.Budget(evaluations=5000)).step_time == 14
+
+
+@pytest.mark.parametrize(
+    ("transfer", "moves_per_op", "first"),
+    [(0, 1e6, 0.1), (2, 0, 0.1), (2, 200, 0.6), (2, 1e6, 1.1), (99, 1e6, 4.1)],
+)
+def test_slow_links_start_hotter_if_there_are_moves_to_spare(transfer, moves_per_op, first):
+    builder = lp.GraphBuilder()
+    for name in "ab":
+        builder.add_op(name, seconds=1)
+    builder.add_tensor("a", transfer * 1e9, ["b"])
+    cluster = lp.Cluster([{"count": 2, "memory": 1e15}], {"bandwidth": 1e9, "latency": 0})
+    temperature = cooling(lp.Simulator(builder.build(), cluster), 2.0)
+    assert temperature(0, 2 * moves_per_op) == pytest.approx(first)
+    assert temperature(1, 2 * moves_per_op) < 0.04
+
+
+def test_block_moves_spread_recurrent_layers_that_no_single_move_would():
+    builder, layers, steps = lp.GraphBuilder(), 4, 40
+    for step, layer in itertools.product(range(steps), range(layers)):
+        builder.add_op(f"{layer}.{step}", seconds=1)
+    for step, layer in itertools.product(range(steps), range(layers)):
+        builder.add_tensor(f"{layer}.{step}", 2e10, [f"{layer}.{step + 1}"] * (step + 1 < steps))
+        builder.add_tensor(f"{layer}.{step}", 1e9, [f"{layer + 1}.{step}"] * (layer + 1 < layers))
+    cluster = lp.Cluster([{"count": 4, "memory": 1e15}], {"bandwidth": 1e9, "latency": 0})
+    search = Search(lp.Simulator(builder.build(), cluster), evaluations=50_000)
+    assert search.score(np.zeros(layers * steps))[0] == layers * steps
+    search_blocks(search)
+    assert search.best.step_time < 0.6 * layers * steps
+    assert search.evaluations <= 10_000

@@ -9,7 +9,7 @@ from laplacer.search.anneal import anneal, score_classical, search_blocks
 
 @dataclass(frozen=True, kw_only=True)
 class Anneal(SearchPlacer):
-    """Anneals devices and order, from the best of one device, HEFT and the contiguous split."""
+    """Anneals devices and order, from the best of one device, HEFT, a contiguous split and block moves."""
 
     name = "anneal"
 

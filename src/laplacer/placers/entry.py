@@ -24,7 +24,7 @@ from laplacer.placers.protocol import Placer, SearchPlacer, Start, name_of, run_
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.files import PathLike
 from laplacer.search import clock
-from laplacer.search.tracker import refuse_if_nothing_fits
+from laplacer.search.fitting import refuse_if_nothing_fits
 
 CostModelFactory = Callable[[Graph, Cluster], Scorer]
 

@@ -58,12 +58,12 @@ class LpcaGat(SearchPlacer):
         search.details.update(policy_step_time=None, episodes=0)
         if self.refine:
             score_classical(search)
-            search_blocks(search)
         else:
             search.score(on_one_device(search))
         if not (search.exhausted or search.solved):
             self._run_policy(search)
         if self.refine:
+            search_blocks(search)
             anneal(search)
 
     def _run_policy(self, search: Search) -> None:

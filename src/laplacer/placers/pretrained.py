@@ -15,6 +15,7 @@ class Pretrained(SearchPlacer):
 
     weights: str | None = None
     trained: bool = True
+    learned_order: bool = True
 
     def load(self) -> None:
         import_module("laplacer.rl.trainer")
@@ -27,4 +28,5 @@ class Pretrained(SearchPlacer):
 
         with isolated_torch(search.seed):
             policy, design, *_ = load_policy(self.weights or SHIPPED)
-            greedy_pass(search, design.prepare(search.model), policy if self.trained else design.build())
+            policy = policy if self.trained else design.build()
+            greedy_pass(search, design.prepare(search.model), policy, self.learned_order)

@@ -10,8 +10,9 @@ from laplacer.cost.model import CostModel
 from laplacer.placers.budget import Budget
 from laplacer.placers.settings import check_settings
 from laplacer.problem import Plan
+from laplacer.search.fitting import refuse_if_nothing_fits
 from laplacer.search.pipeline import is_pipelined, schedules_share, score_other_schedules
-from laplacer.search.tracker import CheckedSearch, Search, refuse_if_nothing_fits
+from laplacer.search.tracker import CheckedSearch, Search
 
 Start = Callable[[Search], None]  # scores candidates before the placer runs
 

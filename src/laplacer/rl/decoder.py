@@ -18,8 +18,9 @@ from laplacer.problem.arrays import Floats
 from laplacer.rl.features import FEATURES, Outlook, describe, note_choice, reset_outlook
 from laplacer.rl.hints import Hints
 from laplacer.rl.softmax import draw
-from laplacer.search.board import UNPLACED, Board, Walk, put, reset_board
+from laplacer.search.board import UNPLACED, Board, put, reset_board
 from laplacer.search.dice import Dice
+from laplacer.search.walk import Walk
 
 Singles = NDArray[np.float32]
 

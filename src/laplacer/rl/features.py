@@ -14,8 +14,9 @@ from laplacer.cost.timing import arrival, clear, duration, later
 from laplacer.problem.arrays import Bools, Floats
 from laplacer.rl.hints import Hints
 from laplacer.rl.softmax import squash
-from laplacer.search.board import UNPLACED, Board, Walk, fill, inputs_ready
+from laplacer.search.board import UNPLACED, Board, fill, inputs_ready
 from laplacer.search.gaps import find_gap
+from laplacer.search.walk import Walk
 
 # Each feature, with the weight that it has before any training: close to earliest finish.
 FEATURES = {

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from laplacer.cost import CostModel
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import Bools, Floats, Ints, floats
-from laplacer.search.board import UNPLACED, mean_op_seconds, mean_transfer_seconds
+from laplacer.search.board import UNPLACED
+from laplacer.search.walk import mean_op_seconds, mean_transfer_seconds
 
 
 class Hints(NamedTuple):

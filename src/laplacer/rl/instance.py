@@ -18,16 +18,10 @@ from laplacer.rl.hints import Hints, build_hints
 from laplacer.rl.node_features import node_features, typed_edges
 from laplacer.rl.order_features import new_agenda
 from laplacer.rl.sequencer import Sequences, new_queues, sequence
-from laplacer.search.board import (
-    Walk,
-    new_board,
-    order_by_start,
-    thrifty_ranks,
-    upward_ranks,
-    walk_by,
-)
+from laplacer.search.board import new_board
 from laplacer.search.coarsen import coarse_labels
 from laplacer.search.dice import Dice, new_dice
+from laplacer.search.walk import Walk, order_by_start, thrifty_ranks, upward_ranks, walk_by
 
 MAX_ENCODED_GROUPS = 3000  # beyond this, neighbouring groups share a node, and with it their weights
 

@@ -7,7 +7,7 @@ from laplacer.cost.compiled import kernel
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.timing import later
 from laplacer.problem.arrays import Floats, Ints, ints
-from laplacer.search.board import mean_op_seconds, mean_transfer_seconds, upward_ranks
+from laplacer.search.walk import mean_op_seconds, mean_transfer_seconds, upward_ranks
 
 RELATIONS = ("activation", "gradient", "colocation")
 NODE_FEATURES, EDGE_FEATURES = 24, 1

@@ -25,7 +25,7 @@ from laplacer.search.heft import score_heft
 from laplacer.search.pipeline import score_other_schedules
 from laplacer.sources.generators import FAMILIES
 
-_TRAINING, _VALIDATION, _STEP = range(3)  # independent streams of random numbers
+TRAINING, _VALIDATION, _STEP = range(3)  # independent streams of random numbers
 _MAY_CHANGE_ON_RESUME = ("device", "checkpoint_every")
 _EMPHASIS = Emphasis(entropy=0.04, whole_plan=0.6, resolution=0.01)
 _ORDERS = 8  # sampled for one of each problem's assignments
@@ -61,7 +61,7 @@ def pretrain(
             optimizer.param_groups[0]["lr"] = settings.learning_rate * decay * min(1, step / _WARM_UP_STEPS)
             optimizer.zero_grad()
             for number in rng.integers(settings.problems, size=settings.problems_per_step).tolist():
-                _add_gradient(policy, problem(_TRAINING, number), settings.samples, rng)
+                _add_gradient(policy, problem(TRAINING, number), settings.samples, rng)
             torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
             optimizer.step()
             if step % settings.checkpoint_every == 0 or step == settings.steps:

@@ -111,14 +111,14 @@ def _run(tables: Tables, agenda: Agenda, queues: Heaps, op: int, count: int) -> 
 @step
 def _call_rivals(agenda: Agenda, queues: Heaps) -> int:
     """Take the ops of longest path from the device that can start soonest, and say how many."""
-    device = np.int64(0)
+    device = 0
     for other in range(len(agenda.soonest)):
         if agenda.soonest[other] < agenda.soonest[device]:
             device = other
-    count = min(np.int64(queues.size[device]), MAX_RIVALS)
+    count = min(int(np.int64(queues.size[device])), MAX_RIVALS)
     for rival in range(count):
-        agenda.rivals[rival] = pop(queues, device)
-    return int(count)
+        agenda.rivals[rival] = pop(queues, np.int64(device))
+    return count
 
 
 @kernel

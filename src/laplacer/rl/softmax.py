@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from laplacer.cost.compiled import step
 from laplacer.problem.arrays import Floats
 from laplacer.search.dice import Dice, uniform
@@ -12,7 +10,7 @@ from laplacer.search.dice import Dice, uniform
 @step
 def draw(chance: Floats, count: int, dice: Dice, greedy: bool) -> int:
     """Turn the first `count` logits into probabilities, in place, and pick one of them."""
-    chosen, total = np.int64(0), 0.0
+    chosen, total = 0, 0.0
     for option in range(count):
         if chance[option] > chance[chosen]:
             chosen = option

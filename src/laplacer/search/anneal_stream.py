@@ -8,13 +8,13 @@ from laplacer.cost.compiled import in_threads, num_threads
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, index
 from laplacer.cost.timing import new_schedule
-from laplacer.search.board import mean_op_seconds, mean_transfer_seconds
 from laplacer.search.dice import new_dice
 from laplacer.search.feeds import Feeds, build_feeds, new_draft
 from laplacer.search.moves import new_move
 from laplacer.search.pipeline import score_partition
 from laplacer.search.rounds import Climate, Workshop, run_rounds
 from laplacer.search.tracker import Candidate, Search
+from laplacer.search.walk import mean_op_seconds, mean_transfer_seconds
 from laplacer.search.windows import new_windows
 
 # First and last temperature, in mean op times. Moving a pipeline's cut upsets every micro-batch

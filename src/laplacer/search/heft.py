@@ -9,23 +9,11 @@ from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.timing import duration, later
 from laplacer.problem.arrays import Floats
-from laplacer.search.board import (
-    UNPLACED,
-    Board,
-    Walk,
-    fill,
-    inputs_ready,
-    new_board,
-    order_by_start,
-    put,
-    reset_board,
-    thrifty_ranks,
-    upward_ranks,
-    walk_by,
-)
+from laplacer.search.board import UNPLACED, Board, fill, inputs_ready, new_board, put, reset_board
 from laplacer.search.gaps import find_gap
 from laplacer.search.pipeline import score_schedules
 from laplacer.search.tracker import Search
+from laplacer.search.walk import Walk, order_by_start, thrifty_ranks, upward_ranks, walk_by
 
 # The board only estimates memory, so a schedule that overflows is tried again with less of it.
 MEMORY_SHARES = (1.0, 0.97, 0.93, 0.88, 0.8, 0.7, 0.55, 0.01)

@@ -16,15 +16,11 @@ from laplacer.errors import LaplacerError, NoFitError
 from laplacer.problem import Plan
 from laplacer.problem.arrays import Floats, as_given
 from laplacer.problem.plan import Progress, check_order
-from laplacer.problem.units import format_bytes
 from laplacer.search import clock
+from laplacer.search.fitting import none_found
 
 _observer: ContextVar[Callable[["Search"], None] | None] = ContextVar("observer", default=None)
 _CURVE_RESOLUTION = 1.02  # points closer than this ratio in time are merged
-_REMEDY = (
-    "Add devices or memory, lower the batch size, use a 16-bit dtype or a lighter optimizer, "
-    "or try microbatches=auto."
-)
 
 
 @contextmanager
@@ -145,11 +141,8 @@ class Search:
         seconds, best = self.seconds, self.incumbent
         if best.overflow > 0:
             peaks = self.model.peak_memory(best.assignment[None], best.order)[0]
-            excess = format_bytes(np.maximum(peaks - self.model.cluster.memory, 0).sum())
-            raise NoFitError(
-                f"{placer} found no plan that fits in {self.evaluations:,} evaluations and {seconds:.1f} s, "
-                f"though one may exist: the nearest was {excess} over. A larger budget for placer=lpca_gat "
-                f"or placer=anneal may find one. Otherwise: {_REMEDY}"
+            raise none_found(
+                self.model, peaks, placer, f"{self.evaluations:,} evaluations and {seconds:.1f} s"
             )
         plan = self.model.plan(best.assignment, best.order)
         return replace(
@@ -183,24 +176,3 @@ class CheckedSearch(Search):
 def penalized(times: Floats, overflow: Floats) -> Floats:
     """One cost for methods that need one number: overflowing costs 10%, and more the larger it is."""
     return times * (1 + 0.1 * (overflow > 0) + 4 * overflow)
-
-
-def refuse_if_nothing_fits(model: CostModel) -> None:
-    """Raise at once where counting bytes proves that no plan fits."""
-    graph, memory = model.graph, model.cluster.memory
-    total, per_group = model.least_memory()
-    if total > memory.sum():
-        raise NoFitError(
-            f"no plan can fit: {graph.name} needs at least {format_bytes(total)}, and {model.cluster.name} "
-            f"has {format_bytes(memory.sum())} in all. {_REMEDY}",
-            proved=True,
-        )
-    room = np.where(model.tables.allowed, memory, 0).max(axis=1)
-    if (per_group > room).any():
-        group = int((per_group - room).argmax())
-        op = graph.op_names[int(np.argmax(graph.group_of == group))]
-        raise NoFitError(
-            f"no plan can fit: op {op!r} and its group need {format_bytes(per_group[group])} on one device, "
-            f"and the largest that they may use has {format_bytes(room[group])}. {_REMEDY}",
-            proved=True,
-        )

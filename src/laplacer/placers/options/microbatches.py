@@ -11,8 +11,9 @@ from laplacer.problem import Graph, Plan
 from laplacer.problem.graph import MAX_OPS
 from laplacer.problem.plan import Progress
 from laplacer.search.contiguous import score_contiguous
+from laplacer.search.fitting import refuse_if_nothing_fits
 from laplacer.search.heft import score_heft
-from laplacer.search.tracker import Search, refuse_if_nothing_fits
+from laplacer.search.tracker import Search
 
 _WORTHWHILE = 0.95  # a larger count must cut the step time to this share
 _BUDGET_SHARE = 0.25

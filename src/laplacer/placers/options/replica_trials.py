@@ -16,8 +16,9 @@ from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.plan import Progress
 from laplacer.problem.replication import Reduction
 from laplacer.search.contiguous import score_contiguous
+from laplacer.search.fitting import refuse_if_nothing_fits
 from laplacer.search.heft import score_heft
-from laplacer.search.tracker import Search, refuse_if_nothing_fits
+from laplacer.search.tracker import Search
 
 _MOST_OPS_FOR_HEFT = 10_000
 _TUNING_SHARE, _TUNING_EVALUATIONS = 0.04, 8  # kept back from the placer, for choosing the reduction

@@ -1,0 +1,43 @@
+"""Saying that no plan fits: because none can, or because none was found."""
+
+import numpy as np
+
+from laplacer.cost.model import CostModel
+from laplacer.errors import NoFitError
+from laplacer.problem.arrays import Floats
+from laplacer.problem.units import format_bytes
+
+_REMEDY = (
+    "Add devices or memory, lower the batch size, use a 16-bit dtype or a lighter optimizer, "
+    "or try microbatches=auto."
+)
+
+
+def refuse_if_nothing_fits(model: CostModel) -> None:
+    """Raise at once where counting bytes proves that no plan fits."""
+    graph, memory = model.graph, model.cluster.memory
+    total, per_group = model.least_memory()
+    if total > memory.sum():
+        raise NoFitError(
+            f"no plan can fit: {graph.name} needs at least {format_bytes(total)}, and {model.cluster.name} "
+            f"has {format_bytes(memory.sum())} in all. {_REMEDY}",
+            proved=True,
+        )
+    room = np.where(model.tables.allowed, memory, 0).max(axis=1)
+    if (per_group > room).any():
+        group = int((per_group - room).argmax())
+        op = graph.op_names[int(np.argmax(graph.group_of == group))]
+        raise NoFitError(
+            f"no plan can fit: op {op!r} and its group need {format_bytes(per_group[group])} on one device, "
+            f"and the largest that they may use has {format_bytes(room[group])}. {_REMEDY}",
+            proved=True,
+        )
+
+
+def none_found(model: CostModel, peaks: Floats, placer: str, spent: str) -> NoFitError:
+    """`peaks` are those of the plan that came nearest."""
+    excess = format_bytes(np.maximum(peaks - model.cluster.memory, 0).sum())
+    return NoFitError(
+        f"{placer} found no plan that fits in {spent}, though one may exist: the nearest was {excess} over. "
+        f"A larger budget for placer=lpca_gat or placer=anneal may find one. Otherwise: {_REMEDY}"
+    )
