@@ -41,7 +41,7 @@ class LpcaGat(SearchPlacer):
     learn: bool = True
     pretrained: bool | str = True
     episodes: Count | None = None
-    policy_share: Annotated[float, Field(gt=0, le=1)] = 0.2  # of the budget, when refining
+    policy_share: Annotated[float, Field(gt=0, le=1)] = 0.05  # of the budget, when refining
     learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.004
     encoder: Literal["none", "gat", "lpca", "lpca_gat", "graphsage", "pgnn"] | Callable[..., Any] = "lpca_gat"
     components: Annotated[int, Field(ge=0, le=256)] = 8
