@@ -14,8 +14,8 @@ def best_step_time(model):
     digraph = nx.empty_graph(graph.num_ops, nx.DiGraph)
     digraph.add_edges_from(np.transpose(graph.edges).tolist())
     best = np.inf
-    for order in nx.all_topological_sorts(digraph) if model.uses_order else [graph.order]:
-        times, overflow = model.score(rows, np.array([order], np.uint32))
+    for order in nx.all_topological_sorts(digraph) if model._uses_order else [graph.order]:
+        times, overflow = model._score(rows, np.array([order], np.uint32))
         best = min(best, times[overflow == 0].min(initial=np.inf))
     return best
 

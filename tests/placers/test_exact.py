@@ -74,7 +74,7 @@ def test_stretches_bound_a_graph_too_large_to_solve_whole():
             builder.add_tensor(branch, 0, [f"join{block + 1}"])
     graph, cluster = builder.build(), uniform_cluster(2)
     plan = lp.place(graph, cluster, COLD, lp.Budget(evaluations=1000))
-    assert lp.Simulator(graph, cluster).bound == pytest.approx(31 + 30 * 1.5)
+    assert lp.Simulator(graph, cluster)._bound == pytest.approx(31 + 30 * 1.5)
     assert (plan.lower_bound, plan.step_time) == pytest.approx((31 + 30 * 2,) * 2, rel=1e-5)
 
 

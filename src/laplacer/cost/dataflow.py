@@ -24,7 +24,7 @@ class DataflowSimulator(CostModel):
     """
 
     name = "dataflow"
-    uses_order = False
+    _uses_order = False
 
     def __init__(
         self,

@@ -37,10 +37,10 @@ class MaxLoad(CostModel):
     """
 
     name = "max_load"
-    uses_order = False
+    _uses_order = False
 
     @cached_property
-    def load_tables(self) -> LoadTables:
+    def _load_tables(self) -> LoadTables:
         tables, nets = self.tables, _nets(self.graph)
         return LoadTables(
             seconds=floats(np.column_stack([self.graph.per_group(column) for column in tables.seconds.T])),
@@ -56,10 +56,10 @@ class MaxLoad(CostModel):
 
     def loads(self, assignments: ArrayLike) -> Floats:
         """Seconds, `(batch, devices)`."""
-        return self._loads(self.checked(assignments, None)[0])
+        return self._loads(self._checked(assignments, None)[0])
 
     def _loads(self, assignments: Index) -> Floats:
-        tables, loads = self.load_tables, np.empty((len(assignments), self.cluster.num_devices))
+        tables, loads = self._load_tables, np.empty((len(assignments), self.cluster.num_devices))
 
         def run(rows: slice) -> None:
             _loads_of_each(tables, assignments[rows], np.zeros(loads.shape[1], bool), loads[rows])
@@ -80,7 +80,7 @@ class MaxLoad(CostModel):
         return {"busy_seconds": self._loads(assignment[None])[0].tolist()}
 
     def lower_bound(self) -> float:
-        return work_bound(self.load_tables.seconds, self.tables)
+        return work_bound(self._load_tables.seconds, self.tables)
 
 
 def _nets(graph: Graph) -> dict[tuple[int, ...], list[float]]:

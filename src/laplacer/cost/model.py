@@ -26,7 +26,7 @@ class CostModel:
     """
 
     name = "custom"
-    uses_order = True
+    _uses_order = True
 
     def __init__(self, graph: Graph, cluster: Cluster, microbatches: int | None = None) -> None:
         if not isinstance(graph, Graph) or not isinstance(cluster, Cluster):
@@ -54,7 +54,7 @@ class CostModel:
         return peaks
 
     def _excess(self, assignments: Index, orders: Index) -> Floats:
-        if self.is_roomy:
+        if self._is_roomy:
             return np.zeros(len(assignments))
         return np.maximum(self._peak_memory(assignments, orders) - self.cluster.memory, 0).sum(axis=1)
 
@@ -66,7 +66,7 @@ class CostModel:
         """A step time that no plan which fits can beat."""
         return 0.0
 
-    def least_memory(self) -> tuple[float, Floats]:
+    def _least_memory(self) -> tuple[float, Floats]:
         """Bytes that every plan needs: over all devices, and on the device of each group."""
         return float(self.tables.state.sum()), self.tables.state
 
@@ -86,17 +86,17 @@ class CostModel:
 
     def peak_memory(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats:
         """Bytes, `(batch, devices)`."""
-        return self._peak_memory(*self.checked(assignments, order))
+        return self._peak_memory(*self._checked(assignments, order))
 
     def fits(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Bools:
         """Whether each row stays within every device's memory, and obeys the pins and bars."""
-        return np.equal(self.overflow(*self.checked(assignments, order)), 0)
+        return np.equal(self._overflow(*self._checked(assignments, order)), 0)
 
-    def score(self, assignments: Index, orders: Index) -> tuple[Floats, Floats]:
+    def _score(self, assignments: Index, orders: Index) -> tuple[Floats, Floats]:
         """Step times and overflows, with no check of the arguments: the path that searches take."""
-        return self._step_times(assignments, orders), self.overflow(assignments, orders)
+        return self._step_times(assignments, orders), self._overflow(assignments, orders)
 
-    def overflow(self, assignments: Index, orders: Index) -> Floats:
+    def _overflow(self, assignments: Index, orders: Index) -> Floats:
         """Bytes over capacity as a share of the mean device's, plus 1 per broken pin or bar."""
         overflow: Floats = self._excess(assignments, orders) / self.cluster.memory.mean()
         if self.graph.pinned or self.graph.barred:
@@ -104,12 +104,12 @@ class CostModel:
         return overflow
 
     @cached_property
-    def is_roomy(self) -> bool:
+    def _is_roomy(self) -> bool:
         """Whether the smallest device could hold everything at once."""
         return bool(self.tables.state.sum() + self.tables.size.sum() <= self.cluster.memory.min())
 
     @cached_property
-    def bound(self) -> float:
+    def _bound(self) -> float:
         """`lower_bound()`, computed once."""
         return self.lower_bound()
 
@@ -119,12 +119,12 @@ class CostModel:
         return self.tables.seconds[:, self.tables.column_of]
 
     @cached_property
-    def total_seconds(self) -> Floats:
+    def _total_seconds(self) -> Floats:
         """The time of all ops on each device."""
         total: Floats = self.tables.seconds.sum(axis=0)[self.tables.column_of]
         return total
 
-    def checked(self, assignments: ArrayLike, order: ArrayLike | None) -> tuple[Index, Index]:
+    def _checked(self, assignments: ArrayLike, order: ArrayLike | None) -> tuple[Index, Index]:
         """A user's arguments as the arrays that `score` takes."""
         return self._narrowed(self._rows(assignments), slice(None)), self._order_row(order)
 
@@ -152,7 +152,7 @@ class CostModel:
 
     def plan(self, assignment: ArrayLike, order: ArrayLike | None = None) -> Plan:
         """The plan for one device per group. Raises `NoFitError` if it does not fit."""
-        assignments, orders = self.checked([assignment], order)  # type: ignore[arg-type]
+        assignments, orders = self._checked([assignment], order)  # type: ignore[arg-type]
         graph, tables, device_of = self.graph, self.tables, assignments[0][self.graph.group_of]
         peaks = self._peak_memory(assignments, orders)[0]
         check_rules(graph, tables.allowed[graph.group_of, device_of], device_of)
@@ -161,10 +161,10 @@ class CostModel:
         seconds = tables.seconds[np.arange(graph.num_ops), tables.column_of[device_of]]
         fields: dict[str, Any] = {
             "step_time": float(self._step_times(assignments, orders)[0]),
-            "bound": self.bound,
+            "bound": self._bound,
             "peak_memory": peaks.tolist(),
             "busy_seconds": np.bincount(device_of, seconds, self.cluster.num_devices).tolist(),
-            "single_device_time": float(self.total_seconds.min()),
+            "single_device_time": float(self._total_seconds.min()),
             "cost_model": self.name,
         }
         fields |= self._plan_fields(assignments[0], orders[0])

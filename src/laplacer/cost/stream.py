@@ -51,13 +51,13 @@ class Simulator(CostModel):
 
     def timeline(self, assignment: ArrayLike, order: ArrayLike | None = None) -> Timeline:
         """Every op's and transfer's start and finish for one assignment; see `Plan.resolve`."""
-        assignments, orders = self.checked([assignment], order)  # type: ignore[arg-type]
+        assignments, orders = self._checked([assignment], order)  # type: ignore[arg-type]
         return build_timeline(self.graph, self.cluster, self.tables, assignments[0], orders[0])
 
     def lower_bound(self) -> float:
         return bounds.lower_bound(self.graph, self.tables)
 
-    def least_memory(self) -> tuple[float, Floats]:
+    def _least_memory(self) -> tuple[float, Floats]:
         """Beside the state, an op's inputs and outputs are on its device together."""
         graph = self.graph
         inputs = np.bincount(graph.read_op, graph.tensor_bytes[graph.read_tensor], graph.num_ops)

@@ -78,7 +78,7 @@ class _Decoder:
 
     def __init__(self, model: CostModel) -> None:
         graph, allowed = model.graph, model.tables.allowed
-        self.group_of_key = np.r_[: graph.num_groups, graph.group_of[: model.uses_order * graph.num_ops]]
+        self.group_of_key = np.r_[: graph.num_groups, graph.group_of[: model._uses_order * graph.num_ops]]
         self.model, self.length = model, len(self.group_of_key)
         self.choices, self.counts = index(np.argsort(~allowed, axis=1, kind="stable")), allowed.sum(axis=1)
 
@@ -87,12 +87,12 @@ class _Decoder:
         return np.append(devices, self.priorities(plan.order))
 
     def priorities(self, order: Index) -> Floats:
-        return floats(positions(order) / len(order) if self.model.uses_order else [])
+        return floats(positions(order) / len(order) if self.model._uses_order else [])
 
     def decode(self, keys: Keys) -> tuple[Index, Index | None]:
         groups, ops = len(self.choices), self.model.graph.num_ops
         assignments = self.choices[np.arange(groups), (keys[:, :groups] * self.counts).astype(np.intp)]
-        if not self.model.uses_order:
+        if not self.model._uses_order:
             return assignments, None
         priorities, orders = np.array(keys[:, groups:]), np.empty((len(keys), ops), np.uint32)
 

@@ -86,7 +86,7 @@ def _refuse_unless_solvable(model: CostModel) -> None:
 
 
 def _is_optimal(search: Search) -> bool:
-    bound = max(search.proved_bound, search.model.bound)
+    bound = max(search.proved_bound, search.model._bound)
     return search.fits and search.incumbent.step_time <= bound * (1 + _OPTIMAL_WITHIN)
 
 

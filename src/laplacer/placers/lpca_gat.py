@@ -84,7 +84,7 @@ class LpcaGat(SearchPlacer):
         from laplacer.rl.trainer import greedy_pass, sample_and_learn, sample_orders
 
         episodes, guided = self._episodes(search), self.decoder != "independent"
-        order_share = _ORDER_SHARE * (self.learned_order and search.model.uses_order)
+        order_share = _ORDER_SHARE * (self.learned_order and search.model._uses_order)
         best = greedy_pass(search, instance, policy, self.learned_order) if guided else None
         with search.share(1 - order_share):
             rate, limit = self.learning_rate * self.learn, np.ceil((1 - order_share) * episodes) - guided

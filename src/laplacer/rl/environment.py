@@ -45,11 +45,11 @@ class PlacementEnv:
         if seed is not None:
             self.np_random = np.random.default_rng(seed)
         if options:
-            starts = self.simulator.checked([options["assignment"]], None)[0][:, self.groups]
+            starts = self.simulator._checked([options["assignment"]], None)[0][:, self.groups]
         else:
             starts = self._nodes.random_placements(1, self.np_random)
         orders = index(self.simulator.order)[None]
-        self._episode = Episodes(self._nodes, lambda rows: self.simulator.score(index(rows), orders), starts)
+        self._episode = Episodes(self._nodes, lambda rows: self.simulator._score(index(rows), orders), starts)
         return self._observe(self._episode)
 
     def step(self, action: Any) -> tuple[Features, float, bool, bool, Info]:

@@ -25,7 +25,7 @@ class NodeGraph:
         label_of_op = graph.group_of if labels is None else np.asarray(labels)[graph.group_of]
         node_of_op = number_by_first(label_of_op[model.order])[positions(model.order)]
         self.num_nodes, self.num_devices = int(node_of_op.max()) + 1, model.cluster.num_devices
-        self.serial_time = float(model.total_seconds.min()) or 1.0
+        self.serial_time = float(model._total_seconds.min()) or 1.0
         self.node_of_group: Ints = np.empty(graph.num_groups, np.int32)
         self.node_of_group[graph.group_of] = node_of_op
         self.allowed = np.ones((self.num_nodes, self.num_devices), bool)

@@ -45,7 +45,7 @@ def build_hints(model: CostModel, first_op: Ints, place_in_walk: Ints) -> Hints:
     return Hints(
         unit=unit,
         transfer_trips=1.0 + bool(graph.backward.any()),
-        fair_seconds=float(1 / (1 / np.maximum(model.total_seconds, unit)).sum()),
+        fair_seconds=float(1 / (1 / np.maximum(model._total_seconds, unit)).sum()),
         group_seconds=floats(np.column_stack([graph.per_group(column) for column in model.tables.seconds.T])),
         parent=index(np.where(has_parent, parent, UNPLACED)),
         only_child=only_child,

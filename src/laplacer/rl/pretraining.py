@@ -126,12 +126,12 @@ def _add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random
     priorities = as_singles(weights.order)
     samples, orders = instance.decode(as_guide(instance, weights.devices), count, rng, scores=True)
     likeliest = instance.sequence(priorities, samples.assignments, orders, None)
-    costs = penalized(*model.score(samples.assignments, likeliest.orders))
+    costs = penalized(*model._score(samples.assignments, likeliest.orders))
     first = np.zeros(_ORDERS, int)
     varied = instance.sequence(priorities, samples.assignments[first], orders[first], rng)
     gradients = (
         cost_gradients(instance, samples, costs, _EMPHASIS)[0],
-        order_gradient(varied, penalized(*model.score(samples.assignments[first], varied.orders))),
+        order_gradient(varied, penalized(*model._score(samples.assignments[first], varied.orders))),
     )
     torch.autograd.backward(weights, [torch.from_numpy(part).to(weights.order.device) for part in gradients])
 

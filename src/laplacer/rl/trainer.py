@@ -46,7 +46,7 @@ def greedy_pass(search: Search, instance: Instance, policy: Policy, reorder: boo
         walk = instance.walk._replace(capacity=share * instance.walk.capacity)
         samples, orders = replace(instance, walk=walk).decode(guide, 1, None)
         best, _ = _best_of(search, samples.assignments, orders, best)
-        if reorder and instance.model.uses_order and not (search.exhausted or search.solved):
+        if reorder and instance.model._uses_order and not (search.exhausted or search.solved):
             orders = instance.sequence(priorities, samples.assignments, orders, None).orders
             best, _ = _best_of(search, samples.assignments, orders, best)
         if best.overflow == 0 or search.exhausted:

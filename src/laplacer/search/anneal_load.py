@@ -51,6 +51,6 @@ def _advance(
     tried = sum(in_threads(run, range(len(walkers))))
     leader, best, found = min(walkers, key=lambda walker: tuple(walker.best_rank)), search.incumbent, None
     if tuple(leader.best_rank) < (best.overflow, best.step_time * (1 - 1e-10)):
-        times, overflow = search.model.score(leader.best[None], best.order[None])  # free of rounding drift
+        times, overflow = search.model._score(leader.best[None], best.order[None])  # free of rounding drift
         found = Candidate(overflow[0], times[0], leader.best, best.order)
     search.record(found, tried)

@@ -76,7 +76,7 @@ def anneal_stream(search: Search, start: Candidate) -> None:
     model, began, feeds = search.model, search.progress, build_feeds(search.model)
     chains = [Chain(search, feeds, start) for _ in range(num_threads())]
     temperature, before = cooling(model, start.step_time), search.evaluations
-    fair_price = 0.0 if model.is_roomy else (start.step_time or 1.0) / float(model.cluster.memory.mean())
+    fair_price = 0.0 if model._is_roomy else (start.step_time or 1.0) / float(model.cluster.memory.mean())
     markup, meetings = 1.0, 0
     while not (search.exhausted or search.solved):
         progress = (search.progress - began) / (1 - began)

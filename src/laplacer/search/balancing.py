@@ -14,7 +14,7 @@ from laplacer.search.tracker import Search
 def saved_for_backward(model: CostModel) -> Bools:
     """The tensors that the forward pass makes and the backward pass reads."""
     graph, saved = model.graph, np.zeros(model.graph.num_tensors, bool)
-    saved[graph.read_tensor[graph.backward[graph.read_op]]] = model.uses_order
+    saved[graph.read_tensor[graph.backward[graph.read_op]]] = model._uses_order
     return saved & ~graph.backward[graph.tensor_producer]
 
 

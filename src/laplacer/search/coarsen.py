@@ -35,7 +35,7 @@ def coarse_labels(model: CostModel, groups: int) -> Ints:
     seconds = graph.per_group(mean_op_seconds(model))
     memory = tables.state + np.bincount(graph.group_of[graph.tensor_producer], tables.size, graph.num_groups)
     room = max(_MEMORY_SHARE * tables.capacity.min(), 2 * memory.sum() / groups)
-    size = seconds / (seconds.mean() or 1) + memory / (memory.mean() or 1) * (not model.is_roomy) + 0.1
+    size = seconds / (seconds.mean() or 1) + memory / (memory.mean() or 1) * (not model._is_roomy) + 0.1
     traffic = mean_transfer_seconds(model)[graph.read_tensor]
     traffic = traffic + (0.1 * traffic.mean() if traffic.any() else 1)
     rules = number_by_first(

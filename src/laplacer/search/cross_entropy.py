@@ -36,7 +36,7 @@ class BlockSearch(NamedTuple):
             if search.exhausted or search.solved:
                 return
             leader, changes = self._converge(search, levels.blocks(level), leader, changes), _CHANGES
-            if model.uses_order and not search.exhausted:
+            if model._uses_order and not search.exhausted:
                 reorder = one_f_one_b if is_pipelined(model) else critical_first_order
                 found, _ = _best_of(search, leader.assignment[None], reorder(model, leader.assignment))
                 leader = min(leader, found, key=_rank)

@@ -16,7 +16,7 @@ _REMEDY = (
 def refuse_if_nothing_fits(model: CostModel) -> None:
     """Raise at once where counting bytes proves that no plan fits."""
     graph, memory = model.graph, model.cluster.memory
-    total, per_group = model.least_memory()
+    total, per_group = model._least_memory()
     if total > memory.sum():
         raise NoFitError(
             f"no plan can fit: {graph.name} needs at least {format_bytes(total)}, and {model.cluster.name} "

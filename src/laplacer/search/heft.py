@@ -64,5 +64,5 @@ def score_heft(search: Search) -> None:
         assignment, order, makespan = heft_schedule(model, walk._replace(capacity=share * walk.capacity))
         search.details["heft_makespan"] = makespan
         score_schedules(search, assignment, order)
-        if search.exhausted or model.overflow(assignment[None], order[None])[0] == 0:
+        if search.exhausted or model._overflow(assignment[None], order[None])[0] == 0:
             return

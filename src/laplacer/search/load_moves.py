@@ -47,7 +47,7 @@ class Walker(NamedTuple):
 
 
 def build_terrain(model: MaxLoad) -> Terrain:
-    loads, tables = model.load_tables, model.tables
+    loads, tables = model._load_tables, model.tables
     pins = np.diff(loads.pin_start).astype(np.int64)
     net_start, nets = by_row(loads.pins, np.repeat(np.arange(len(pins)), pins), len(tables.state))
     seconds = loads.tensors * loads.latency.mean() + loads.size * loads.seconds_per_byte.mean()
@@ -56,7 +56,7 @@ def build_terrain(model: MaxLoad) -> Terrain:
 
 
 def new_walker(model: MaxLoad, assignment: Index, rng: np.random.Generator) -> Walker:
-    devices, nets = model.cluster.num_devices, len(model.load_tables.size)
+    devices, nets = model.cluster.num_devices, len(model._load_tables.size)
     return Walker(
         assignment=index(assignment),
         load=model.loads(assignment[None])[0],

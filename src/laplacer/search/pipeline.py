@@ -16,7 +16,7 @@ _SECONDS_PER_OP = 3e-7  # roughly, to make and score one of them
 
 
 def is_pipelined(model: CostModel) -> bool:
-    return model.uses_order and model.graph.microbatches > 1
+    return model._uses_order and model.graph.microbatches > 1
 
 
 def schedules_share(search: Search) -> float:
@@ -34,7 +34,7 @@ def score_schedules(search: Search, assignment: Index, order: Index | None = Non
 def score_partition(search: Search, assignment: Index) -> None:
     """A method that only assigns devices is also given the order that a dynamic scheduler would run."""
     score_schedules(search, assignment)
-    if search.model.uses_order and not (is_pipelined(search.model) or search.exhausted or search.solved):
+    if search.model._uses_order and not (is_pipelined(search.model) or search.exhausted or search.solved):
         search.score(assignment, critical_first_order(search.model, assignment))
 
 

@@ -11,7 +11,7 @@ def on_one_device(search: Search) -> Index:
     model = search.model
     zeros = np.zeros((1, model.graph.num_groups), np.int32)
     shortfall = np.maximum(model.peak_memory(zeros)[0, 0] - model.cluster.memory, 0)
-    preference = np.lexsort((model.total_seconds, shortfall, (~model.tables.allowed).sum(axis=0)))
+    preference = np.lexsort((model._total_seconds, shortfall, (~model.tables.allowed).sum(axis=0)))
     return index(preference[model.tables.allowed[:, preference].argmax(axis=1)])
 
 

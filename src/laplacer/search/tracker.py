@@ -77,7 +77,7 @@ class Search:
     @property
     def solved(self) -> bool:
         """Whether the best plan meets the lower bound."""
-        return self.fits and self.incumbent.step_time <= self.model.bound * (1 + 1e-9)
+        return self.fits and self.incumbent.step_time <= self.model._bound * (1 + 1e-9)
 
     @property
     def fits(self) -> bool:
@@ -115,7 +115,7 @@ class Search:
         sequences = np.atleast_2d(index(self.model.order if orders is None else orders))
         times, overflow = np.full((2, len(rows)), np.inf)
         if count := self.affordable(len(rows)):
-            times[:count], overflow[:count] = self.model.score(rows[:count], sequences[:count])
+            times[:count], overflow[:count] = self.model._score(rows[:count], sequences[:count])
             top = np.lexsort((times, overflow))[0]
             self.record(
                 Candidate(overflow[top], times[top], rows[top], sequences[top % len(sequences)]), count
@@ -163,7 +163,7 @@ class CheckedSearch(Search):
 
     def score(self, assignments: ArrayLike, orders: ArrayLike | None = None) -> tuple[Floats, Floats]:
         rows = as_given(assignments)
-        rows = self.model.checked(rows[None] if rows.ndim == 1 and len(rows) else rows, None)[0]
+        rows = self.model._checked(rows[None] if rows.ndim == 1 and len(rows) else rows, None)[0]
         if orders is not None:
             orders = [check_order(self.model.graph, order) for order in np.atleast_2d(as_given(orders))]
             if len(orders) not in (1, len(rows)):

@@ -51,7 +51,7 @@ def thrifty_ranks(model: CostModel, ranks: Floats) -> Floats:
 
     Upward ranks put off each weight's gradient to the very end, which keeps its inputs alive.
     """
-    if model.is_roomy:
+    if model._is_roomy:
         return ranks
     together, by_rank = np.zeros((1, model.graph.num_groups), np.int32), _highest_first(model, ranks)
     ranked, default = (model.peak_memory(together, order)[0, 0] for order in (by_rank, model.order))

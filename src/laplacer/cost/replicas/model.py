@@ -61,7 +61,7 @@ class Replicas:
     @cached_property
     def bound(self) -> float:
         """No plan with this many replicas and micro-batches is faster, on whichever devices."""
-        alone = Simulator(self._share, self.cluster, self.simulator.graph.microbatches).bound
+        alone = Simulator(self._share, self.cluster, self.simulator.graph.microbatches)._bound
         work = len(self.layout) * self._seconds.min(axis=1).sum() / self.cluster.num_devices
         return max(alone, float(work))
 

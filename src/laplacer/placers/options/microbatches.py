@@ -72,7 +72,7 @@ class _Probes(Spending):
             if self.chosen is not None and (is_spent or is_enough):
                 break
             model = build(graph.split_batch(count))
-            if not model.uses_order:
+            if not model._uses_order:
                 return model
             try:
                 refuse_if_nothing_fits(model)

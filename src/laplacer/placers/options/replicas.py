@@ -80,7 +80,7 @@ def _entrants(trials: Trials, leaders: list[Trial]) -> list[Trial]:
         for trial in placeable[:1]:
             if trial.probe and trial.replicas and not trials.is_spent():
                 trials.offer(trial, trial.probe, thorough=True)
-        placeable = [trial for trial in placeable if trial.simulator.bound < trials.step_time]
+        placeable = [trial for trial in placeable if trial.simulator._bound < trials.step_time]
     return [trial for trial in placeable if trial.rank[1] <= _WITHIN * placeable[0].rank[1]]
 
 

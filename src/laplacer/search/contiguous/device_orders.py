@@ -12,13 +12,13 @@ def device_orders(model: CostModel, sequence: Ints) -> list[Ints]:
     """As listed; along fast links; by speed, memory and pins; each reversed; the slowest in between."""
     tables, devices = model.tables, np.arange(model.cluster.num_devices)
     orders: list[np.ndarray] = [devices, _along_fast_links(tables.seconds_per_byte)]
-    orders += [np.argsort(key, kind="stable") for key in (model.total_seconds, -tables.capacity)]
+    orders += [np.argsort(key, kind="stable") for key in (model._total_seconds, -tables.capacity)]
     if not tables.allowed.all():
         pinned = (tables.allowed & (tables.allowed.sum(axis=1) == 1)[:, None])[sequence]
         where = np.where(pinned.any(axis=0), pinned.argmax(axis=0), len(sequence) / 2)
         orders.append(np.argsort(where, kind="stable"))
     orders += [order[::-1] for order in orders]
-    if (slowest := model.total_seconds.argmax()) != model.total_seconds.argmin():
+    if (slowest := model._total_seconds.argmax()) != model._total_seconds.argmin():
         slots = np.unique(np.linspace(0, len(devices) - 1, _SLOTS).round().astype(int))
         orders += [np.insert(np.delete(devices, slowest), slot, slowest) for slot in slots]
     distinct: dict[bytes, Ints] = {}

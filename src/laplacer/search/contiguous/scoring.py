@@ -103,8 +103,8 @@ def _ranked_splits(search: Search, stages: Stages, lines: list[Line], scale: Flo
 
 def _splits(model: CostModel, stages: Stages, line: Line) -> Iterator[tuple[float, Split]]:
     if not is_pipelined(model):
-        if split := best_split(stages, line, np.inf if model.uses_order else None):
-            yield split.total if model.uses_order else split.slowest, split
+        if split := best_split(stages, line, np.inf if model._uses_order else None):
+            yield split.total if model._uses_order else split.slowest, split
         return
     count, devices = model.graph.microbatches, len(line.device)
     # In flight: all (GPipe), one for each stage from here on (1F1B), and fewer, which leaves devices idle.

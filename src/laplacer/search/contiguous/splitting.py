@@ -42,8 +42,8 @@ class _Table(NamedTuple):
 
 def new_line(model: CostModel, devices: Ints) -> Line:
     tables, pairs = model.tables, np.ix_(devices, devices)
-    links = float(model.uses_order)  # a load model charges transfers to the devices instead
-    pays = model.load_tables.pays if isinstance(model, MaxLoad) else not model.uses_order
+    links = float(model._uses_order)  # a load model charges transfers to the devices instead
+    pays = model._load_tables.pays if isinstance(model, MaxLoad) else not model._uses_order
     usual_link = tables.seconds_per_byte.sum(axis=1) / max(len(devices) - 1, 1)
     return Line(
         device=ints(devices),

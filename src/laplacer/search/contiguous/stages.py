@@ -45,9 +45,9 @@ def measure_stages(model: CostModel, sequence: Ints, most_cuts: int) -> Stages:
     block = ints(np.searchsorted(cuts, place, side="right") - 1)
     barred = np.add.reduceat(~tables.allowed[sequence], cuts[:-1], dtype=np.int32)
     peak = held = exchanged = np.zeros((len(cuts), len(cuts)))
-    if not model.uses_order:
+    if not model._uses_order:
         exchanged = _exchanged(model, block, len(cuts))
-    elif not model.is_roomy:
+    elif not model._is_roomy:
         peak, held = stage_activations(model, block, floats(state[cuts]))
     return Stages(
         cuts=cuts,

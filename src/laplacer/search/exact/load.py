@@ -11,7 +11,7 @@ from laplacer.search.exact.program import Program
 class LoadProgram(Program):
     def __init__(self, model: MaxLoad, horizon: float) -> None:
         super().__init__(model.tables, range(model.graph.num_groups), horizon)
-        loads, self.order = model.load_tables, index(model.order)
+        loads, self.order = model._load_tables, index(model.order)
         terms = [
             [
                 (self.ticks(loads.seconds[group, column]), choices[device])

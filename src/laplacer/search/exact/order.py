@@ -29,7 +29,7 @@ class OrderedProgram(WholeProgram):
         self.first_read = {key: self._first_read(*key) for key in self.copies}
         self._order_ops()
         self._order_copies()
-        for device in () if model.is_roomy else self.devices:
+        for device in () if model._is_roomy else self.devices:
             self._limit_memory(device)
 
     def _new_position(self) -> Any:

@@ -107,7 +107,7 @@ class Program:
                     wait([running], 0.01)
                 status, found = running.result(), None
                 if status in (api.OPTIMAL, api.FEASIBLE) and (plan := self.plan(solver)):
-                    times, overflow = search.model.score(plan[0][None], plan[1][None])
+                    times, overflow = search.model._score(plan[0][None], plan[1][None])
                     found = Candidate(overflow[0], times[0], *plan)
                 search.record(
                     found, min(evaluations, int(solver.deterministic_time / WORK_PER_EVALUATION)) + 1

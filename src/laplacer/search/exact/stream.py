@@ -96,11 +96,11 @@ class WholeProgram(StreamProgram):
 
     def __init__(self, model: CostModel, horizon: float) -> None:
         super().__init__(model, horizon, list(range(model.graph.num_ops)))
-        self.sat.add(self.span >= min(self.ticks(model.bound), TICKS))
+        self.sat.add(self.span >= min(self.ticks(model._bound), TICKS))
         self.copies: dict[tuple[int, int], Copy] = {}  # by tensor and target
         if len(self.readers) * len(self.devices) ** 2 <= _MOST_LINK_INTERVALS:
             self._add_links()
-        if not model.is_roomy:
+        if not model._is_roomy:
             self._add_least_memory(model)
 
     def _add_links(self) -> None:
@@ -129,7 +129,7 @@ class WholeProgram(StreamProgram):
 
     def _add_least_memory(self, model: CostModel) -> None:
         state, stash = model.tables.state, Spine.of(model.graph, model.tables).stash
-        working = model.least_memory()[1] - state
+        working = model._least_memory()[1] - state
         for device in self.devices:
             self.sat.add(self.held(state + stash, device) <= self.room(device))
             resident = self.sat.new_int_var(0, self.room(device), "")

@@ -33,7 +33,7 @@ def score_warm_start(search: Search, plans: list[Path]) -> None:
     twin, is_edited = counterparts(new, old), not same_wiring(graph, old.graph)
     devices = np.empty(graph.num_groups, np.int32)
     devices[graph.group_of] = solved.assignment[old.graph.group_of[twin]]
-    priority = _old_positions(model.graph, solved, twin) if model.uses_order else None
+    priority = _old_positions(model.graph, solved, twin) if model._uses_order else None
     _score(search, _kept(devices, old_count, model), priority)
     if is_edited:
         _score(search, _kept(solved.assignment[at_equal_work(new, old)], old_count, model), priority)
@@ -95,7 +95,7 @@ def _cut_again(devices: Ints, model: CostModel) -> Ints:
     """The old devices' groups laid end to end, and cut into a share for each device by its speed."""
     lined_up = np.argsort(_stages(devices), kind="stable")
     work = model.graph.per_group(mean_op_seconds(model))[lined_up] + 1e-12
-    speed = 1 / (model.total_seconds + 1e-12)
+    speed = 1 / (model._total_seconds + 1e-12)
     borders = speed.cumsum()[:-1] / speed.sum() * work.sum()
     return ints(np.searchsorted(borders, work.cumsum() - work / 2)[positions(ints(lined_up))])
 
