@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from instances import chain, fork_join, random_cluster, random_graph, uniform_cluster
 
 import laplacer as lp
-from laplacer.cost.compiled import kernel
+from laplacer.cost.compiled import kernel, using_threads
 from laplacer.cost.memory import settle
 from laplacer.cost.tables import index
 from laplacer.problem.plan import check_order
 from laplacer.search import Candidate, Search, moves, windows
 from laplacer.search.anneal import search_blocks
-from laplacer.search.anneal_stream import Chain, cooling
+from laplacer.search.anneal_stream import Chain, anneal_stream, cooling
 from laplacer.search.feeds import build_feeds
 from laplacer.search.rounds import propose, score_draft, switch_booked
 
@@ -87,16 +87,38 @@ def test_slow_links_start_hotter_if_there_are_moves_to_spare(transfer, moves_per
     assert temperature(1, 2 * moves_per_op) < 0.04
 
 
-def test_block_moves_spread_recurrent_layers_that_no_single_move_would():
-    builder, layers, steps = lp.GraphBuilder(), 4, 40
+def recurrent_layers(layers=4, steps=40):
+    """Ops of 1 s. A layer's state takes 20 s to move, and its output 1 s."""
+    builder = lp.GraphBuilder()
     for step, layer in itertools.product(range(steps), range(layers)):
         builder.add_op(f"{layer}.{step}", seconds=1)
     for step, layer in itertools.product(range(steps), range(layers)):
         builder.add_tensor(f"{layer}.{step}", 2e10, [f"{layer}.{step + 1}"] * (step + 1 < steps))
         builder.add_tensor(f"{layer}.{step}", 1e9, [f"{layer + 1}.{step}"] * (layer + 1 < layers))
     cluster = lp.Cluster([{"count": 4, "memory": 1e15}], {"bandwidth": 1e9, "latency": 0})
-    search = Search(lp.Simulator(builder.build(), cluster), evaluations=50_000)
-    assert search.score(np.zeros(layers * steps))[0] == layers * steps
+    return lp.Simulator(builder.build(), cluster)
+
+
+def test_block_moves_spread_recurrent_layers_that_no_single_move_would():
+    search = Search(recurrent_layers(), evaluations=50_000)
+    assert search.score(np.zeros(160))[0] == 160
     search_blocks(search)
-    assert search.best.step_time < 0.6 * layers * steps
+    assert search.best.step_time < 96
     assert search.evaluations <= 10_000
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_rival_that_starts_behind_can_win_the_race(threads):
+    simulator, by_layer = recurrent_layers(), np.tile(np.arange(4), 40)
+    by_layer[np.arange(16, 160, 40)] = 1  # the first layer hops to and fro
+    rival = Candidate(0.0, simulator.step_times([by_layer])[0], index(by_layer), index(simulator.order))
+    assert rival.step_time > 160
+    times = []
+    for other in (rival, None):
+        search = Search(simulator, evaluations=6000)
+        search.score(np.zeros(160))
+        with using_threads(threads):
+            anneal_stream(search, search.best, other)
+        assert search.evaluations <= 6000
+        times.append(search.best.step_time)
+    assert times[0] < 0.7 * times[1]

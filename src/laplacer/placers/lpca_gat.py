@@ -56,19 +56,21 @@ class LpcaGat(SearchPlacer):
 
     def run(self, search: Search) -> None:
         search.details.update(policy_step_time=None, episodes=0)
-        if self.refine:
-            score_classical(search)
-        else:
+        if not self.refine:
             search.score(on_one_device(search))
-        if not (search.exhausted or search.solved):
             self._run_policy(search)
-        if self.refine:
-            search_blocks(search)
-            anneal(search)
+            return
+        score_classical(search)
+        search_blocks(search)
+        unlearned = search.incumbent
+        learned = self._run_policy(search)
+        anneal(search, rival=learned if search.incumbent is unlearned else unlearned)
 
-    def _run_policy(self, search: Search) -> None:
+    def _run_policy(self, search: Search) -> Candidate | None:
         from laplacer.rl.policy import Policy, isolated_torch
 
+        if search.exhausted or search.solved:
+            return None
         with isolated_torch(search.seed), search.share(self.policy_share if self.refine else 1):
             design, policy = self._starting_point()
             instance = design.prepare(search.model, insertion=self.decoder != "append")
@@ -78,6 +80,7 @@ class LpcaGat(SearchPlacer):
         if best is not None:
             search.details["policy_step_time"] = None if best.overflow else best.step_time
             score_other_schedules(search, best.assignment, best.order)
+        return best
 
     def _play(self, search: Search, instance: "Instance", policy: "Policy") -> tuple[Candidate | None, int]:
         """One greedy pass, then devices, then orders. Returns the best plan and the episodes played."""

@@ -10,9 +10,11 @@ from laplacer.search.cross_entropy import BlockSearch
 from laplacer.search.heft import score_heft
 from laplacer.search.levels import Levels
 from laplacer.search.starts import on_one_device
-from laplacer.search.tracker import Search
+from laplacer.search.tracker import Candidate, Search
 
 _BLOCK_SHARE = 0.1  # of the budget, at most, for each of two starts
+_BLOCK_LEVELS = 3  # finer ones do no better than the annealer
+_RIVAL_MARGIN = 1.1
 
 
 def score_classical(search: Search) -> None:
@@ -35,15 +37,17 @@ def search_blocks(search: Search) -> None:
     for start in (search.incumbent, None):
         with search.share(_BLOCK_SHARE):
             if not (search.exhausted or search.solved):
-                BlockSearch().evolve(search, levels, start, range(len(levels) - 1))
+                BlockSearch().evolve(search, levels, start, range(min(len(levels) - 1, _BLOCK_LEVELS)))
 
 
-def anneal(search: Search) -> None:
-    """Improve the best plan so far with the rest of the budget."""
+def anneal(search: Search, rival: Candidate | None = None) -> None:
+    """Improve the best plan so far with the rest of the budget. A `rival` that is nearly as good races it."""
     if search.exhausted or search.solved:
         return
     if type(search.model) is Simulator:
-        anneal_stream(search, search.incumbent)
+        best = search.incumbent
+        is_close = rival and rival.rank < (best.overflow, _RIVAL_MARGIN * best.step_time)
+        anneal_stream(search, best, rival if is_close else None)
     elif isinstance(search.model, MaxLoad):
         anneal_load(search, search.incumbent)
     else:

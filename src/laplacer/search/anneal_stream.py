@@ -24,6 +24,7 @@ _COOLING, _PIPELINE_COOLING = (0.1, 0.01), (1.0, 0.04)
 # starting plan, which pays only with enough moves for each op to settle again.
 _HEAT_PER_TRANSFER, _MOST_HEAT, _AMPLE_MOVES = 0.5, 4.0, 400
 _MEETINGS = 12
+_MEETINGS_SKIPPED = 3  # while two starts are still being compared
 _COOLING_STEPS = 64  # at least, under a budget of evaluations
 _UNLIMITED = 10**9
 
@@ -71,26 +72,31 @@ def cooling(model: CostModel, step_time: float) -> Callable[[float, float], floa
     return temperature
 
 
-def anneal_stream(search: Search, start: Candidate) -> None:
-    """Cool geometrically over the budget. Memory's price rises while the leading chain overflows."""
+def anneal_stream(search: Search, start: Candidate, rival: Candidate | None = None) -> None:
+    """Cool geometrically over the budget. Memory's price rises while the leading chain overflows.
+
+    The better start does not always anneal to the better plan, so a `rival` gets chains of its own at first.
+    """
     model, began, feeds = search.model, search.progress, build_feeds(search.model)
-    chains = [Chain(search, feeds, start) for _ in range(num_threads())]
+    starts, threads = [start] if rival is None else [start, rival], num_threads()
+    chains = [Chain(search, feeds, starts[n % len(starts)]) for n in range(max(threads, len(starts)))]
     temperature, before = cooling(model, start.step_time), search.evaluations
     fair_price = 0.0 if model._is_roomy else (start.step_time or 1.0) / float(model.cluster.memory.mean())
-    markup, meetings = 1.0, 0
+    markup, meetings = 1.0, 0 if rival is None else _MEETINGS_SKIPPED
     while not (search.exhausted or search.solved):
         progress = (search.progress - began) / (1 - began)
-        expected_moves = (search.evaluations - before) / max(progress, 1e-9) / len(chains)
+        expected_moves = (search.evaluations - before) / max(progress, 1e-9) / threads
         climate = Climate(temperature(progress, expected_moves), fair_price * markup)
         left = search.affordable(_UNLIMITED)
         each = int(min(math.ceil(left / len(chains)), search.max_evaluations / _COOLING_STEPS + 100))
         active = chains[: left // each]
-        for found, used in in_threads(partial(Chain.advance, climate=climate, evaluations=each), active):
+        advance = partial(Chain.advance, climate=climate, evaluations=each)
+        for found, used in in_threads(advance, active) if threads > 1 else map(advance, active):
             search.record(found, used)
         leader = min(active, key=lambda chain: chain.cost)
         markup = min(max(markup * (1.3 if leader.overflows else 0.9), 0.3), 1e6)
         if progress * _MEETINGS > meetings + 1:
-            meetings += 1
+            meetings, chains = meetings + 1, chains[:threads]
             _meet(search, chains, leader)
 
 
