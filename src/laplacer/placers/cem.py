@@ -21,9 +21,9 @@ class CrossEntropy(SearchPlacer):
     """
 
     name = "cem"
-    population: Annotated[int, Field(ge=2, le=100_000)] = 64
-    elite: Share = 0.1
-    step: Share = 0.5  # how far a distribution moves towards the elite's frequencies
+    population: Annotated[int, Field(ge=2, le=100_000)] = BlockSearch.population
+    elite: Share = BlockSearch.elite
+    step: Share = BlockSearch.step  # how far a distribution moves towards the elite's frequencies
 
     def run(self, search: Search) -> None:
         evolve = BlockSearch(self.population, self.elite, self.step).evolve

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from laplacer.cost.tables import Index
 from laplacer.rl.decoder import Samples
 from laplacer.rl.features import FEATURES
 from laplacer.rl.instance import Instance
 from laplacer.rl.policy import Policy
 from laplacer.rl.reinforce import Emphasis, as_guide, as_singles, cost_gradients, order_gradient
-from laplacer.search import Candidate, Search, penalized
+from laplacer.search import Candidate, Search
 from laplacer.search.heft import MEMORY_SHARES
+from laplacer.search.tracker import score_batch
 
 _BATCH = 16
 _TABLE_LEARNING_RATE, _ORDER_LEARNING_RATE = 0.1, 0.4
@@ -23,15 +23,6 @@ _SURPRISES = 4  # choices per plan that are not the likeliest, at first
 _ELITE = 0.4
 _PATIENCE = 20  # batches, and one more for every eight groups
 _OPS_PER_BATCH = 3_000_000  # counted once per device; larger problems get smaller batches
-
-
-def _best_of(
-    search: Search, assignments: Index, orders: Index, best: Candidate | None
-) -> tuple[Candidate, np.ndarray]:
-    times, overflow = search.score(assignments, orders)
-    top = np.lexsort((times, overflow))[0]
-    found = Candidate(float(overflow[top]), float(times[top]), assignments[top], orders[top])
-    return found if best is None or found.rank < best.rank else best, penalized(times, overflow)
 
 
 @torch.no_grad()
@@ -45,10 +36,10 @@ def greedy_pass(search: Search, instance: Instance, policy: Policy, reorder: boo
     for share in MEMORY_SHARES:
         walk = instance.walk._replace(capacity=share * instance.walk.capacity)
         samples, orders = replace(instance, walk=walk).decode(guide, 1, None)
-        best, _ = _best_of(search, samples.assignments, orders, best)
+        best, _ = score_batch(search, samples.assignments, orders, best)
         if reorder and instance.model._uses_order and not (search.exhausted or search.solved):
             orders = instance.sequence(priorities, samples.assignments, orders, None).orders
-            best, _ = _best_of(search, samples.assignments, orders, best)
+            best, _ = score_batch(search, samples.assignments, orders, best)
         if best.overflow == 0 or search.exhausted:
             break
     assert best is not None
@@ -78,7 +69,7 @@ def sample_and_learn(
         count = search.affordable(int(min(batch, episodes - played)))
         guide = as_guide(instance, learner.sharpness * weights, learner.sharpness * learner.bias)
         samples, orders = instance.decode(guide, count, search.rng, scores=True)
-        best, costs = _best_of(search, samples.assignments, orders, best)
+        best, costs = score_batch(search, samples.assignments, orders, best)
         played += count
         early = max(0, 1 - 1.1 * max(played / episodes, (search.progress - began) / (1 - began)))
         surprises = np.abs(samples.bias_scores).sum() / (2 * count)
@@ -107,7 +98,7 @@ def sample_orders(
         assignments, planned = (np.tile(row, (count, 1)) for row in (start.assignment, start.order))
         priorities = as_singles(sharpness * (weights + offset))
         sampled = instance.sequence(priorities, assignments, planned, search.rng if played else None)
-        best, costs = _best_of(search, assignments, sampled.orders, best)
+        best, costs = score_batch(search, assignments, sampled.orders, best)
         if played:
             surprises = np.abs(sampled.scores[..., 0]).sum() / (2 * count)  # that feature is always 1
             sharpness = _adjusted(sharpness, surprises < _SURPRISES)

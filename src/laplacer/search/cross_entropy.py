@@ -1,8 +1,8 @@
 """The cross-entropy method over blocks of groups, from coarse to fine."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from laplacer.search.dispatch import critical_first_order
 from laplacer.search.levels import Levels
 from laplacer.search.pipeline import is_pipelined, one_f_one_b
 from laplacer.search.starts import random_assignments
-from laplacer.search.tracker import Candidate, Search, penalized
+from laplacer.search.tracker import Candidate, Search, score_batch
 
 _OPS_PER_GENERATION = 4_000_000
 _PATIENCE = 8  # generations without a better elite, before the next round
@@ -21,7 +21,8 @@ _CHANGES = 2.0  # blocks per sample that leave the leader's devices, as a round 
 _rank = attrgetter("rank")
 
 
-class BlockSearch(NamedTuple):
+@dataclass(frozen=True)
+class BlockSearch:
     """Each block has a distribution over devices, which moves towards the best samples' choices."""
 
     population: int = 64
@@ -31,15 +32,16 @@ class BlockSearch(NamedTuple):
     def evolve(self, search: Search, levels: Levels, start: Candidate | None, rounds: Iterable[int]) -> None:
         """`rounds` gives the level of each. Without a start, the first draws every device."""
         model, changes = search.model, _CHANGES if start else np.inf
-        leader = start or _best_of(search, random_assignments(search, 1), index(model.order))[0]
+        leader = start or score_batch(search, random_assignments(search, 1), index(model.order))[0]
         for level in rounds:
             if search.exhausted or search.solved:
                 return
             leader, changes = self._converge(search, levels.blocks(level), leader, changes), _CHANGES
             if model._uses_order and not search.exhausted:
                 reorder = one_f_one_b if is_pipelined(model) else critical_first_order
-                found, _ = _best_of(search, leader.assignment[None], reorder(model, leader.assignment))
-                leader = min(leader, found, key=_rank)
+                leader, _ = score_batch(
+                    search, leader.assignment[None], reorder(model, leader.assignment), leader
+                )
 
     def _converge(self, search: Search, labels: Ints, leader: Candidate, changes: float) -> Candidate:
         """One round, in the leader's order. A block takes a device, or else keeps the leader's devices."""
@@ -55,7 +57,7 @@ class BlockSearch(NamedTuple):
             running = np.cumsum(chances + noise, axis=1)
             _draw(running / running[:, -1:], search.rng.random(choices.shape), choices)
             devices = choices[:, labels]
-            found, cost = _best_of(search, np.where(devices == keep, base, devices), order)
+            found, cost = score_batch(search, np.where(devices == keep, base, devices), order)
             leader = min(found, leader, key=_rank)
             best = np.argsort(cost, kind="stable")[: max(1, round(self.elite * size))]
             counts = np.bincount((choices[best] + first_cell).ravel(), minlength=chances.size)
@@ -63,13 +65,6 @@ class BlockSearch(NamedTuple):
             level = cost[best].mean()
             lowest, stalled = (level, 0) if level < lowest else (lowest, stalled + 1)
         return leader
-
-
-def _best_of(search: Search, rows: Index, order: Index) -> tuple[Candidate, Floats]:
-    """The best row, and every row's cost."""
-    times, overflow = search.score(rows, order)
-    top = np.lexsort((times, overflow))[0]
-    return Candidate(overflow[top], times[top], rows[top], order), penalized(times, overflow)
 
 
 @kernel

@@ -173,6 +173,18 @@ class CheckedSearch(Search):
         return super().score(rows, orders)
 
 
+def score_batch(
+    search: Search, assignments: Index, orders: Index, best: Candidate | None = None
+) -> tuple[Candidate, Floats]:
+    """The best row, unless `best` is as good, and every row's cost. Give one order, or one for each."""
+    times, overflow = search.score(assignments, orders)
+    top, sequences = np.lexsort((times, overflow))[0], np.atleast_2d(orders)
+    found = Candidate(
+        float(overflow[top]), float(times[top]), assignments[top], sequences[top % len(sequences)]
+    )
+    return found if best is None or found.rank < best.rank else best, penalized(times, overflow)
+
+
 def penalized(times: Floats, overflow: Floats) -> Floats:
     """One cost for methods that need one number: overflowing costs 10%, and more the larger it is."""
     return times * (1 + 0.1 * (overflow > 0) + 4 * overflow)
