@@ -196,7 +196,7 @@ def test_aten_calls_do_not_grow_with_the_relations(path, kind):
     assert 0 < calls(4) == calls(64)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", [FusedHeteroGAT, FusedRGCN])
 def test_cuda_equals_the_cpu(kind):
     data = make_data()

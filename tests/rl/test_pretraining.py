@@ -64,7 +64,7 @@ def test_a_damaged_policy_is_refused(tmp_path, content):
         load_policy(path)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_training_on_cuda_moves_the_weights(tmp_path):
     pretrain(replace(TINY, device="cuda"), tmp_path)
     assert load_policy(tmp_path / "policy.safetensors").policy.device_head[-1].weight.any()

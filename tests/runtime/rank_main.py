@@ -1,4 +1,4 @@
-"""What each process of test_processes.py runs: `rank_main.py SCENARIO [STORE]`."""
+"""What each process of test_processes.py runs: `rank_main.py SCENARIO ARGUMENT`."""
 
 import os
 import sys
@@ -6,15 +6,17 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import devices_of_ranks
 from small_models import MODELS, assert_trains_alike, build, random_plan
 
 import laplacer as lp
 
 
-def train():
+def train(device_type):
+    devices = devices_of_ranks(device_type, int(os.environ["RANK"]), 2)
     for name in MODELS:
         for microbatches in {"resnet": (1, 2), "untidy": (2,)}.get(name, (1,)):
-            placed = assert_trains_alike(name, ["cpu", "cpu"], microbatches)
+            placed = assert_trains_alike(name, devices, microbatches)
             own, whole = placed.state_dict(), placed.full_state_dict()
             assert len(own) < len(whole) and not any(tensor.is_meta for tensor in own.values())
             placed.load_state_dict(own)
@@ -24,12 +26,12 @@ def train():
     x = draw()[0][0]
     graph, expected = lp.trace(model, x), model(x)
     with pytest.raises(lp.LaplacerError, match="different plans"):
-        lp.apply(model, random_plan(graph, 2, seed=dist.get_rank()))
+        lp.apply(model, random_plan(graph, 2, seed=dist.get_rank()), devices)
     with pytest.raises(lp.LaplacerError, match="3 devices, and this job 2 processes"):
         lp.apply(model, random_plan(graph, 3))
     plan = random_plan(graph, 2, microbatches=2)
     plan.device_memory[:] = plan.peak_memory  # no room to spare: copies are held back and waited for
-    torch.testing.assert_close(lp.apply(model, plan, ["cpu", "cpu"])(x), expected)
+    torch.testing.assert_close(lp.apply(model, plan, devices)(x), expected, check_device=False)
     print(f"rank {dist.get_rank()} matches")
 
 

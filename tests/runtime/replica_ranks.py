@@ -12,6 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import torch.distributed as dist
+from ranks import devices_of_ranks
 from torch import nn
 
 import laplacer as lp
@@ -51,15 +52,15 @@ def make_plan(graph, layout, microbatches, reduction):
 
 
 def close(ours, expected):
-    return ours.shape == expected.shape and torch.allclose(ours, expected, atol=1e-6)
+    return ours.shape == expected.shape and torch.allclose(ours.cpu(), expected, atol=1e-6)
 
 
-def run_case(rank, plan, planned_buckets, original, batch):
+def run_case(rank, devices, plan, planned_buckets, original, batch):
     reference, model, report = copy.deepcopy(original), copy.deepcopy(original), {}
     rows = plan.replica_devices
     if rank not in rows[0]:
         nn.init.zeros_(model.last.weight)  # the first replica's weights must replace these
-    placed = lp.apply(model, plan, ["cpu"] * RANKS, timeout=120)
+    placed = lp.apply(model, plan, devices, timeout=120)
     with patch.object(buckets, "all_reduce", wraps=buckets.all_reduce) as calls:
         loss = placed.step(*batch)
     (expected := reference(*batch)).backward()
@@ -114,8 +115,9 @@ def reduces_during_the_backward_pass(placed, batch):
     return waits == [True]
 
 
-def main(rank, folder):
+def main(rank, folder, device_type):
     """Each rank traces for itself: a CUDA build of torch cannot fork after a backward pass."""
+    devices = devices_of_ranks(device_type, rank, RANKS)
     torch.manual_seed(0)
     model, batch = Net(), (torch.randn(12, 5), torch.randn(12, 3))
     graph = lp.trace(model, batch, training=True)
@@ -124,10 +126,10 @@ def main(rank, folder):
     dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=RANKS, rank=rank)
     reports = {}
     for name, plan in plans.items():
-        reports[name], placed = run_case(rank, *plan, model, batch)
+        reports[name], placed = run_case(rank, devices, *plan, model, batch)
     reports["overlap"] = reduces_during_the_backward_pass(placed, batch)
     try:
-        lp.apply(model, replace(plan[0], reduction=Reduction(64 + rank, "ring")), ["cpu"] * RANKS)
+        lp.apply(model, replace(plan[0], reduction=Reduction(64 + rank, "ring")), devices)
     except lp.LaplacerError as error:
         reports["different plans"] = str(error)
     (folder / f"{rank}.json").write_text(json.dumps(reports))
@@ -138,4 +140,4 @@ def main(rank, folder):
 if __name__ == "__main__":
     import torch._dynamo  # tracing needs it, and one slow import is better than four
 
-    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]),), RANKS, start_method="fork")
+    torch.multiprocessing.start_processes(main, (Path(sys.argv[1]), sys.argv[2]), RANKS, start_method="fork")

@@ -34,13 +34,6 @@ def test_training_matches_the_unplaced_model(name, microbatches):
     assert_trains_alike(name, CORES, microbatches, seed=microbatches)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("name", MODELS)
-def test_training_on_gpus_matches_the_unplaced_model(name):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert_trains_alike(name, ["cuda:0", "cuda:1", "cpu"], microbatches=2)
-
-
 def test_one_thread_issuing_all_devices_matches_too(monkeypatch):
     monkeypatch.setattr(lp.runtime.devices, "ThreadTransport", lp.runtime.devices.StreamTransport)
     assert_trains_alike("untidy", CORES, microbatches=2)

@@ -1,20 +1,17 @@
-import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from ranks import DEVICE_TYPES, ENV
+
 SCRIPT = Path(__file__).with_name("rank_main.py")
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-ENV = os.environ | {
-    "GLOO_SOCKET_IFNAME": LOOPBACK,
-    "OMP_NUM_THREADS": "1",
-    "PYTHONPATH": str(SCRIPT.parents[1]),
-}
 CAPTURED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 
 
-def test_two_processes_under_torchrun_train_like_the_unplaced_model():
+@pytest.mark.parametrize("device_type", DEVICE_TYPES)
+def test_two_processes_under_torchrun_train_like_the_unplaced_model(device_type):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = [
@@ -23,7 +20,7 @@ def test_two_processes_under_torchrun_train_like_the_unplaced_model():
         "--local-addr=127.0.0.1",
         f"--master-port={port}",
     ]
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, SCRIPT, "train"]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, SCRIPT, "train", device_type]
     result = subprocess.run(command, env=ENV, timeout=900, **CAPTURED)
     assert result.returncode == 0, result.stdout
     assert "rank 0 matches" in result.stdout and "rank 1 matches" in result.stdout

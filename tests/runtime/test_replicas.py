@@ -1,23 +1,22 @@
 """Four processes on loopback run every case once. The tests read what each rank reported."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from ranks import DEVICE_TYPES, ENV
 
 import laplacer as lp
 
 
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
+@pytest.fixture(scope="module", params=DEVICE_TYPES)
+def reports(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, Path(__file__).with_name("replica_ranks.py"), folder]
-    subprocess.run(command, env=environment, check=True, timeout=900)
+    command = [sys.executable, Path(__file__).with_name("replica_ranks.py"), folder, request.param]
+    subprocess.run(command, env=ENV, check=True, timeout=900)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(4)]
 
 

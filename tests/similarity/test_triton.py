@@ -62,7 +62,7 @@ def test_without_a_gpu_the_error_names_the_remedy():
         MarginalizedGraphKernel(backend="triton")([kernel_cases.random_graph(3, 0)])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["tiles", "csr"])
 @pytest.mark.parametrize("dtype", kernel_cases.PRECISION)
 def test_a_gpu_equals_a_dense_solve(layout, dtype):

@@ -90,9 +90,8 @@ def test_bad_input_is_refused():
         spmv.optimize(matrix)
 
 
+@pytest.mark.gpu
 def test_a_gpu_beside_a_thread_equals_scipy():
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a CUDA device")
     matrix, x = sparse.random_array((200, 150), density=0.2, random_state=0), np.arange(150.0)
     for name in spmv.FORMATS:
         operator = spmv.optimize(matrix, ["cpu", "cuda:0"], formats=[name], use_all=True)

@@ -1,0 +1,110 @@
+"""Placed models on a GPU, against plain PyTorch on that GPU. One GPU can stand for every device."""
+
+import copy
+
+import pytest
+import torch
+from small_models import MODELS, assert_trains_alike, random_plan
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import laplacer as lp
+
+pytestmark = pytest.mark.gpu
+
+
+def gpus(count):
+    return [f"cuda:{index % torch.cuda.device_count()}" for index in range(count)]
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_training_on_gpus_and_the_cpu_matches_the_unplaced_model(name, microbatches):
+    assert_trains_alike(name, gpus(3), microbatches)
+    assert_trains_alike(name, [*gpus(2), "cpu"], microbatches)
+
+
+class Around(nn.Module):
+    """A function of a convolution's result."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.first, self.layers = function, nn.Conv2d(4, 4, 1), nn.Sequential(*layers)
+
+    def forward(self, x):
+        return self.function(self.first(x), self.layers).float().sin().mean()
+
+
+def through(x, layers):
+    return layers(x)
+
+
+def recomputed(x, layers):
+    return checkpoint(layers, x, use_reentrant=False)
+
+
+def channels_last(x, layers):
+    return layers(x.permute(0, 3, 1, 2))
+
+
+def attends(x, _):
+    return functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+
+def attends_with_a_mask(x, _):
+    return functional.scaled_dot_product_attention(
+        x, x, x, (x.detach() > 0) | (x.detach() == x.amax(-1, True))
+    )
+
+
+def under_autocast(x, layers):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return layers(x)
+
+
+def without_autocast(x, layers):
+    with torch.autocast("cuda", enabled=False):
+        return layers(x)
+
+
+CASES = {
+    "group norm of channels last": (channels_last, nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 1)),
+    "batch norm of channels last": (channels_last, nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1)),
+    "layer norm": (recomputed, nn.LayerNorm(4), nn.LayerNorm(4, elementwise_affine=False)),
+    "rms norm": (recomputed, nn.RMSNorm(4)),
+    "instance norm": (recomputed, nn.InstanceNorm2d(4)),
+    "group norm": (recomputed, nn.GroupNorm(2, 4, affine=False)),
+    "log sigmoid": (recomputed, nn.LogSigmoid()),
+    "attention": (attends,),
+    "masked attention": (attends_with_a_mask,),
+    "a literal on the GPU": (lambda x, _: x * torch.tensor([1, 2, 3, 4], device="cuda"),),
+    "a factory on the GPU": (lambda x, _: x + torch.arange(4, device="cuda"),),
+    "a move to the GPU": (lambda x, _: x.to("cuda") + torch.ones(4).cuda(),),
+    "a trip to the CPU": (lambda x, _: x.cpu().exp().to(x.device),),
+    "a scalar on the CPU": (lambda x, _: x * torch.tensor(2.0),),
+    "autocast": (under_autocast, nn.Linear(4, 4), nn.Softmax(-1), nn.LayerNorm(4)),
+    "autocast switched off": (without_autocast, nn.Linear(4, 4)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_ops_that_differ_between_the_cpu_and_cuda(case, dtype):
+    torch.manual_seed(0)
+    reference = copy.deepcopy(Around(*CASES[case])).to("cuda", dtype)
+    x = torch.randn(2, 4, 4, 4, device="cuda", dtype=dtype)
+    (expected := reference(x)).backward()
+    close = {"check_device": False} | ({} if dtype == torch.float32 else {"rtol": 0.05, "atol": 0.02})
+    for seed, devices in enumerate([gpus(3), [*gpus(2), "cpu"], ["cpu", *gpus(2)]]):
+        model = copy.deepcopy(reference)
+        model.zero_grad()
+        placed = lp.apply(model, random_plan(lp.trace(model, x, training=True), 3, seed), devices)
+        torch.testing.assert_close(placed.step(x), expected, **close)
+        torch.testing.assert_close(*([w.grad for w in m.parameters()] for m in (model, reference)), **close)
