@@ -154,6 +154,8 @@ def assert_trains_alike(name, devices, microbatches=1, seed=0, **options):
         torch.testing.assert_close(placed.step(*args, **kwargs), expected, **close)
         own = {key: weight.grad for key, weight in placed.named_parameters() if not weight.is_meta}
         torch.testing.assert_close(own, {key: reference.get_parameter(key).grad for key in own}, **close)
+        norm = nn.utils.clip_grad_norm_(reference.parameters(), 0.5)
+        torch.testing.assert_close(placed.clip_grad_norm_(0.5), norm, **close)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()

@@ -82,10 +82,16 @@ def run_case(rank, devices, plan, planned_buckets, original, batch):
     report["first replica's buffers"] = close(state["seen"], 3 * batch[0].chunk(len(rows))[0].sum(0))
     report["weights"] = all(close(state[name], weight) for name, weight in reference.named_parameters())
     report["outputs"] = close(placed.eval()(batch[0]), reference.eval()(batch[0]).detach())
-    try:
-        placed(batch[0][:5])
-    except lp.LaplacerError as error:
-        report["an odd batch is refused"] = "do not divide a batch of 5" in str(error)
+    report["outputs of an odd batch"] = all(
+        close(placed(batch[0][:size]), reference(batch[0][:size]).detach()) for size in (1, 3, 5)
+    )
+    for size in (1, 3, 7):
+        placed.zero_grad(), reference.zero_grad()
+        short = [tensor[:size] for tensor in batch]
+        (expected := reference(*short)).backward()
+        report[f"a batch of {size}"] = close(placed.step(*short), expected.detach()) and gradients_agree()
+    norm = nn.utils.clip_grad_norm_(reference.parameters(), 0.01)
+    report["clipping"] = close(placed.clip_grad_norm_(0.01), norm) and gradients_agree()
     return report, placed.train()
 
 

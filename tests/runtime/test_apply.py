@@ -55,6 +55,8 @@ def test_on_fake_devices_every_op_lands_where_and_when_planned(name, monkeypatch
         placed.step(*args, **kwargs)
     expected = [(op, {device}) for op, device in zip(plan.op_names, plan.devices, strict=True)]
     expected = [entry for entry in expected if not entry[0].endswith("resident")]
+    assert all(len(devices) == 1 for _, devices in seen)
+    seen = [entry for entry in seen if not entry[0].endswith("(a part's share)")]
     if name == "untidy":  # its buffers keep the micro-batches apart, whatever the plan's order
         seen, expected = sorted(seen), sorted(expected)
     assert seen == expected
@@ -202,7 +204,6 @@ def test_inputs_that_the_plan_cannot_take_are_refused():
         ((images.repeat(2, 1, 1, 1), labels.repeat(2)), r"shape \(8, 3, 10, 10\), but the plan takes"),
         ((images.double(), labels), "float64"),
         ((images[:, :2], labels), "cannot trace ResNet"),
-        ((images[:3], labels[:3]), "do not divide a batch of 3"),
         ((images,), r"no loss.*\['labels'\]"),
     ]:
         with pytest.raises(lp.LaplacerError, match=message):

@@ -4,12 +4,13 @@ import copy
 
 import pytest
 import torch
-from small_models import MODELS, assert_trains_alike, random_plan
+from small_models import MODELS, assert_trains_alike, build, random_plan
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import laplacer as lp
+from laplacer.runtime import execution, streams
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +30,54 @@ def full_precision():
 def test_training_on_gpus_and_the_cpu_matches_the_unplaced_model(name, microbatches):
     assert_trains_alike(name, gpus(3), microbatches)
     assert_trains_alike(name, [*gpus(2), "cpu"], microbatches)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_copies_on_side_streams_wait_for_their_tensors(name, monkeypatch):
+    """Each op is held up on the GPU, so that a copy that did not wait would read too early."""
+    invoke = execution.invoke
+
+    def late(op, tensors, device, reuses):
+        with torch.cuda.device(device):
+            torch.cuda._sleep(200_000)
+        invoke(op, tensors, device, reuses)
+
+    monkeypatch.setattr(execution, "invoke", late)
+    monkeypatch.setattr(streams, "_is_between_gpus", lambda *_: True)
+    assert assert_trains_alike(name, gpus(3), 2)._transport._side_streams
+
+
+def test_dropout_follows_the_seed_and_a_checkpoint_sees_its_mask_again():
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False).sum()
+
+    model, x = Checkpointed(nn.Dropout(), nn.Linear(500, 1, bias=False)), torch.ones(2, 500)
+    placed = lp.apply(model, random_plan(lp.trace(model, x, training=True), 3, 0, 2), gpus(3))
+    losses = []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        placed.zero_grad()
+        losses.append(placed.step(x))
+        torch.testing.assert_close(
+            (model[1].weight * model[1].weight.grad).sum(), losses[-1], check_device=False
+        )
+    assert losses[0] == losses[1] != losses[2]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_op_is_profiled(name):
+    model, draw = build(name)
+    graph = lp.runtime.profile(
+        model.bfloat16() if name == "gpt2" else model, *draw(), training=True, device="cuda:0", repeats=1
+    )
+    assert graph.info["profile"]["not_measured"] == []
+
+
+def test_the_local_cluster_has_the_gpus_that_torch_sees():
+    cluster = lp.load_cluster("local")
+    assert cluster.num_devices == torch.cuda.device_count()
+    assert cluster.memory[0] == pytest.approx(torch.cuda.get_device_properties(0).total_memory, rel=0.02)
 
 
 class Around(nn.Module):
@@ -78,6 +127,7 @@ CASES = {
     "group norm of channels last": (channels_last, nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 1)),
     "batch norm of channels last": (channels_last, nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1)),
     "layer norm": (recomputed, nn.LayerNorm(4), nn.LayerNorm(4, elementwise_affine=False)),
+    "frozen batch norm": (recomputed, nn.BatchNorm2d(4).eval()),
     "rms norm": (recomputed, nn.RMSNorm(4)),
     "instance norm": (recomputed, nn.InstanceNorm2d(4)),
     "group norm": (recomputed, nn.GroupNorm(2, 4, affine=False)),
@@ -101,7 +151,8 @@ def test_ops_that_differ_between_the_cpu_and_cuda(case, dtype):
     reference = copy.deepcopy(Around(*CASES[case])).to("cuda", dtype)
     x = torch.randn(2, 4, 4, 4, device="cuda", dtype=dtype)
     (expected := reference(x)).backward()
-    close = {"check_device": False} | ({} if dtype == torch.float32 else {"rtol": 0.05, "atol": 0.02})
+    is_rough = dtype == torch.bfloat16 or case == "autocast"
+    close = {"check_device": False, "rtol": 0.05 if is_rough else 1e-4, "atol": 0.02 if is_rough else 1e-5}
     for seed, devices in enumerate([gpus(3), [*gpus(2), "cpu"], ["cpu", *gpus(2)]]):
         model = copy.deepcopy(reference)
         model.zero_grad()

@@ -26,7 +26,7 @@ def reports(request, tmp_path_factory):
 def test_replicas_give_the_single_process_results(reports, case):
     for report in reports:
         checks = {name: passed for name, passed in report[case].items() if name != "holds"}
-        assert len(checks) == 8
+        assert len(checks) == 12
         assert [name for name, passed in checks.items() if not passed] == []
 
 

@@ -132,12 +132,6 @@ def test_a_cache_that_an_earlier_trace_filled_is_named():
         placed.step(X)
 
 
-def test_an_input_that_only_looks_batched_is_named():
-    placed = place(Model(lambda m, x, square: plain(m, x @ square)), X, X, microbatches=2)
-    with pytest.raises(lp.LaplacerError, match="args0, args1 is cut in 2"):
-        placed.step(X, X)
-
-
 def test_an_input_may_be_left_out_or_added_if_nothing_reads_it():
     model = Model(lambda m, x, shift=0, ignored=None: plain(m, x + shift))
     with_shift, without = place(model, X, X), place(model, X)

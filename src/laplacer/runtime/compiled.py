@@ -9,45 +9,58 @@ import torch
 from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
 from laplacer.problem.units import format_bytes
-from laplacer.runtime.execution import Execution, Transport
+from laplacer.runtime import draws
+from laplacer.runtime.execution import Execution, Part, Transport
 from laplacer.runtime.invoke import Tensors, conform, view
 from laplacer.runtime.matching import checked_trace
 from laplacer.runtime.schedule import peak_bytes, schedule
+from laplacer.runtime.splitting import Feed, split_batch
 from laplacer.runtime.tasks import tasks_in_order
 from laplacer.sources.options import OPTIMIZER_COPIES
 from laplacer.sources.tracing.calls import Call, state_names
-from laplacer.sources.tracing.capture import capture
-from laplacer.sources.tracing.program import Program, Ref
+from laplacer.sources.tracing.program import Layout, Ref, Value
 
 # A plan shrinks every tensor with the micro-batches, though a loss, say, stays as large.
 _SLIGHT_OVERRUN = 0.01
 
 
 class CompiledCall:
+    """For one of the plan's replicas, which runs its own parts of the batch."""
+
     def __init__(
-        self, model: torch.nn.Module, call: Call, training: bool, plan: Plan, homes: Mapping[str, int]
+        self,
+        model: torch.nn.Module,
+        call: Call,
+        training: bool,
+        plan: Plan,
+        homes: Mapping[str, int],
+        replica: int = 0,
+        replicas: int = 1,
     ) -> None:
-        self.model, self.count = model, plan.microbatches
-        self.program = whole = checked_trace(model, call, training, plan)
-        if self.count > 1:
-            self.program = _capture_part(model, call, self.count, training, whole.loss_index)
-        self.whole_outputs = whole.outputs
-        tasks = tasks_in_order(self.program, plan, homes)
+        self.model, self.homes = model, homes
+        self.split = split_batch(
+            model, call, checked_trace(model, call, training, plan), training, plan, replicas
+        )
+        self.parts = self.split.parts_of[replica]
+        # A replica that a short batch leaves empty still has a place in the reduction. It runs at no weight.
+        self.programs = [self.split.programs[part] for part in self.parts or [0]]
+        tasks = tasks_in_order(self.programs, plan, homes)
         self.device_of = {value: task.device for task in tasks for value in task.op.state()}
         self.device_of |= {value: task.device for task in tasks for value in task.op.outputs()}
-        room = self._room(plan, homes, training)
-        self.instructions = schedule(self.program, tasks, room)
-        _warn_of_overruns(peak_bytes(self.program, tasks, len(room)) - room, plan)
-        self._constants: Tensors = {}
+        room = self._room(plan, training)
+        self.instructions = schedule(self.programs, tasks, room)
+        _warn_of_overruns(peak_bytes(self.programs, tasks, len(room)) - room, plan)
+        self._streams = [draws.stream_numbers(program) for program in self.programs]
+        self._is_random = any(op.is_random for op in self.split.whole.ops)
 
-    def _room(self, plan: Plan, homes: Mapping[str, int], training: bool) -> list[float]:
+    def _room(self, plan: Plan, training: bool) -> list[float]:
         """Each device's memory less its resident state. Without a known memory, the planned peak."""
         room = list(plan.device_memory or plan.peak_memory)
         copies = OPTIMIZER_COPIES.get(plan.graph_info["optimizer"], 1)
-        reached = {weight.names[0] for op in self.program.ops for weight, _ in op.gradients}
+        reached = {weight.names[0] for op in self.split.whole.ops for weight, _ in op.gradients}
         for tensor, (name, *_) in state_names(self.model).items():
             is_trained = name in reached if training else tensor.requires_grad
-            room[homes[name]] -= tensor.nbytes * (copies if is_trained else 1)
+            room[self.homes[name]] -= tensor.nbytes * (copies if is_trained else 1)
         return room
 
     def __call__(
@@ -56,41 +69,84 @@ class CompiledCall:
         transport: Transport,
         devices: Sequence[torch.device],
         on_gradient: Callable[[torch.Tensor], None] | None = None,
-    ) -> Any:
-        parts = [part.tensors for part in split(call, self.count)]
-        inputs = [{op: part[name] for name, op in self.program.inputs.items()} for part in parts]
-        tensors = [[dict(state) for _ in parts] for state in self._state(transport, devices)]
-        transport.run(Execution(transport, devices, tensors, inputs, on_gradient), self.instructions)
-        leaves = []
-        for leaf, whole in zip(self.program.outputs, self.whole_outputs, strict=True):
-            if isinstance(leaf, Ref):
-                value, device = leaf.value, self.device_of[leaf.value]
-                shared = [transport.share(value, part.get(value), device) for part in tensors[device]]
-                leaves.append(join([view(leaf, {value: tensor}) for tensor in shared], whole))
-            else:
-                leaves.append(whole)
-        return self.program.output_structure.fill(leaves)
-
-    def _state(self, transport: Transport, devices: Sequence[torch.device]) -> list[Tensors]:
-        """Looked up at every call, since a checkpoint may have replaced a parameter."""
+    ) -> dict[int, torch.Tensor]:
+        """The outputs that are tensors, by their place among the leaves, over this replica's samples."""
         named = {names[0]: tensor for tensor, names in state_names(self.model).items()}
+
+        def fetch(value: Value) -> torch.Tensor:
+            if value.constant is not None:
+                return _constant(value)
+            home, tensor = self.homes[value.names[0]], named[value.names[0]].detach().contiguous()
+            return transport.share(Value(Layout.of(tensor)), tensor if transport.holds(home) else None, home)
+
+        own = next(device for index, device in enumerate(devices) if transport.holds(index))
+        feed = self.split.feed(call, fetch, own)
+        state = self._state(named, transport, devices)
+        tensors = [[dict(held) for _ in self.programs] for held in state]
+        transport.run(
+            Execution(transport, devices, tensors, self._parts(feed), on_gradient), self.instructions
+        )
+        leaves = enumerate(self.split.whole.outputs)
+        return {i: self._output(i, feed, tensors, transport) for i, leaf in leaves if isinstance(leaf, Ref)}
+
+    def _parts(self, feed: Feed) -> list[Part]:
+        # The replicas' gradients are averaged, where the parts' must be added.
+        scale = len(self.split.parts_of) if self.parts else 0
+        seed = draws.call_seed() if self._is_random else 0
+        return [
+            Part(
+                self.split.inputs(feed, part),
+                scale * feed.gradient_weights[part],
+                draws.op_seeds(streams, seed, part),
+            )
+            for part, streams in zip(self.parts or [0], self._streams, strict=True)
+        ]
+
+    def _output(
+        self, index: int, feed: Feed, tensors: list[list[Tensors]], transport: Transport
+    ) -> torch.Tensor:
+        pieces, numbers = [], self.parts or [0]
+        for own, (part, program) in enumerate(zip(numbers, self.programs, strict=True)):
+            leaf = program.outputs[index]
+            value, device = leaf.value, self.device_of[leaf.value]
+            piece = view(leaf, {value: transport.share(value, tensors[device][own].get(value), device)})
+            weight = feed.output_weights[index][part] if index in feed.output_weights else 1
+            # A part that counts for nothing may well be NaN.
+            pieces.append(piece if weight == 1 else piece * weight if weight else torch.zeros_like(piece))
+        pieces = [piece.to(pieces[0].device) for piece in pieces]
+        return self.split.join(index, pieces, [self.split.sizes[part] for part in numbers])
+
+    def outputs(self, tensors: Mapping[int, torch.Tensor]) -> Any:
+        """In the model's own containers, with the leaves that are no tensors."""
+        whole = self.split.whole
+        return whole.output_structure.fill(
+            tensors.get(index, leaf) for index, leaf in enumerate(whole.outputs)
+        )
+
+    def _state(
+        self, named: Mapping[str, torch.Tensor], transport: Transport, devices: Sequence[torch.device]
+    ) -> list[Tensors]:
+        """Looked up at every call, since a checkpoint may have replaced a parameter."""
         state: list[Tensors] = [{} for _ in devices]
-        for value in self.program.state:
+        for value in {value: None for program in self.programs for value in program.state}:
             device = self.device_of.get(value)
             if device is None or not transport.holds(device):
                 continue
-            if value.constant is not None and value not in self._constants:
-                if value.constant.is_meta:
-                    raise LaplacerError(
-                        "the model uses a meta tensor that is neither a parameter nor a buffer, so no "
-                        "checkpoint can fill it. Register it as a buffer."
-                    )
-                self._constants[value] = value.constant.detach().to(devices[device])
-            tensor = named[value.names[0]] if value.names else self._constants[value]
+            tensor = named[value.names[0]] if value.names else _constant(value).to(devices[device])
             state[device][value] = conform(tensor, value.layout)
             if value.is_parameter and state[device][value] is not tensor:
                 raise LaplacerError(f"{value.names[0]} is not dense in memory. Make it contiguous first.")
         return state
+
+
+def _constant(value: Value) -> torch.Tensor:
+    assert value.constant is not None
+    if value.constant.is_meta:
+        raise LaplacerError(
+            "the model uses a meta tensor that is neither a parameter nor a buffer, so no "
+            "checkpoint can fill it. Register it as a buffer."
+        )
+    return value.constant.detach()
 
 
 def _warn_of_overruns(excess: Iterable[float], plan: Plan) -> None:
@@ -101,42 +157,3 @@ def _warn_of_overruns(excess: Iterable[float], plan: Plan) -> None:
                 "and its `train()` or `eval()` mode. If you did, describe the device with less memory.",
                 stacklevel=1,
             )
-
-
-def _capture_part(
-    model: torch.nn.Module, call: Call, count: int, training: bool, loss_index: int | None
-) -> Program:
-    try:
-        return capture(model, split(call, count)[0], training, loss_index)
-    except LaplacerError as error:
-        raise LaplacerError(
-            f"the model takes the whole batch, but not a micro-batch, for which the first dimension of "
-            f"{', '.join(call.batched)} is cut in {count}. If one of these has no batch, make it a buffer "
-            f"or change the batch size. Or place with microbatches=1.\n{error}"
-        ) from error
-
-
-def split(call: Call, count: int) -> list[Call]:
-    """Cut each tensor whose first dimension is the batch; the others go to every micro-batch whole."""
-    if count == 1:
-        return [call]
-    batched = {name: tensor.chunk(count) for name, tensor in call.batched.items()}
-    return [call.with_tensors({name: cut[part] for name, cut in batched.items()}) for part in range(count)]
-
-
-def join(parts: list[torch.Tensor], whole: Ref) -> torch.Tensor:
-    """Concatenate along the dimension that the split shortened. With none, as for a loss, take the mean."""
-    if len(parts) == 1:
-        return parts[0]
-    shape, first = whole.layout.shape, parts[0]
-    if first.shape == shape and first.is_floating_point():
-        return torch.stack(parts).mean(0)
-    if first.dim() + 1 == len(shape):  # a micro-batch of one, squeezed
-        parts = [part.unsqueeze(0) for part in parts]
-    for dim in range(len(shape)):
-        if (*parts[0].shape[:dim], parts[0].shape[dim] * len(parts), *parts[0].shape[dim + 1 :]) == shape:
-            return torch.cat(parts, dim)
-    raise LaplacerError(
-        f"an output of {first.dtype} and shape {shape} cannot be put together from micro-batches. "
-        "Return it per sample, or place with microbatches=1."
-    )

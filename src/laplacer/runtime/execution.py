@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
+from laplacer.runtime.draws import seeded
 from laplacer.runtime.invoke import Tensors, add_gradients, conform, invoke
-from laplacer.runtime.schedule import Copy, Instruction, Run, Transfer, Turn
-from laplacer.sources.tracing.program import Op, Value
+from laplacer.runtime.schedule import Copy, Instruction, Run, Transfer
+from laplacer.sources.tracing.program import INPUT, Op, Value
 
 
 class Transport(Protocol):
@@ -35,12 +36,20 @@ class Transport(Protocol):
         """The source needs the sent tensor's memory back."""
         return
 
-    def take_turn(self, turn: Turn) -> None:
-        """Only devices that share a random generator and run at once need to take turns."""
-        return
+    def total_norm(self, own: torch.Tensor, order: float) -> torch.Tensor:
+        """The norm over all devices, from that over the devices that this process runs."""
+        return own
 
     def share(self, value: Value, tensor: torch.Tensor | None, device: int) -> torch.Tensor:
         """Hand an output, which is on `device`, to the caller."""
+
+
+class Part(NamedTuple):
+    """What one micro-batch is given."""
+
+    inputs: Mapping[Value, torch.Tensor] = {}
+    gradient_scale: float = 1.0
+    seeds: Mapping[Op, int] = {}  # for its random ops
 
 
 @dataclass
@@ -48,7 +57,7 @@ class Execution:
     transport: Transport
     devices: Sequence[torch.device]
     tensors: list[list[Tensors]]  # by device, then by micro-batch; each starts with the device's state
-    inputs: Sequence[Mapping[Op, torch.Tensor]]  # by micro-batch
+    parts: Sequence[Part]
     on_gradient: Callable[[torch.Tensor], None] | None = None  # called with each weight once `.grad` is final
 
     def follow(self, instructions: Iterable[Instruction]) -> None:
@@ -56,21 +65,22 @@ class Execution:
             for instruction in instructions:
                 if isinstance(instruction, Run):
                     self._run(instruction)
-                elif isinstance(instruction, Transfer):
-                    self._transfer(instruction)
                 else:
-                    self.transport.take_turn(instruction)
+                    self._transfer(instruction)
 
     def _run(self, run: Run) -> None:
         op, device, tensors = run.op, self.devices[run.device], self.tensors[run.device][run.microbatch]
+        part = self.parts[run.microbatch]
         try:
-            if op in self.inputs[0]:
+            if op.kind == INPUT:
                 for value in op.outputs():
-                    tensors[value] = conform(
-                        self.inputs[run.microbatch][op].detach().to(device), value.layout
-                    )
-            invoke(op, tensors, device, run.reuses)
-            add_gradients(op, tensors, 1 / len(self.inputs))
+                    tensors[value] = conform(part.inputs[value].detach().to(device), value.layout)
+            if op in part.seeds:
+                with seeded(device, part.seeds[op]):
+                    invoke(op, tensors, device, run.reuses)
+            else:
+                invoke(op, tensors, device, run.reuses)
+            add_gradients(op, tensors, part.gradient_scale)
         except Exception as error:
             error.add_note(f"in op {op.name!r} on device {run.device} ({device})")
             raise

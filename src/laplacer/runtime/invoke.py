@@ -7,10 +7,11 @@ import torch
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from laplacer.runtime.portable_ops import PORTABLE
 from laplacer.sources.tracing.aten_calls import flat_results
 from laplacer.sources.tracing.program import Formula, Layout, Op, Ref, Value
 
-Tensors = dict[Any, torch.Tensor]  # by `Value`; under a replayed `Op`, the generator's state before it
+Tensors = dict[Value, torch.Tensor]
 
 
 def view(ref: Ref, tensors: Tensors) -> torch.Tensor:
@@ -44,10 +45,7 @@ def invoke(op: Op, tensors: Tensors, device: torch.device, reuses: Collection[Va
     kwargs = {key: _argument(item, seen) for key, item in op.kwargs.items()}
     if "device" in kwargs or (op.args and type(op.args[0]) is Layout):
         kwargs["device"] = device
-    if op.is_replayed or op.replays:
-        result = _call_with_same_draws(op, args, kwargs, tensors, device)
-    else:
-        result = op.function(*args, **kwargs)
+    result = PORTABLE.get(op.function, op.function)(*args, **kwargs)
     for value, tensor in zip(op.results, flat_results(result), strict=False):
         if value and op.returns_views:
             tensors[value] = value.layout.empty(device).copy_(tensor)
@@ -55,25 +53,12 @@ def invoke(op: Op, tensors: Tensors, device: torch.device, reuses: Collection[Va
             tensors[value] = conform(tensor, value.layout)
 
 
-def _call_with_same_draws(op: Any, args: Any, kwargs: Any, tensors: Tensors, device: torch.device) -> Any:
-    """Checkpointing runs dropout again in the backward pass, which must see the forward pass's mask."""
-    generator = (
-        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    )
-    tensors[op] = now = generator.get_state()
-    if op.replays not in tensors:
-        return op.function(*args, **kwargs)
-    generator.set_state(tensors[op.replays])
-    try:
-        return op.function(*args, **kwargs)
-    finally:
-        generator.set_state(now)
-
-
 def add_gradients(op: Op, tensors: Tensors, scale: float) -> None:
     for value, term in op.gradients:
         weight, gradient = tensors[value], view(term, tensors)
-        if weight.grad is None:
+        if not scale:  # a part that counts for nothing may well give NaN
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        elif weight.grad is None:
             weight.grad = torch.mul(gradient, scale, out=torch.empty_like(weight))
         else:
             weight.grad.add_(gradient, alpha=scale)

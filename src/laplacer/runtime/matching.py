@@ -7,6 +7,7 @@ import torch
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Plan
+from laplacer.runtime.portable_ops import with_wide_statistics
 from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
 from laplacer.sources.tracing.capture import capture
 from laplacer.sources.tracing.program import RESIDENT, Program
@@ -41,7 +42,7 @@ def checked_trace(model: torch.nn.Module, call: Call, training: bool, plan: Plan
     """Trace the whole call, and refuse it unless the plan can run it."""
     info = plan.graph_info
     _check_inputs(call, plan)
-    program = capture(model, call, training, info.get("loss_index", 0))
+    program = with_wide_statistics(capture(model, call, training, info.get("loss_index", 0)))
     _check_can_run(model, program.assumptions())
     for name, op in program.inputs.items():
         if name not in info["inputs"] and op.outputs():  # one that the model ignores does no harm
@@ -85,11 +86,6 @@ def _check_inputs(call: Call, plan: Plan) -> None:
                 f"input {name!r} is {tensor['dtype']} of shape {tuple(tensor['shape'])}, but the plan takes "
                 f"{dtype} of shape {tuple(shape)} or smaller. Trace with this input and place again."
             )
-    if plan.microbatches > 1 and (call.batch_size or 1) % plan.microbatches:
-        raise LaplacerError(
-            f"the plan's {plan.microbatches} micro-batches do not divide a batch of {call.batch_size}. "
-            "Drop or pad this batch."
-        )
 
 
 def _check_same_ops(program: Program, plan: Plan) -> None:

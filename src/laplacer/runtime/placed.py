@@ -1,6 +1,6 @@
 """`apply`: a model that runs as its plan says."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -82,7 +82,6 @@ class PlacedModel(torch.nn.Module):
         self.plan, self.devices, self.training = plan, devices, model.training
         self._transport, self._homes = transport, homes
         self._compiled = Traces[CompiledCall]()
-        self._on_gradient: Callable[[torch.Tensor], None] | None = None
         for table in ("_modules", "_parameters", "_buffers"):
             vars(self)[table] = vars(model)[table]
         self._model: torch.nn.Module
@@ -107,9 +106,41 @@ class PlacedModel(torch.nn.Module):
         if torch.is_autocast_enabled("cuda"):
             raise LaplacerError("a plan cannot run under CUDA autocast. Cast the model, then trace it.")
         call = Call.of(self._model, args, kwargs)
-        make = partial(CompiledCall, self._model, call, training, self.plan, self._homes)
-        compiled = self._compiled.get(self._model, call, training, make)
-        return compiled(call, self._transport, self.devices, self._on_gradient)
+        compiled = self._compiled.get(self._model, call, training, partial(self._compile, call, training))
+        if compiled.split.facts:
+            compiled.split.facts.warn_if_inexact(self.plan)
+        return compiled.outputs(self._run(compiled, call))
+
+    def _compile(self, call: Call, training: bool) -> CompiledCall:
+        return CompiledCall(self._model, call, training, self.plan, self._homes)
+
+    def _run(self, compiled: CompiledCall, call: Call) -> dict[int, torch.Tensor]:
+        return compiled(call, self._transport, self.devices)
+
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    ) -> torch.Tensor:
+        """As `torch.nn.utils.clip_grad_norm_`, by the norm over all devices, which it returns.
+
+        Under `torchrun` all ranks must call it.
+        """
+        if not float(norm_type) > 0:
+            raise LaplacerError(f"norm_type = {norm_type!r}. Give a number above 0, or 'inf'.")
+        weights = [weight for weight in self.parameters() if weight.grad is not None]
+        own = torch.nn.utils.get_total_norm([weight.grad for weight in weights], norm_type)
+        norm = self._transport.total_norm(own, float(norm_type))
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped.")
+        torch.nn.utils.clip_grads_with_norm_(weights, max_norm, norm)
+        return norm
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """`forward` is the model's, so an attribute that the model has is set there."""
+        model = vars(self).get("_model")
+        if model is None or name in vars(self) or not hasattr(model, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(model, name, value)
 
     def _apply(self, *_: Any, **__: Any) -> Self:
         raise LaplacerError(

@@ -115,6 +115,18 @@ class ProcessTransport(Transport):
             dist.broadcast(_as_bytes(tensor), self.ranks[device], self.group)
         return tensor.to(self.device)
 
+    def gather(self, own: torch.Tensor, what: str) -> list[torch.Tensor]:
+        """Each rank's tensor of one shape, in the order of `ranks`."""
+        parts = [own.new_empty(own.numel(), device=self.wire) for _ in self.ranks]
+        with self.watching(f"while gathering {what}"):
+            dist.all_gather(parts, own.to(self.wire).flatten(), self.group)
+        places = (dist.get_group_rank(self.group, rank) for rank in self.ranks)
+        return [parts[place].view(own.shape).to(self.device) for place in places]
+
+    def total_norm(self, own: torch.Tensor, order: float) -> torch.Tensor:
+        norms = torch.stack(self.gather(own.double(), "the gradients' norm"))
+        return torch.linalg.vector_norm(norms, order).float()
+
     @contextmanager
     def watching(self, when: str) -> Iterator[None]:
         try:

@@ -2,26 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
 from laplacer.problem.arrays import ints
 from laplacer.problem.replication import Reduction
 from laplacer.runtime.buckets import GradientBuckets
-from laplacer.runtime.compiled import join, split
-from laplacer.runtime.matching import checked_trace, state_devices
+from laplacer.runtime.compiled import CompiledCall
+from laplacer.runtime.matching import state_devices
 from laplacer.runtime.placed import PlacedModel
 from laplacer.runtime.processes import ProcessTransport
-from laplacer.runtime.traces import Traces
+from laplacer.runtime.splitting import WholeBatch
 from laplacer.runtime.weights import Weights, place_state
 from laplacer.sources.tracing.calls import Call
-from laplacer.sources.tracing.program import Layout, Program, Ref, Value
-from laplacer.sources.tracing.trees import flatten
+from laplacer.sources.tracing.program import Layout, Value
 
 _USUAL_REDUCTION = Reduction(25 * 2**20, "ring")  # for a plan file that names none
 
@@ -56,13 +51,10 @@ class ReplicatedModel(PlacedModel):
         homes = state_devices(model, own_plan)
         place_state(model, homes, [devices[r] if r == rank else None for r in team], weights)
         super().__init__(model, plan, devices, inside, homes)
-        self._replica: PlacedModel
-        vars(self)["_replica"] = PlacedModel(model, own_plan, [devices[r] for r in team], inside, homes)
+        self._own_plan = own_plan
         self._world, self._across, self._number = world, across, teams.index(team)
         self._team, self._leaders = team, [row[0] for row in rows]
         self._buckets = GradientBuckets(across, plan.reduction or _USUAL_REDUCTION)
-        self._replica._on_gradient = self._buckets.add
-        self._wholes = Traces[Program]()
         self._buffers_differ = False
         self._copy_from_first([*model.parameters(), *model.buffers()])
 
@@ -71,38 +63,39 @@ class ReplicatedModel(PlacedModel):
         """In this rank's replica."""
         return {name: self._team[seat] for name, seat in self._homes.items()}
 
-    def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
-        call, count = Call.of(self._model, args, kwargs), len(self._leaders)
-        if (call.batch_size or 1) % (count * self.plan.microbatches):
-            each = f" of {self.plan.microbatches} micro-batches" * (self.plan.microbatches > 1)
-            raise LaplacerError(
-                f"the plan's {count} replicas{each} do not divide a batch of {call.batch_size}. "
-                "Give every rank the whole batch, and drop or pad one that does not divide."
-            )
-        check = partial(checked_trace, self._model, call, training, self.plan)
-        wholes = self._wholes.get(self._model, call, training, check).outputs
+    def _compile(self, call: Call, training: bool) -> CompiledCall:
+        replicas = len(self._leaders)
+        return CompiledCall(self._model, call, training, self._own_plan, self._homes, self._number, replicas)
+
+    def _run(self, compiled: CompiledCall, call: Call) -> dict[int, torch.Tensor]:
         if not self.training:
             self._share_buffers()
+        devices, late = [self.devices[rank] for rank in self._team], list[torch.Tensor]()
         with self._buckets.step():
-            outputs = self._replica._call(*split(call, count)[self._number].arguments(), training=training)
+            # Replicas that run different programs may finish their gradients in different orders.
+            own = compiled(
+                call, self._transport, devices, self._buckets.add if compiled.split.is_even() else late.append
+            )
+            finished = set(late)
+            for weight in filter(finished.__contains__, self.parameters() if late else ()):
+                self._buckets.add(weight)
         self._buffers_differ |= any(module.training for module in self._model.modules())
-        leaves, structure = flatten(outputs)
-        joined = [
-            self._gather(leaf, whole) if isinstance(whole, Ref) else whole
-            for (_, leaf), whole in zip(leaves, wholes, strict=True)
-        ]
-        return structure.fill(joined)
+        return {index: self._gather(compiled.split, index, tensor) for index, tensor in own.items()}
 
-    def _gather(self, own: torch.Tensor, whole: Ref) -> torch.Tensor:
-        """All replicas' parts of one output, joined as micro-batches are."""
+    def _gather(self, split: WholeBatch, output: int, own: torch.Tensor) -> torch.Tensor:
+        """All replicas' pieces of one output, joined as micro-batches are."""
         world, own = self._world, own.contiguous()
+        shares = zip(self._leaders, split.parts_of, strict=True)
+        sizes = {leader: sum(split.sizes[part] for part in parts) for leader, parts in shares if parts}
         if own.dim() == 0:  # a loss: one call, however many replicas
-            parts = [own.new_empty(1, device=world.wire) for _ in world.ranks]
-            with world.watching("while gathering the loss"):
-                dist.all_gather(parts, own.to(world.wire)[None], world.group)
-            return join([parts[leader][0].to(world.device) for leader in self._leaders], whole)
-        value = Value(Layout.of(own))
-        return join([world.share(value, own if world.holds(d) else None, d) for d in self._leaders], whole)
+            gathered = world.gather(own, "the loss")
+            pieces = [gathered[leader] for leader in sizes]
+        else:
+            pieces = []
+            for leader, size in sizes.items():
+                layout = Layout.of(own.new_empty(split.shape(output, size), device="meta"))
+                pieces.append(world.share(Value(layout), own if world.holds(leader) else None, leader))
+        return split.join(output, pieces, list(sizes.values()))
 
     def _copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in (tensor.detach() for tensor in tensors if not tensor.is_meta):

@@ -37,14 +37,7 @@ class Transfer(NamedTuple):
     drops: bool = False
 
 
-class Turn(NamedTuple):
-    """Random ops draw in plan order: a device waits for the turn, or passes it `to` another."""
-
-    device: int
-    to: int | None
-
-
-Instruction = Run | Transfer | Turn
+Instruction = Run | Transfer
 
 
 @dataclass
@@ -63,19 +56,15 @@ class _Life:
         return spans | {self.home: (self.born, end if self.kept else max(uses))}
 
 
-def schedule(program: Program, tasks: Sequence[Task], room: Sequence[float]) -> list[Instruction]:
+def schedule(programs: Sequence[Program], tasks: Sequence[Task], room: Sequence[float]) -> list[Instruction]:
     """One list for all devices. `room` is each device's memory beyond its resident state."""
-    lives = _lives(program, tasks)
+    lives = _lives(programs, tasks)
     before = _transfers(lives, len(tasks), room)
-    last_term = {weight: index for index, task in enumerate(tasks) for weight, _ in task.op.gradients}
+    last_term = {weight.key: index for index, task in enumerate(tasks) for weight, _ in task.op.gradients}
     last_send = {(t.copy.value, t.copy.microbatch): at for at, ts in enumerate(before) for t in ts if t.drops}
     instructions: list[Instruction] = []
-    turn = None  # the device of the last random op, and the place just after it
     for index, (op, part, device) in enumerate(tasks):
         instructions += before[index]
-        if op.is_random and turn and turn[0] != device:
-            instructions.insert(turn[1], Turn(turn[0], device))
-            instructions.append(Turn(device, None))
         drops, reuses = [], []
         for value in (*op.reads(), *op.outputs()):
             life = lives.get((value, part))
@@ -85,20 +74,19 @@ def schedule(program: Program, tasks: Sequence[Task], room: Sequence[float]) -> 
                 drops.append(value)
                 if value in op.rewrites and life.reads.keys() == {life.home}:
                     reuses += [value] if tasks[life.born].op.kind != INPUT else []
-        completes = list({weight: None for weight, _ in op.gradients if last_term[weight] == index})
+        completes = list({weight: None for weight, _ in op.gradients if last_term[weight.key] == index})
         instructions.append(Run(device, op, part, reuses, drops, completes))
-        turn = (device, len(instructions)) if op.is_random else turn
     return instructions
 
 
-def peak_bytes(program: Program, tasks: Sequence[Task], devices: int) -> Floats:
+def peak_bytes(programs: Sequence[Program], tasks: Sequence[Task], devices: int) -> Floats:
     """Beyond the resident state. As in a plan, a result that goes straight into `.grad` does not count."""
-    lives = {key: life for key, life in _lives(program, tasks).items() if life.reads or life.kept}
+    lives = {key: life for key, life in _lives(programs, tasks).items() if life.reads or life.kept}
     return _held(lives, devices, len(tasks)).max(axis=1)
 
 
-def _lives(program: Program, tasks: Sequence[Task]) -> dict[tuple[Value, int], _Life]:
-    lives, returned = {}, program.returned()
+def _lives(programs: Sequence[Program], tasks: Sequence[Task]) -> dict[tuple[Value, int], _Life]:
+    lives, returned = {}, {value for program in programs for value in program.returned()}
     for index, (op, part, device) in enumerate(tasks):
         for value in op.outputs():
             lives[value, part] = _Life(device, index, value in returned)

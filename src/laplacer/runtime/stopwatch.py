@@ -8,7 +8,7 @@ import torch
 
 from laplacer.errors import LaplacerError
 from laplacer.runtime.devices import DeviceLike, local_transport, parse_device
-from laplacer.runtime.execution import Execution
+from laplacer.runtime.execution import Execution, Part
 from laplacer.runtime.invoke import Tensors
 from laplacer.runtime.schedule import Instruction
 
@@ -27,7 +27,7 @@ class Stopwatch:
 
     def seconds(self, instructions: Sequence[Instruction], start: Start) -> float:
         tensors = [[dict(part) for part in held] for held in start]
-        execution = Execution(self._transport, self.devices, tensors, [{}] * len(start[0]))
+        execution = Execution(self._transport, self.devices, tensors, [Part()] * len(start[0]))
         began = self._now()
         self._transport.run(execution, instructions)
         return self._now() - began

@@ -11,6 +11,10 @@ from laplacer.runtime.schedule import Copy, Instruction
 from laplacer.sources.tracing.program import Value
 
 
+def _is_between_gpus(source: torch.device, target: torch.device) -> bool:
+    return source != target and source.type == target.type == "cuda"
+
+
 class StreamTransport(Transport):
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self.devices = devices
@@ -36,17 +40,18 @@ class StreamTransport(Transport):
 
     def send(self, copy: Copy, tensor: torch.Tensor) -> None:
         source, target = self.devices[copy.source], self.devices[copy.target]
-        if source == target or not source.type == target.type == "cuda":
+        if not _is_between_gpus(source, target):
             self._in_flight[copy.number] = tensor.to(target), None
             return
         link = copy.source, copy.target
         if link not in self._side_streams:
-            self._side_streams[link] = torch.cuda.Stream(source), torch.cuda.Stream(target)
+            streams = {device: torch.cuda.Stream(device) for device in (source, target)}
+            self._side_streams[link] = streams[source], streams[target]
         leaving, arriving = self._side_streams[link]
         leaving.wait_stream(torch.cuda.current_stream(source))
         # A copy between GPUs synchronises the current streams of both, so both must be side streams.
         with torch.cuda.stream(leaving), torch.cuda.stream(arriving):
-            moved = tensor.to(target, non_blocking=True)
+            moved = tensor.to(target, non_blocking=True, copy=True)
         tensor.record_stream(leaving)
         self._in_flight[copy.number] = moved, arriving.record_event()
 

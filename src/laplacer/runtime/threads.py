@@ -11,10 +11,10 @@ import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from laplacer.runtime.execution import Execution
-from laplacer.runtime.schedule import Copy, Instruction, Turn
+from laplacer.runtime.schedule import Copy, Instruction
 from laplacer.runtime.streams import StreamTransport
 
-_TURN, _STOP = -1, object()
+_STOP = object()
 
 
 class _StoppedError(Exception):
@@ -41,7 +41,7 @@ class ThreadTransport(StreamTransport):
 
     def _run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
         count = len(self.devices)
-        self._queues = {(a, b): SimpleQueue() for a in (_TURN, *range(count)) for b in range(count)}
+        self._queues = {(a, b): SimpleQueue() for a in range(count) for b in range(count)}
         if _get_current_dispatch_mode():  # such as fake tensors: a mode sees only its own thread
             execution.follow(instructions)
             return
@@ -86,9 +86,3 @@ class ThreadTransport(StreamTransport):
 
     def receive(self, copy: Copy) -> torch.Tensor:
         return self._next(copy.source, copy.target)
-
-    def take_turn(self, turn: Turn) -> None:
-        if turn.to is None:
-            self._next(_TURN, turn.device)
-        else:
-            self._queues[_TURN, turn.to].put(None)

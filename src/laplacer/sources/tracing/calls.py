@@ -53,6 +53,14 @@ class Call:
         batch = (self.batch_size,)
         return {name: tensor for name, tensor in self.tensors.items() if tensor.shape[:1] == batch}
 
+    def lists(self, length: int) -> list[str]:
+        """The names of the lists and tuples among the arguments that have this many entries."""
+        entries: dict[str, set[str]] = {}
+        for path in (name.split(".") for name in self.leaves):
+            for depth in range(1, len(path)):
+                entries.setdefault(dotted(tuple(path[:depth])), set()).add(path[depth])
+        return [name for name, keys in entries.items() if keys == set(map(str, range(length)))]
+
     def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> "Call":
         return Call({**self.leaves, **tensors}, self.structure)
 

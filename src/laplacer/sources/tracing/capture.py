@@ -16,6 +16,7 @@ from laplacer.sources.tracing.failures import explained
 from laplacer.sources.tracing.neutral_ops import neutral_ops
 from laplacer.sources.tracing.program import Program, Ref, Value
 from laplacer.sources.tracing.recorder import Recorder
+from laplacer.sources.tracing.side_effects import SideEffects
 from laplacer.sources.tracing.stand_ins import StandIns
 from laplacer.sources.tracing.symbolic import SymbolicRecorder
 from laplacer.sources.tracing.trees import dotted, flatten
@@ -35,7 +36,9 @@ def capture(model: torch.nn.Module, call: Call, training: bool, loss_index: int 
 def _record(
     recorder: Recorder, model: torch.nn.Module, call: Call, training: bool, loss_index: int | None
 ) -> Program:
+    caveats, side_effects = list[str](), SideEffects(model)
     with ExitStack() as stack:
+        stack.callback(lambda: caveats.extend(side_effects.undo(recorder)))
         stack.enter_context(_disable_current_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(training))
@@ -50,7 +53,6 @@ def _record(
         stack.enter_context(recorder)
 
         output, gradients = model(*args, **kwargs), []
-        caveats = stand_ins.caveats()
         if training:
             output, loss_index = _find_loss(output, loss_index, caveats)
             gradients = _run_backward(output, stand_ins.weights, recorder)

@@ -14,7 +14,7 @@ class Effects:
         self._draws: dict[int, Op] = {}
 
     def note(self, op: Op) -> None:
-        for value in op.state():
+        for value in dict.fromkeys([*op.state(), *op.changes]):
             self._note_use(op, value)
         if op.is_random:
             self._note_draw(op)
@@ -33,5 +33,5 @@ class Effects:
         number = torch.initial_seed()
         torch.default_generator.manual_seed((number + 1) % 2**64)
         if (first := self._draws.setdefault(number, op)) is not op and op.backward:
-            op.replays, first.is_replayed = first, True
+            op.replays = first
             op.after.append(first)

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from networkx.utils import UnionFind
 
 from laplacer.problem import Graph, GraphBuilder
 from laplacer.sources.options import DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Options
 from laplacer.sources.tracing import op_costs
+from laplacer.sources.tracing.batching.batch import find_batch
 from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
 from laplacer.sources.tracing.capture import capture
 from laplacer.sources.tracing.program import INPUT, RESIDENT, Op, Program, Value
@@ -65,6 +67,8 @@ def trace_program(
         "mode_fingerprint": mode_fingerprint(model),
         "state": {name: op.name for value, op in holders.items() for name in value.names},
     }
+    if batch := find_batch(program, call):
+        info["batch"] = batch.facts(training).as_info()
     if program.loss_index:
         info["loss_index"] = program.loss_index
     if assumptions := program.assumptions():
@@ -74,7 +78,8 @@ def trace_program(
             f"{' and '.join(assumptions)}. Its plans can be studied, but `apply` cannot run them.",
             stacklevel=3,
         )
-    return builder.build(name=name or type(model).__name__, batch_size=call.batch_size, info=info), program
+    size = batch.size if batch else call.batch_size
+    return builder.build(name=name or type(model).__name__, batch_size=size, info=info), program
 
 
 def _holders(program: Program) -> dict[Value, Op]:
@@ -106,7 +111,9 @@ def _add_ops(
         state[op] += value.layout.nbytes * (copies if value in completed_by else 1)
     for weight, op in completed_by.items():
         gradients[op] += weight.layout.nbytes
-    uncosted = Counter[str]()
+    uncosted, groups = Counter[str](), UnionFind()
+    for value, op in holders.items():  # tensors that share their memory share a device
+        groups.union(*(_group_of(holders[each]) for each in (value, *value.aliases) if each in holders))
     for op in dict.fromkeys([*(op for op in holders.values() if op.kind == RESIDENT), *program.ops]):
         free = op.kind in (INPUT, RESIDENT)
         flops = 0 if free else op_costs.flops(op)
@@ -120,12 +127,16 @@ def _add_ops(
             state_bytes=state[op],
             weight_bytes=weights[op],
             gradient_bytes=gradients[op],
-            group=None if op.kind == RESIDENT else op.group,
+            group=groups[_group_of(op)],
             backward=op.backward,
             op_type=op.kind,
             module=op.module,
         )
     return dict(+uncosted)
+
+
+def _group_of(op: Op) -> int | str:
+    return op.name if op.kind == RESIDENT else op.group
 
 
 def _add_tensors(builder: GraphBuilder, program: Program) -> None:

@@ -120,6 +120,9 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
         torch._C._set_mkldnn_enabled(False)
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
+        # `torch.tensor(..., device="cuda")` is then made on the CPU and moved, with a GPU as without.
+        stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
+        torch._C._set_only_lift_cpu_tensors(True)
         # Without the hint, nn.TransformerEncoder looks at its mask's values. Applying the mask does as well.
         stack.enter_context(patch.object(transformer, "_detect_is_causal_mask", _trust_the_hint))
         stack.enter_context(patch.object(CheckpointFunction, "apply", _checkpoint))

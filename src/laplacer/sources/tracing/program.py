@@ -1,9 +1,9 @@
 """A traced model as calls on values: what a `Graph` is made from, and what the runtime runs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -52,10 +52,16 @@ class Value:
     names: tuple[str, ...] = ()  # of a parameter or buffer; a tied one has several
     is_parameter: bool = False
     constant: torch.Tensor | None = None  # a tensor that the model uses but never registered
+    aliases: list["Value"] = field(default_factory=list, repr=False)  # other state in the same memory
 
     @property
     def is_state(self) -> bool:
         return self.producer is None
+
+    @property
+    def key(self) -> Hashable:
+        """For state: the same in every trace of one model."""
+        return self.names or id(self.constant)
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,7 @@ class Op:
     follows: "Op | Value | None" = field(default=None, repr=False)  # a backward op's forward op
     needs: list[Value] = field(default_factory=list)  # read for a number or a size, not as a tensor
     replays: "Op | None" = field(default=None, repr=False)  # draws its random numbers again, in checkpointing
-    is_replayed: bool = False
+    has_rows: bool = True  # false in a part of a batch for an op that does the same in every part
     assumes: str = ""  # what stands in for something that only real values decide; such an op cannot run
     backward: bool = False
     module: str = ""
@@ -107,6 +113,12 @@ class Op:
     @property
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in getattr(self.function, "tags", ())
+
+    def arguments(self) -> dict[str, Any]:
+        """By name and in the order of the op's schema, with its defaults."""
+        names, defaults = _parameters(self.function)
+        given = dict(zip(names or map(str, range(len(self.args))), self.args, strict=False)) | self.kwargs
+        return given | {name: value for name, value in defaults.items() if name not in given}
 
     def refs(self) -> Iterator[Ref]:
         for argument in (*self.args, *self.kwargs.values()):
@@ -122,6 +134,13 @@ class Op:
 
     def state(self) -> list[Value]:
         return [value for value in self.reads() if value.is_state] + [weight for weight, _ in self.gradients]
+
+
+@cache
+def _parameters(function: Any) -> tuple[list[str], dict[str, Any]]:
+    formal = function._schema.arguments if hasattr(function, "_schema") else []
+    defaults = {each.name: each.default_value for each in formal if each.has_default_value()}
+    return [each.name for each in formal], defaults
 
 
 @dataclass

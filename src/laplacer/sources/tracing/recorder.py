@@ -21,6 +21,7 @@ from laplacer.sources.tracing.aten_calls import (
 )
 from laplacer.sources.tracing.effects import Effects
 from laplacer.sources.tracing.program import INPUT, Layout, Op, Program, Ref, Value
+from laplacer.sources.tracing.shared_memory import SharedMemory
 from laplacer.sources.tracing.tidy import tidy
 from laplacer.sources.tracing.trees import ACCEPTED, PLAIN
 
@@ -44,6 +45,7 @@ class Recorder(TorchDispatchMode):
         self._values: dict[torch.UntypedStorage, Value] = {}
         self._forward_of: dict[int, Op | Value] = {}  # by autograd's sequence number
         self._effects = Effects()
+        self._memory = SharedMemory[Value]()
         self._paused = False
 
     def faking(self) -> AbstractContextManager[Any]:
@@ -65,10 +67,16 @@ class Recorder(TorchDispatchMode):
         for op in self.ops[start:]:
             op.assumes = assumption
 
-    def add_state(self, real: torch.Tensor, value: Value) -> torch.Tensor:
+    def add_state(self, real: torch.Tensor, names: tuple[str, ...] = ()) -> torch.Tensor:
+        """A parameter or buffer, or without names a constant."""
+        is_parameter = bool(names) and isinstance(real, torch.nn.Parameter)
+        value = Value(Layout.dense(real), None, names, is_parameter, None if names else real)
+        for other in self._memory.add(real, value):
+            other.aliases.append(value)
+            value.aliases.append(other)
         with self.paused():
             fake = value.layout.empty("cpu")
-        if value.is_parameter:
+        if is_parameter:
             fake = torch.nn.Parameter(fake, real.requires_grad)
         self.state.append(value)
         self.stand_ins[real], self._values[fake.untyped_storage()] = fake, value
@@ -160,7 +168,7 @@ class Recorder(TorchDispatchMode):
                     "Clear the cache, and fill it by running the model once before tracing."
                 )
         if tensor not in self.stand_ins:
-            self.add_state(tensor, Value(Layout.dense(tensor), constant=tensor))
+            self.add_state(tensor)
         self.met[tensor] = None
         return self.stand_ins[tensor]
 
@@ -201,7 +209,7 @@ class Recorder(TorchDispatchMode):
     def _write(self, op: Op, tensor: torch.Tensor) -> None:
         old = self.ref(tensor).value
         if old.is_state:
-            op.changes.append(old)
+            op.changes += [old, *old.aliases]
         elif old.producer is not op:
             if getattr(old.producer and old.producer.function, "is_view", False):
                 raise LaplacerError(f"{op.kind} writes through a view of another dtype. Clone it first.")
