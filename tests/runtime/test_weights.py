@@ -33,7 +33,8 @@ def test_a_model_planned_on_the_meta_device_loads_its_weights(name, tmp_path):
 def test_a_hugging_face_body_loads_from_the_whole_models_checkpoint():
     (whole, draw), body = build("gpt2"), planned_on_meta("gpt2")[0].transformer
     tokens = draw()[1]["input_ids"]
-    placed = lp.apply(body, random_plan(lp.trace(body, tokens), 2), CORES, weights=whole.state_dict())
+    with pytest.warns(UserWarning, match=r"no such weight: 'lm_head\.weight'"):
+        placed = lp.apply(body, random_plan(lp.trace(body, tokens), 2), CORES, weights=whole.state_dict())
     torch.testing.assert_close(placed(tokens)[0], whole.transformer(tokens)[0])
 
 

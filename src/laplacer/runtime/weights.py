@@ -1,18 +1,18 @@
 """Putting a model's parameters and buffers on their devices, from the model itself or a checkpoint."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from pathlib import Path
+import warnings
+from collections.abc import Mapping, Sequence
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from laplacer.errors import LaplacerError
-from laplacer.problem.files import PathLike
+from laplacer.problem.files import PathLike, located
+from laplacer.sources.checkpoint_names import checkpoint_keys, is_hugging_face, may_be_missing, unexpected
+from laplacer.sources.checkpoints import StoredTensor, from_state_dict, open_checkpoint
 from laplacer.sources.tracing.calls import state_names
 
 Weights = PathLike | Mapping[str, torch.Tensor]
-_Stored = dict[str, tuple[tuple[int, ...], Callable[[torch.device], torch.Tensor]]]  # shape and reader
+_LOAD_IT_YOURSELF = "load the model with its own loader, such as `from_pretrained`, and leave `weights` out"
 
 
 def place_state(
@@ -26,19 +26,22 @@ def place_state(
     A device is `None` if another process runs it. Its tensors go to the meta device.
     """
     state = list(state_names(model).items())
-    readers = [None] * len(state) if weights is None else _find(model, state, _open(weights))
-    for (tensor, names), read in zip(state, readers, strict=True):
-        if tensor.is_meta and read is None and devices[homes[names[0]]]:
+    found = {} if weights is None else _find(model, state, weights)
+    for tensor, names in state:
+        if tensor.is_meta and names[0] not in found and devices[homes[names[0]]]:
             raise LaplacerError(
                 f"{names[0]} is on the meta device and has no values. Pass weights=<checkpoint> that holds "
                 "it. For buffers that checkpoints leave out, build under accelerate.init_empty_weights()."
             )
     state.reverse()
-    for read in readers:
+    while state:
         tensor, names = state.pop()  # so that a replaced tensor is freed at once
         device = devices[homes[names[0]]] or torch.device("meta")
-        source = read(device) if read and device.type != "meta" else tensor
-        _put(model, tensor, names, source.detach().to(device, tensor.dtype))
+        if names[0] in found and device.type != "meta":
+            values = found[names[0]].read().to(device, tensor.dtype, copy=True)
+        else:
+            values = tensor.detach().to(device)
+        _put(model, tensor, names, values)
 
 
 def _put(model: torch.nn.Module, old: torch.Tensor, names: list[str], values: torch.Tensor) -> None:
@@ -55,49 +58,81 @@ def _put(model: torch.nn.Module, old: torch.Tensor, names: list[str], values: to
 
 
 def _find(
-    model: torch.nn.Module, state: list[tuple[torch.Tensor, list[str]]], stored: _Stored
-) -> list[Callable[[torch.device], torch.Tensor] | None]:
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."  # a Hugging Face checkpoint may add or omit it
-    saved, readers = model.state_dict().keys(), []
-    for tensor, names in state:
-        keys = (key for name in names for key in (name, name.removeprefix(prefix), prefix + name))
-        key = next(filter(stored.__contains__, keys), None)
-        if key is None and names[0] in saved:
-            raise LaplacerError(
-                f"the weights lack {names[0]!r}. Give this model's own checkpoint. If its loader renames "
-                "or adds weights, as `from_pretrained` can, load the model with that instead."
-            )
-        if key and stored[key][0] != tensor.shape:
-            raise LaplacerError(
-                f"the weights' {key!r} has shape {stored[key][0]}, but the model's has "
-                f"{tuple(tensor.shape)}. Give this model's own checkpoint."
-            )
-        readers.append(stored[key][1] if key else None)
-    return readers
-
-
-def _open(weights: Weights) -> _Stored:
+    model: torch.nn.Module, state: list[tuple[torch.Tensor, list[str]]], weights: Weights
+) -> dict[str, StoredTensor]:
+    """What the checkpoint holds for each of the model's tensors, by the tensor's first name."""
     if isinstance(weights, Mapping):
-        return {name: (tuple(t.shape), partial(t.detach().to, copy=True)) for name, t in weights.items()}
-    path = Path(weights).expanduser()
-    stored: _Stored = {}
-    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
-        try:
-            with safe_open(file, "pt") as content:
-                shapes = {name: tuple(content.get_slice(name).get_shape()) for name in content.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
+        with located(source := "weights"):
+            stored = from_state_dict(weights)
+    else:
+        source, stored = str(weights), open_checkpoint(weights)
+    saved = model.state_dict(keep_vars=True)
+    saved_as: dict[int, list[str]] = {}  # a wrapper's hook may save a tensor under another name than its own
+    for name, tensor in saved.items():
+        saved_as.setdefault(id(tensor), []).append(name)
+    keys = checkpoint_keys(model, {*saved, *(name for _, names in state for name in names)}, stored)
+    found, used = {}, set[str]()
+    with located(source):
+        for tensor, names in state:
+            aliases = dict.fromkeys((*names, *saved_as.get(id(tensor), ())))
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            is_saved = is_parameter or any(name in saved for name in aliases)
+            if not (is_saved or tensor.is_meta) and is_hugging_face(model):
+                continue  # `from_pretrained` computes such a buffer from the config, whatever is stored
+            if held := {name: keys[name] for name in aliases if name in keys}:
+                found[names[0]] = _agreed(tensor, held, stored)
+                used.update(held.values())
+            elif is_saved and (is_parameter or tensor.is_meta or not may_be_missing(model, names[0])):
+                raise LaplacerError(
+                    f"the weights lack {names[0]!r}. Give this model's own checkpoint. If that weight is "
+                    "tied to another, tie it before tracing (`model.tie_weights()`). If the model's "
+                    f"weights are converted or added at loading, {_LOAD_IT_YOURSELF}."
+                )
+    if unused := unexpected(model, sorted(stored.keys() - used)):
+        warnings.warn(
+            f"{source}: {len(unused)} of its {len(stored)} tensors were not loaded, because this "
+            f"{type(model).__name__} has no such weight: {', '.join(map(repr, unused[:4]))}"
+            f"{', ...' if len(unused) > 4 else ''}. Unless they belong to a part that you left out, build "
+            f"the model from this checkpoint's own config, or {_LOAD_IT_YOURSELF}.",
+            stacklevel=4,
+        )
+    return found
+
+
+def _agreed(tensor: torch.Tensor, keys: dict[str, str], stored: dict[str, StoredTensor]) -> StoredTensor:
+    """The one value of a tensor that the checkpoint may hold under several of its names."""
+    for key in keys.values():
+        shape, dtype = stored[key].shape, stored[key].dtype
+        if shape != tensor.shape:
             raise LaplacerError(
-                f"{file}: not a readable safetensors file ({error}). Pickled checkpoints are never loaded: "
-                "give a safetensors file, a folder of them, or a state dict."
-            ) from None
-        if twice := shapes.keys() & stored.keys():
-            raise LaplacerError(f"{path}: two files hold {min(twice)!r}. Keep one checkpoint in the folder.")
-        stored |= {name: (shape, partial(_read, file, name)) for name, shape in shapes.items()}
-    if not stored:
-        raise LaplacerError(f"{path}: holds no safetensors weights. Give a file or a folder of them.")
-    return stored
+                f"the weights' {key!r} has shape {shape}, but the model's has {tuple(tensor.shape)}. "
+                "Give this model's own checkpoint."
+            )
+        if not _can_cast(dtype, tensor):
+            raise LaplacerError(
+                f"the weights' {key!r} is {dtype}, and a cast to the model's {tensor.dtype} would not give "
+                f"its values. Give a checkpoint that is not quantized, or {_LOAD_IT_YOURSELF}."
+            )
+    first, *others = keys
+    for name in others:
+        if not stored[keys[first]].equals(stored[keys[name]], tensor.dtype):
+            # Untying it here would need memory and ops that the plan does not have.
+            module, _, attribute = name.rpartition(".")
+            owner = f"model.get_submodule({module!r})" if module else "model"
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            raise LaplacerError(
+                f"the weights' {keys[first]!r} and {keys[name]!r} differ, but the model ties them into one "
+                f"tensor. Untie them before tracing, with `{owner}.{attribute} = "
+                f"{'torch.nn.Parameter' * is_parameter}({owner}.{attribute}.detach().clone())`, "
+                f"or {_LOAD_IT_YOURSELF}."
+            )
+    return stored[keys[first]]
 
 
-def _read(file: Path, name: str, device: torch.device) -> torch.Tensor:
-    with safe_open(file, "pt") as content:
-        return content.get_tensor(name).to(device, copy=True)
+def _can_cast(dtype: torch.dtype, tensor: torch.Tensor) -> bool:
+    if dtype == tensor.dtype:
+        return True
+    if isinstance(tensor, torch.nn.Parameter):  # integers and 8-bit floats mean nothing without their scales
+        is_quantized = dtype.itemsize == 1 or not (dtype.is_floating_point or dtype.is_complex)
+        return not is_quantized and torch.can_cast(dtype, tensor.dtype)
+    return tensor.is_complex() or not dtype.is_complex
