@@ -23,6 +23,7 @@ _MOVES = LOOKUPS | set(
 # Rough FLOPs per element of the largest tensor, by a part of the node's type. Memory bounds all of these.
 _PER_ELEMENT = {"Normalization": 8, "Softmax": 5, "Dropout": 2, "Pool": 2, "Resize": 4, "Loss": 2, "LRN": 8}
 _PER_ELEMENT |= dict.fromkeys(("Reduce", "Arg", "Random", "QuantizeLinear", "Dequantize", "Bitwise"), 1)
+_PER_ELEMENT["Upsample"] = _PER_ELEMENT["Resize"]  # its name before opset 10
 _ONE_PER_ELEMENT = set(
     "Add Sub Mul Div Pow Mod Neg Abs Sign Sqrt Reciprocal Exp Log Erf Sin Cos Tan Tanh Floor Ceil Round Clip "
     "Min Max Sum Mean CumSum Relu LeakyRelu PRelu Elu Selu Celu Gelu Mish Swish Sigmoid HardSigmoid "

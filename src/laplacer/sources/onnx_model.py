@@ -1,5 +1,6 @@
 """ONNX models as graphs: one op per node that does work, and for training an estimated backward op too."""
 
+import math
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from laplacer.errors import LaplacerError, import_extra
 from laplacer.problem import Graph, GraphBuilder
 from laplacer.problem.files import located
 from laplacer.sources import onnx_costs
+from laplacer.sources.onnx_inputs import fix_inputs
 from laplacer.sources.onnx_nodes import Node, working_nodes
-from laplacer.sources.onnx_shapes import Tensor, fix_inputs, infer_tensors, read_model
+from laplacer.sources.onnx_shapes import LARGEST_SHAPE_CONSTANT, Tensor, infer_tensors
 from laplacer.sources.options import DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Options
 
+MAX_BYTES = 2**31  # protobuf's own limit
 # The gradients of these need none of their inputs' values.
 _LINEAR = {"Add", "Sub", "Sum", "Neg", "Transpose", "Concat", "Split", "Slice", "Expand", "Pad", "Cast"}
 _FROM_OUTPUT = {"Relu", "Sigmoid", "Tanh", "Softmax", "LogSoftmax", "Exp", "Sqrt"}
@@ -26,19 +29,40 @@ def read_onnx(path: Path, options: Options) -> Graph:
     optimizer = (options.optimizer or DEFAULT_OPTIMIZER) if training else None
     with located(path):
         try:
-            model = read_model(path)
+            model = _read_model(path)
             info: dict[str, Any] = {"source": "onnx", "training": training, "optimizer": optimizer}
-            sizes = fix_inputs(model.graph, options)
+            sizes, named = fix_inputs(model.graph, options, path)
             options.refuse_unless(
                 info | sizes, "the file fixes that. Leave it out, or export the model again."
             )
-            tensors = infer_tensors(model)
-            nodes, results = working_nodes(onnx, model.graph, tensors)
+            running, tensors = infer_tensors(model, named)
+            nodes, results = working_nodes(onnx, model.graph, running, tensors)
             builder = _build(nodes, results, tensors, OPTIMIZER_COPIES[optimizer] if optimizer else None)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, *_MALFORMED) as error:
             raise LaplacerError(f"not a valid ONNX model ({error}). Export it again.") from None
         info["ops_without_formula"] = dict(Counter(node.kind for node in nodes if node.flops is None))
+        info["dimensions"] = named
         return builder.build(name=path.stem, batch_size=sizes.get("batch_size"), info=info)
+
+
+def _read_model(path: Path) -> Any:
+    """Weights in other files are never opened."""
+    onnx = import_extra("onnx", "onnx")
+    protobuf, inliner = import_extra("google.protobuf.message", "onnx"), import_extra("onnx.inliner", "onnx")
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise LaplacerError("larger than ONNX's limit of 2 GiB. Save the weights as external data.")
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except OSError as error:
+        raise LaplacerError(f"cannot be read ({error.strerror}). Check the path.") from None
+    except protobuf.DecodeError:
+        raise LaplacerError("not an ONNX model, or cut short. Export it again.") from None
+    if not model.graph.node or not model.opset_import:
+        raise LaplacerError("the model has no nodes or no opset. If it was cut short, export it again.")
+    for weight in model.graph.initializer:
+        if math.prod(weight.dims) > LARGEST_SHAPE_CONSTANT:
+            weight.CopyFrom(onnx.TensorProto(name=weight.name, dims=weight.dims, data_type=weight.data_type))
+    return inliner.inline_local_functions(model) if model.functions else model
 
 
 def _differentiated(

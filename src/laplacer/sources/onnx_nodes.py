@@ -1,15 +1,16 @@
 """The nodes of an ONNX graph that do work at each step, with what they read, write and cost."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from laplacer.errors import LaplacerError
 from laplacer.sources import onnx_costs
-from laplacer.sources.onnx_shapes import Tensor
+from laplacer.sources.onnx_shapes import Tensor, initializer_names, label
 
 _INDEX_BYTES = 1024  # an integer constant up to this size is an index or a shape, not a weight
-_NORMS_WITH_STATISTICS = {"BatchNormalization": 3}  # inputs from this one on are not trained
+_TRAINED_INPUTS = {"BatchNormalization": 3, "Resize": 1, "Upsample": 1}  # the rest are statistics or scales
 
 
 @dataclass
@@ -31,67 +32,86 @@ class Node:
         return f"{self.name}.backward"
 
 
-def working_nodes(onnx: Any, graph: Any, tensors: dict[str, Tensor]) -> tuple[list[Node], list[str]]:
-    """The ops, and the tensors that the model returns.
+def working_nodes(
+    onnx: Any, graph: Any, running: list[Any], tensors: dict[str, Tensor]
+) -> tuple[list[Node], list[str]]:
+    """The ops among the `running` nodes, and the tensors that the model returns.
 
-    Views are no ops. Nor is what needs neither an input's values nor a weight's, such as arithmetic
-    on shapes: a runtime works that out once.
+    Views are no ops. Nor is what makes a small result without an input's values or a weight's, such as
+    arithmetic on shapes: a runtime works that out once.
     """
-    constants = {weight.name: tensors[weight.name] for weight in graph.initializer}
-    weights = {name for name, t in constants.items() if (t.is_float and t.shape) or t.nbytes > _INDEX_BYTES}
-    inputs = [value.name for value in graph.input if value.name not in constants]
+    initializers = initializer_names(graph)
+    inputs = [value.name for value in graph.input if value.name not in initializers]
+    if unknown := [name for name in inputs if name not in tensors]:
+        raise LaplacerError(f"input {unknown[0]!r} has no shape. Export the model with one.")
+    weights = _weights(initializers, inputs, running, tensors)
     under = {name: name for name in (*weights, *inputs)}
-    defined = {"", *inputs, *constants}
     nodes, names = [Node(name, "Input", writes=[name]) for name in inputs], Counter(inputs)
-    used = {name for node in graph.node for name in node.input} | {value.name for value in graph.output}
-    for node in graph.node:
-        label, kind = node.name or node.output[0], node.op_type
-        if any(attribute.HasField("g") or attribute.graphs for attribute in node.attribute):
-            raise LaplacerError(f"node {label!r} is a {kind}, whose work depends on data. Export without it.")
-        if missing := [name for name in node.input if name not in defined]:
-            raise LaplacerError(
-                f"node {label!r} reads {missing[0]!r}, which no earlier node makes. Export it again."
-            )
-        defined.update(node.output)
-        live = [name for name in node.input if name in under]
-        if not live or kind in ("Shape", "Size"):
-            continue
+    used = {name for node in running for name in node.input} | {value.name for value in graph.output}
+    for node in running:
+        title, kind = label(node), node.op_type
+        given = [name for name in node.input if name]
+        writes = [name for name in node.output if name and name in used and name not in weights]
+        live = [name for name in given if name in under]
         if kind in onnx_costs.VIEWS:
             if node.input[0] in under:
                 under[node.output[0]] = under[node.input[0]]
             continue
-        given, writes = (
-            [name for name in node.input if name],
-            [name for name in node.output if name and name in used],
-        )
-        if not writes:
+        is_large = any(tensors[name].nbytes > _INDEX_BYTES for name in writes if name in tensors)
+        if not writes or not (live or is_large) or kind in ("Shape", "Size"):
             continue
         if unknown := [name for name in (*given, *writes) if name not in tensors]:
-            raise LaplacerError(
-                f"the shape of {unknown[0]!r}, at {kind} node {label!r}, cannot be inferred. "
-                "Export the model with fixed shapes, or with its value_info."
-            )
+            raise _unknown_shape(unknown[0], running, tensors)
         under |= {name: name for name in writes}
         read, written = [tensors[name] for name in given], sum(tensors[name].nbytes for name in writes)
-        sizes = [min(read[0].nbytes, written) if kind in onnx_costs.LOOKUPS else read[0].nbytes]
+        sizes = [tensor.nbytes for tensor in read]
+        if kind in onnx_costs.LOOKUPS:
+            sizes[0] = min(sizes[0], written)
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         shapes = [tensor.shape for tensor in read], [tensors[name].shape for name in writes]
         stored = list(dict.fromkeys(under[name] for name in live))
-        learned = {under.get(name) for name in node.input[: _NORMS_WITH_STATISTICS.get(kind)]}
+        learned = {under.get(name) for name in node.input[: _TRAINED_INPUTS.get(kind)]}
         nodes.append(
             Node(
-                name=f"{label}.{names[label]}" if names[label] else label,
+                name=f"{title}.{names[title]}" if names[title] else title,
                 kind=kind,
                 reads=[name for name in stored if name not in weights],
                 weights=[name for name in stored if name in weights],
                 trained=[name for name in stored if name in weights & learned and tensors[name].is_float],
                 writes=writes,
                 flops=None if node.domain else onnx_costs.flops(kind, *shapes, attributes),
-                bytes_moved=sum(sizes) + sum(tensor.nbytes for tensor in read[1:]) + written,
+                bytes_moved=sum(sizes) + written,
                 half=next((tensor.bits <= 16 for tensor in read if tensor.is_float), False),
             )
         )
-        names[label] += 1
-    if unknown := [name for name in inputs if name not in tensors]:
-        raise LaplacerError(f"input {unknown[0]!r} has no shape. Export the model with one.")
+        names[title] += 1
     return nodes, [under[value.name] for value in graph.output if value.name in under]
+
+
+def _weights(
+    initializers: set[str], inputs: list[str], running: list[Any], tensors: dict[str, Tensor]
+) -> set[str]:
+    """What stays resident. Exporters store it in initializers or `Constant` nodes, or fill it at loading."""
+    constants, from_inputs = set(initializers), set(inputs)
+    for node in running:
+        if from_inputs.intersection(node.input):
+            from_inputs.update(filter(None, node.output))
+        # A single number in a node is part of a formula. As a weight it would join its users in one group.
+        elif node.op_type in ("Constant", "ConstantOfShape"):
+            constants.update(n for n in node.output if n in tensors and math.prod(tensors[n].shape) > 1)
+    described = ((name, tensors[name]) for name in constants)
+    return {name for name, t in described if (t.is_float and t.shape) or t.nbytes > _INDEX_BYTES}
+
+
+def _unknown_shape(name: str, running: list[Any], tensors: dict[str, Tensor]) -> LaplacerError:
+    """Names the node at which the shape was lost, which may be well before the one that needs it."""
+    for node in reversed(running):
+        if name in node.output:
+            if not (earlier := [one for one in node.input if one and one not in tensors]):
+                break
+            name = earlier[0]
+    return LaplacerError(
+        f"the shape of {name!r}, made by {node.op_type} node {label(node)!r}, cannot be inferred. It depends "
+        "on the data, or ONNX has no rule for that op. Export the model with fixed shapes, or state the "
+        "tensor's largest shape in its value_info."
+    )
