@@ -75,6 +75,89 @@ def test_a_plan_from_a_config_takes_what_a_tokenizer_gives(tmp_path):
     torch.testing.assert_close(placed(tokens).logits, model(tokens).logits)
 
 
+def parameters(source):
+    return lp.load_graph(source, batch_size=2, sequence_length=4, training=False).info["parameters"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "setting"),
+    [("t5", "tie_word_embeddings"), ("mt5", "tie_word_embeddings"), ("t5", "scale_decoder_outputs")],
+)
+def test_an_untied_head_counts_though_the_config_class_ties_it(model_type, setting, tmp_path):
+    sizes = CONFIGS["t5"] | {"vocab_size": 11}
+    tied, untied = (parameters(address(tmp_path, model_type, **sizes | {setting: v})) for v in (True, False))
+    assert untied == tied + 11 * 8
+
+
+@pytest.mark.parametrize("head", ["absent", "equal", "different"])
+def test_a_folders_checkpoint_decides_what_is_tied(head, tmp_path):
+    from safetensors.torch import save_file
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    source = address(tmp_path, "gpt2", vocab_size=11)
+    stored = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).state_dict()
+    weight = stored.pop("lm_head.weight")
+    if head != "absent":
+        stored["lm_head.weight"] = weight + (head == "different")
+    save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+    assert parameters(source) == AutoModelForCausalLM.from_pretrained(tmp_path).num_parameters()
+
+
+def test_layers_that_from_pretrained_keeps_in_float32_count_so(tmp_path):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    T5ForConditionalGeneration(T5Config(**CONFIGS["t5"], vocab_size=11)).save_pretrained(tmp_path)
+    model = T5ForConditionalGeneration.from_pretrained(tmp_path, dtype=torch.float16)
+    graph = lp.load_graph(f"hf:{tmp_path}", sequence_length=4, dtype="float16", training=False)
+    assert graph.state_bytes.sum() == sum(weight.nbytes for weight in model.parameters())
+    lp.apply(model, random_plan(graph, 2), ["cpu:0", "cpu:1"])
+
+
+IMAGES = SIZES | {"image_size": 24, "patch_size": 8, "num_channels": 1}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "shape"),
+    [
+        (
+            "vision-encoder-decoder",
+            {
+                "architectures": ["VisionEncoderDecoderModel"],
+                "encoder": IMAGES | {"model_type": "vit", "image_size": [16, 24]},
+                "decoder": CONFIGS["gpt2"] | {"model_type": "gpt2", "add_cross_attention": True},
+            },
+            [2, 1, 16, 24],
+        ),
+        ("clip", {"vision_config": IMAGES, "text_config": SIZES}, [2, 1, 24, 24]),
+        ("timesformer", IMAGES | {"num_frames": 4}, [2, 4, 1, 24, 24]),
+    ],
+)
+def test_images_have_the_shape_in_the_image_encoders_config(model_type, settings, shape, tmp_path):
+    graph = lp.load_graph(address(tmp_path, model_type, **settings), batch_size=2, training=False)
+    assert graph.info["inputs"]["pixel_values"]["shape"] == shape
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "message"),
+    [
+        ("gpt2", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, r"quantized \(gptq\)"),
+        ("gpt2", {"architectures": ["GPT2WithValueHead"]}, "has no GPT2WithValueHead"),
+        (
+            "llava",
+            {
+                "architectures": ["LlavaForConditionalGeneration"],
+                "vision_config": IMAGES | {"model_type": "clip_vision_model"},
+                "text_config": SIZES | {"model_type": "llama"},
+            },
+            "text alone",
+        ),
+    ],
+)
+def test_a_graph_that_is_not_the_whole_model_comes_with_a_warning(model_type, settings, message, tmp_path):
+    with pytest.warns(UserWarning, match=message):
+        parameters(address(tmp_path, model_type, **settings))
+
+
 def test_remote_code_and_impossible_options_are_refused(tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     with pytest.raises(lp.LaplacerError, match="never run"):

@@ -1,15 +1,19 @@
 """`hf:<model id>`: a Hugging Face model built from its config alone, without weights or remote code."""
 
 import inspect
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from laplacer.errors import LaplacerError, import_extra
 from laplacer.sources.example import Example
+from laplacer.sources.huggingface_weights import keep_in_float32, untie_as_loaded
 from laplacer.sources.options import Options
 
-BATCH_SIZE, SEQUENCE_LENGTH = 8, 512
+BATCH_SIZE, SEQUENCE_LENGTH, IMAGE_SIZE = 8, 512, 224
+_IMAGE_CONFIGS = ("vision_config", "encoder", "encoder_config", "backbone_config")
 _WITH_LOSS_PER_TOKEN = (
     "CAUSAL_LM",
     "MASKED_LM",
@@ -25,6 +29,7 @@ def from_hub(model_id: str, options: Options) -> Example:
     transformers = import_extra("transformers", "hf")
     try:
         config = transformers.AutoConfig.from_pretrained(model_id, trust_remote_code=False)
+        written, _ = transformers.PreTrainedConfig.get_config_dict(model_id)
     except Exception as error:  # the hub's client, JSON and each config class raise their own kinds
         first_line = str(error).strip().partition("\n")[0]
         raise LaplacerError(
@@ -32,6 +37,13 @@ def from_hub(model_id: str, options: Options) -> Example:
             "A model that needs remote code is never run: build it yourself and use <module>:<factory>."
         ) from error
     example = from_config(config, model_id, options)
+    untie_as_loaded(example.model, written, model_id)
+    if quantization := written.get("quantization_config"):
+        warnings.warn(
+            f"hf:{model_id} is quantized ({quantization.get('quant_method', 'bitsandbytes')}), but the graph "
+            f"counts its weights in {options.dtype or 'float32'}, so the plan is for the unquantized model.",
+            stacklevel=1,
+        )
     example.kwargs |= _from_the_tokenizer(example.model, example.kwargs)
     return example
 
@@ -39,15 +51,34 @@ def from_hub(model_id: str, options: Options) -> Example:
 def from_config(config: Any, name: str, options: Options) -> Example:
     training = options.training is not False
     dtype = getattr(torch, options.dtype or "float32")
-    config.use_cache = False
+    config.use_cache = config.get_text_config(decoder=True).use_cache = False
     with torch.device("meta"):
-        model = _model_class(config)._from_config(config, dtype=dtype).train(training)
+        model = _build(config, dtype).train(training)
         if getattr(model, "loss_type", None) is None:
             model.loss_type = "ForCausalLM"  # what transformers falls back on, with a warning
         inputs, length = _inputs(model, options, dtype)
         if training:
             inputs |= _labels(model, inputs)
     return Example(name, model, (), inputs, training, options.optimizer, {"sequence_length": length})
+
+
+def _build(config: Any, dtype: torch.dtype) -> Any:
+    model_class = _model_class(config)
+    try:
+        model = model_class._from_config(config, dtype=dtype)
+    except Exception as error:  # each model checks its config in its own way
+        raise LaplacerError(
+            f"{model_class.__name__} could not be built from its config: {' '.join(str(error).split())}\n"
+            "Correct that, or build the model yourself and use <module>:<factory>."
+        ) from error
+    if config.architectures and model_class.__name__ not in config.architectures:
+        warnings.warn(
+            f"transformers has no {config.architectures[0]}, so the graph is that of {model_class.__name__}. "
+            "For another head, build the model yourself and use <module>:<factory>.",
+            stacklevel=1,
+        )
+    keep_in_float32(model, dtype)
+    return model
 
 
 def _model_class(config: Any) -> Any:
@@ -70,17 +101,25 @@ def _inputs(model: Any, options: Options, dtype: torch.dtype) -> tuple[dict[str,
         SEQUENCE_LENGTH, limit if limit and limit > 0 else SEQUENCE_LENGTH
     )
     tokens = torch.zeros(batch, length, dtype=torch.long)
-    if main == "input_ids":
+    named = inspect.signature(model.forward).parameters
+    if main in ("input_ids", "pixel_values") and _pairs_text_with_images(model):
+        images = torch.zeros(batch, *_image_shape(config), dtype=dtype)
+        inputs = {"pixel_values": images, "input_ids": tokens}
+    elif main == "input_ids":
         inputs = {main: tokens}
+        if "pixel_values" in named:
+            warnings.warn(
+                f"{type(model).__name__} is traced on text alone: the weights of its image encoder count, "
+                "but not its work or activations. To plan for images, use <module>:<factory>.",
+                stacklevel=1,
+            )
     elif main == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        height, width = (size, size) if isinstance(size, int) else size
-        inputs = {main: torch.zeros(batch, getattr(config, "num_channels", 3), height, width, dtype=dtype)}
+        inputs = {main: torch.zeros(batch, *_image_shape(config), dtype=dtype)}
     elif main == "input_features" and hasattr(config, "num_mel_bins"):
         inputs = {main: torch.zeros(batch, config.num_mel_bins, 2 * config.max_source_positions, dtype=dtype)}
     else:
         raise LaplacerError(f"no example of its input {main!r} is known. Give one with <module>:<factory>.")
-    if "decoder_input_ids" in inspect.signature(model.forward).parameters:
+    if "decoder_input_ids" in named:
         inputs["decoder_input_ids"] = tokens
     if not any(tensor is tokens for tensor in inputs.values()):
         if options.sequence_length:
@@ -92,6 +131,40 @@ def _inputs(model: Any, options: Options, dtype: torch.dtype) -> tuple[dict[str,
     if limit and 0 < limit < length and not getattr(text, "rope_parameters", None):
         raise LaplacerError(f"sequence_length = {length} is past its {limit} positions. Use {limit} or less.")
     return inputs, length
+
+
+def _pairs_text_with_images(model: Any) -> bool:
+    """As CLIP does. Models that put an image in the place of special tokens need real tokens to trace."""
+    named, config = inspect.signature(model.forward).parameters, model.config
+    has_image_tokens = any("image" in key and "token" in key for key in config.to_dict())
+    takes_both = {"input_ids", "pixel_values"} <= named.keys()
+    return takes_both and hasattr(config, "vision_config") and not has_image_tokens
+
+
+def _image_configs(config: Any) -> Iterator[Any]:
+    """Innermost first: the image encoder's own config is the one that its layers are built from."""
+    for key in _IMAGE_CONFIGS:
+        if hasattr(inner := getattr(config, key, None), "to_dict"):
+            yield from _image_configs(inner)
+    yield config
+
+
+def _image_shape(config: Any) -> tuple[int, ...]:
+    """One sample of `pixel_values`: channels, height and width, after the frames of a video."""
+
+    def setting(*keys: str) -> Any:
+        return next(
+            filter(None, (getattr(c, key, None) for c in _image_configs(config) for key in keys)), None
+        )
+
+    if timm_shape := (setting("pretrained_cfg") or {}).get("input_size"):
+        return tuple(timm_shape)
+    size = setting("image_size", "img_size") or IMAGE_SIZE
+    if isinstance(size, dict):
+        size = size.get("height", IMAGE_SIZE), size.get("width", IMAGE_SIZE)
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    shape = setting("num_channels", "in_channels", "in_chans") or 3, sides[0], sides[-1]
+    return (frames, *shape) if (frames := setting("num_frames")) else shape
 
 
 def _from_the_tokenizer(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
