@@ -1,6 +1,8 @@
 """Reading YAML, within limits that are checked before anything is built from it."""
 
+import re
 import reprlib
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import yaml
@@ -9,25 +11,32 @@ from laplacer.errors import LaplacerError
 from laplacer.problem.files import PathLike, located, read_text
 
 MAX_YAML_BYTES = 2**22
-MAX_DEPTH, MAX_VALUES = 20, 1_000_000
+MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 20, 1_000_000, 2**23  # all with aliases expanded
 _LONGEST_NUMBER = 100  # characters; Python cannot print a huge integer, and is slow to read one
 _NUMBER_TAGS = ("tag:yaml.org,2002:int", "tag:yaml.org,2002:float")
+# YAML 1.1 reads 010 as 8 and 1:3 as 63, and would make one host of 1.1 and 1.10.
+_ALTERED_NUMBER = re.compile(r"[-+]?0[\d_]+|.*:.*|\d+\.\d+0")
 _Loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
 
 
-def read_yaml(path: PathLike) -> Any:
+def read_yaml(path: PathLike, max_values: int = MAX_VALUES) -> Any:
     text = read_text(path, MAX_YAML_BYTES)
     with located(path):
-        return parse_yaml(text)
+        return parse_yaml(text, max_values)
 
 
-def parse_yaml(text: str) -> Any:
+def parse_yaml(text: str, max_values: int = MAX_VALUES) -> Any:
+    """A number that YAML would alter stays text, for whoever knows what it stands for to read."""
     try:
-        _check_as_written(text)
+        _check_as_written(text, max_values)
         loader = _Loader(text)
         if (root := loader.get_single_node()) is None:
             return None
-        _count_expanded(root, 0)
+        for node in _distinct_nodes(root, max_values):
+            if isinstance(node, yaml.MappingNode):
+                _check_keys(node)
+            elif isinstance(node, yaml.ScalarNode) and node.tag in _NUMBER_TAGS:
+                _check_number(node)
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         lines = text.rstrip().split("\n")[: error.problem_mark.line + 1 if error.problem_mark else 1]
@@ -41,36 +50,59 @@ def parse_yaml(text: str) -> Any:
         raise LaplacerError("not usable YAML: a value does not match its `!!` tag. Remove the tag.") from None
 
 
-def _check_as_written(text: str) -> None:
+def _check_as_written(text: str, max_values: int) -> None:
     """The parser streams, but what builds the tree recurses without a limit."""
     depth = values = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         values += isinstance(event, yaml.NodeEvent)
-        if depth > MAX_DEPTH or values > MAX_VALUES:
-            _refuse_size(event)
+        if depth > MAX_DEPTH or values > max_values:
+            _refuse_size(event, max_values)
 
 
-def _count_expanded(node: yaml.Node, depth: int) -> int:
-    """The values in and below `node`, with aliases expanded. Also refuses repeated keys and long numbers."""
-    if isinstance(node, yaml.ScalarNode):
-        if node.tag in _NUMBER_TAGS and len(node.value) > _LONGEST_NUMBER:
-            _refuse(node, f"{reprlib.repr(node.value)} is past the limit of {_LONGEST_NUMBER} digits")
-        return 1
-    children, values = node.value, 1
-    if isinstance(node, yaml.MappingNode):
-        children, keys = [part for pair in node.value for part in pair], dict[str, object]()
-        for pair in node.value:
-            if isinstance(name := pair[0].value, str) and keys.setdefault(name, pair) is not pair:
-                _refuse(pair[0], f"the key {reprlib.repr(name)} is given twice. Drop one")
-    for child in children:
-        if depth == MAX_DEPTH or (values := values + _count_expanded(child, depth + 1)) > MAX_VALUES:
-            _refuse_size(node)
-    return values
+def _distinct_nodes(root: yaml.Node, max_values: int) -> Iterator[yaml.Node]:
+    """Each node once. Towards the limits it counts as often as aliases repeat it."""
+    pending, seen = [(root, 0)], set[yaml.Node]()
+    values, characters = 1, 0
+    while pending:
+        node, depth = pending.pop()
+        if isinstance(node, yaml.ScalarNode):
+            children, characters = [], characters + len(node.value)
+        elif isinstance(node, yaml.MappingNode):
+            children = [part for pair in node.value for part in pair]
+        else:
+            children = node.value
+        values += len(children)
+        if depth > MAX_DEPTH or values > max_values or characters > MAX_CHARACTERS:
+            _refuse_size(node, max_values)
+        pending += [(child, depth + 1) for child in reversed(children)]
+        if node not in seen:
+            seen.add(node)
+            yield node
 
 
-def _refuse_size(place: Any) -> NoReturn:
-    _refuse(place, f"past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values, with aliases expanded")
+def _check_keys(node: yaml.MappingNode) -> None:
+    names = set[str]()
+    for key, _ in node.value:
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in names:
+                _refuse(key, f"the key {reprlib.repr(key.value)} is given twice. Drop one")
+            names.add(key.value)
+
+
+def _check_number(node: yaml.ScalarNode) -> None:
+    if len(node.value) > _LONGEST_NUMBER:
+        _refuse(node, f"{reprlib.repr(node.value)} is past the limit of {_LONGEST_NUMBER} digits")
+    if _ALTERED_NUMBER.fullmatch(node.value):
+        node.tag = _Loader.DEFAULT_SCALAR_TAG
+
+
+def _refuse_size(place: Any, max_values: int) -> NoReturn:
+    _refuse(
+        place,
+        f"past the limit of {MAX_DEPTH} levels, {max_values:,} values or {MAX_CHARACTERS:,} characters, "
+        "with aliases expanded. Shorten the file, or repeat less of it",
+    )
 
 
 def _refuse(place: Any, reason: str) -> NoReturn:
