@@ -2,6 +2,8 @@ import pytest
 
 import laplacer as lp
 from laplacer.problem.hardware import PRESETS
+from laplacer.rl.curriculum import draw_problem
+from laplacer.sources.generators import FAMILIES
 
 CLEAN = "devices:\n  - {count: 2, memory: 16 GiB}\nlink: {bandwidth: 12.5 GB/s, latency: 10 us}\n"
 
@@ -26,6 +28,11 @@ def load(tmp_path):
             for size in ("16gib", "16384 MiB", "17179869184", "17.179869184e9", "17.179869184GB")
         ),
         *(("12.5 GB/s", rate) for rate in ("100 Gbit/s", "100Gb/s", "100 gbps", "12.5GBps", "12.5e9")),
+        *(("16 GiB", size) for size in ("16Gi", "17.179869184G", "16 gibibytes", "16\u00a0GiB")),
+        *(("12.5 GB/s", rate) for rate in ("100 Gb/S", "100 Gb/sec", "100 GbPS", "100 GBIT/S", "100GbE")),
+        *(("12.5 GB/s", rate) for rate in ("12.5 GB/sec", "12.5 GB / S", "12.5 gigabytes per second")),
+        *(("10 us", time) for time in ("10 usec", "10 microseconds", "10000 ns")),
+        ("count: 2", "count: 02"),
         *(("10 us", time) for time in ("10us", "10 µs", "10 μs", "0.01ms", "1e-5")),
     ],
 )
@@ -42,7 +49,24 @@ def test_files_as_people_type_them_read_like_the_clean_one(load, old, new):
         (CLEAN.replace("16 GiB", "-1"), r"devices\[0\].memory = -1"),
         (CLEAN.replace("16 GiB", ".nan"), r"memory = nan"),
         (CLEAN.replace("16 GiB", "16 bananas"), "such as 16 GiB"),
-        (CLEAN.replace("12.5 GB/s", "12 gb/s"), "bits or bytes"),
+        *(
+            (CLEAN.replace("12.5 GB/s", rate), "bits or bytes")
+            for rate in ("12 gb/s", "12 gb/S", "12 gb/sec", "12 gib/s", "12 GBPS", "100G", "12 G/s")
+        ),
+        (CLEAN.replace("16 GiB", "16 Gbit"), "such as 16 GiB"),
+        (CLEAN.replace("count: 2", "count:2"), r"devices\[0\]: .*Write `count: 2`"),
+        (CLEAN.replace("count: 2", "cuont: "), "Did you mean 'count'"),
+        (CLEAN.replace("count: 2", "count: yes"), "count = True: expected a number"),
+        (CLEAN.replace("count: 2", "speed: 2,5"), "a comma cuts 5 off"),
+        (CLEAN.replace("latency: 10", "latency=10"), "link: .*Write `latency: 10 us`"),
+        (CLEAN.replace("12.5", "12,5"), "link: a comma cuts '5 GB/s' off"),
+        (CLEAN.replace("16 GiB", "1 GB, memory: 2 GB"), "line 2: the key 'memory' is given twice"),
+        ("devices:\n  - kind: T4\n    host: a, count:4", "`count` is read as part of this name"),
+        (CLEAN + "links: [{from: 0, to: 1,0, bandwidth: 1e9}]", "a list in brackets"),
+        (CLEAN + "links: [{from: 0, to: 1:3, bandwidth: 1e9}]", r"to\[0\] = '1:3'"),
+        (CLEAN + "links: [{from: 0, senders: 1, to: 1, bandwidth: 1e9}]", "mean the same"),
+        (CLEAN.replace("count: 2", f"count: 1000, host: {'h' * 2000}"), "at most 1000 characters"),
+        (f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 1000}]", "characters, with aliases expanded"),
         (CLEAN.replace("12.5 GB/s", "'12,5 GB/s'"), "point for decimals"),
         (CLEAN.replace("memory: 16 GiB", "kind: V10"), "Did you mean 'V100'"),
         (CLEAN.replace("2,", "2000,"), "1024"),
@@ -83,6 +107,69 @@ def test_letter_case_makes_no_other_kind_or_host():
     devices = [{"kind": "Generic", "memory": 1, "host": "Big"}, {"memory": 1, "host": "big"}]
     cluster = lp.Cluster(devices, {"bandwidth": 2}, network={"bandwidth": 1})
     assert (cluster.devices[0].flops, cluster.bandwidth[0, 1]) == (15.7e12, 2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("12.5 GB/s", "25", "link.bandwidth = 25 has no unit, .* `25 GB/s`"),
+        ("16 GiB", "'81920'", r"devices\[0\].memory = 81920 has no unit"),
+        ("10 us", "10", "link.latency = 10 has no unit, .* `10 us`"),
+        ("16 GiB", "16 GiB, flops: 312", "flops = 312 has no unit"),
+        ("16 GiB", "16 GiB, half_flops: 19.5", "half_flops = 19.5 has no unit"),
+        ("16 GiB", "16 GiB, memory_bandwidth: 2039", "memory_bandwidth = 2039 has no unit"),
+        ("16 GiB", "16 GiB, launch_overhead: 5", "launch_overhead = 5 has no unit"),
+        ("10 us", "10 us, shared: flase", "'flase' is read as the name of one link"),
+        ("link:", "network: {bandwidth: 1 GB/s}\nlink:", "network has no effect"),
+        ("link:", "links: [{from: 1, to: 1, bandwidth: 1e9}]\nlink:", r"links\[0\] has no effect"),
+        (
+            "link:",
+            "links: [{from: 0, to: 1, bandwidth: 1e9}, {from: 1, to: 0, bandwidth: 2e9}]\nlink:",
+            r"links\[0\] has no effect",
+        ),
+    ],
+)
+def test_what_can_hardly_be_meant_gets_one_warning(load, old, new, message):
+    with pytest.warns(UserWarning, match=rf"mine\.yaml: .*{message}") as caught:
+        load(CLEAN.replace(old, new))
+    assert [one.filename for one in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lp.Cluster([{"memory": 80}]),
+        lambda: lp.Cluster.from_dict({"devices": [{"memory": 80}]}),
+        lambda: lp.load_cluster("2xV100-pcie").with_memory(80),
+    ],
+)
+def test_a_missing_unit_gets_a_warning_in_python_too(make):
+    with pytest.warns(UserWarning, match="memory = 80 has no unit") as caught:
+        assert make().memory[0] == 80
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_sound_figures_and_our_own_clusters_get_no_warning():
+    lp.Cluster([{"count": 2, "memory": "80 B"}], {"bandwidth": "25 B/s", "latency": "10 s", "shared": "bus"})
+    lp.Cluster([{"count": 2, "memory": 8e9, "flops": 1e12}], {"bandwidth": 1e9, "latency": 1e-5})
+    draw_problem([0], list(FAMILIES), [])
+
+
+def test_hosts_that_yaml_would_take_for_one_number_stay_apart(load):
+    hosts = ", ".join(f"{{kind: T4, host: {host}}}" for host in ("1.1", "1.10", "8", "010"))
+    assert load(f"devices: [{hosts}]\nlink: {{bandwidth: 1e9}}").host_of.tolist() == [0, 1, 2, 3]
+
+
+def test_a_launch_overhead_of_zero_survives_a_copy():
+    cluster = lp.Cluster([{"kind": "A100", "launch_overhead": 0}])
+    assert cluster.with_memory("1 GB").devices[0].launch_overhead == 0
+
+
+def test_a_quoted_number_names_a_link():
+    links = [{"from": 0, "to": 1, "bandwidth": 1e9, "shared": "1"}]
+    cluster = lp.Cluster([{"count": 2, "kind": "T4"}], links=links)
+    assert cluster.link_of[0, 1] == cluster.link_of[1, 0]
 
 
 def test_a_quoted_false_shares_no_link():

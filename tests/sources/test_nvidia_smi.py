@@ -1,4 +1,5 @@
 import os
+import re
 
 import numpy as np
 import pytest
@@ -19,6 +20,8 @@ Legend:
   X    = Self
   NV#  = Connection traversing a bonded set of # NVLinks
 """
+PEER_ACCESS = " \tGPU0\tGPU1\t\n GPU0\tX\tOK\t\n GPU1\tOK\tX\t\n\nLegend:\n  OK   = Status Ok\n"
+LISTING = "".join(f"GPU {number}: NVIDIA A100-SXM4-80GB (UUID: GPU-{number})\n" for number in range(4))
 GIGABYTES = [[np.inf, 80, 24, 20], [80, np.inf, 24, 20], [24, 24, np.inf, 20], [20, 20, 20, np.inf]]
 
 
@@ -37,6 +40,14 @@ def load(tmp_path):
         MATRIX,
         "\ufeff$ nvidia-smi topo -m\n" + MATRIX.replace("\n", "\r\n\r\n"),
         MATRIX.replace("\x1b", "").expandtabs(),
+        MATRIX.replace("\x1b", "\ufffd"),
+        MATRIX + PEER_ACCESS,
+        PEER_ACCESS + MATRIX,
+        f"GPU0 runs hot\nGPU1 does not\n{MATRIX}GPU0 -> GPU1: 23.9 GB/s\nGPU 0: 61 C\n",
+        MATRIX + "GPU0 GPU1\nGPU0 X 23.9\nGPU1 24.1 X\n",
+        "GPU Topology:" + MATRIX,
+        "".join(f"> {line}\n" for line in f"```\n{MATRIX}```".splitlines()),
+        MATRIX.replace("\t", " | "),
     ],
 )
 def test_rates_and_shared_links(load, text):
@@ -73,8 +84,9 @@ def test_behind_an_nvswitch_a_gpus_sends_share_its_links(load, code, switched):
 def test_the_kind_is_asked_for_unless_the_gpus_are_listed_too(load):
     with pytest.raises(lp.LaplacerError, match=r"topo\.txt: .* Add gpu=A100"):
         load(MATRIX, None)
-    listing = "".join(f"GPU {number}: NVIDIA A100-SXM4-80GB (UUID: GPU-{number})\n" for number in range(4))
-    assert {device.kind for device in load(listing + MATRIX, None).devices} == {"A100-80GB"}
+    collect_env = "GPU models and configuration: " + re.sub(r" \(.*", "", LISTING)
+    for text in (LISTING + MATRIX, MATRIX + LISTING, collect_env + MATRIX):
+        assert {device.kind for device in load(text, None).devices} == {"A100-80GB"}
     with pytest.raises(lp.LaplacerError, match="has no use"):
         lp.load_cluster("4xV100-pcie", gpu="A100")
 
@@ -86,6 +98,11 @@ def test_the_kind_is_asked_for_unless_the_gpus_are_listed_too(load):
         (MATRIX[: MATRIX.index("SYS\t X \tSYS\t16")], "A100", "line 5: GPU3 to GPU2 is ''"),
         (MATRIX.replace("NV4", "NV2", 1), "A100", "line 3: GPU1 to GPU0 is 'NV4', not NV2"),
         (MATRIX.replace("NV4", "NVL"), "A100", "line 2: GPU0 to GPU1 is 'NVL'"),
+        (MATRIX.replace("\tGPU3\tNIC0", "\tNIC0"), "A100", "line 1: the header names 3 GPUs, but 4"),
+        (MATRIX.partition("\n")[2], "A100", "the header names 0 GPUs"),
+        (MATRIX + MATRIX.replace("NV4", "NV2"), "A100", "line 11: a second matrix differs"),
+        (PEER_ACCESS, "A100", "shows peer access, not links"),
+        (MATRIX + LISTING + "GPU 0: Tesla T4 (UUID: GPU-9)", None, "GPU 0 is 'Tesla T4' here"),
         (MATRIX, "T4", "has 0 NVLinks"),
         (MATRIX, "A1000", "Did you mean 'A100'"),
     ],
@@ -93,6 +110,19 @@ def test_the_kind_is_asked_for_unless_the_gpus_are_listed_too(load):
 def test_bad_matrices_are_refused(load, text, gpu, message):
     with pytest.raises(lp.LaplacerError, match=message):
         load(text, gpu)
+
+
+@pytest.mark.parametrize(
+    ("text", "gpu", "message"),
+    [
+        (MATRIX * 2, "A100", "line 11: a second matrix repeats the first"),
+        (LISTING + MATRIX, "A100", "replaces the NVIDIA A100-SXM4-80GB"),
+        (LISTING + "GPU 4: Tesla T4 (UUID: GPU-4)\n" + MATRIX, None, "5 GPUs are listed"),
+    ],
+)
+def test_a_part_of_the_paste_that_is_not_used_gets_a_warning(load, text, gpu, message):
+    with pytest.warns(UserWarning, match=rf"topo\.txt: .*{message}"):
+        assert load(text, gpu).num_devices == 4
 
 
 def test_driver_names():
@@ -135,6 +165,15 @@ def test_an_unknown_local_gpu_warns_and_a_failing_driver_is_reported(driver):
     driver(status=9)
     with pytest.raises(lp.LaplacerError, match="failed"):
         lp.load_cluster("local")
+
+
+def test_a_local_gpu_that_only_resembles_a_known_one_warns(driver):
+    driver("NVIDIA H100 NVL")
+    with pytest.warns(UserWarning, match="H100 NVL is not known, so a H100's is assumed"):
+        device = lp.load_cluster("local").devices[0]
+    assert (device.kind, device.flops) == ("NVIDIA H100 NVL", 67e12)
+    with pytest.warns(UserWarning, match="size in gpu = 'A100-80G' is not used"):
+        assert lp.load_cluster("local", gpu="A100-80G").memory[0] == 40000 * 2**20
 
 
 def test_without_gpus_local_is_the_cores(monkeypatch):

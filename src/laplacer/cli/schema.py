@@ -75,7 +75,7 @@ class ProblemKeys(GraphKeys):
         if self.cluster is not None:
             return load_cluster(self.cluster, gpu=self.gpu)
         remedy = "Add cluster=<preset or file>, such as cluster=4xV100-pcie; `laplacer list` shows them all."
-        if not is_json(Path(self.graph)):
+        if self.gpu or not is_json(Path(self.graph)):
             raise LaplacerError(f"cluster is missing. {remedy}")
         try:
             return load_cluster(self.graph)

@@ -40,7 +40,8 @@ class ReduceExperiment(Record):
     def cluster(self, ranks: int) -> Cluster:
         counts = np.bincount(np.arange(ranks) // self.ranks_per_host).tolist()
         devices = [{"count": count, "kind": self.device, "host": host} for host, count in enumerate(counts)]
-        return Cluster(devices, self.link, network=self.network)
+        network = self.network if len(devices) > 1 else None
+        return Cluster.from_dict({"devices": devices, "link": self.link, "network": network})
 
 
 class Result(NamedTuple):

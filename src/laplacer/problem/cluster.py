@@ -12,8 +12,9 @@ import yaml
 from laplacer.errors import LaplacerError, printable
 from laplacer.problem.arrays import Floats, Ints, floats, number_by_first
 from laplacer.problem.cluster_description import Description, wire
+from laplacer.problem.cluster_warnings import is_called_by_user, slips, unitless_figures, warn
 from laplacer.problem.files import PathLike, validate, write_atomic
-from laplacer.problem.hardware import MAX_DEVICES
+from laplacer.problem.hardware import KINDS, MAX_DEVICES
 
 FORMAT, VERSION = "laplacer-cluster", 1
 
@@ -51,36 +52,47 @@ class Cluster:
         links: Sequence[Mapping[str, Any]] = (),
         name: str = "",
     ) -> None:
-        given = {
-            "name": printable(name),
-            "devices": devices,
-            "link": link,
-            "network": network,
-            "links": links,
-        }
+        given = {"devices": devices, "link": link, "network": network, "links": links}
+        # laplacer's own clusters hold derived or made-up figures, which nobody typed.
+        self._read(given, name, warn_as="Cluster" if is_called_by_user() else None)
+
+    def _read(self, given: Any, name: str, warn_as: str | None) -> None:
+        """`name` is used if `given` has none. `warn_as` starts each warning of a likely slip."""
         self._description = validate(Description, given)
+        if name and not self._description.name:
+            self._description = self._description.model_copy(update={"name": printable(name)})
         entries = self._description.devices
         if (count := sum(entry.count for entry in entries)) > MAX_DEVICES:
             raise LaplacerError(f"{count} devices are past the limit of {MAX_DEVICES}. Plan a part of them.")
-        self.name = name or f"{count} device{'s' * (count > 1)}"
+        self.name = self._description.name or f"{count} device{'s' * (count > 1)}"
         self.devices = tuple(
             Device(**entry.model_dump(exclude={"count"})) for entry in entries for _ in range(entry.count)
         )
         self.memory: Floats = floats([device.memory for device in self.devices])
         self.host_of: Ints = number_by_first(np.array([device.host.casefold() for device in self.devices]))
-        self.latency, self.bandwidth, self.link_of = wire(self._description, self.host_of)
+        self.latency, self.bandwidth, self.link_of, unused_routes = wire(self._description, self.host_of)
         for array in (self.memory, self.host_of, self.latency, self.bandwidth, self.link_of):
             array.flags.writeable = False
+        if warn_as:
+            warn(warn_as, slips(given, self._description, unused_routes))
 
     @classmethod
     def from_dict(cls, data: Any, name: str = "") -> "Cluster":
         """The inverse of `to_dict`. `name` is used if the data has none."""
-        content = validate(Description, data).model_dump(exclude_none=True)
-        content["name"] = content["name"] or name
-        return cls(**content)
+        return cls._from_source(data, name, f"cluster {name}".strip())
+
+    @classmethod
+    def _from_source(cls, data: Any, name: str, source: str) -> "Cluster":
+        cluster = cls.__new__(cls)
+        cluster._read(data, name, warn_as=source)
+        return cluster
 
     def to_dict(self) -> dict[str, Any]:
-        return self._description.model_dump(by_alias=True, exclude_defaults=True)
+        content = self._description.model_dump(by_alias=True, exclude_defaults=True)
+        for entry in content["devices"]:
+            if entry.get("kind") in KINDS:  # left out, a zero would be read back as the kind's own
+                entry.setdefault("launch_overhead", 0.0)
+        return content
 
     def save(self, path: PathLike) -> None:
         content = {"format": FORMAT, "version": VERSION, **self.to_dict()}
@@ -90,7 +102,10 @@ class Cluster:
         """The same cluster with this much memory on every device."""
         content = self.to_dict()
         content["devices"] = [entry | {"memory": memory} for entry in content["devices"]]
-        return Cluster(**content)
+        cluster = Cluster(**content)
+        if is_called_by_user():
+            warn("with_memory", unitless_figures("", {"memory": memory}))
+        return cluster
 
     @property
     def num_devices(self) -> int:

@@ -1,29 +1,89 @@
 """What a cluster file says, and the link for each pair of devices that follows from it."""
 
+import re
+import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from laplacer.errors import LaplacerError, suggest
+from laplacer.errors import LaplacerError
 from laplacer.problem.arrays import Floats, Ints, number_by_first
 from laplacer.problem.files import Column, Record
 from laplacer.problem.hardware import GENERIC, GENERIC_RATES, KINDS, MAX_DEVICES, fold_kind
+from laplacer.problem.kinds import read_gpu_name, suggest_kind
 from laplacer.problem.units import Bytes, BytesPerSecond, FlopsPerSecond, Positive, Seconds
 
 _MOST_PAIRS = 8 * MAX_DEVICES**2  # that the entries of `links` name, repeats included
-_KNOWN_KINDS = {fold_kind(kind): kind for kind in KINDS}
+_LONGEST_NAME = 1000  # characters; each device of an entry holds a copy
+_KEY_IN_TEXT = re.compile(
+    r"[\s,;](count|kind|memory|speed|host|flops|half_flops|memory_bandwidth|launch_overhead"
+    r"|bandwidth|latency|shared|from|to|both_ways)\s*[:=]"
+)
+_TRUTH_OF = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "off"), False),
+}
 
 
-class _DeviceEntry(Record):
+def _refuse_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _refuse_swallowed_key(name: str) -> str:
+    """Outside braces, YAML takes all of `a, count:4` for one value."""
+    if found := _KEY_IN_TEXT.search(name):
+        raise ValueError(
+            f"`{found[1]}` is read as part of this name. Put it on a line of its own, "
+            "with a space after the colon"
+        )
+    return name
+
+
+def _read_shared(value: Any) -> bool | str:
+    """A quoted "false" is no link's name, but a quoted "1" is."""
+    if isinstance(value, str):
+        return _TRUTH_OF.get(value.strip().casefold(), _refuse_swallowed_key(value))
+    if np.isscalar(value) and value in (0, 1):
+        return bool(value)
+    raise ValueError("expected true, false or a link's name, such as bus")
+
+
+_Whole = Annotated[int, BeforeValidator(_refuse_truth_value)]
+_Name = Annotated[str, Field(max_length=_LONGEST_NAME), AfterValidator(_refuse_swallowed_key)]
+_Indices = Annotated[Column[_Whole], BeforeValidator(lambda value: [value] if np.isscalar(value) else value)]
+_Shared = Annotated[bool | str, BeforeValidator(_read_shared)]
+
+
+class _Entry(Record):
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_split_keys(cls, data: Any) -> Any:
+        """Inside braces, YAML makes a key of `count:4`, and of what follows the comma in `1,5`."""
+        if not isinstance(data, Mapping):
+            return data
+        for key in (key for key, value in data.items() if value is None):
+            if found := re.fullmatch(r"([a-z_]{1,30})\s*[:= ]\s*(\S.{0,40})", str(key)):
+                raise ValueError(f"unknown key {key!r}. Write `{found[1]}: {found[2]}`, with the space.")
+            if str(key)[:1].isdigit():
+                raise ValueError(
+                    f"a comma cuts {reprlib.repr(key)} off the value before it. Write decimals with a point, "
+                    "thousands without a separator, and a list in brackets."
+                )
+        return data
+
+
+class _DeviceEntry(_Entry):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    count: Annotated[int, Field(ge=1, le=MAX_DEVICES)] = 1
-    kind: str = GENERIC
+    count: Annotated[_Whole, Field(ge=1, le=MAX_DEVICES)] = 1
+    kind: _Name = GENERIC
     memory: Bytes
-    speed: Positive = 1.0
-    host: str = "host0"
+    speed: Annotated[Positive, BeforeValidator(_refuse_truth_value)] = 1.0
+    host: _Name = "host0"
     flops: FlopsPerSecond | None = None
     half_flops: FlopsPerSecond | None = None
     memory_bandwidth: BytesPerSecond | None = None
@@ -32,24 +92,27 @@ class _DeviceEntry(Record):
     @model_validator(mode="before")
     @classmethod
     def _fill_from_datasheet(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            return data
+        if not isinstance(data, Mapping) or not data.keys() <= cls.model_fields.keys():
+            return data  # to be refused
         data = {key: value for key, value in data.items() if value is not None}
         kind = str(data.get("kind", GENERIC))
-        if known := _KNOWN_KINDS.get(fold_kind(kind)):
-            return {**KINDS[known], **data, "kind": known}
         if fold_kind(kind) == GENERIC:
             return {**({} if "flops" in data else GENERIC_RATES), **data, "kind": GENERIC}
-        if "memory" not in data and data.keys() <= cls.model_fields.keys():
-            raise ValueError(f"kind {kind!r} is not known, so it needs a `memory`. {suggest(kind, KINDS)}")
-        return data
+        if (gpu := read_gpu_name(kind)) is None:
+            if "memory" not in data and not _KEY_IN_TEXT.search(kind[:_LONGEST_NAME]):
+                raise ValueError(
+                    f"kind {kind[:80]!r} is not known, so it needs a `memory`, and `flops` and "
+                    f"`memory_bandwidth` unless op times are measured. {suggest_kind(kind)}"
+                )
+            return data
+        if fold_kind(kind) == fold_kind(gpu.kind) or "memory" not in data:
+            return KINDS[gpu.kind] | gpu.figures | data | {"kind": gpu.kind}
+        # A longer name with its own memory is kept, since times may have been measured under it.
+        has_own_rates = data.keys() >= {"flops", "memory_bandwidth"}
+        return data if has_own_rates else KINDS[gpu.kind] | gpu.figures | data
 
 
-_Indices = Annotated[Column[int], BeforeValidator(lambda value: [value] if isinstance(value, int) else value)]
-_Shared = Annotated[bool | str, Field(union_mode="left_to_right")]  # a quoted "false" is no link's name
-
-
-class _Link(Record):
+class _Link(_Entry):
     bandwidth: BytesPerSecond
     latency: Seconds = 0.0
     shared: _Shared = False
@@ -64,8 +127,16 @@ class _Route(_Link):
     receivers: _Indices = Field(alias="to")
     both_ways: bool = True
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_both_spellings(cls, data: Any) -> Any:
+        for key, synonym in (("from", "senders"), ("to", "receivers")):
+            if isinstance(data, Mapping) and key in data and synonym in data:
+                raise ValueError(f"`{key}` and `{synonym}` mean the same. Drop `{synonym}`.")
+        return data
 
-class Description(Record):
+
+class Description(_Entry):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     name: str = ""
@@ -75,7 +146,14 @@ class Description(Record):
     links: Column[_Route] = Field(default_factory=list)
 
 
-def wire(description: Description, host_of: Ints) -> tuple[Floats, Floats, Ints]:
+class Wiring(NamedTuple):
+    latency: Floats
+    bandwidth: Floats
+    link_of: Ints
+    unused_routes: list[int]  # the entries of `links` that end up joining no pair
+
+
+def wire(description: Description, host_of: Ints) -> Wiring:
     """Latency, bandwidth and physical link of each ordered pair. Later entries win."""
     count = len(host_of)
     if (named := sum(len(one.senders) * len(one.receivers) for one in description.links)) > _MOST_PAIRS:
@@ -97,13 +175,15 @@ def wire(description: Description, host_of: Ints) -> tuple[Floats, Floats, Ints]
             connect(inside, np.arange(count), description.link)
         if description.network:
             connect(inside, outside, description.network)
+    route_of = np.full((count, count), -1)
     for index, route in enumerate(description.links):
         if unknown := [d for d in route.senders + route.receivers if not 0 <= d < count]:
             raise LaplacerError(f"links[{index}] names device {unknown[0]}. Use 0 to {count - 1}.")
-        connect(route.senders, route.receivers, route)
-        if route.both_ways:
-            connect(route.receivers, route.senders, route)
-    for array, own_value in ((latency, 0), (bandwidth, np.inf), (link_of, -1)):
+        ends = route.senders, route.receivers
+        for senders, receivers in (ends, ends[::-1]) if route.both_ways else (ends,):
+            connect(senders, receivers, route)
+            route_of[np.ix_(senders, receivers)] = index
+    for array, own_value in ((latency, 0), (bandwidth, np.inf), (link_of, -1), (route_of, -1)):
         np.fill_diagonal(array, own_value)
     if not bandwidth.all():
         sender, receiver = np.argwhere(bandwidth == 0)[0]
@@ -111,4 +191,5 @@ def wire(description: Description, host_of: Ints) -> tuple[Floats, Floats, Ints]
             f"no link leads from device {sender} to device {receiver}. "
             "Add one for all pairs, such as `link: {bandwidth: 12 GB/s, latency: 10 us}`."
         )
-    return latency, bandwidth, number_by_first(link_of.ravel()).reshape(count, count)
+    unused = np.setdiff1d(np.arange(len(description.links)), route_of).tolist()
+    return Wiring(latency, bandwidth, number_by_first(link_of.ravel()).reshape(count, count), unused)

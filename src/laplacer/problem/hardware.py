@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_DEVICES = 1024
 GENERIC = "generic"  # the kind of a device that states none
@@ -42,6 +42,23 @@ KINDS = {
     "RTX3090": _gpu(24, 35.6, 71, 936),
     "RTX4090": _gpu(24, 82.6, 165, 1008),
 }
+A100_80GB_PCIE_MEMORY_BANDWIDTH = 1935e9  # the one figure in which that card differs from A100-80GB
+
+
+class Ports(NamedTuple):
+    pcie_generation: int
+    nvlinks: int
+
+
+# By family: the kinds that differ only in their memory and in how they are plugged in.
+PORTS = {
+    "V100": Ports(3, 6),
+    "T4": Ports(3, 0),
+    "A100": Ports(4, 12),
+    "RTX3090": Ports(4, 4),
+    "RTX4090": Ports(4, 0),
+    "H100": Ports(5, 18),
+}
 
 # A device of no stated kind computes at these rates, with no launch overhead.
 GENERIC_RATES = {rate: KINDS["V100"][rate] for rate in ("flops", "half_flops", "memory_bandwidth")}
@@ -57,12 +74,16 @@ def _nvlink(kind: str, links: int) -> dict[str, float]:
     return {"bandwidth": links * NVLINK_BANDWIDTH[kind], "latency": NVLINK_LATENCY}
 
 
-def _pcie_machine(kinds: list[str], generation: int) -> dict[str, Any]:
+def pcie_machine(kinds: list[str], generation: int) -> dict[str, Any]:
     """Two devices under each switch. All that leaves a switch shares its uplink."""
     pcie = {"bandwidth": PCIE_BANDWIDTH[generation], "latency": PCIE_LATENCY}
     everyone = range(len(kinds))
     uplinks = [
-        {"from": [first, first + 1], "to": [d for d in everyone if d // 2 != first // 2], **pcie}
+        {
+            "from": list(everyone[first : first + 2]),
+            "to": [d for d in everyone if d // 2 != first // 2],
+            **pcie,
+        }
         | {"shared": True, "both_ways": False}
         for first in everyone[::2]
     ]
@@ -88,7 +109,7 @@ def _meshed_machine(kind: str, links_per_pair: int) -> dict[str, Any]:
 
 PRESETS: dict[str, dict[str, Any]] = {
     **{
-        f"{count}x{kind}-pcie": _pcie_machine([f"{kind}-PCIe"] * count, generation)
+        f"{count}x{kind}-pcie": pcie_machine([f"{kind}-PCIe"] * count, generation)
         for kind, generation in (("V100", 3), ("A100", 4), ("H100", 5))
         for count in (2, 4, 8)
     },
@@ -97,6 +118,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "4xH100-nvlink": _meshed_machine("H100", 6),
     "8xA100-nvlink": _switched_machines("A100", 8, 12),
     "8xH100-nvlink": _switched_machines("H100", 8, 18),
-    "mixed-pcie": _pcie_machine(["A100-PCIe"] * 2 + ["V100-PCIe"] * 2, 3),
+    "mixed-pcie": pcie_machine(["A100-PCIe"] * 2 + ["V100-PCIe"] * 2, 3),
     "two-host": _switched_machines("A100", 4, 12, hosts=2),
 }

@@ -1,5 +1,6 @@
 """`cluster=local`: this machine's NVIDIA GPUs, or else its CPU cores. Torch is not imported."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -12,8 +13,10 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster
 from laplacer.problem.cluster import MAX_DEVICES
 from laplacer.problem.files import located
-from laplacer.problem.hardware import GENERIC_RATES, LAUNCH_OVERHEAD, PCIE_BANDWIDTH, usable_cores
-from laplacer.sources.gpu_names import device_entry, family_of
+from laplacer.problem.hardware import KINDS, PCIE_BANDWIDTH, usable_cores
+from laplacer.problem.kinds import nearest_family, read_gpu_name
+from laplacer.problem.units import format_bytes
+from laplacer.sources.gpu_names import device_entry
 from laplacer.sources.nvidia_smi import parse_topology, routes
 
 # Nominal, so that the cluster is the same on every run. Times from `laplacer profile` replace the rates.
@@ -65,7 +68,7 @@ def _gpus(visible: str | None, kind: str | None) -> Cluster:
         [_find(name.strip(), present) for name in visible.split(",")] if visible else range(len(present))
     )
     gpus = [present[number] for number in dict.fromkeys(numbers)]
-    devices = [_device(kind, gpu) | {"memory": int(gpu.mebibytes) * 2**20} for gpu in gpus]
+    devices = [_device(kind, gpu) for gpu in gpus]
     if len(gpus) == 1:
         return Cluster(devices, name="local")
     topology = parse_topology(_nvidia_smi("topo", "-m")).among(list(dict.fromkeys(numbers)))
@@ -82,14 +85,24 @@ def _find(name: str, present: list[_Gpu]) -> int:
 
 
 def _device(kind: str | None, gpu: _Gpu) -> dict[str, Any]:
-    if kind or family_of(gpu.name):
-        return device_entry(kind or gpu.name)
-    warnings.warn(
-        f"The speed of a {gpu.name} is not known, so a V100's is assumed. Name a nearer kind with gpu=, "
-        "or measure the ops with `laplacer profile`.",
-        stacklevel=2,
-    )
-    return {"kind": gpu.name, "launch_overhead": LAUNCH_OVERHEAD, **GENERIC_RATES}
+    memory = int(gpu.mebibytes) * 2**20
+    if kind or read_gpu_name(gpu.name):
+        entry = device_entry(kind or gpu.name)
+    else:
+        assumed = nearest_family(gpu.name) or "V100"
+        warnings.warn(
+            f"The speed of a {gpu.name} is not known, so a {assumed}'s is assumed. Name a nearer kind with "
+            "gpu=, or measure the ops with `laplacer profile`.",
+            stacklevel=2,
+        )
+        entry = KINDS[assumed] | {"kind": gpu.name}
+    if kind and not math.isclose(entry.get("memory", memory), memory, rel_tol=0.1):
+        warnings.warn(
+            f"The size in gpu = {kind!r} is not used: the driver reports {format_bytes(memory)}. "
+            "Leave the size out, or set `memory` in a cluster file.",
+            stacklevel=2,
+        )
+    return entry | {"memory": memory}
 
 
 def _cores() -> Cluster:

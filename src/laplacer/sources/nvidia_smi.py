@@ -1,22 +1,27 @@
 """The matrix that `nvidia-smi topo -m` prints, as a cluster."""
 
-import re
 import reprlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster
 from laplacer.problem.cluster import MAX_DEVICES
-from laplacer.problem.hardware import NVLINK_BANDWIDTH, NVLINK_LATENCY, PCIE_BANDWIDTH, PCIE_LATENCY
-from laplacer.sources.gpu_names import PORTS, device_entry, family_of
+from laplacer.problem.cluster_warnings import warn
+from laplacer.problem.hardware import (
+    KINDS,
+    NVLINK_BANDWIDTH,
+    NVLINK_LATENCY,
+    PCIE_BANDWIDTH,
+    PCIE_LATENCY,
+    PORTS,
+)
+from laplacer.problem.kinds import nearest_family, read_gpu_name
+from laplacer.sources.gpu_names import device_entry
+from laplacer.sources.pastes import LINK_CODE, PASTE_IT_ALL, Matrix, link_matrices, listed_gpus
 
 SOCKET_BANDWIDTH = {3: 10e9, 4: 20e9, 5: 40e9}  # assumed, for the CPUs that go with each PCIe generation
-_STYLE = re.compile(r"\x1b?\[\d{1,3}m")  # the header is underlined; pasting may drop the escape byte
-_GPU = re.compile(r"GPU\d+")
-_CODE = re.compile(r"NV[1-9]\d?|PIX|PXB|PHB|NODE|SYS|SOC")
-_LISTED = re.compile(r"^[ \t]*GPU (\d+): (.+) \(UUID", re.MULTILINE)  # a line of `nvidia-smi -L`
-_PASTE = "Paste the whole output of `nvidia-smi topo -m`."
 
 
 class Topology(NamedTuple):
@@ -27,13 +32,9 @@ class Topology(NamedTuple):
         return Topology([[self.codes[a][b] for b in gpus] for a in gpus], [self.cpus[a] for a in gpus])
 
 
-def is_topology(text: str) -> bool:
-    return bool(re.search(r"^[ \t]*GPU\d+[^\S\n]", _STYLE.sub("", text), re.MULTILINE))
-
-
-def topology_cluster(text: str, gpu: str | None, name: str) -> Cluster:
-    topology, listed = parse_topology(text), dict(_LISTED.findall(text))
-    names = [gpu or listed.get(str(number), "") for number in range(len(topology.codes))]
+def topology_cluster(text: str, gpu: str | None, path: Path) -> Cluster:
+    topology, listed = parse_topology(text, str(path)), listed_gpus(text)
+    names = [gpu or listed.get(number, "") for number in range(len(topology.codes))]
     if not all(names):
         raise LaplacerError(
             "`nvidia-smi topo -m` does not say what kind the GPUs are. Add gpu=A100 (or V100, H100-PCIe, "
@@ -41,36 +42,54 @@ def topology_cluster(text: str, gpu: str | None, name: str) -> Cluster:
         )
     devices = [device_entry(one) for one in names]
     _check_nvlinks(topology, names)
-    generation = min(PORTS[str(family_of(one))].pcie_generation for one in names)
-    return Cluster(devices, links=routes(topology, names, generation), name=name)
+    if gpu and (others := [name for name in listed.values() if _is_other_known_gpu(name, gpu)]):
+        warn(str(path), [f"gpu = {gpu!r} replaces the {others[0]} listed there. Leave gpu out to use that."])
+    if len(listed) > len(names):
+        count = f"{len(listed)} GPUs are listed, but only the matrix's {len(names)} are used."
+        warn(str(path), [f"{count} {PASTE_IT_ALL}"])
+    generation = min(PORTS[str(nearest_family(one))].pcie_generation for one in names)
+    return Cluster(devices, links=routes(topology, names, generation), name=path.stem)
 
 
-def parse_topology(text: str) -> Topology:
-    """Rows are split at any white space. Network cards, the legend and other lines are passed over."""
-    rows, count = list[tuple[int, list[str]]](), 0
-    for number, line in enumerate(_STYLE.sub("", text).splitlines(), 1):
-        cells = line.upper().split()
-        if not cells or not _GPU.fullmatch(cells[0]):
-            continue
-        if count or "X" in cells:
-            if cells[0] != f"GPU{len(rows)}":
-                raise LaplacerError(f"line {number}: expected GPU{len(rows)}'s row, not {cells[0]}. {_PASTE}")
-            rows.append((number, cells[1:]))
-        else:
-            count = sum(bool(_GPU.fullmatch(cell)) for cell in cells)
+def _is_other_known_gpu(name: str, other: str) -> bool:
+    gpus = [read_gpu_name(name), read_gpu_name(other)]
+    return len({(gpu.kind, (KINDS[gpu.kind] | gpu.figures)["memory"]) for gpu in gpus if gpu}) > 1
+
+
+def parse_topology(text: str, source: str = "nvidia-smi") -> Topology:
+    """The one matrix of links in `text`. `source` starts a warning."""
+    first, *others = link_matrices(text)
+    topology = _read_matrix(first)
+    for other in others:
+        place, remedy = f"line {other.line}: a second matrix", "For several machines, write a cluster file."
+        if _read_matrix(other) != topology:
+            raise LaplacerError(f"{place} differs from that of line {first.line}. Keep one. {remedy}")
+        warn(source, [f"{place} repeats the first, and adds no GPUs. {remedy}"])
+    return topology
+
+
+def _read_matrix(matrix: Matrix) -> Topology:
+    count, rows = matrix.columns, list[tuple[int, list[str]]]()
+    for number, (name, *cells) in matrix.rows:
+        if name != f"GPU{len(rows)}":
+            raise LaplacerError(f"line {number}: expected GPU{len(rows)}'s row, not {name}. {PASTE_IT_ALL}")
+        rows.append((number, cells))
     if count > MAX_DEVICES:
         raise LaplacerError(f"{count} GPUs are past the limit of {MAX_DEVICES}. Plan a part of them.")
     if not count or len(rows) != count:
-        raise LaplacerError(f"the header names {count} GPUs, but {len(rows)} have a row. {_PASTE}")
+        raise LaplacerError(
+            f"line {matrix.line}: the header names {count} GPUs, but {len(rows)} have a row. {PASTE_IT_ALL}"
+        )
     for gpu, (number, cells) in enumerate(rows):
         for other, code in enumerate([*cells, *[""] * count][:count]):
             mirror = rows[other][1][gpu] if other < gpu else code
-            if not (code == "X" if gpu == other else _CODE.fullmatch(code) and code == mirror):
+            if not (code == "X" if gpu == other else LINK_CODE.fullmatch(code) and code == mirror):
                 expected = (
                     "X" if gpu == other else mirror if other < gpu else "NV#, PIX, PXB, PHB, NODE or SYS"
                 )
                 raise LaplacerError(
-                    f"line {number}: GPU{gpu} to GPU{other} is {reprlib.repr(code)}, not {expected}. {_PASTE}"
+                    f"line {number}: GPU{gpu} to GPU{other} is {reprlib.repr(code)}, not {expected}. "
+                    + PASTE_IT_ALL
                 )
     cpus = [next((cell for cell in cells[count:] if cell[0].isdigit()), "") for _, cells in rows]
     return Topology([["SYS" if code == "SOC" else code for code in cells[:count]] for _, cells in rows], cpus)
@@ -82,7 +101,7 @@ def _nvlinks(codes: list[str]) -> list[int]:
 
 def _check_nvlinks(topology: Topology, names: list[str]) -> None:
     for gpu, (codes, name) in enumerate(zip(topology.codes, names, strict=True)):
-        if (links := max(_nvlinks(codes), default=0)) > (most := PORTS[str(family_of(name))].nvlinks):
+        if (links := max(_nvlinks(codes), default=0)) > (most := PORTS[str(nearest_family(name))].nvlinks):
             raise LaplacerError(
                 f"GPU{gpu} shows NV{links}, but a {name} has {most} NVLinks. Check the GPU kind."
             )
@@ -96,7 +115,7 @@ def routes(topology: Topology, names: Sequence[str], generation: int) -> list[di
     socket = [cpus or f"near GPU{first}" for cpus, first in zip(topology.cpus, near, strict=True)]
     found = []
     for sender, row in enumerate(codes):
-        family, links = family_of(names[sender]), _nvlinks(row)
+        family, links = nearest_family(names[sender]), _nvlinks(row)
         # Behind an NVSwitch every peer shows all of a GPU's links, which adds up to more than it has.
         is_switched = len(links) > 1 and sum(links) > PORTS[family or "H100"].nvlinks
         receivers: dict[tuple[float, float, str | bool], list[int]] = {}

@@ -1,0 +1,114 @@
+"""A GPU's name means the same as a `kind`, as `gpu=` and in a preset."""
+
+from dataclasses import replace
+
+import pytest
+from instances import chain
+
+import laplacer as lp
+from laplacer.problem.kinds import measured_kinds
+
+
+@pytest.fixture(params=["kind", "gpu", "preset"])
+def device_named(request, tmp_path):
+    (path := tmp_path / "topo.txt").write_text("\tGPU0\nGPU0\t X \n")
+    read = {
+        "kind": lambda name: lp.Cluster([{"kind": name}]),
+        "gpu": lambda name: lp.load_cluster(path, gpu=name),
+        "preset": lambda name: lp.load_cluster(f"1x{name}"),
+    }[request.param]
+    return lambda name: read(name).devices[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "gibibytes", "gigabytes_per_second"),
+    [
+        ("NVIDIA H100 80GB HBM3", "H100", 80, 3350),
+        ("NVIDIA H100 PCIe", "H100-PCIe", 80, 2000),
+        ("h100_sxm5", "H100", 80, 3350),
+        ("NVIDIA A100-SXM4-40GB", "A100", 40, 1555),
+        ("NVIDIA A100-SXM4-80GB", "A100-80GB", 80, 2039),
+        ("NVIDIA A100-PCIE-40GB", "A100-PCIe", 40, 1555),
+        ("NVIDIA A100 80GB PCIe", "A100-80GB", 80, 1935),
+        ("a100 80g", "A100-80GB", 80, 2039),
+        ("A100 [80 GiB]", "A100-80GB", 80, 2039),
+        ("A100, 81920 MiB", "A100-80GB", 80, 2039),
+        ("A100-48GB", "A100", 48, 1555),
+        ("Tesla V100-PCIE-32GB", "V100-PCIe", 32, 900),
+        ("32GB V100", "V100", 32, 900),
+        ("Tesla T4", "T4", 16, 320),
+        ("NVIDIA GeForce RTX 4090", "RTX4090", 24, 1008),
+        ("3090", "RTX3090", 24, 936),
+        ("ＲＴＸ ３０９０", "RTX3090", 24, 936),
+    ],
+)
+def test_known_names(device_named, name, kind, gibibytes, gigabytes_per_second):
+    device = device_named(name)
+    assert (device.kind, device.memory) == (kind, gibibytes * 2**30)
+    assert device.memory_bandwidth == gigabytes_per_second * 1e9
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("NVIDIA GeForce RTX 3090 Ti", "RTX3090Ti", "RTX 4090 Laptop GPU", "RTX4090D", "RTX 5090"),
+        *("NVIDIA A10", "NVIDIA A800-SXM4-80GB", "NVIDIA RTX A1000", "GRID A100-4C"),
+        *("NVIDIA H100 NVL", "H200", "GH200", "T400 4GB", "T4G", "Tesla V100S-PCIE-32GB", "P100", "L40S"),
+    ],
+)
+def test_another_gpu_is_neither_taken_for_a_known_one_nor_offered_one(device_named, name):
+    with pytest.raises(lp.LaplacerError, match="is not known") as refusal:
+        device_named(name)
+    assert "Did you mean" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "name", ["A100-80", "A100 80GB 40GB", "A100-0GB", "A100 3g", "A100 80M", "A100 80Gbit", "A100 or H100"]
+)
+def test_a_name_that_is_only_partly_understood_is_refused(device_named, name):
+    with pytest.raises(lp.LaplacerError):
+        device_named(name)
+
+
+def test_a_mistyped_name_gets_a_kind_of_its_own_family(device_named):
+    with pytest.raises(lp.LaplacerError, match=r"(?i)Did you mean '(\dx)?H100-PCIe'"):
+        device_named("NVIDIA H100 PCI")
+
+
+def test_a_long_name_with_figures_of_its_own_takes_none_from_the_datasheet():
+    entry = {"kind": "Tesla T4", "memory": 1e9, "flops": 1e12, "memory_bandwidth": 1e11}
+    (device,) = lp.Cluster([entry]).devices
+    assert (device.kind, device.half_flops, device.launch_overhead) == ("Tesla T4", None, 0)
+
+
+def test_times_measured_under_a_long_name_apply_to_the_device_of_that_name():
+    graph = replace(chain(2), kind_seconds={"Tesla V100-SXM2-32GB": [3.0, 4.0], "V100": [1.0, 1.0]})
+    cluster = lp.Cluster([{"kind": "Tesla V100-SXM2-32GB", "memory": "30 GiB"}])
+    assert cluster.devices[0].flops == 15.7e12
+    assert lp.place(graph, cluster, "single").step_time == 7
+
+
+def test_measured_times_go_by_the_own_name_first_and_then_by_the_gpu():
+    assert measured_kinds("T4", 8.1e12, ["Tesla T4", "t4", "T400"]) == ["t4"]
+    assert measured_kinds("T4", 8.1e12, ["Tesla T4", "T400"]) == ["Tesla T4"]
+    assert measured_kinds("Tesla T4", 1e12, ["T4"]) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [("8 x NVIDIA H100 80GB HBM3", "8xH100-nvlink"), ("4xTesla V100-PCIE-16GB", "4xV100-pcie")],
+)
+def test_a_preset_under_a_long_name_is_the_same_cluster(name, preset):
+    assert lp.load_cluster(name).fingerprint == lp.load_cluster(preset).fingerprint
+
+
+def test_a_preset_takes_a_size_and_an_odd_count():
+    cluster = lp.load_cluster("3xV100-32G-pcie")
+    assert cluster.memory.tolist() == [32 * 2**30] * 3
+    assert (cluster.devices[2].kind, cluster.bandwidth[2, 0]) == ("V100-PCIe", 12e9)
+
+
+@pytest.mark.parametrize("name", ["8xV100-nvlink", "4xT4-nvlink", "4xH100-PCIe-nvlink"])
+def test_a_preset_invents_no_nvlink_wiring(name):
+    with pytest.raises(lp.LaplacerError, match="not known how NVLink joins"):
+        lp.load_cluster(name)
