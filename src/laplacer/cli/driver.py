@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+import traceback
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,10 +19,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import MISSING
 
 from laplacer.cli.command import PRIMARY, Command, in_our_words
+from laplacer.cli.limits import count_values
 from laplacer.cli.loader import Loader
 from laplacer.cli.quoting import protect
 from laplacer.cli.schema import describe
-from laplacer.errors import LaplacerError
+from laplacer.errors import NO_SPACE, LaplacerError
 from laplacer.problem.files import as_path
 
 _HYDRA_OPTIONS = """\
@@ -48,7 +50,11 @@ def drive(verb: str, arguments: Sequence[str]) -> None:
     multirun = options.multirun or "hydra.mode=MULTIRUN" in options.overrides
     text_keys = [name for name, kind in get_type_hints(module.Config).items() if kind in (str, str | None)]
     overrides = [protect(override, text_keys, multirun) for override in options.overrides]
-    with in_our_words(), _hydra_for(verb, module.Config, options) as hydra:
+    with (
+        _hydra_failures_explained(options),
+        in_our_words(),
+        _hydra_for(verb, module.Config, options) as hydra,
+    ):
         for override in overrides:
             _check_grammar(override)
         if options.hydra_help:
@@ -65,9 +71,39 @@ def _check_grammar(override: str) -> None:
     """Hydra lets Python's own errors through, such as for a huge number or `range(0,4,0)`."""
     try:
         if (parsed := OverridesParser.create().parse_overrides([override])[0]).is_range_sweep():
-            next(iter(parsed.sweep_iterator()), None)
-    except ValueError as error:
-        raise LaplacerError(f"{reprlib.repr(override)}: {str(error).partition(';')[0]}. Change it.") from None
+            count_values(parsed)
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        reason = str(error).partition(";")[0] if isinstance(error, ValueError) else "Hydra cannot read this"
+        raise LaplacerError(f"{reprlib.repr(override)}: {reason}. Change it.") from None
+
+
+@contextmanager
+def _hydra_failures_explained(options: Namespace) -> Iterator[None]:
+    """Hydra checks few of its own keys, and fails on a bad one with whatever error Python raises."""
+    try:
+        yield
+    except (LaplacerError, MemoryError, BrokenPipeError):
+        raise
+    except Exception as error:
+        suspects = [one[:200] for one in options.overrides if re.match(r"[+~]*hydra\b", one)]
+        if not suspects and (folder := options.config_dir or options.config_path):
+            suspects = [f"the config files in {folder}"]
+        is_disk_full = isinstance(error, OSError) and error.errno in NO_SPACE
+        if is_disk_full or not suspects or not _is_from_hydra(error):
+            raise
+        reason = ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+        raise LaplacerError(
+            f"Hydra cannot run with {', '.join(suspects)} ({reason}). Correct or drop the `hydra` keys; "
+            "`--cfg hydra` shows their defaults."
+        ) from None
+
+
+def _is_from_hydra(error: Exception) -> bool:
+    """A job's own exception is raised again by `JobReturn.return_value`, and keeps its traceback."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_from_job = any(frame.f_code.co_name == "return_value" for frame in frames)
+    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
+    return "hydra" in packages and not is_from_job
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """Hydra's config loader, taught the defaults of each `_target_` and the nearest right key.
 
-Hydra has no public hook between composing a config and overriding it, so this file, driver.py and
-command.py lean on its private classes. That is why pyproject.toml holds Hydra at 1.3.
+Hydra has no public hook between composing a config and overriding it, so this file, limits.py,
+driver.py and command.py lean on its private classes. That is why pyproject.toml holds Hydra at 1.3.
 """
 
+import warnings
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,9 +14,11 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
 from hydra.errors import MissingConfigException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from laplacer.cli.limits import MAX_CONFIG_VALUES, CountingRepository, check_expanded_size, check_sweep
 from laplacer.cli.targets import check_setting, defaults_of
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.yaml_files import read_yaml
@@ -24,14 +27,14 @@ _LAUNCHER_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_
 
 
 class _Repository(ConfigRepository):
-    """Holds the user's YAML files to the limits of every other file, before Hydra reads them."""
+    """Holds the user's YAML files to their limits, before Hydra reads them."""
 
     def load_config(self, config_path: str) -> Any:
         source = self._find_config_source(config_path)
         if source is None or source.scheme() != "file":
             return super().load_config(config_path)
         path = Path(source.path, source._normalize_file_name(config_path))
-        if not isinstance(read_yaml(path), dict | None):
+        if not isinstance(read_yaml(path, MAX_CONFIG_VALUES), dict | None):
             raise LaplacerError(f"{path}: expected `key: value` entries.")
         try:
             return super().load_config(config_path)
@@ -50,15 +53,23 @@ class Loader(ConfigLoaderImpl):
         self._overrides: list[Override] = []
         self._swept = False  # then the class is not known yet, and each job checks its own settings
 
-    def load_configuration(self, *args: Any, **kwargs: Any) -> DictConfig:
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *args: Any, **kwargs: Any
+    ) -> DictConfig:
         try:
-            return super().load_configuration(*args, **kwargs)
+            config = super().load_configuration(config_name, overrides, run_mode, *args, **kwargs)
         except MissingConfigException as error:
             raise LaplacerError(self.no_such_choice(error.missing_cfg_file or "")) from None
         except RecursionError:
             raise LaplacerError(
                 "a config file includes itself through `defaults`. Drop that entry."
             ) from None
+        check_expanded_size(config)
+        if run_mode == RunMode.MULTIRUN:
+            check_sweep(config, self)
+        elif "hydra.mode=RUN" in overrides and OmegaConf.select(config, "hydra.sweeper.params"):
+            warnings.warn("hydra.sweeper.params is not used in a single run. Add --multirun.", stacklevel=2)
+        return config
 
     def no_such_choice(self, path: str) -> str:
         group, _, name = path.rpartition("/")
@@ -85,12 +96,14 @@ class Loader(ConfigLoaderImpl):
                 raise LaplacerError(self.no_such_choice(f"{one.key_or_group}/{one.get_value_string()}"))
         self._overrides = [one for one in parsed if not repository.group_exists(one.key_or_group)]
         self._swept = any(one.is_sweep_override() for one in parsed)
-        return parsed, repository
+        return parsed, CountingRepository(repository)
 
     def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
         config = super()._compose_config_from_defaults_list(defaults, repo)
+        check_expanded_size(config)  # before any `${key}` is resolved
         for override in self._overrides:
-            if override.key_or_group.endswith("._target_") and not override.is_sweep_override():
+            is_target = override.key_or_group.endswith("._target_") and not override.is_hydra_override()
+            if is_target and not override.is_sweep_override():
                 OmegaConf.update(config, override.key_or_group, override.value(), force_add=True)
         _fill_defaults(config, "")
         for override in self._overrides:
@@ -124,7 +137,7 @@ def _make_room(config: DictConfig, override: Override, swept: bool) -> None:
     node: Any = config
     parts = override.key_or_group.split(".")
     for depth, part in enumerate(parts):
-        if not isinstance(node, DictConfig) or override.is_delete():
+        if not isinstance(node, DictConfig) or node._is_none() or override.is_delete():
             return
         where, known = ".".join(parts[:depth]), [str(name) for name in node]
         if "_target_" in node and parts[0] != "hydra":
@@ -136,7 +149,7 @@ def _make_room(config: DictConfig, override: Override, swept: bool) -> None:
             if depth == len(parts) - 1 or part not in known:
                 return
         elif part not in known:
-            is_open = OmegaConf.get_type(node) is dict or parts[0] == "hydra"
+            is_open = OmegaConf.get_type(node) is dict
             if is_open and (override.is_add() or override.is_force_add()):
                 return
             everywhere = known if depth else _dotted_keys(config)

@@ -2,7 +2,8 @@
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from hydra.utils import instantiate
 
 from laplacer.errors import LaplacerError, suggest
 
+_CONVERSIONS = ("none", "partial", "object", "all")
 _HYDRA_KEYS = ("_target_", "_partial_", "_convert_", "_recursive_", "_args_")
 _SET_BY_LAPLACER = ("graph", "cluster", "microbatches")
 
@@ -68,6 +70,10 @@ def _check_settings(node: Mapping[str, Any], where: str) -> None:
     """Also of a class inside, such as an encoder, which would otherwise fail only in the search."""
     for name, value in node.items():
         check_setting(node["_target_"], name, where)
+        if name in ("_partial_", "_recursive_") and not isinstance(value, bool):
+            raise LaplacerError(f"{where}.{name} = {value!r}. Give true or false.")
+        if name == "_convert_" and value not in _CONVERSIONS:
+            raise LaplacerError(f"{where}.{name} = {value!r}. {suggest(str(value), _CONVERSIONS)}")
         if isinstance(value, Mapping) and "_target_" in value:
             _check_settings(value, f"{where}.{name}")
             needed = [one.name for one in _parameters(value["_target_"], where) if one.default is one.empty]
@@ -83,10 +89,42 @@ def build(node: Any, where: str, **extra: Any) -> Any:
         raise LaplacerError(f"{where} = {node!r} names no class. Add `_target_: <module>.<class>` to it.")
     _check_settings(node, where)
     try:
-        return instantiate({"_convert_": "all", **node}, **extra)
+        made = instantiate({"_convert_": "all", **node}, **extra)
     except InstantiationException as error:
         if isinstance(error.__cause__, LaplacerError):
             raise error.__cause__ from None
         raise LaplacerError(
             f"{where}: {node['_target_']} could not be made: {error.__cause__ or error}"
+        ) from None
+    if where == "placer":
+        _check_placer(made, node["_target_"])
+    if where == "cost_model" and not hasattr(locate(node["_target_"], where), "step_times"):
+        return partial(_make_cost_model, made, node["_target_"])
+    return made
+
+
+def _check_placer(placer: Any, target: object) -> None:
+    if isinstance(placer, str):  # a function may choose a built-in placer by its name
+        return
+    try:
+        inspect.signature(placer.place).bind("simulator", "budget", "seed")
+    except ValueError:  # written in C, with no signature on record
+        return
+    except (AttributeError, TypeError):
+        raise LaplacerError(
+            f"placer._target_: {target} is no placer. Give it place(simulator, budget, seed), "
+            "and leave `_partial_` out."
+        ) from None
+
+
+def _make_cost_model(factory: Callable[..., Any], target: object, graph: Any, cluster: Any) -> Any:
+    """Only a call can tell a function that makes a cost model from an unrelated one."""
+    try:
+        return factory(graph, cluster)
+    except (LaplacerError, MemoryError):
+        raise
+    except Exception as error:
+        raise LaplacerError(
+            f"cost_model._target_: {target} made no cost model of a graph and a cluster "
+            f"({type(error).__name__}: {error}). Name a class with step_times and fits."
         ) from None

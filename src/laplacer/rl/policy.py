@@ -65,17 +65,27 @@ class Policy(nn.Module):
 
 def _made_by(factory: EncoderFactory) -> nn.Module:
     try:
-        return factory(in_channels=NODE_FEATURES, out_channels=WIDTH)
+        encoder = factory(in_channels=NODE_FEATURES, out_channels=WIDTH)
     except TypeError as error:
         raise LaplacerError(
             f"the encoder could not be made ({error}). Let it take in_channels and out_channels, "
             f"or give a finished module for {NODE_FEATURES} input features."
         ) from error
+    if not isinstance(encoder, nn.Module):
+        raise LaplacerError(f"the encoder is a {type(encoder).__name__}. Give a torch.nn.Module.")
+    return encoder
 
 
 def _embedding_width(encoder: nn.Module, instance: Instance) -> int:
-    with torch.no_grad():
-        embeddings, nodes = encoder(instance.data), len(instance.data.x)
+    try:
+        with torch.no_grad():
+            embeddings, nodes = encoder(instance.data), len(instance.data.x)
+    except (TypeError, AttributeError, NotImplementedError) as error:
+        if not type(encoder).__module__.startswith(("torch.", "torch_geometric.")):
+            raise  # the user's own code, whose traceback they need
+        raise LaplacerError(
+            f"{type(encoder).__name__} is no encoder ({error}). Give a module whose forward takes a PyG Data."
+        ) from error
     if not isinstance(embeddings, Tensor) or embeddings.dim() != 2 or len(embeddings) != nodes:
         found = tuple(embeddings.shape) if isinstance(embeddings, Tensor) else type(embeddings).__name__
         raise LaplacerError(
