@@ -3,16 +3,22 @@
 import difflib
 import errno
 import importlib
+import re
 from collections.abc import Iterable
 from itertools import islice
 from types import ModuleType
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MOST_COMPARED, _LONGEST_COMPARED = 5000, 200  # names and characters: a refusal must come at once
+# Control characters, the marks that reorder or break a line, and the bytes of a path that are no UTF-8.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class LaplacerError(Exception):
     """A refusal. The message names the file, the place, the bad value and the remedy."""
+
+    def __str__(self) -> str:
+        return escape_lines(super().__str__())
 
 
 class NoFitError(LaplacerError):
@@ -30,12 +36,22 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {by_folded[nearest[0]]!r}?"
     options = list(by_folded.values())
-    return f"Choose from: {', '.join(options[:20])}{', ...' if len(options) > 20 else '.'}"
+    return f"Choose from: {escape_controls(', '.join(options[:20]))}{', ...' if len(options) > 20 else '.'}"
 
 
 def printable(name: object) -> str:
     """A name that any output can take. One made from a file's name may hold bytes that are no UTF-8."""
     return str(name).encode(errors="replace").decode()
+
+
+def escape_controls(text: str) -> str:
+    """One line that is safe to print: each control character is spelled as Python would, such as `\\x1b`."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def escape_lines(text: str) -> str:
+    """`escape_controls`, for a text that is meant to have several lines."""
+    return "\n".join(map(escape_controls, text.split("\n")))
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

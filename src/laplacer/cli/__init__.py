@@ -7,11 +7,11 @@ A verb is one row of `VERBS` and one module of that name in this folder. The mod
 import io
 import os
 import sys
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 from laplacer import __version__
+from laplacer.cli.terminal import plain_messages, tell
 from laplacer.errors import NO_SPACE, LaplacerError, suggest
 from laplacer.interrupts import ctrl_c_noticed
 
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
-        with ctrl_c_noticed(), _plain_warnings():
+        with ctrl_c_noticed(), plain_messages():
             _run(verb, arguments)
             sys.stdout.flush()
     except LaplacerError as error:
@@ -78,7 +78,7 @@ def _run(verb: str, arguments: Sequence[str]) -> None:
 
 
 def _fail(message: str, status: int = 1) -> int:
-    print(f"laplacer: {message}", file=sys.stderr)
+    tell(f"laplacer: {message}")
     return status
 
 
@@ -88,13 +88,3 @@ def _close_stdout() -> None:
         sys.stdout.flush()
         return
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-@contextmanager
-def _plain_warnings() -> Iterator[None]:
-    """Without the line of source that raised them."""
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(
-            f"laplacer: warning: {message}", file=sys.stderr
-        )
-        yield

@@ -15,6 +15,7 @@ from hydra.core.global_hydra import GlobalHydra
 from laplacer.cli.loader import config_named
 from laplacer.cli.schema import key
 from laplacer.cli.targets import locate
+from laplacer.cli.terminal import show
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.hardware import PRESETS
 from laplacer.problem.units import format_bytes
@@ -65,4 +66,4 @@ def run(config: Config) -> None:
         )
     for title, rows in _SECTIONS.items():
         if config.what in (None, title):
-            print(title, *(f"  {name:<16} {about}" for name, about in rows()), "", sep="\n")
+            show(title, *(f"  {name:<16} {about}" for name, about in rows()), "")

@@ -9,6 +9,8 @@ from rich import table as rich_table
 from rich.console import Console
 from rich.text import Text
 
+from laplacer.errors import escape_controls
+
 _LATEX = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -46,7 +48,7 @@ class Table:
 
 
 def _one_line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text)
+    return escape_controls(re.sub(r"[\t\n\r]+", " ", text))
 
 
 def markdown_text(text: str) -> str:

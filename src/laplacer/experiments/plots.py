@@ -9,6 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from laplacer.errors import escape_controls
 from laplacer.experiments.entries import case_names, group_by
 from laplacer.experiments.results import Row
 from laplacer.experiments.statistics import best_so_far, quality
@@ -54,7 +55,7 @@ def _finish(figure: Figure) -> Figure:
 
 def _plain(name: str) -> str:
     """Matplotlib reads `$` as the start of a formula, and hides a label that starts with `_`."""
-    return " " + name.replace("$", r"\$")
+    return " " + escape_controls(name).replace("$", r"\$")
 
 
 def _moments(rows: Sequence[Row]) -> Floats:

@@ -4,14 +4,14 @@ import csv
 import io
 import json
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
-from laplacer.errors import LaplacerError
+from laplacer.errors import LaplacerError, printable
 from laplacer.problem.files import (
     MAX_FILE_BYTES,
     PathLike,
@@ -26,7 +26,8 @@ from laplacer.problem.units import Quantity
 RESULTS_FILE = "results.csv"
 REQUIRED = ("graph", "cluster", "placer", "seed", "step_time", "search_seconds", "evaluations", "fits")
 _OTHER_MODEL = "step_time_"
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")  # a spreadsheet would run these; `'` makes them text
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # a spreadsheet runs these, also in full width
+_TEXT_MARK = "'"  # a spreadsheet takes what follows as text
 _Json = BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
 
 
@@ -89,20 +90,33 @@ class Row(BaseModel):
 
 
 def _encode(value: Any) -> str:
-    if isinstance(value, str):
-        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
-    return "" if value is None else json.dumps(value, separators=(",", ":"))
+    if not isinstance(value, str):
+        return "" if value is None else json.dumps(value, separators=(",", ":"))
+    # A spreadsheet skips blanks and unseen characters before a formula, and `_decode` drops outer blanks.
+    is_bare = value == value.strip() and value[:1].isprintable()
+    is_plain = is_bare and not value.startswith((*_FORMULA_STARTS, _TEXT_MARK))
+    return printable(value if is_plain else _TEXT_MARK + value)
+
+
+def _decode(cell: str) -> str:
+    cell = cell.lstrip()
+    return cell[1:] if cell.startswith(_TEXT_MARK) else cell.rstrip()
+
+
+def _csv_line(cells: Iterable[str]) -> str:
+    """Before Python 3.13, `csv` quotes a carriage return only if its lines end in one."""
+    csv.writer(text := io.StringIO(), lineterminator="\r\n").writerow(cells)
+    return text.getvalue().removesuffix("\r\n") + "\n"
 
 
 def write_results(rows: Sequence[Row], path: PathLike) -> None:
     others = sorted({_OTHER_MODEL + name for row in rows for name in row.other_step_times})
     columns = [name for one in Row.model_fields for name in (others if one == "other_step_times" else [one])]
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow(columns)
+    lines = [_csv_line(columns)]
     for row in rows:
         values = dict(row) | {_OTHER_MODEL + name: time for name, time in row.other_step_times.items()}
-        writer.writerow(_encode(values.get(column)) for column in columns)
-    write_atomic(path, text.getvalue())
+        lines.append(_csv_line(_encode(values.get(column)) for column in columns))
+    write_atomic(path, "".join(lines))
 
 
 def results_file(path: PathLike) -> Path:
@@ -125,7 +139,8 @@ def read_results(path: PathLike) -> list[Row]:
 def read_records(path: Path, required: Collection[str]) -> list[tuple[int, dict[str, str]]]:
     """Each line's number, and its filled cells by column."""
     csv.field_size_limit(MAX_FILE_BYTES)  # a long search's curve is past the default
-    reader, records = csv.reader(io.StringIO(read_text(path)), strict=True), []
+    text = io.StringIO(read_text(path, newline=""), newline="")  # a cell keeps its own line breaks
+    reader, records = csv.reader(text, strict=True), []
     with located(path):
         try:
             lines = (line for line in reader if any(value.strip() for value in line))
@@ -140,8 +155,8 @@ def read_records(path: Path, required: Collection[str]) -> list[tuple[int, dict[
             for line in lines:
                 if len(line) != len(header):
                     raise csv.Error(f"{len(line)} values for {len(header)} columns")
-                cells = zip(header, map(str.strip, line), strict=True)
-                records.append((reader.line_num, {name: one.removeprefix("'") for name, one in cells if one}))
+                cells = zip(header, map(_decode, line), strict=True)
+                records.append((reader.line_num, {name: one for name, one in cells if one}))
         except csv.Error as error:
             raise LaplacerError(
                 f"line {reader.line_num}: {error}. If it was cut short, rerun bench."

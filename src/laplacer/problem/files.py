@@ -16,7 +16,7 @@ from typing import Annotated, Any, TypeVar, cast
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from laplacer.errors import NO_SPACE, LaplacerError, suggest
+from laplacer.errors import NO_SPACE, LaplacerError, escape_controls, suggest
 
 MAX_FILE_BYTES = 2**30
 _UNION_BRANCH = re.compile(r"bool|int|float|str|constrained-\w+|\w[-\w]*\[.*\]")  # pydantic's own names
@@ -52,7 +52,7 @@ def located(where: object) -> Iterator[None]:
     try:
         yield
     except LaplacerError as error:
-        error.args = (f"{where}: {error}",)
+        error.args = (f"{escape_controls(str(where))}: {error}",)
         raise
 
 
@@ -115,13 +115,13 @@ def _size_up_to(path: Path, most: int) -> int:
         return file.seek(most)  # unpacks without keeping anything
 
 
-def read_text(path: PathLike, limit: int = MAX_FILE_BYTES) -> str:
-    """A UTF-8 file's text, without a BOM and with plain newlines. `.gz` files are unpacked."""
+def read_text(path: PathLike, limit: int = MAX_FILE_BYTES, newline: str | None = None) -> str:
+    """A UTF-8 file's text, without a BOM. `.gz` files are unpacked, and `newline` is as for `open`."""
     path = as_path(path)
     opener: Any = gzip.open if _is_packed(path) else open
     try:
         if _size_up_to(path, limit + 1) <= limit:
-            with opener(path, "rt", encoding="utf-8-sig") as file:
+            with opener(path, "rt", encoding="utf-8-sig", newline=newline) as file:
                 text: str = file.read(limit + 1)  # a pipe has no size
             if len(text) <= limit:
                 return text

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from laplacer.errors import LaplacerError
+from laplacer.errors import LaplacerError, escape_controls, escape_lines
 from laplacer.problem.arrays import Ints, as_given, ints, positions
 from laplacer.problem.exports import ModuleLayout, device_map, split_spec, stages
 from laplacer.problem.files import PathLike
@@ -111,7 +111,11 @@ class Plan:
     def __str__(self) -> str:
         from laplacer.problem.plan_summary import summarize
 
-        return summarize(self)
+        # The names go first, because afterwards a line break in one would pass for the summary's own.
+        keys = ("graph_name", "cluster_name", "placer", "cost_model")
+        names: dict[str, Any] = {key: escape_controls(str(getattr(self, key))) for key in keys}
+        kinds = [escape_controls(kind) for kind in self.device_kinds]
+        return escape_lines(summarize(replace(self, device_kinds=kinds, **names)))
 
     def __repr__(self) -> str:
         return f"Plan({self.graph_name!r}, {self.num_devices} devices, step_time={self.step_time:.6g})"

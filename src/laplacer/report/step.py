@@ -9,7 +9,7 @@ import numpy as np
 from laplacer.cost import Simulator, Timeline
 from laplacer.cost.replicas import replay
 from laplacer.cost.tables import Tables
-from laplacer.errors import LaplacerError
+from laplacer.errors import LaplacerError, escape_controls
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Bools, Floats, Ints, ints
 from laplacer.problem.units import format_seconds
@@ -57,7 +57,7 @@ class Step:
         critical, queued = np.isin(np.arange(graph.num_ops), self.critical[0]), line.device[line.order]
         for device in (self.plan.replica_devices or [list(range(line.cluster.num_devices))])[0]:
             ops, kind = line.order[queued == device], line.cluster.devices[device].kind
-            label = f"device {device}" + f" ({kind})" * (kind != "generic")
+            label = f"device {device}" + f" ({escape_controls(kind)})" * (kind != "generic")
             spans = line.start[ops], line.finish[ops], ints(graph.backward[ops]), ops, outputs[ops]
             tracks[device] = Track(label, *spans, critical[ops])
         return tracks
