@@ -70,7 +70,7 @@ def with_measured_times(
     for name, reason in list(failures.items())[:1]:
         warnings.warn(
             f"{len(failures)} of {len(alike)} distinct ops did not run on {min(names)} and keep their "
-            f"roofline times. The first is {name}: {reason}",
+            f"roofline times. The first is {name!r}: {reason}",
             stacklevel=3,
         )
     facts = {"device": min(names), "distinct_ops": len(alike), "not_measured": list(failures)}

@@ -6,7 +6,7 @@ import reprlib
 import warnings
 from dataclasses import dataclass, field
 
-from laplacer.errors import LaplacerError, suggest
+from laplacer.errors import LaplacerError, escape_controls, suggest
 from laplacer.problem import Graph, GraphBuilder
 from laplacer.problem.graph import MAX_OPS
 from laplacer.sources.options import DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Options
@@ -107,7 +107,7 @@ def _warn_if_cut_short(layers: list[_Layer], name: str) -> None:
     unfed = [one.name for one in layers if one.forward_seconds and not one.is_input and one.name not in fed]
     if unfed and any(layer.is_input for layer in layers):
         message = f"{name}: no edge leads to {unfed[0]}. If the profile was cut short, save it again."
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(escape_controls(message), stacklevel=2)
 
 
 def _parse_layer(number: int, parts: list[str]) -> _Layer:

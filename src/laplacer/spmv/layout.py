@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from laplacer.errors import escape_controls
 from laplacer.problem.units import format_bytes, format_seconds
 
 
@@ -46,7 +47,7 @@ class Layout:
             (
                 f"{block.rows.start}:{block.rows.stop}",
                 block.format.upper() + (f"({block.width})" if block.width else ""),
-                f"{block.device} ({self.devices[block.device]})",
+                f"{block.device} ({escape_controls(self.devices[block.device])})",
                 f"{block.nonzeros:,}",
                 format_bytes(block.bytes),
                 format_seconds(block.predicted_time),

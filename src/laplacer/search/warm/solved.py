@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from laplacer.errors import LaplacerError
+from laplacer.errors import LaplacerError, escape_controls
 from laplacer.problem import Graph, Plan, load_plan
 from laplacer.problem.arrays import Ints
 from laplacer.problem.files import as_path, located
@@ -115,4 +115,4 @@ def _with_plan(source: Compared) -> Solved:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(f"warm_start {message}", stacklevel=2)
+    warnings.warn(f"warm_start {escape_controls(message)}", stacklevel=2)
