@@ -18,7 +18,7 @@ class LaplacerError(Exception):
     """A refusal. The message names the file, the place, the bad value and the remedy."""
 
     def __str__(self) -> str:
-        return escape_lines(super().__str__())
+        return escape_message(super().__str__())
 
 
 class NoFitError(LaplacerError):
@@ -49,9 +49,9 @@ def escape_controls(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def escape_lines(text: str) -> str:
-    """`escape_controls`, for a text that is meant to have several lines."""
-    return "\n".join(map(escape_controls, text.split("\n")))
+def escape_message(text: str) -> str:
+    """`escape_controls` for each line. Later ones are indented, so that none passes for another message."""
+    return "\n  ".join(escape_controls(line) for line in re.split(r"\n(?:  )?", text))
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

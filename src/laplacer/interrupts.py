@@ -1,65 +1,132 @@
-"""Ctrl-C: holding it back while files are written, and noticing it where libraries would hide it."""
+"""Ctrl-C, SIGTERM and SIGHUP: holding them back while files are written, and never missing one.
+
+Each becomes a `KeyboardInterrupt`, so code that keeps its work on Ctrl-C keeps it on all three. Only the
+command line asks for that. A signal that the program ignores or handles itself stays the program's.
+"""
 
 import _thread
+import math
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from laplacer.errors import LaplacerError
 
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _RETRY_SECONDS = 0.05
+_REPEAT_SECONDS = 10  # `timeout` and a closing terminal signal twice, and the second must not spoil the save
+
+
+class Interrupted(KeyboardInterrupt):
+    """A command was stopped. Its text, if any, tells what became of the work."""
+
+    signal_number: int = signal.SIGINT
+
+
+@dataclass
+class _Signals:
+    """What has arrived. Handlers belong to the whole process, and so does this."""
+
+    held: list[int] = field(default_factory=list)
+    raised: list[int] = field(default_factory=list)
+    raised_at: float = -math.inf
+
+
+_signals = _Signals()
+
+
+def is_stopping() -> bool:
+    """Whether a signal has asked this command to stop, even one that is still held back."""
+    return bool(_signals.held or _signals.raised)
 
 
 @contextmanager
-def ctrl_c_goes_to(handler: Any) -> Iterator[None]:
-    """Only the main thread gets signals, and a process that ignores Ctrl-C goes on doing so."""
-    before = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(before):
+def _handled_by(handler: Any, replaces: Callable[[int, Any], bool]) -> Iterator[bool]:
+    """Yields whether any handler was replaced. Only the main thread gets signals."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in _SIGNALS if is_main and replaces(number, signal.getsignal(number))]
+    with ExitStack() as restore:
+        for number in numbers:
+            restore.callback(signal.signal, number, signal.getsignal(number))
+            signal.signal(number, handler)
+        yield bool(numbers)
+
+
+@contextmanager
+def ctrl_c_ignored() -> Iterator[None]:
+    """A process that is started inside goes on ignoring it."""
+    with _handled_by(signal.SIG_IGN, lambda number, before: number == signal.SIGINT and callable(before)):
         yield
-        return
-    signal.signal(signal.SIGINT, handler)
+
+
+def _hold(number: int, _: object) -> None:
+    _signals.held.append(number)
+
+
+@contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Signals that arrive inside reach their handlers at the end, whoever installed those."""
+    is_outermost, reason = False, ""
     try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-
-
-@contextmanager
-def ctrl_c_deferred() -> Iterator[None]:
-    pressed = []
-    with ctrl_c_goes_to(lambda *_: pressed.append(True)):
-        yield
-    if pressed:
-        raise KeyboardInterrupt
-
-
-@contextmanager
-def ctrl_c_noticed() -> Iterator[None]:
-    """An import turns a `KeyboardInterrupt` into other errors, and a finalizer or a callback drops it."""
-    pressed, report = [], sys.unraisablehook
-
-    def interrupt(*_: object) -> None:
-        pressed.append(True)
-        raise KeyboardInterrupt
-
-    def press_again(dropped: Any) -> None:
-        if dropped.exc_type is KeyboardInterrupt:
-            threading.Timer(_RETRY_SECONDS, _thread.interrupt_main).start()
-        elif not pressed:
-            report(dropped)
-
-    sys.unraisablehook = press_again
-    try:
-        with ctrl_c_goes_to(interrupt):
+        with _handled_by(_hold, lambda _, before: callable(before) and before is not _hold) as is_outermost:
             yield
-    except Exception as error:
-        if pressed:  # a refusal may still tell where the plan went
-            raise KeyboardInterrupt(error if isinstance(error, LaplacerError) else "") from None
+    except LaplacerError as error:
+        reason = str(error)
         raise
     finally:
-        sys.unraisablehook = report
-    if pressed:
+        if is_outermost:
+            held, _signals.held = _signals.held, []
+            try:
+                for number in dict.fromkeys(held):
+                    signal.raise_signal(number)
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt(reason) from None  # a refusal may tell where the work went
+
+
+def _interrupt(number: int, _: object) -> None:
+    if number == signal.SIGINT or time.monotonic() - _signals.raised_at > _REPEAT_SECONDS:
+        _signals.raised.append(number)
+        _signals.raised_at = time.monotonic()
         raise KeyboardInterrupt
+
+
+def _is_default(number: int, handler: Any) -> bool:
+    return handler in (signal.SIG_DFL, signal.default_int_handler)
+
+
+@contextmanager
+def interrupts_noticed() -> Iterator[None]:
+    """Raise `Interrupted` after any of the signals, even if a library hid the `KeyboardInterrupt`.
+
+    An import turns it into other errors, and a finalizer or a callback drops it.
+    """
+    raised, report, is_outermost = _signals.raised, sys.unraisablehook, False
+
+    def send_again(dropped: Any) -> None:
+        if dropped.exc_type is KeyboardInterrupt:
+            _signals.raised_at = -math.inf
+            threading.Timer(_RETRY_SECONDS, _thread.interrupt_main, raised[-1:]).start()
+        elif not raised:
+            report(dropped)
+
+    sys.unraisablehook = send_again
+    try:
+        with _handled_by(_interrupt, _is_default) as is_outermost:
+            yield
+            if raised:
+                raise KeyboardInterrupt
+    except (Exception, KeyboardInterrupt) as error:
+        if not raised:
+            raise
+        stop = Interrupted(str(error) if isinstance(error, LaplacerError | KeyboardInterrupt) else "")
+        stop.signal_number = raised[0]
+        raise stop from None
+    finally:
+        sys.unraisablehook = report
+        if is_outermost:
+            _signals.raised, _signals.raised_at = [], -math.inf

@@ -18,7 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def files_in(folder="."):
-    return {str(path) for path in Path(folder).rglob("*")}
+    return {str(path) for path in Path(folder).rglob("*") if not path.name.startswith(".laplacer-")}
 
 
 def test_place_writes_its_files_under_out_and_nowhere_else(laplacer):

@@ -1,3 +1,5 @@
+import csv
+
 import pytest
 
 from laplacer import LaplacerError
@@ -26,6 +28,19 @@ def test_rows_survive_the_file_as_a_spreadsheet_saves_it(tmp_path):
         b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n").replace(b"true", b"TRUE")
     )
     assert read_results(tmp_path) == rows
+
+
+@pytest.mark.parametrize(
+    "start", ["", " ", "\t", "\r", "\r\n", "\xa0", "\u200b", "\ufeff", "\0", "'", " ' ", "a\r"]
+)
+def test_a_formula_stays_text_and_reads_back_exactly(tmp_path, start):
+    names = [start + end for end in ("=1+1", "+1", "-1 ", "@a\n", "\uff1d1", " ")]
+    rows = [run(name, None, graph=name, error=name) for name in names]
+    write_results(rows, path := tmp_path / "results.csv")
+    with path.open(newline="", encoding="utf-8") as file:
+        cells = [row["placer"] for row in csv.DictReader(file)]
+    assert len(cells) == len(names) and all(cell[0] in "'a" for cell in cells)
+    assert read_results(path) == rows
 
 
 def test_a_long_curve_survives_the_file(tmp_path):

@@ -6,6 +6,7 @@ A verb is one row of `VERBS` and one module of that name in this folder. The mod
 
 import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from contextlib import suppress
 from laplacer import __version__
 from laplacer.cli.terminal import plain_messages, tell
 from laplacer.errors import NO_SPACE, LaplacerError, suggest
-from laplacer.interrupts import ctrl_c_noticed
+from laplacer.interrupts import Interrupted, interrupts_noticed
 
 VERBS = {
     "place": "find a plan for a graph on a cluster",
@@ -39,12 +40,12 @@ Device placement for neural networks: which op runs on which GPU, and in what or
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command. Returns the exit status: 1 for a refusal, 130 after Ctrl-C."""
+    """Run one command. Returns the exit status: 1 for a refusal, 128 and its number after a signal."""
     verb, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:
-        with ctrl_c_noticed(), plain_messages():
+        with interrupts_noticed(), plain_messages():
             _run(verb, arguments)
             sys.stdout.flush()
     except LaplacerError as error:
@@ -52,7 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError:
         return _fail("this machine ran out of memory. Use fewer ops, micro-batches or devices.")
     except KeyboardInterrupt as error:
-        return _fail(f"interrupted. {error}".strip(), 130)
+        _close_stdout()  # after SIGHUP, nobody reads it
+        number = error.signal_number if isinstance(error, Interrupted) else signal.SIGINT
+        return _fail(f"interrupted. {error}".strip(), 128 + number)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         _close_stdout()
         return 141

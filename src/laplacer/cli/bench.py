@@ -5,36 +5,39 @@ laplacer bench experiment=paper out=out/paper workers=40 hydra/launcher=submitit
 """
 
 import json
-import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from laplacer.cli.bench_config import Config, as_names, make_grid
-from laplacer.cli.command import Command, Task, as_object
-from laplacer.cli.folders import CONFIG_FILE, save_config, sole_writer, writable_folder
+from laplacer.cli.command import SWEEP_FILE, Command, Task, as_object
+from laplacer.cli.config_file import CONFIG_FILE, config_as_input, save_config
+from laplacer.cli.folders import OutputFolder
 from laplacer.cli.progress import progress_bar
-from laplacer.errors import LaplacerError, suggest
+from laplacer.cli.terminal import show, tell
+from laplacer.errors import LaplacerError, escape_controls, suggest
 from laplacer.experiments import Run, write_report, write_results
 from laplacer.experiments.grid import Cell
-from laplacer.experiments.markup import print_tables
+from laplacer.experiments.markup import Table, print_tables
 from laplacer.experiments.measure import Outcome, machine, versions
-from laplacer.experiments.outputs import REPORT_FILES
+from laplacer.experiments.outputs import REPORT_FILES, TABLE_FILES
 from laplacer.experiments.reduce_report import write_reduce_report, write_reduce_results
 from laplacer.experiments.reduce_trees import ReduceExperiment, is_reduce_experiment, simulate
 from laplacer.experiments.results import RESULTS_FILE
-from laplacer.interrupts import ctrl_c_deferred
+from laplacer.experiments.runner import CELLS
 from laplacer.problem.files import located, validate, write_atomic
 from laplacer.problem.hardware import usable_cores
 from laplacer.problem.units import format_seconds
 
 _SECONDS_BETWEEN_SAVES = 20  # of results.csv; each cell is saved as it ends
 _MOST_WORKERS = 4096
-_FILES = (RESULTS_FILE, CONFIG_FILE, *REPORT_FILES)
+_ENVIRONMENT_FILE = "environment.json"
+_FILES = (RESULTS_FILE, CONFIG_FILE, _ENVIRONMENT_FILE, *REPORT_FILES)
 _GRID_KEYS = ("data", "graphs", "methods", "seeds", "cost_model", "redo", "shard")
 
 
@@ -52,7 +55,7 @@ def launch(command: Command) -> None:
         command.start()
         return
     config = as_object(command.compose_job())
-    with _running(config) as bench:
+    with _running(config, SWEEP_FILE) as (bench, _):
         jobs = max(1, min(_workers(config, bench), len(bench.cells)))
         try:
             if bench.pending():
@@ -72,13 +75,13 @@ def run(config: Config) -> None:
     if is_reduce_experiment(config.experiment):
         _run_reduce(config)
     elif config.shard is not None:  # the command that launched it holds the folder
-        bench = Run(make_grid(config), writable_folder(config.out))
+        bench = Run(make_grid(config), OutputFolder(config.out).path)
         if not 0 <= config.shard < (shards := config.workers or 0):
             raise LaplacerError(f"shard = {config.shard} needs workers above it. Shards count from 0.")
-        _execute(bench, bench.pending(config.shard, shards), workers=0, gather=False)
+        _execute(bench, bench.pending(config.shard, shards), workers=0, out=None)
     else:
-        with _running(config) as bench:
-            _execute(bench, bench.pending(), _workers(config, bench), gather=True)
+        with _running(config) as (bench, out):
+            _execute(bench, bench.pending(), _workers(config, bench), out)
 
 
 def _run_reduce(config: Config) -> None:
@@ -87,16 +90,19 @@ def _run_reduce(config: Config) -> None:
         raise LaplacerError(
             f"experiment reduce takes no {unused[0]}. Set experiment.ranks or experiment.sizes."
         )
-    out = writable_folder(config.out, *_FILES)
+    out = OutputFolder(config.out, (RESULTS_FILE, CONFIG_FILE, *TABLE_FILES), config_as_input(config))
     with located("experiment reduce"):
         experiment = validate(ReduceExperiment, config.experiment)
         results = list(simulate(experiment))
-    with sole_writer(out):
-        _remove_report(out)
-        write_reduce_results(results, out / RESULTS_FILE)
-        save_config(config, out)
-        print_tables(write_reduce_report(experiment, results, out))
-    print(f"Wrote results.csv, tables.md and tables.tex to {out}")
+
+    def write(folder: Path) -> list[Table]:
+        write_reduce_results(results, folder / RESULTS_FILE)
+        save_config(config, folder)
+        return write_reduce_report(experiment, results, folder)
+
+    with out:
+        print_tables(out.save(write, _FILES))
+    show(f"Wrote results.csv, tables.md and tables.tex to {out.path}")
 
 
 def _workers(config: Config, bench: Run) -> int:
@@ -106,57 +112,61 @@ def _workers(config: Config, bench: Run) -> int:
 
 
 @contextmanager
-def _running(config: Config) -> Iterator[Run]:
+def _running(config: Config, *more_files: str) -> Iterator[tuple[Run, OutputFolder]]:
     """Check everything, and take the folder. However the work ends, results.csv has every finished cell."""
-    out = writable_folder(config.out, *_FILES)
+    out = OutputFolder(config.out, _FILES + more_files, config_as_input(replace(config, redo=None)))
+    OutputFolder(str(out.path / CELLS))  # only to refuse now if no cell could be saved
     if not 0 <= (config.workers or 0) <= _MOST_WORKERS:
         raise LaplacerError(f"workers = {config.workers}. Give 0 to {_MOST_WORKERS}.")
-    bench, redo = Run(make_grid(config), out), as_names(config.redo) or []
+    bench, redo = Run(make_grid(config), out.path), as_names(config.redo) or []
     if unknown := [name for name in redo if name not in bench.grid.methods]:
         raise LaplacerError(
             f"redo names {unknown[0]!r}, which does not run. {suggest(unknown[0], bench.grid.methods)}"
         )
-    with sole_writer(out):
+    with out:
+        out.reserve()
         bench.forget(redo)
-        _begin(config, bench)
+        _begin(config, bench, out)
         try:
-            yield bench
+            yield bench, out
         finally:
-            with ctrl_c_deferred():
-                write_results(bench.rows(), out / RESULTS_FILE)
-        _report(bench)
+            out.save(partial(_write_results, bench), [RESULTS_FILE])
+        _report(bench, out)
 
 
-def _begin(config: Config, bench: Run) -> None:
+def _write_results(bench: Run, folder: Path) -> None:
+    write_results(bench.rows(), folder / RESULTS_FILE)
+
+
+def _begin(config: Config, bench: Run, out: OutputFolder) -> None:
     """Replace all in the folder that speaks of an earlier config."""
-    with ctrl_c_deferred():
-        write_results(bench.rows(), bench.folder / RESULTS_FILE)
-        _remove_report(bench.folder)
-        save_config(replace(config, redo=None), bench.folder)
+
+    def write(folder: Path) -> None:
+        _write_results(bench, folder)
+        save_config(replace(config, redo=None), folder)
         environment = {"machine": machine(), "versions": versions()}
-        write_atomic(bench.folder / "environment.json", json.dumps(environment, indent=1))
+        write_atomic(folder / _ENVIRONMENT_FILE, json.dumps(environment, indent=1))
+
+    out.replace(write, _FILES)
     pending = bench.pending()
     seconds = sum(cell.budget.seconds or 0 for cell in pending if not cell.budget_entry.episodes)
     spend = f"; their budgets add up to {seconds / 60:.1f} minutes" if seconds else ""
-    print(f"{len(pending)} of {len(bench.cells)} cells to run{spend}.", file=sys.stderr)
+    tell(f"{len(pending)} of {len(bench.cells)} cells to run{spend}.")
 
 
-def _remove_report(folder: Path) -> None:
-    for name in REPORT_FILES:
-        (folder / name).unlink(missing_ok=True)
-
-
-def _execute(bench: Run, cells: Sequence[Cell], workers: int, gather: bool) -> None:
+def _execute(bench: Run, cells: Sequence[Cell], workers: int, out: OutputFolder | None) -> None:
+    """With `out`, results.csv is kept up to date."""
     saved = time.monotonic()
-    with progress_bar() as bar:
+    with progress_bar() as bar, closing(bench.execute(cells, workers)) as outcomes:
         task = bar.add_task("", total=len(cells))
-        for done, (cell, outcome) in enumerate(bench.execute(cells, workers), start=1):
-            line = f"{done}/{len(cells)} {cell}: {_summary(outcome, bench.path_of(cell))}"
+        for done, (cell, outcome) in enumerate(outcomes, start=1):
+            line = escape_controls(f"{done}/{len(cells)} {cell}: {_summary(outcome, bench.path_of(cell))}")
             bar.update(task, advance=1, description=line)
             if bar.disable or outcome.get("error"):
-                print(line, file=sys.stderr)
-            if gather and time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
-                write_results(bench.rows(), bench.folder / RESULTS_FILE)
+                tell(line)
+            if out and time.monotonic() - saved > _SECONDS_BETWEEN_SAVES:
+                with suppress(LaplacerError):  # no reason to stop: the last save finds another place
+                    out.replace(partial(_write_results, bench), [RESULTS_FILE])
                 saved = time.monotonic()
 
 
@@ -166,13 +176,13 @@ def _summary(outcome: Outcome, path: Path) -> str:
     return format_seconds(outcome["step_time"]) if outcome["fits"] else "no plan fits"
 
 
-def _report(bench: Run) -> None:
+def _report(bench: Run, out: OutputFolder) -> None:
     rows = bench.rows()
     if rows:
-        print_tables(write_report(rows, bench.folder))
-    print(f"Wrote results.csv, tables.md, tables.tex and the plots to {bench.folder}")
+        print_tables(out.save(partial(write_report, rows), REPORT_FILES))
+    show(f"Wrote results.csv, tables.md, tables.tex and the plots to {bench.folder}")
     if left := bench.pending():
         raise LaplacerError(
-            f"{len(left)} of {len(bench.cells)} cells failed, such as {left[0]}. "
+            f"{len(left)} of {len(bench.cells)} cells failed, such as {escape_controls(str(left[0]))}. "
             "Run the same command again to retry only those."
         )

@@ -15,11 +15,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from laplacer.cli.folders import writable_folder
+from laplacer.cli.folders import OutputFolder
 from laplacer.cli.quoting import quoted
+from laplacer.cli.terminal import plain_messages
 from laplacer.errors import LaplacerError
+from laplacer.interrupts import interrupts_noticed
+from laplacer.problem.files import cannot_write
 
 PRIMARY = "laplacer"  # the name of the primary config
+SWEEP_FILE = "multirun.yaml"  # Hydra writes it to the folder of a sweep
 
 
 @dataclass
@@ -36,7 +40,8 @@ class Task:
                 config = as_object(composed)
             if self.own_folder and getattr(config, "out", None):
                 config.out = HydraConfig.get().runtime.output_dir
-            import_module(f"laplacer.cli.{self.verb}").run(config)
+            with interrupts_noticed(), plain_messages():  # a launcher's job is a process of its own
+                import_module(f"laplacer.cli.{self.verb}").run(config)
         except (LaplacerError, BrokenPipeError) as error:
             return error
         return None
@@ -78,9 +83,14 @@ class Command:
                 raise LaplacerError(
                     "out must be the same for all jobs of a sweep. Add out=<folder>."
                 ) from None
-            folder = f"hydra.sweep.dir={quoted(str(writable_folder(out)) if out else unwanted)}"
+            folder = f"hydra.sweep.dir={quoted(str(OutputFolder(out).path) if out else unwanted)}"
             overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
-            jobs = [job for batch in self.hydra.multirun(PRIMARY, task, overrides) or () for job in batch]
+            sweep_dir = self.hydra.compose_config(PRIMARY, overrides, RunMode.MULTIRUN).hydra.sweep.dir
+            OutputFolder(str(sweep_dir), [SWEEP_FILE])  # an override may have moved it
+            try:
+                jobs = [job for batch in self.hydra.multirun(PRIMARY, task, overrides) or () for job in batch]
+            except FileExistsError as error:  # a file stands where Hydra would make a job's folder
+                raise cannot_write(error.filename, error) from None
         if not jobs:
             raise LaplacerError("the sweep holds no job. Give each swept key at least one value.")
         if failed := [f"  job {n}: {job.return_value}" for n, job in enumerate(jobs) if job.return_value]:

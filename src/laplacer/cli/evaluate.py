@@ -2,17 +2,30 @@
 
   laplacer evaluate plan=out/inception/plan.json cluster=4xA100-nvlink
 
-Keys left out come from the files that `place` wrote beside the plan, or else from the plan.
+Keys left out come from the copies that `place` kept beside the plan, or else from the plan.
 """
 
+import warnings
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from laplacer.cli.folders import CONFIG_FILE, writable_folder
-from laplacer.cli.plan_folder import FILES, GRAPH, PLAN, save_and_show
+import numpy as np
+
+from laplacer.cli.config_file import CONFIG_FILE
+from laplacer.cli.manifest import reading_one_run
+from laplacer.cli.plan_folder import (
+    GRAPH,
+    GRAPH_SNAPSHOT,
+    PLAN,
+    Snapshot,
+    plan_folder,
+    read_snapshot,
+    save_and_show,
+)
 from laplacer.cli.schema import ProblemKeys, group, key
 from laplacer.cli.targets import build
+from laplacer.cli.terminal import show
 from laplacer.cost.replicas import check_stream_model, rescore_replicas
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.entry import CostModelFactory, build_cost_model
@@ -20,6 +33,7 @@ from laplacer.problem import Cluster, Graph, Plan, load_plan
 from laplacer.problem.files import as_path, is_json, located
 from laplacer.problem.units import format_seconds
 from laplacer.problem.yaml_files import read_yaml
+from laplacer.sources.options import OPTIMIZER_COPIES, with_optimizer
 
 
 @dataclass
@@ -31,23 +45,30 @@ class Config(ProblemKeys):
     out: str | None = key("a folder for the plan with its new figures", None)
 
 
-def run(config: Config) -> None:
-    out = writable_folder(config.out, *FILES) if config.out else None
-    path = as_path(config.plan)
+def run(given: Config) -> None:
+    path = as_path(given.plan)
     path = path / PLAN if path.is_dir() else path
-    saved = load_plan(path)
-    config = _completed(config, saved, path)
+    with reading_one_run(path):
+        saved = load_plan(path)
+        snapshot = read_snapshot(saved, path)
+        config = _completed(given, saved, path, snapshot)
+        cluster = _load_cluster(given, config, saved, path, snapshot)
+        graph = _load_graph(given, config, saved, path, snapshot)
+    in_place = config.out and (as_path(config.out) / PLAN).resolve() == path.resolve()
+    out = plan_folder(config, report=False, revised=[PLAN] if in_place else []) if config.out else None
     cost_model = build(config.cost_model, "cost_model", _partial_=True) if config.cost_model else None
-    cluster, graph = config.load_cluster(), config.load_graph()
     with located(path):
         plan = rescore(saved, graph, cluster, cost_model or saved.cost_model)
+    if given == Config(plan=given.plan, out=given.out):
+        _warn_if_figures_differ(plan, saved, path)
     change = f" ({plan.step_time / saved.step_time - 1:+.1%} now)" if saved.step_time else ""
     origin = f"{saved.cost_model} model, on {saved.cluster_name or 'its own cluster'}"
     if out:
-        save_and_show(plan, graph, cluster, config, out, report=False)
+        with out:
+            save_and_show(plan, graph, cluster, config, out)
     else:
         print(f"{plan}\n")
-    print(f"The file that was read says {format_seconds(saved.step_time)}{change}: {origin}.")
+    show(f"The file that was read says {format_seconds(saved.step_time)}{change}: {origin}.")
 
 
 def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory) -> Plan:
@@ -75,13 +96,49 @@ def _with_history(plan: Plan, saved: Plan, cluster: Cluster) -> Plan:
     return replace(plan, modules=modules, **{name: getattr(saved, name) for name in kept})
 
 
-def _completed(config: Config, plan: Plan, path: Path) -> Config:
-    earlier: Any = {}
-    if path.name == PLAN and (beside := path.with_name(CONFIG_FILE)).is_file():
+def _warn_if_figures_differ(plan: Plan, saved: Plan, path: Path) -> None:
+    now, then = ([one.step_time, *one.peak_memory] for one in (plan, saved))
+    if len(now) != len(then) or not np.allclose(now, then, rtol=1e-6, atol=0):
+        warnings.warn(
+            f"{path} has other figures than these, though no key was changed. If you did not edit it, "
+            "its op times or its cost model differ. Give the graph= and cost_model= that it was made with.",
+            stacklevel=2,
+        )
+
+
+def _load_cluster(
+    given: Config, config: Config, plan: Plan, path: Path, snapshot: Snapshot | None
+) -> Cluster:
+    if given.cluster or given.gpu:
+        return config.load_cluster()
+    if snapshot:
+        return Cluster.from_dict(snapshot.cluster, plan.cluster_name)
+    with located(f"{path} has no copy of its cluster"):
+        cluster = config.load_cluster()
+        if plan.cluster_fingerprint not in ("", cluster.fingerprint):
+            raise LaplacerError(
+                f"{config.cluster} is not the {plan.cluster_name or 'one'} that it was made for, or has "
+                f"changed since. Add cluster=<that one>, or cluster={config.cluster} to score on it as it is."
+            )
+    return cluster
+
+
+def _load_graph(given: Config, config: Config, plan: Plan, path: Path, snapshot: Snapshot | None) -> Graph:
+    if snapshot and not given.graph and (copy := path.with_name(GRAPH_SNAPSHOT)).is_file():
+        config = replace(config, graph=str(copy))
+    graph, planned = config.load_graph(), str(plan.graph_info.get("optimizer"))
+    # The optimizer is the one option that leaves a graph's fingerprint as it is.
+    return graph if given.optimizer or planned not in OPTIMIZER_COPIES else with_optimizer(graph, planned)
+
+
+def _completed(config: Config, plan: Plan, path: Path, snapshot: Snapshot | None) -> Config:
+    earlier: Any = dict(snapshot.keys) if snapshot else {}
+    if not snapshot and path.name == PLAN and (beside := path.with_name(CONFIG_FILE)).is_file():
         earlier = read_yaml(beside)
     if not (isinstance(earlier, dict) and isinstance(earlier.get("graph"), str)):
         earlier = {"graph": plan.graph_name, "cluster": plan.cluster_name or None}
-    if path.name == PLAN and not config.graph and (copy := path.with_name(GRAPH)).is_file():
+    copy = path.with_name(GRAPH)
+    if path.name == PLAN and not config.graph and (snapshot or copy.is_file()):
         # The source may have moved or changed, or be slow to trace. The copy has its options applied.
         workload = earlier["graph"] if is_json(Path(earlier["graph"])) else None  # it holds a cluster too
         earlier |= dict.fromkeys(config.graph_options())

@@ -2,14 +2,13 @@
 
   laplacer place graph=inception_v3 cluster=4xV100-pcie budget.seconds=20 out=out/inception
 
-A placer's settings are keys too, such as placer.refine=false. Ctrl-C keeps the best plan so far.
+A placer's settings are keys too, such as placer.refine=false. Ctrl-C or SIGTERM keeps the best plan so far.
 """
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from laplacer.cli.folders import writable_folder
-from laplacer.cli.plan_folder import FILES, PAGE, TRACE, save_and_show
+from laplacer.cli.plan_folder import PAGE, TRACE, add_report, plan_folder, save_and_show
 from laplacer.cli.progress import watching
 from laplacer.cli.schema import BudgetKeys, ProblemKeys, group, key
 from laplacer.cli.targets import build
@@ -31,24 +30,31 @@ class Config(ProblemKeys):
 
 
 def run(config: Config) -> None:
-    out = writable_folder(config.out, *FILES)
+    out = plan_folder(config, config.report)
     budget = Budget(**asdict(config.budget))
     placer = build(config.placer, "placer")
     cost_model = build(config.cost_model, "cost_model", _partial_=True)
     cluster, graph = config.load_cluster(), config.load_graph()
-    with watching(budget):
-        plan = place(
-            graph,
-            cluster,
-            placer,
-            budget,
-            config.seed,
-            cost_model=cost_model,
-            microbatches=config.microbatches,
-            replicas=config.replicas,
-            granularity=config.granularity,
-            warm_start=config.warm_start,
-        )
-    save_and_show(plan, graph, cluster, config, out, config.report)
+    plan = None
+    with out:
+        try:
+            with watching(budget):
+                plan = place(
+                    graph,
+                    cluster,
+                    placer,
+                    budget,
+                    config.seed,
+                    cost_model=cost_model,
+                    microbatches=config.microbatches,
+                    replicas=config.replicas,
+                    granularity=config.granularity,
+                    warm_start=config.warm_start,
+                )
+        finally:  # closing the progress bar may meet a signal, or a terminal that has hung up
+            if plan is not None:
+                save_and_show(plan, graph, cluster, config, out)
+        if config.report:
+            add_report(plan, graph, cluster, out)
     if plan.interrupted:
         raise KeyboardInterrupt  # so that a sweep or a script stops too

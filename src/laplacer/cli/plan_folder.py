@@ -1,60 +1,102 @@
-"""Writing a plan with the files that belong to it, so that they never speak of different runs."""
+"""A plan with the files that belong to it, which never speak of different runs."""
 
-import tempfile
+import shutil
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from laplacer.cli.folders import CONFIG_FILE, save_config, sole_writer
+from laplacer.cli.config_file import CONFIG_FILE, config_as_input, recorded_keys, save_config
+from laplacer.cli.folders import OutputFolder
+from laplacer.cli.terminal import show
 from laplacer.errors import LaplacerError
-from laplacer.interrupts import ctrl_c_deferred
 from laplacer.problem import Cluster, Graph, Plan
-from laplacer.problem.files import as_path
+from laplacer.problem.files import (
+    Record,
+    as_path,
+    cannot_write,
+    check_version,
+    located,
+    read_json,
+    to_json,
+    validate,
+    write_atomic,
+)
 from laplacer.report import Report
 from laplacer.report.step import MAX_OPS
 
 PLAN, GRAPH, PAGE, TRACE = "plan.json", "graph.json.gz", "report.html", "trace.json"
-FILES = (PLAN, CONFIG_FILE, GRAPH, PAGE, TRACE)
+# For `evaluate`. It cannot rely on GRAPH and CONFIG_FILE, which may be the user's or a later verb's.
+GRAPH_SNAPSHOT, _SNAPSHOT = ".laplacer-graph.json.gz", ".laplacer-snapshot"
+_FORMAT, _VERSION = "laplacer-snapshot", 1
+_FILES, _REPORT_FILES = (PLAN, CONFIG_FILE, GRAPH, GRAPH_SNAPSHOT, _SNAPSHOT), (PAGE, TRACE)
 
 
-def save_and_show(plan: Plan, graph: Graph, cluster: Cluster, config: Any, out: Path, report: bool) -> None:
-    """The plan goes first: until it is on disk the earlier result stays whole, and then nothing loses it."""
-    is_input = as_path(config.graph).resolve() == (out / GRAPH).resolve()
-    saved = False
+class Snapshot(Record):
+    """The cluster and the keys that a plan was made with."""
+
+    plan: list[str]
+    cluster: dict[str, Any]
+    keys: dict[str, Any]
+
+
+def _identity(plan: Plan) -> list[str]:
+    """What stays the same when a user moves ops in the file."""
+    return [plan.graph_fingerprint, plan.cluster_fingerprint, plan.cost_model]
+
+
+def read_snapshot(plan: Plan, path: Path) -> Snapshot | None:
+    """None unless the plan in `path` has one beside it."""
+    if path.name != PLAN or not (beside := path.with_name(_SNAPSHOT)).is_file():
+        return None
+    data = read_json(beside)
+    with located(beside):
+        snapshot = validate(Snapshot, check_version(data, _FORMAT, _VERSION))
+    return snapshot if snapshot.plan == _identity(plan) else None
+
+
+def plan_folder(config: Any, report: bool, revised: Collection[str] = ()) -> OutputFolder:
+    is_input = as_path(config.graph).resolve() == (as_path(config.out) / GRAPH).resolve()
+    inputs = config_as_input(config) + [GRAPH] * is_input
+    return OutputFolder(config.out, _FILES + _REPORT_FILES * report, inputs, revised)
+
+
+def save_and_show(plan: Plan, graph: Graph, cluster: Cluster, config: Any, out: OutputFolder) -> None:
+    """The earlier plan's report goes with it. A new one is slow to make, so `add_report` follows."""
+
+    def write(folder: Path) -> None:
+        plan.save(folder / PLAN)
+        save_config(config, folder)
+        graph.save(folder / GRAPH)
+        try:
+            shutil.copyfile(folder / GRAPH, folder / GRAPH_SNAPSHOT)
+        except OSError as error:
+            raise cannot_write(folder / GRAPH_SNAPSHOT, error) from None
+        snapshot = {"plan": _identity(plan), "cluster": cluster.to_dict(), "keys": recorded_keys(config)}
+        write_atomic(folder / _SNAPSHOT, to_json({"format": _FORMAT, "version": _VERSION, **snapshot}))
+
     try:
-        with sole_writer(out):
-            with ctrl_c_deferred():
-                plan.save(out / PLAN)
-                saved = True
-                for name in FILES[1:]:
-                    if not (name == GRAPH and is_input):
-                        (out / name).unlink(missing_ok=True)
-                save_config(config, out)
-                if not is_input:
-                    graph.save(out / GRAPH)
-            print(f"{plan}\n\nWrote {out / PLAN}")
-            if report:
-                _write_report(plan, graph, cluster, out)
-    except LaplacerError as error:
-        fate = f"The plan itself is in {out / PLAN}." if saved else _rescue(plan)
-        raise LaplacerError(f"{error} {fate}") from None
-
-
-def _rescue(plan: Plan) -> str:
+        out.save(write, _FILES + _REPORT_FILES)
+    except LaplacerError:
+        with suppress(OSError):  # the error must get out: it says where the plan is
+            print(plan)
+        raise
     print(plan)
-    try:
-        with tempfile.NamedTemporaryFile(prefix="laplacer-plan-", suffix=".json") as unused:
-            pass
-        plan.save(unused.name)
-    except (LaplacerError, OSError):
-        return "The temporary folder has no room either, so the plan is lost."
-    return f"The plan was kept as {unused.name} instead."
+    show("", f"Wrote {out.path / PLAN}")
 
 
-def _write_report(plan: Plan, graph: Graph, cluster: Cluster, out: Path) -> None:
+def add_report(plan: Plan, graph: Graph, cluster: Cluster, out: OutputFolder) -> None:
     if len(plan.op_names) > MAX_OPS:
-        print(f"No report was written: the plan is past a report's limit of {MAX_OPS:,} ops.")
+        show(f"No report was written: the plan is past a report's limit of {MAX_OPS:,} ops.")
         return
-    report = Report(plan, graph, cluster)
-    report.save_html(out / PAGE)
-    report.save_trace(out / TRACE)
-    print(f"Wrote {out / PAGE}, and {out / TRACE} for ui.perfetto.dev")
+
+    def write(folder: Path) -> None:
+        report = Report(plan, graph, cluster)
+        report.save_html(folder / PAGE)
+        report.save_trace(folder / TRACE)
+
+    try:
+        out.replace(write, _REPORT_FILES)
+    except LaplacerError as error:
+        raise LaplacerError(f"{error} The plan itself is in {out.path / PLAN}.") from None
+    show(f"Wrote {out.path / PAGE}, and {out.path / TRACE} for ui.perfetto.dev")

@@ -8,19 +8,21 @@ Writes OUT/graph.json.gz with the measured times, and OUT/link.yaml, a cluster f
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from laplacer.cli.folders import sole_writer, writable_folder
+from laplacer.cli.folders import OutputFolder
 from laplacer.cli.schema import GraphKeys, key
+from laplacer.cli.terminal import show
 from laplacer.problem.files import write_atomic
 from laplacer.problem.units import format_seconds
 from laplacer.sources.graphs import load_example
 from laplacer.sources.options import Options
 
-_GRAPH_FILE, _LINK_FILE = "graph.json.gz", "link.yaml"
+_FILES = _GRAPH_FILE, _LINK_FILE = "graph.json.gz", "link.yaml"
 
 
 @dataclass
@@ -40,7 +42,7 @@ def run(config: Config) -> None:
     from laplacer.runtime.links import measure_link
     from laplacer.runtime.profiling import with_measured_times
 
-    out = writable_folder(config.out, _GRAPH_FILE, _LINK_FILE)
+    out = OutputFolder(config.out, _FILES)
     gpus = torch.cuda.device_count()
     device = parse_device(config.device or ("cuda:0" if gpus else "cpu"))
     if device.type == "cuda":
@@ -60,14 +62,20 @@ def run(config: Config) -> None:
     entry = (
         f"link: {{bandwidth: {link['bandwidth'] / 1e9:.3g} GB/s, latency: {link['latency'] * 1e6:.1f} us}}"
     )
-    with sole_writer(out):
-        graph.save(out / _GRAPH_FILE)
-        write_atomic(out / _LINK_FILE, f"{entry}\n")
+
+    def write(folder: Path) -> None:
+        graph.save(folder / _GRAPH_FILE)
+        write_atomic(folder / _LINK_FILE, f"{entry}\n")
+
+    with out:
+        out.save(write, _FILES)
     facts = graph.info["profile"]
     total = np.nansum(graph.kind_seconds[config.kind] if config.kind else graph.seconds)
-    print(
-        f"{graph.name} on {facts['device']} (measured)\n"
-        f"  ops     {graph.num_ops:,} ({facts['distinct_ops']:,} distinct), {format_seconds(total)} in all\n"
-        f"  copies  between {device} and {peer}, {entry}\n\n"
-        f"Wrote {out / _GRAPH_FILE} and {out / _LINK_FILE}. Give the first to `laplacer place` as graph=."
+    show(
+        f"{graph.name} on {facts['device']} (measured)",
+        f"  ops     {graph.num_ops:,} ({facts['distinct_ops']:,} distinct), {format_seconds(total)} in all",
+        f"  copies  between {device} and {peer}, {entry}",
+        "",
+        f"Wrote {out.path / _GRAPH_FILE} and {out.path / _LINK_FILE}. "
+        "Give the first to `laplacer place` as graph=.",
     )

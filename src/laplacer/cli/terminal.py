@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from laplacer.errors import escape_controls
+from laplacer.errors import escape_controls, escape_message
 
 
 def show(*lines: str) -> None:
@@ -16,10 +16,9 @@ def show(*lines: str) -> None:
 
 
 def tell(message: str) -> None:
-    """Print to stderr, with later lines indented. A terminal that has hung up stops no work."""
-    first, *others = map(escape_controls, message.split("\n"))
+    """Print to stderr. A terminal that has hung up stops no work."""
     with suppress(OSError):
-        print(first, *(f"  {line.lstrip()}" for line in others), sep="\n", file=sys.stderr)
+        print(escape_message(message), file=sys.stderr)
 
 
 @contextmanager

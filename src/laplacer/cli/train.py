@@ -3,14 +3,16 @@
   laplacer train out=out/policy
   laplacer place graph=nasnet cluster=4xV100-pcie placer.pretrained=out/policy/policy.safetensors
 
-Run the same command again to resume from the latest checkpoint in `out`.
+Ctrl-C or SIGTERM saves a checkpoint. Run the same command again to resume from the one in `out`.
 """
 
 from dataclasses import dataclass, fields
+from functools import partial
 
-from laplacer.cli.folders import sole_writer, writable_folder
+from laplacer.cli.folders import OutputFolder
 from laplacer.cli.progress import progress_bar
 from laplacer.cli.schema import key
+from laplacer.cli.terminal import show
 from laplacer.rl.training_settings import TrainingSettings
 
 
@@ -20,16 +22,19 @@ class Config(TrainingSettings):
 
 
 def run(config: Config) -> None:
-    from laplacer.rl.pretraining import pretrain
+    from laplacer.rl.pretraining import FILES, pretrain
 
-    out = writable_folder(config.out, "policy.safetensors", "checkpoint.safetensors", "validation.csv")
+    out = OutputFolder(config.out, FILES)
     settings = TrainingSettings(
         **{entry.name: getattr(config, entry.name) for entry in fields(TrainingSettings)}
     )
-    with sole_writer(out), progress_bar() as bar:
-        task = bar.add_task("training", total=settings.steps)
-        saved = pretrain(settings, out, lambda step: bar.update(task, completed=step))
+    with out:
+        out.reserve()
+        with progress_bar() as bar:
+            task = bar.add_task("training", total=settings.steps)
+            store = partial(out.save, names=FILES)
+            saved = pretrain(settings, out.path, lambda step: bar.update(task, completed=step), store)
     print("  step  simulated cost over HEFT's, on validation problems")
     for step, ratio in saved.training["curve"]:
         print(f"{step:>6}  {ratio:.4f}")
-    print(f"Wrote {config.out}/policy.safetensors")
+    show(f"Wrote {config.out}/policy.safetensors")

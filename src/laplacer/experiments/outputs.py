@@ -9,7 +9,8 @@ from laplacer.experiments.results import Row
 from laplacer.experiments.tables import make_tables
 from laplacer.problem.files import write_atomic
 
-REPORT_FILES = ("tables.md", "tables.tex", "convergence.png", "quality.png", "scaling.png")
+TABLE_FILES = ("tables.md", "tables.tex")
+REPORT_FILES = (*TABLE_FILES, "convergence.png", "quality.png", "scaling.png")
 
 
 def write_report(rows: Sequence[Row], folder: Path) -> list[Table]:

@@ -43,7 +43,9 @@ def read_reduce_results(path: Path) -> list[Result]:
                 raise LaplacerError(f"there is no method {method!r}. {suggest(method, METHODS)}")
     counts, sizes = Counter(result[:4] for result in results), {result.nbytes for result in results}
     if len({result[:5] for result in results}) < len(results) or set(counts.values()) != {len(sizes)}:
-        raise LaplacerError(f"{path}: some runs are missing or repeated. If it was cut short, rerun bench.")
+        raise LaplacerError(
+            f"{path}: some runs are missing or repeated. If it was cut short, delete it and rerun bench."
+        )
     return results
 
 

@@ -159,7 +159,7 @@ def read_records(path: Path, required: Collection[str]) -> list[tuple[int, dict[
                 records.append((reader.line_num, {name: one for name, one in cells if one}))
         except csv.Error as error:
             raise LaplacerError(
-                f"line {reader.line_num}: {error}. If it was cut short, rerun bench."
+                f"line {reader.line_num}: {error}. If it was cut short, delete it and rerun bench."
             ) from None
         if not records:
             raise LaplacerError("it holds no run. Run `laplacer bench` first.")

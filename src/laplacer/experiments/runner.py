@@ -1,7 +1,7 @@
 """A grid and its folder. Each finished cell is a file of its own, which is all that resuming needs."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from laplacer.errors import LaplacerError
@@ -9,8 +9,10 @@ from laplacer.experiments.grid import Cell, Grid
 from laplacer.experiments.leakage import Nearest
 from laplacer.experiments.measure import Outcome
 from laplacer.experiments.results import Row
-from laplacer.experiments.workers import in_this_process, in_workers
+from laplacer.experiments.workers import Outcomes, in_this_process, in_workers
 from laplacer.problem.files import read_json, validate, write_atomic
+
+CELLS = "cells"
 
 
 class Run:
@@ -20,7 +22,7 @@ class Run:
         self.cells = sorted({cell.key: cell for cell in grid.cells}.values(), key=lambda c: (c.seed, c.key))
 
     def path_of(self, cell: Cell) -> Path:
-        return self.folder / "cells" / f"{cell.key}.json"
+        return self.folder / CELLS / f"{cell.key}.json"
 
     def pending(self, shard: int = 0, shards: int = 1) -> list[Cell]:
         """The cells of one share of the grid that have not run yet, or have failed."""
@@ -32,7 +34,7 @@ class Run:
             if cell.label in methods:
                 self.path_of(cell).unlink(missing_ok=True)
 
-    def execute(self, cells: Sequence[Cell], workers: int) -> Iterator[tuple[Cell, Outcome]]:
+    def execute(self, cells: Sequence[Cell], workers: int) -> Outcomes:
         """Yield each cell once it is on disk. With no workers, they run in this process."""
         return in_workers(cells, self._save, workers) if workers else in_this_process(cells, self._save)
 

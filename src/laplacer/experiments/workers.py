@@ -3,24 +3,26 @@
 import multiprocessing
 import os
 import pickle
-import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
 from laplacer.errors import LaplacerError
 from laplacer.experiments.grid import Cell
 from laplacer.experiments.measure import Outcome, failure, measure
-from laplacer.interrupts import ctrl_c_goes_to
+from laplacer.interrupts import ctrl_c_ignored, interrupts_deferred, is_stopping
 
 Save = Callable[[Cell, Outcome], None]
+Outcomes = Generator[tuple[Cell, Outcome], None, None]
 
 
-def in_this_process(cells: Sequence[Cell], save: Save) -> Iterator[tuple[Cell, Outcome]]:
+def in_this_process(cells: Sequence[Cell], save: Save) -> Outcomes:
     for cell in cells:
-        save(cell, outcome := measure(cell))
+        outcome = measure(cell)
+        with interrupts_deferred():
+            save(cell, outcome)
         yield cell, outcome
 
 
@@ -54,17 +56,17 @@ class _Worker:
         context = multiprocessing.get_context("spawn")  # threads do not survive a fork
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs,))
-        with ctrl_c_goes_to(signal.SIG_IGN):  # inherited: Ctrl-C reaches the whole group, and the parent acts
+        with ctrl_c_ignored():  # inherited: Ctrl-C reaches the whole group, and the parent acts
             self.process.start()
         theirs.close()
         self.index: int | None = None
 
     def give(self, cells: Sequence[Cell], index: int) -> None:
+        is_first, self.index = self.index is None, index
         with suppress(ConnectionError):  # `result` reports its death
-            if self.index is None:
+            if is_first:
                 self.connection.send_bytes(_packed(cells))
             self.connection.send(index)
-        self.index = index
 
     def result(self) -> Outcome:
         try:
@@ -74,13 +76,20 @@ class _Worker:
             return failure(f"its process died with status {self.process.exitcode}. Was it out of memory?")
         return outcome
 
+    def unread_result(self) -> Outcome | None:
+        """What a killed worker had already sent."""
+        self.process.join()
+        with suppress(EOFError, OSError):
+            return self.connection.recv() if self.connection.poll() else None
+        return None
+
     def stop(self) -> None:
         self.process.kill()
         self.process.join()
         self.connection.close()
 
 
-def in_workers(cells: Sequence[Cell], save: Save, count: int) -> Iterator[tuple[Cell, Outcome]]:
+def in_workers(cells: Sequence[Cell], save: Save, count: int) -> Outcomes:
     waiting = deque(range(len(cells)))
     workers: list[_Worker] = []
     try:
@@ -90,8 +99,10 @@ def in_workers(cells: Sequence[Cell], save: Save, count: int) -> Iterator[tuple[
         while workers:
             ready = wait([worker.connection for worker in workers])
             worker = next(one for one in workers if one.connection in ready)
-            cell, outcome = cells[worker.index or 0], worker.result()
-            save(cell, outcome)
+            with interrupts_deferred():
+                cell, outcome = cells[worker.index or 0], worker.result()
+                if not (is_stopping() and outcome.get("error")):  # the signal may have reached the worker too
+                    save(cell, outcome)
             if not (waiting and worker.process.is_alive()):
                 worker.stop()
                 workers.remove(worker)
@@ -101,5 +112,12 @@ def in_workers(cells: Sequence[Cell], save: Save, count: int) -> Iterator[tuple[
                 worker.give(cells, waiting.popleft())
             yield cell, outcome
     finally:
-        for worker in workers:
-            worker.stop()
+        with interrupts_deferred():
+            for worker in workers:
+                worker.process.kill()
+            for worker in workers:
+                finished = worker.unread_result()
+                worker.stop()
+                if finished:
+                    with suppress(LaplacerError):  # what ended the run is the error to report
+                        save(cells[worker.index or 0], finished)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from laplacer.errors import LaplacerError, escape_controls, escape_lines
+from laplacer.errors import LaplacerError, escape_controls
 from laplacer.problem.arrays import Ints, as_given, ints, positions
 from laplacer.problem.exports import ModuleLayout, device_map, split_spec, stages
 from laplacer.problem.files import PathLike
@@ -115,7 +115,8 @@ class Plan:
         keys = ("graph_name", "cluster_name", "placer", "cost_model")
         names: dict[str, Any] = {key: escape_controls(str(getattr(self, key))) for key in keys}
         kinds = [escape_controls(kind) for kind in self.device_kinds]
-        return escape_lines(summarize(replace(self, device_kinds=kinds, **names)))
+        lines = summarize(replace(self, device_kinds=kinds, **names)).split("\n")
+        return "\n".join(map(escape_controls, lines))
 
     def __repr__(self) -> str:
         return f"Plan({self.graph_name!r}, {self.num_devices} devices, step_time={self.step_time:.6g})"

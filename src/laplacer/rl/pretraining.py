@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from laplacer.errors import LaplacerError, suggest
+from laplacer.interrupts import interrupts_deferred
 from laplacer.problem.files import PathLike, as_path, validate, write_atomic
 from laplacer.rl.curriculum import draw_problem, training_graph
 from laplacer.rl.instance import Instance
@@ -25,6 +26,7 @@ from laplacer.search.heft import score_heft
 from laplacer.search.pipeline import score_other_schedules
 from laplacer.sources.generators import FAMILIES
 
+FILES = _CHECKPOINT, _POLICY, _CURVE = "checkpoint.safetensors", "policy.safetensors", "validation.csv"
 TRAINING, _VALIDATION, _STEP = range(3)  # independent streams of random numbers
 _MAY_CHANGE_ON_RESUME = ("device", "checkpoint_every")
 _EMPHASIS = Emphasis(entropy=0.04, whole_plan=0.6, resolution=0.01)
@@ -33,12 +35,16 @@ _WARM_UP_STEPS = 50
 
 
 def pretrain(
-    settings: TrainingSettings, out: PathLike, on_step: Callable[[int], None] = lambda step: None
+    settings: TrainingSettings,
+    out: PathLike,
+    on_step: Callable[[int], None] = lambda step: None,
+    store: Callable[[Callable[[Path], None]], None] | None = None,
 ) -> SavedPolicy:
     """Write `checkpoint.safetensors`, `policy.safetensors` and `validation.csv` to `out`.
 
     A step's random numbers depend on its number alone, so on a CPU a run that resumes from the
-    checkpoint in `out` ends with the same weights as one that never stopped.
+    checkpoint in `out` ends with the same weights as one that never stopped. Ctrl-C saves the last
+    whole step. `store`, if given, is handed a function that writes the files to a folder of its choice.
     """
     design, device, folder = *_checked(settings), as_path(out)
 
@@ -49,30 +55,49 @@ def pretrain(
         instance.data.to(device)
         return instance
 
+    def save() -> SavedPolicy:
+        between = {"step": done} if done > curve[-1][0] else {}  # else the curve's last point tells it
+        saved = SavedPolicy(policy, design, {**asdict(settings), "curve": curve, **between}, {})
+        with interrupts_deferred():
+            if store:
+                store(partial(_write, saved, optimizer))
+            else:
+                _write(saved, optimizer, folder)
+        return saved
+
+    def validate_if_due() -> None:
+        if done > curve[-1][0] and (done % settings.checkpoint_every == 0 or done == settings.steps):
+            curve.append([done, _against_heft(policy, validation)])
+            save()
+
     with isolated_torch(settings.seed):
-        policy, optimizer, curve = _start_or_resume(
-            settings, design, device, folder / "checkpoint.safetensors"
-        )
+        policy, optimizer, curve, done = _start_or_resume(settings, design, device, folder / _CHECKPOINT)
         validation = [problem(_VALIDATION, number) for number in range(settings.validation_problems)]
         curve = curve or [[0, _against_heft(policy, validation)]]
-        for step in range(curve[-1][0] + 1, settings.steps + 1):
-            rng = np.random.default_rng((settings.seed, _STEP, step))
-            decay = (1 + math.cos(math.pi * (step - 1) / settings.steps)) / 2
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * decay * min(1, step / _WARM_UP_STEPS)
-            optimizer.zero_grad()
-            for number in rng.integers(settings.problems, size=settings.problems_per_step).tolist():
-                _add_gradient(policy, problem(TRAINING, number), settings.samples, rng)
-            torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
-            optimizer.step()
-            if step % settings.checkpoint_every == 0 or step == settings.steps:
-                curve.append([step, _against_heft(policy, validation)])
-                _save(
-                    SavedPolicy(policy, design, {**asdict(settings), "curve": curve}, {}), optimizer, folder
-                )
+        validate_if_due()  # the earlier run may have been stopped while it validated
+        for step in range(done + 1, settings.steps + 1):
+            try:
+                rng = np.random.default_rng((settings.seed, _STEP, step))
+                optimizer.param_groups[0]["lr"] = _learning_rate(settings, step)
+                optimizer.zero_grad()
+                for number in rng.integers(settings.problems, size=settings.problems_per_step).tolist():
+                    _add_gradient(policy, problem(TRAINING, number), settings.samples, rng)
+                torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+                with interrupts_deferred():  # half an update could not be resumed from
+                    optimizer.step()
+                    done = step
+                validate_if_due()
+            except KeyboardInterrupt:
+                if done > curve[-1][0]:
+                    save()
+                raise
             on_step(step)
-        finished = SavedPolicy(policy, design, {**asdict(settings), "curve": curve}, {})
-        _save(finished, optimizer, folder)
-    return finished
+        return save()
+
+
+def _learning_rate(settings: TrainingSettings, step: int) -> float:
+    decay = (1 + math.cos(math.pi * (step - 1) / settings.steps)) / 2
+    return settings.learning_rate * decay * min(1, step / _WARM_UP_STEPS)
 
 
 def _checked(settings: TrainingSettings) -> tuple[Design, torch.device]:
@@ -100,12 +125,13 @@ def _checked(settings: TrainingSettings) -> tuple[Design, torch.device]:
 
 def _start_or_resume(
     settings: TrainingSettings, design: Design, device: torch.device, checkpoint: Path
-) -> tuple[Policy, torch.optim.Adam, list[list[Any]]]:
+) -> tuple[Policy, torch.optim.Adam, list[list[Any]], int]:
+    """The policy, its optimizer, the validation curve and the number of steps done."""
     saved = load_policy(checkpoint) if checkpoint.exists() else None
     policy = (saved.policy if saved else design.build()).to(device)
     optimizer = torch.optim.Adam(policy.parameters(), settings.learning_rate, fused=True)
     if not saved:
-        return policy, optimizer, []
+        return policy, optimizer, [], 0
     for name, value in json.loads(json.dumps(asdict(settings))).items():
         if name not in _MAY_CHANGE_ON_RESUME and saved.training.get(name) != value:
             raise LaplacerError(
@@ -117,7 +143,8 @@ def _start_or_resume(
         _, number, slot = key.split(".")
         state.setdefault(int(number), {})[slot] = tensor
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    return policy, optimizer, list(saved.training["curve"])
+    curve = list(saved.training["curve"])
+    return policy, optimizer, curve, saved.training.get("step", curve[-1][0])
 
 
 def _add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random.Generator) -> None:
@@ -150,12 +177,12 @@ def _against_heft(policy: Policy, instances: list[Instance]) -> float:
     return float(np.exp(np.log(ratios).mean()))
 
 
-def _save(saved: SavedPolicy, optimizer: torch.optim.Adam, folder: Path) -> None:
+def _write(saved: SavedPolicy, optimizer: torch.optim.Adam, folder: Path) -> None:
     state = optimizer.state_dict()["state"]
     slots = {
         f"adam.{number}.{slot}": tensor for number, entry in state.items() for slot, tensor in entry.items()
     }
-    saved._replace(optimizer=slots).save(folder / "checkpoint.safetensors")
-    saved.save(folder / "policy.safetensors")
+    saved._replace(optimizer=slots).save(folder / _CHECKPOINT)
+    saved.save(folder / _POLICY)
     rows = "".join(f"{step},{ratio:.5f}\n" for step, ratio in saved.training["curve"])
-    write_atomic(folder / "validation.csv", "step,simulated_cost_over_heft\n" + rows)
+    write_atomic(folder / _CURVE, "step,simulated_cost_over_heft\n" + rows)
