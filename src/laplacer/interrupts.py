@@ -95,6 +95,21 @@ def _interrupt(number: int, _: object) -> None:
         raise KeyboardInterrupt
 
 
+@contextmanager
+def before_interrupt(prepare: Callable[[], None]) -> Iterator[None]:
+    """Within `interrupts_noticed`, call `prepare` before the code inside gets its `KeyboardInterrupt`."""
+
+    def prepare_and_interrupt(number: int, frame: object) -> None:
+        try:
+            _interrupt(number, frame)
+        except KeyboardInterrupt:
+            prepare()
+            raise
+
+    with _handled_by(prepare_and_interrupt, lambda _, before: before is _interrupt):
+        yield
+
+
 def _is_default(number: int, handler: Any) -> bool:
     return handler in (signal.SIG_DFL, signal.default_int_handler)
 

@@ -101,6 +101,34 @@ def test_a_signal_stops_a_sweep_after_its_job_is_saved(laplacer, send_after):
     assert lp.load_plan("o/0/plan.json").interrupted and not Path("o/1").exists()
 
 
+SENDER = """
+import os, signal, time
+from pathlib import Path
+from laplacer.placers import SearchPlacer
+
+class Sender(SearchPlacer):
+    def run(self, search):
+        search.score([0] * search.model.graph.num_groups)
+        Path(f"began{search.seed}").touch()
+        while search.seed == 1 and not Path("began0").exists():
+            time.sleep(0.01)
+        if search.seed == 1:
+            os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(60)
+"""
+
+
+def test_a_signal_lets_the_parallel_jobs_of_a_sweep_save_and_starts_no_other(laplacer):
+    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+    from joblib.externals.loky import get_reusable_executor
+
+    get_reusable_executor().shutdown()  # an earlier test's processes are in another directory
+    Path("own.py").write_text(SENDER)
+    sweep = ("--multirun", "seed=0,1,2", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+    assert laplacer(*PLACE, "placer._target_=own.Sender", "report=false", *sweep).status == 143
+    assert all(lp.load_plan(f"o/{job}/plan.json").interrupted for job in "01") and not Path("began2").exists()
+
+
 @each_signal
 def test_a_programs_own_handler_gets_its_signals(laplacer, send_after, number):
     calls = []
@@ -137,10 +165,11 @@ def test_a_signal_stops_a_run_though_a_library_hides_it(laplacer, module, number
 
 
 def test_sigterm_keeps_the_cells_of_a_bench_even_one_that_is_not_read_yet(laplacer, send_after):
+    others = set(workers.multiprocessing.active_children())
     send_after(workers, "wait", signal.SIGTERM, calls=2)
     assert laplacer(*BENCH, "workers=1").status == 143
     assert [(row.seed, row.fits) for row in read_results("o")] == [(0, True), (1, True)]
-    assert not workers.multiprocessing.active_children()
+    assert set(workers.multiprocessing.active_children()) <= others
 
 
 @pytest.mark.parametrize(("during", "calls", "step"), [("_add_gradient", 3, 2), ("_against_heft", 2, 4)])

@@ -2,10 +2,11 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from hydra._internal.hydra import Hydra
@@ -17,9 +18,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from laplacer.cli.folders import OutputFolder
 from laplacer.cli.quoting import quoted
+from laplacer.cli.running_jobs import RunningJobs
 from laplacer.cli.terminal import plain_messages
 from laplacer.errors import LaplacerError
-from laplacer.interrupts import interrupts_noticed
+from laplacer.interrupts import before_interrupt, interrupts_noticed
 from laplacer.problem.files import cannot_write
 
 PRIMARY = "laplacer"  # the name of the primary config
@@ -32,6 +34,7 @@ class Task:
 
     verb: str
     own_folder: bool = False
+    running: RunningJobs | None = None
 
     def __call__(self, composed: DictConfig) -> Exception | None:
         """A refusal is returned: raised, it would be reported by Hydra, and hide the other jobs' refusals."""
@@ -40,7 +43,12 @@ class Task:
                 config = as_object(composed)
             if self.own_folder and getattr(config, "out", None):
                 config.out = HydraConfig.get().runtime.output_dir
-            with interrupts_noticed(), plain_messages():  # a launcher's job is a process of its own
+            # A launcher's job is a process of its own, which `main` has not set up.
+            with (
+                interrupts_noticed(),
+                plain_messages(),
+                self.running.entered() if self.running else nullcontext(),
+            ):
                 import_module(f"laplacer.cli.{self.verb}").run(config)
         except (LaplacerError, BrokenPipeError) as error:
             return error
@@ -76,7 +84,7 @@ class Command:
             raise refusal
 
     def sweep(self, task: Task, *more: str) -> None:
-        with tempfile.TemporaryDirectory() as unwanted:
+        with tempfile.TemporaryDirectory() as unwanted, tempfile.TemporaryDirectory() as marks:
             try:
                 out = self.compose_job().get("out")
             except OmegaConfBaseException:  # it names a key that is swept
@@ -87,11 +95,13 @@ class Command:
             overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
             sweep_dir = self.hydra.compose_config(PRIMARY, overrides, RunMode.MULTIRUN).hydra.sweep.dir
             OutputFolder(str(sweep_dir), [SWEEP_FILE])  # an override may have moved it
+            running = RunningJobs(Path(marks))
             try:
-                jobs = [job for batch in self.hydra.multirun(PRIMARY, task, overrides) or () for job in batch]
+                with before_interrupt(running.stop):
+                    batches = self.hydra.multirun(PRIMARY, replace(task, running=running), overrides)
             except FileExistsError as error:  # a file stands where Hydra would make a job's folder
                 raise cannot_write(error.filename, error) from None
-        if not jobs:
+        if not (jobs := [job for batch in batches or () for job in batch]):
             raise LaplacerError("the sweep holds no job. Give each swept key at least one value.")
         if failed := [f"  job {n}: {job.return_value}" for n, job in enumerate(jobs) if job.return_value]:
             raise LaplacerError("\n".join([f"{len(failed)} of {len(jobs)} jobs failed.", *failed]))
