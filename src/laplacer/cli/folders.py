@@ -148,7 +148,7 @@ class OutputFolder:
             undo.pop_all()
             return f"The result was kept in {escape_controls(spare)} instead."
         with suppress(OSError), tempfile.TemporaryDirectory() as scratch:
-            with suppress(LaplacerError):  # the main file may fit though the others do not
+            with suppress(LaplacerError, OSError):  # the main file may fit though the others do not
                 write(Path(scratch))
             stem, _, suffix = main.partition(".")
             kept = Path(scratch).with_name(f"laplacer-{stem}-{Path(scratch).name}.{suffix}")

@@ -14,7 +14,6 @@ from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.files import (
     Record,
     as_path,
-    cannot_write,
     check_version,
     located,
     read_json,
@@ -68,10 +67,7 @@ def save_and_show(plan: Plan, graph: Graph, cluster: Cluster, config: Any, out: 
         plan.save(folder / PLAN)
         save_config(config, folder)
         graph.save(folder / GRAPH)
-        try:
-            shutil.copyfile(folder / GRAPH, folder / GRAPH_SNAPSHOT)
-        except OSError as error:
-            raise cannot_write(folder / GRAPH_SNAPSHOT, error) from None
+        shutil.copyfile(folder / GRAPH, folder / GRAPH_SNAPSHOT)
         snapshot = {"plan": _identity(plan), "cluster": cluster.to_dict(), "keys": recorded_keys(config)}
         write_atomic(folder / _SNAPSHOT, to_json({"format": _FORMAT, "version": _VERSION, **snapshot}))
 
