@@ -3,7 +3,8 @@
 import numpy as np
 
 from laplacer.cost.compiled import kernel
-from laplacer.cost.spine import Spine, usable_columns
+from laplacer.cost.op_times import OpTimes, by_group
+from laplacer.cost.spine import Spine
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.timing import later
 from laplacer.problem import Graph
@@ -27,36 +28,44 @@ def longest_paths(tables: Tables, order: Index, op_cost: Floats, tensor_cost: Fl
 def lower_bound(graph: Graph, tables: Tables) -> float:
     """The best of four bounds. Only the last looks at links and memory."""
     spine = Spine.of(graph, tables)
-    group_seconds = np.column_stack([graph.per_group(column) for column in tables.seconds.T])
     return max(
-        work_bound(group_seconds, tables),
+        work_bound(by_group(graph, spine.seconds), tables),
         _split_bound(spine, tables),
-        _fill_bound(spine, group_seconds, tables),
+        _fill_bound(spine, tables),
         float(spine.fastest[spine.path].sum()) + _forced_transfers(spine, tables),
     )
 
 
-def _shares(tables: Tables) -> Floats:
-    """A weight for each column, by speed, that sums to 1 over the devices.
+def _device_shares(times: OpTimes) -> Floats:
+    """A weight for each device, by speed, that sums to 1.
 
     The busiest device's load is at least the weighted mean of the loads, to which a piece of work
     adds at least its cheapest weighted time.
     """
-    totals = tables.seconds.sum(axis=0)
-    speed = totals.min() / totals if totals.all() else np.ones(len(totals))
-    return floats(speed / speed[tables.column_of].sum())
+    totals = times.seconds.sum(axis=0)
+    weight = (totals.min() / totals if totals.all() else np.ones(len(totals)))[times.column_of]
+    if times.is_scaled:
+        weight = weight * times.speed / _by_column(times, times.speed)[0, times.column_of]
+    return floats(weight / weight.sum())
 
 
-def _only_device(tables: Tables) -> tuple[Bools, np.ndarray]:
-    """The groups that have one device left to them, and those devices."""
-    pinned = tables.allowed.sum(axis=1) == 1
-    return pinned, tables.allowed[pinned].argmax(axis=1)
+def _by_column(times: OpTimes, values: Floats) -> Floats:
+    """Two rows: the largest and the least of the values of each column's devices."""
+    ends = np.repeat([[-np.inf], [np.inf]], times.seconds.shape[1], axis=1)
+    np.maximum.at(ends[0], times.column_of, values)
+    np.minimum.at(ends[1], times.column_of, values)
+    return ends
 
 
-def work_bound(group_seconds: Floats, tables: Tables) -> float:
-    """The least work of the busiest device, from each group's time in each column."""
-    seconds, devices = np.where(usable_columns(tables), group_seconds, np.inf), len(tables.capacity)
-    fastest, (pinned, homes) = seconds.min(axis=1), _only_device(tables)
+def _shares(tables: Tables) -> Floats:
+    """`_device_shares` for the columns of `extreme_seconds`."""
+    shares = _by_column(tables.times, _device_shares(tables.times))
+    return shares.ravel() if tables.times.is_scaled else floats(shares[0])
+
+
+def work_bound(seconds: Floats, tables: Tables) -> float:
+    """The least work of the busiest device, from each group's sum of `extreme_seconds`."""
+    fastest, (pinned, homes), devices = seconds.min(axis=1), tables.only_devices(), len(tables.capacity)
     # Of the k * devices + 1 longest groups, some k + 1 share a device.
     running = np.concatenate([[0], np.cumsum(np.sort(fastest)[::-1])])
     ends = np.arange(1, len(running), devices)
@@ -108,19 +117,17 @@ def _last_finish(
     return finish
 
 
-def _fill_bound(spine: Spine, group_seconds: Floats, tables: Tables) -> float:
+def _fill_bound(spine: Spine, tables: Tables) -> float:
     """A device idles before its first op and after its last: a pipeline's fill and drain."""
-    busy, groups, devices = spine.fastest > 0, len(group_seconds), len(tables.capacity)
+    busy, groups, devices = spine.fastest > 0, len(tables.state), len(tables.capacity)
     if not busy.any():
         return 0.0
     idle = np.full((2, groups), np.inf)  # the least head and the least tail in each group
     for row, values in zip(idle, (spine.head, spine.tail), strict=True):
         np.minimum.at(row, tables.group_of[busy], values[busy])
     # An op that is free somewhere is left out, since it may run before the head or after the tail.
-    if tables.seconds[~busy].any():
-        group_seconds = np.column_stack([spine.graph.per_group(column * busy) for column in tables.seconds.T])
-    seconds, shares = np.where(usable_columns(tables), group_seconds, np.inf), _shares(tables)
-    load, (pinned, homes) = seconds.min(axis=1), _only_device(tables)
+    seconds, shares = by_group(spine.graph, np.where(busy[:, None], spine.seconds, 0)), _shares(tables)
+    load, (pinned, homes) = seconds.min(axis=1), tables.only_devices()
     pinned_idle = np.full((2, devices), np.inf)
     for row, values in zip(pinned_idle, idle, strict=True):
         np.minimum.at(row, homes, values[pinned])
@@ -128,7 +135,7 @@ def _fill_bound(spine: Spine, group_seconds: Floats, tables: Tables) -> float:
     spans = np.concatenate([idle.sum(axis=0) + load, pinned_spans])
     # If k devices work, they begin with k different groups and end with k different groups.
     waits = np.cumsum(np.sort(idle, axis=1)[:, :devices].sum(axis=0))
-    capacity = np.cumsum(np.sort(shares[tables.column_of])[::-1])[: len(waits)]
+    capacity = np.cumsum(np.sort(_device_shares(tables.times))[::-1])[: len(waits)]
     together = ((seconds * shares).min(axis=1).sum() + shares.min() * waits) / capacity
     return float(max(spans[np.isfinite(spans)].max(), together.min()))
 
@@ -146,7 +153,9 @@ def _forced_transfers(spine: Spine, tables: Tables) -> float:
     apart = ~np.eye(devices, dtype=bool)
     cut = (size > 0) * (tables.latency[apart].min() + size * tables.seconds_per_byte[apart].min())
     cut[1:][groups[1:] == groups[:-1]] = np.inf
-    must_cut = np.append(False, ~(tables.allowed[groups[1:]] & tables.allowed[groups[:-1]]).any(axis=1))
+    rule, must_cut = tables.rule_of[groups], np.zeros(len(groups), bool)
+    changes = np.flatnonzero(rule[1:] != rule[:-1]) + 1
+    must_cut[changes] = ~(tables.allowed[rule[changes]] & tables.allowed[rule[changes - 1]]).any(axis=1)
     need, room = tables.state + spine.stash, tables.capacity.max() * (1 + 1e-9)
     scratch = np.zeros(len(need), np.uint32), np.zeros(len(groups), np.uint32)
     seconds = float(_cheapest_cuts(groups, need, room, must_cut, cut, *scratch))

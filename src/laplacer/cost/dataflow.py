@@ -7,12 +7,12 @@ from numpy.typing import ArrayLike
 
 from laplacer.cost import bounds
 from laplacer.cost.compiled import over_rows
-from laplacer.cost.dataflow_events import Rules, new_run, simulate_each
+from laplacer.cost.dataflow_events import Rules, new_run, simulate_each, to_microseconds
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, index
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
-from laplacer.problem.arrays import Floats, floats, positions, row_starts
+from laplacer.problem.arrays import Floats, positions, row_starts
 from laplacer.problem.units import LARGEST
 
 
@@ -43,7 +43,7 @@ class DataflowSimulator(CostModel):
         name_rank = positions(np.array(sorted(range(graph.num_ops), key=graph.op_names.__getitem__)))
         producers, readers = graph.edges
         self._rules = Rules(
-            microseconds=_microseconds(self.tables.seconds),
+            microseconds=_microseconds(self.tables.times.seconds),
             bytes_per_microsecond=cluster.bandwidth / 1e6,
             op_gap=float(_microseconds(op_gap)),
             bus_gap=float(_microseconds(bus_gap)),
@@ -67,7 +67,6 @@ class DataflowSimulator(CostModel):
 
 
 def _microseconds(seconds: ArrayLike) -> Floats:
-    """Rounding decides which events tie, so the original's unit is kept and round figures stay round."""
-    scaled = floats(seconds) * 1e6
-    rounded = np.round(scaled, 6)
-    return floats(np.where(np.abs(rounded - scaled) <= 1e-14 * scaled, rounded, scaled))
+    times = np.array(seconds, np.float64, order="C")
+    to_microseconds(times.reshape(-1))
+    return times

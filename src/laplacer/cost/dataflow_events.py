@@ -4,7 +4,7 @@ An event is an op's outputs reaching its own device, a tensor reaching other dev
 waking up. A bus serves in the order that ops start, so a transfer is timed as soon as it is queued.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from laplacer.cost.compiled import kernel, routine, step
 from laplacer.cost.memory import NOBODY
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.timing import later
+from laplacer.cost.timing import duration, later
 from laplacer.problem.arrays import Bools, Floats
 
 
@@ -111,11 +111,32 @@ def _deliver(tables: Tables, run: Run, op: int, now: float) -> None:
 
 
 @step
+def microseconds(seconds: float) -> Any:
+    """Rounding decides which events tie, so the original's unit is kept and round figures stay round."""
+    scaled = seconds * 1e6
+    rounded = np.rint(scaled * 1e6) / 1e6
+    return rounded if abs(rounded - scaled) <= 1e-14 * scaled else scaled
+
+
+@kernel
+def to_microseconds(times: Floats) -> None:
+    for cell in range(len(times)):
+        times[cell] = microseconds(times[cell])
+
+
+@step
+def _length(tables: Tables, rules: Rules, op: int, device: int) -> Any:
+    if len(tables.times.speed) == 0:
+        return rules.microseconds[op, tables.times.column_of[device]]
+    return microseconds(duration(tables.times, op, device))
+
+
+@step
 def _start(tables: Tables, rules: Rules, run: Run, op: int, now: float) -> None:
     """Run an op, and queue each output with remote readers on the bus, at the slowest of their links."""
     device, ops = run.device[op], len(run.device)
-    duration = rules.microseconds[op, tables.column_of[device]]
-    end, rank, read_here = now + duration, np.int64(rules.name_rank[op]), False
+    length = _length(tables, rules, op, device)
+    end, rank, read_here = now + length, np.int64(rules.name_rank[op]), False
     for output in range(tables.output_start[op], tables.output_start[op + 1]):
         tensor, rate = tables.outputs[output], np.inf
         for read in range(tables.reader_start[tensor], tables.reader_start[tensor + 1]):
@@ -130,7 +151,7 @@ def _start(tables: Tables, rules: Rules, run: Run, op: int, now: float) -> None:
             _push(run, arrives, rank if arrives > served else ops + device, ops + tensor)
     if read_here:
         _push(run, end, rank, np.int64(op))
-    _wake(tables, run, device, end + rules.op_gap * (duration > 0))
+    _wake(tables, run, device, end + rules.op_gap * (length > 0))
 
 
 @routine

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laplacer.cost.compiled import kernel, over_rows, step
+from laplacer.cost.op_times import OpTimes
 from laplacer.cost.tables import Index, Tables, index
-from laplacer.cost.timing import arrival, clear, later
+from laplacer.cost.timing import arrival, clear, duration, later
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Floats, Ints, floats, positions, row_starts
 
@@ -20,8 +21,7 @@ LANES = 16
 
 
 class Program(NamedTuple):
-    seconds: Floats  # (steps, columns)
-    column_of: Index
+    times: OpTimes  # by step
     group: Index  # (steps,)
     read_start: Index
     source_step: Index  # (reads,)
@@ -57,8 +57,7 @@ def compile_order(graph: Graph, tables: Tables, order: Ints) -> Program:
     latency = tables.latency.copy()
     np.fill_diagonal(latency, -np.inf)
     return Program(
-        seconds=tables.seconds[order],
-        column_of=tables.column_of,
+        times=tables.times.of(order),
         group=tables.group_of[order],
         read_start=index(row_starts(where[readers[reads]], graph.num_ops)),
         source_step=index(where[producers[reads]]),
@@ -71,7 +70,7 @@ def compile_order(graph: Graph, tables: Tables, order: Ints) -> Program:
 
 
 def step_times(program: Program, assignments: Index) -> Floats:
-    times, devices = np.empty(len(assignments)), len(program.column_of)
+    times, devices = np.empty(len(assignments)), len(program.times.column_of)
 
     def run(rows: slice) -> None:
         lanes = Lanes(
@@ -93,7 +92,7 @@ def step_times(program: Program, assignments: Index) -> Floats:
 def _fetch(program: Program, lanes: Lanes, read: int, group: int) -> None:
     """Apply one read to every lane. A tensor already sent becomes pair 0, which is on one device."""
     source_step, size, memo = program.source_step[read], program.size[read], program.memo[read]
-    source_group, devices = program.group[source_step], len(program.column_of)
+    source_group, devices = program.group[source_step], len(program.times.column_of)
     if size == 0:
         for lane in range(LANES):
             lanes.ready[lane] = later(lanes.ready[lane], lanes.finish[source_step, lane])
@@ -137,9 +136,9 @@ def _run(program: Program, assignments: Index, lanes: Lanes, times: Floats) -> N
             for lane in range(LANES):
                 device = lanes.device[group, lane]
                 start = later(lanes.ready[lane], lanes.device_free[device, lane])
-                finish = start + program.seconds[here, program.column_of[device]]
+                finish = start + duration(program.times, here, device)
                 lanes.finish[here, lane] = lanes.device_free[device, lane] = finish
         for lane in range(min(LANES, len(times) - first)):
             times[first + lane] = 0.0
-            for device in range(len(program.column_of)):
+            for device in range(len(program.times.column_of)):
                 times[first + lane] = later(times[first + lane], lanes.device_free[device, lane])

@@ -9,8 +9,10 @@ from numpy.typing import ArrayLike
 from laplacer.cost.bounds import work_bound
 from laplacer.cost.compiled import kernel, over_rows, step
 from laplacer.cost.model import CostModel
+from laplacer.cost.op_times import OpTimes, by_group
+from laplacer.cost.spine import extreme_seconds
 from laplacer.cost.tables import Index, index
-from laplacer.cost.timing import clear, later
+from laplacer.cost.timing import clear, duration, later
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Bools, Floats, floats, row_starts
 from laplacer.problem.hardware import fold_kind
@@ -19,8 +21,10 @@ from laplacer.problem.hardware import fold_kind
 class LoadTables(NamedTuple):
     """The graph between groups. A net stands for all tensors with one producer and one set of readers."""
 
-    seconds: Floats  # (groups, columns)
-    column_of: Index  # (devices,)
+    seconds: Floats  # (groups, columns), sums of `times.seconds`
+    times: OpTimes
+    member_start: Index
+    members: Index  # ops, by group
     pin_start: Index
     pins: Index  # groups, by net: the producer, then the readers
     size: Floats  # (nets,) bytes of all its tensors
@@ -43,8 +47,10 @@ class MaxLoad(CostModel):
     def _load_tables(self) -> LoadTables:
         tables, nets = self.tables, _nets(self.graph)
         return LoadTables(
-            seconds=floats(np.column_stack([self.graph.per_group(column) for column in tables.seconds.T])),
-            column_of=tables.column_of,
+            seconds=by_group(self.graph, tables.times.seconds),
+            times=tables.times,
+            member_start=tables.member_start,
+            members=tables.members,
             pin_start=index(np.cumsum([0, *map(len, nets)])),
             pins=index([group for pins in nets for group in pins]),
             size=floats([sum(sizes) for sizes in nets.values()]),
@@ -80,7 +86,7 @@ class MaxLoad(CostModel):
         return {"busy_seconds": self._loads(assignment[None])[0].tolist()}
 
     def lower_bound(self) -> float:
-        return work_bound(self._load_tables.seconds, self.tables)
+        return work_bound(by_group(self.graph, extreme_seconds(self.tables)), self.tables)
 
 
 def _nets(graph: Graph) -> dict[tuple[int, ...], list[float]]:
@@ -92,6 +98,16 @@ def _nets(graph: Graph) -> dict[tuple[int, ...], list[float]]:
         if size and (others := set(groups[starts[tensor] : starts[tensor + 1]]) - {home}):
             nets.setdefault((home, *sorted(others)), []).append(size)
     return nets
+
+
+@step
+def group_duration(tables: LoadTables, group: int, device: int) -> Any:
+    if len(tables.times.speed) == 0:
+        return tables.seconds[group, tables.times.column_of[device]]
+    seconds = 0.0
+    for member in range(tables.member_start[group], tables.member_start[group + 1]):
+        seconds += duration(tables.times, tables.members[member], device)
+    return seconds
 
 
 @step
@@ -122,6 +138,6 @@ def _loads_of_each(tables: LoadTables, assignments: Index, seen: Bools, loads: F
     for row in range(len(loads)):
         assignment, load = assignments[row], loads[row]
         for group, device in enumerate(assignment):
-            load[device] += tables.seconds[group, tables.column_of[device]]
+            load[device] += group_duration(tables, group, device)
         for net in range(len(tables.size)):
             charge(tables, assignment, net, 1.0, seen, load)

@@ -100,7 +100,7 @@ class CostModel:
         """Bytes over capacity as a share of the mean device's, plus 1 per broken pin or bar."""
         overflow: Floats = self._excess(assignments, orders) / self.cluster.memory.mean()
         if self.graph.pinned or self.graph.barred:
-            overflow += (~self.tables.allowed[np.arange(self.graph.num_groups), assignments]).sum(axis=1)
+            overflow += (~self.tables.obeyed(assignments)).sum(axis=1)
         return overflow
 
     @cached_property
@@ -116,13 +116,12 @@ class CostModel:
     @cached_property
     def op_seconds(self) -> Floats:
         """`(ops, devices)`."""
-        return self.tables.seconds[:, self.tables.column_of]
+        return self.tables.times.on(np.arange(self.cluster.num_devices)[:, None]).T
 
     @cached_property
     def _total_seconds(self) -> Floats:
         """The time of all ops on each device."""
-        total: Floats = self.tables.seconds.sum(axis=0)[self.tables.column_of]
-        return total
+        return self.tables.times.totals()
 
     def _checked(self, assignments: ArrayLike, order: ArrayLike | None) -> tuple[Index, Index]:
         """A user's arguments as the arrays that `score` takes."""
@@ -155,10 +154,10 @@ class CostModel:
         assignments, orders = self._checked([assignment], order)  # type: ignore[arg-type]
         graph, tables, device_of = self.graph, self.tables, assignments[0][self.graph.group_of]
         peaks = self._peak_memory(assignments, orders)[0]
-        check_rules(graph, tables.allowed[graph.group_of, device_of], device_of)
+        check_rules(graph, tables.obeyed(assignments[0])[graph.group_of], device_of)
         if self._excess(assignments, orders)[0] > 0:
             raise overflow_error(self.cluster, peaks)
-        seconds = tables.seconds[np.arange(graph.num_ops), tables.column_of[device_of]]
+        seconds = tables.times.on(device_of)
         fields: dict[str, Any] = {
             "step_time": float(self._step_times(assignments, orders)[0]),
             "bound": self._bound,

@@ -1,43 +1,155 @@
 """How long each op takes on each device: measured, or from the roofline."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Cluster, Device, Graph
-from laplacer.problem.arrays import Floats, Ints, floats, ints
+from laplacer.problem.arrays import Bools, Floats, floats
 from laplacer.problem.hardware import KINDS, fold_kind
 
+_MOST_COLUMNS = 8  # past this, devices that differ only in speed share one
 
-def op_times(graph: Graph, cluster: Cluster) -> tuple[Floats, Ints]:
-    """`(seconds, column_of)`: op `i` takes `seconds[i, column_of[d]]` on device `d`.
 
-    Devices that compute alike share a column, so a thousand equal devices cost one.
+class OpTimes(NamedTuple):
+    """Devices that compute alike share a column, so a thousand of them cost as little as one.
+
+    Usually op `i` takes `seconds[i, column_of[d]]` on device `d`. If devices of different speeds share
+    a column, `speed` is not empty. Then, with `work, short, long = terms[i, column_of[d]]`, it takes
+
+        min(work / speed[d] + short, work / speed[d] / parts + long)
+
+    The first of the two is for an op no longer than its launch, which splitting the batch does not shorten.
     """
-    alike = [replace(device, memory=0, host="") for device in cluster.devices]
-    columns = {device: column for column, device in enumerate(dict.fromkeys(alike))}
-    seconds = np.column_stack([_times_on(graph, device) for device in columns])
-    return floats(seconds), ints([columns[device] for device in alike])
+
+    seconds: Floats  # (ops, columns), on the column's fastest device
+    column_of: NDArray[np.uint32]  # (devices,)
+    speed: Floats  # (devices,)
+    terms: Floats  # (ops, columns, 3)
+    parts: float  # of the batch
+
+    @classmethod
+    def listed(cls, seconds: ArrayLike, column_of: ArrayLike) -> "OpTimes":
+        """Times that hold as they are for every device of their column."""
+        return cls(floats(seconds), np.array(column_of, np.uint32), np.zeros(0), np.zeros((0, 0, 3)), 1.0)
+
+    @property
+    def is_scaled(self) -> bool:
+        return len(self.speed) > 0
+
+    def of(self, ops: np.ndarray) -> "OpTimes":
+        """The rows of these ops."""
+        return self._replace(
+            seconds=self.seconds[ops], terms=self.terms[ops] if self.is_scaled else self.terms
+        )
+
+    def on(self, devices: np.ndarray) -> Floats:
+        """Each op's time on a device. The last axis of `devices` is the op, or has length 1."""
+        cells = np.arange(len(self.seconds)), self.column_of[devices]
+        if not self.is_scaled:
+            return floats(self.seconds[cells])
+        work, short, long = (self.terms[..., term][cells] for term in range(3))
+        scaled = work / self.speed[devices]
+        return floats(np.minimum(scaled + short, scaled / self.parts + long))
+
+    def sums(self, starts: np.ndarray, devices: np.ndarray) -> Floats:
+        """The time of runs of ops that begin at `starts`. The last axis of `devices` is the run."""
+        cells = np.arange(len(starts)), self.column_of[devices]
+        if not self.is_scaled:
+            return floats(np.add.reduceat(self.seconds, starts)[cells])
+        work, long = (np.add.reduceat(self.terms[..., term], starts)[cells] for term in (0, 2))
+        return floats(
+            work / self.speed[devices] / self.parts + long - self._unspent_launches(starts, devices)
+        )
+
+    def _unspent_launches(self, starts: np.ndarray, devices: np.ndarray) -> Floats:
+        """What `sums` would count too much for short ops. An op is short from some speed on."""
+        work, short, long = np.moveaxis(self.terms, -1, 0)
+        ops, columns = np.nonzero(long > short)
+        launch, saved = (long - short)[ops, columns], work[ops, columns] * (1 - 1 / self.parts)
+        speeds, width = np.sort(self.speed), self.seconds.shape[1]
+        stride, run = len(speeds) + 1, np.searchsorted(starts, ops, side="right") - 1
+        # Sorted by run, column and that speed, the short ops of a run on a device are one slice.
+        keys = (run * width + columns) * stride + np.searchsorted(speeds, saved / launch)
+        by_key, speed = np.argsort(keys), self.speed[devices]
+        first = (np.arange(len(starts)) * width + self.column_of[devices]) * stride
+        begin, end = np.searchsorted(keys[by_key], [first, first + np.searchsorted(speeds, speed) + 1])
+        launches, savings = (np.append(0, np.cumsum(values[by_key])) for values in (launch, saved))
+        return floats(launches[end] - launches[begin] - (savings[end] - savings[begin]) / speed)
+
+    def totals(self) -> Floats:
+        """The time of all ops on each device."""
+        if not self.is_scaled:
+            return floats(self.seconds.sum(axis=0)[self.column_of])
+        return self.sums(np.zeros(1, int), np.arange(len(self.speed))[:, None]).ravel()
+
+    def slowdowns(self) -> Floats:
+        """How many times longer than `seconds` each device takes over all ops. For one op, an estimate."""
+        listed = self.seconds.sum(axis=0)[self.column_of]
+        return floats(np.divide(self.totals(), listed, out=np.ones(len(listed)), where=listed > 0))
+
+
+def op_times(graph: Graph, cluster: Cluster) -> OpTimes:
+    devices, column_of = _distinct([replace(device, memory=0, host="") for device in cluster.devices])
+    if len(devices) > _MOST_COLUMNS:
+        return _by_speed(graph, cluster)
+    return OpTimes.listed(np.column_stack([_times_on(graph, device) for device in devices]), column_of)
+
+
+def by_group(graph: Graph, seconds: Floats) -> Floats:
+    """From `(ops, columns)` to `(groups, columns)`."""
+    return floats(np.column_stack([graph.per_group(column) for column in seconds.T]))
+
+
+def _distinct(devices: list[Device]) -> tuple[list[Device], list[int]]:
+    columns = {device: column for column, device in enumerate(dict.fromkeys(devices))}
+    return list(columns), [columns[device] for device in devices]
+
+
+def _by_speed(graph: Graph, cluster: Cluster) -> OpTimes:
+    alike = [replace(device, memory=0, host="", speed=1.0) for device in cluster.devices]
+    if not (graph.kind_seconds or np.isnan(graph.seconds).any()):  # then kinds and rates play no part
+        alike = [replace(alike[0], launch_overhead=device.launch_overhead) for device in alike]
+    (devices, column_of), parts = _distinct(alike), graph.microbatches * graph.replicas
+    terms = np.empty((graph.num_ops, len(devices), 3))
+    for column, device in enumerate(devices):
+        work, launched = _work_on(graph, device)
+        launch = device.launch_overhead * launched
+        terms[:, column].T[:] = work, launch, np.maximum(launch, device.launch_overhead * (1 - 1 / parts))
+    speed = floats([device.speed for device in cluster.devices])
+    times = OpTimes(np.empty(terms.shape[:2]), np.array(column_of, np.uint32), speed, terms, float(parts))
+    for column in range(len(devices)):
+        times.seconds[:, column] = times.on(
+            np.where(times.column_of == column, speed, 0).argmax(keepdims=True)
+        )
+    return times
 
 
 def _times_on(graph: Graph, device: Device) -> Floats:
-    seconds = graph.seconds
-    for kind, measured in graph.kind_seconds.items():
-        if fold_kind(kind) == fold_kind(device.kind):
-            seconds = np.where(np.isnan(measured), seconds, measured)
-    unmeasured = np.isnan(seconds)
-    seconds = seconds / device.speed
-    if unmeasured.any():
-        seconds = np.where(unmeasured, _roofline(graph, device, unmeasured), seconds)
+    work, launched = _work_on(graph, device)
+    seconds = work / device.speed + device.launch_overhead * launched
     overhead = np.minimum(seconds, device.launch_overhead)
     parts = graph.microbatches * graph.replicas
     return seconds if parts == 1 else overhead + (seconds - overhead) / parts
 
 
-def _roofline(graph: Graph, device: Device, needed: np.ndarray) -> Floats:
-    """The slower of computing and moving the bytes, plus one launch. An op that does neither is free."""
-    has_work = (graph.flops > 0) | (graph.bytes_moved > 0)
+def _work_on(graph: Graph, device: Device) -> tuple[Floats, Bools]:
+    """Seconds for the whole batch at speed 1, and the ops to which a launch has yet to be added."""
+    seconds = graph.seconds
+    for kind, measured in graph.kind_seconds.items():
+        if fold_kind(kind) == fold_kind(device.kind):
+            seconds = np.where(np.isnan(measured), seconds, measured)
+    unmeasured, has_work = np.isnan(seconds), (graph.flops > 0) | (graph.bytes_moved > 0)
+    if unmeasured.any():
+        seconds = np.where(unmeasured, _roofline(graph, device, unmeasured, has_work), seconds)
+    return seconds, unmeasured & has_work
+
+
+def _roofline(graph: Graph, device: Device, needed: Bools, has_work: Bools) -> Floats:
+    """The slower of computing and moving the bytes. An op that does neither is free."""
     for measured in graph.kind_seconds.values():
         if (unknown := needed & ~has_work & (measured > 0)).any():
             raise LaplacerError(
@@ -52,5 +164,4 @@ def _roofline(graph: Graph, device: Device, needed: np.ndarray) -> Floats:
             f"and `memory_bandwidth`, or name a known kind. {suggest(device.kind, KINDS)}"
         )
     rate = np.where(graph.half, device.half_flops or device.flops, device.flops)
-    work = np.maximum(graph.flops / rate, graph.bytes_moved / device.memory_bandwidth) / device.speed
-    return floats(work + device.launch_overhead * has_work)
+    return floats(np.maximum(graph.flops / rate, graph.bytes_moved / device.memory_bandwidth))

@@ -20,10 +20,23 @@ def _relax(sources: Index, targets: Index, cost: Floats, value: Floats) -> None:
         value[target] = later(value[target], value[source] + cost[source])
 
 
-def usable_columns(tables: Tables) -> np.ndarray:
-    """`(groups, columns)`: whether the group may be on some device of that column."""
-    columns = range(tables.seconds.shape[1])
-    return np.column_stack([tables.allowed[:, tables.column_of == c].any(axis=1) for c in columns])
+def extreme_seconds(tables: Tables) -> Floats:
+    """Each op's time in each column, infinite where it may not run.
+
+    A column of several speeds comes twice: for the fastest device that the op may use, and further right
+    for its slowest device. The time is least on the first, and time x speed on the second.
+    """
+    times, rule = tables.times, tables.rule_of[tables.group_of]
+    fast, slow = [], []
+    for column, listed in enumerate(times.seconds.T):
+        devices = np.flatnonzero(times.column_of == column)
+        usable = tables.allowed[:, devices].any(axis=1)[rule]
+        if times.is_scaled:
+            devices = devices[np.argsort(-times.speed[devices])]
+            listed = times.on(devices[tables.allowed[:, devices].argmax(axis=1)][rule])
+            slow.append(np.where(usable, times.on(devices[-1:]), np.inf))
+        fast.append(np.where(usable, listed, np.inf))
+    return np.column_stack(fast + slow)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +44,7 @@ class Spine:
     """The path's ops are stations 1, 2, ...; station 0 is the step's start, and one more is its end."""
 
     graph: Graph
-    seconds: Floats  # (ops, columns), infinite where the op may not run
+    seconds: Floats  # (ops, columns), from `extreme_seconds`
     fastest: Floats  # (ops,)
     head: Floats  # (ops,) the least time before the op starts
     tail: Floats  # (ops,) the least time after it ends
@@ -41,7 +54,7 @@ class Spine:
 
     @classmethod
     def of(cls, graph: Graph, tables: Tables) -> "Spine":
-        seconds = np.where(usable_columns(tables)[graph.group_of], tables.seconds, np.inf)
+        seconds = extreme_seconds(tables)
         fastest, edges = floats(seconds.min(axis=1)), np.array(graph.edges)
         edges = edges[:, np.argsort(positions(graph.order)[edges[0]])]
         forwards, backwards = index(edges), index(edges[::-1, ::-1])

@@ -1,11 +1,12 @@
 """A graph on a cluster, as the flat arrays that kernels read."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from laplacer.cost.op_times import op_times
+from laplacer.cost.compiled import step
+from laplacer.cost.op_times import OpTimes, op_times
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Bools, Floats, by_row, floats, row_starts
@@ -21,8 +22,7 @@ def index(values: ArrayLike) -> Index:
 class Tables(NamedTuple):
     """Lists are compressed rows: op `i` reads `inputs[input_start[i]:input_start[i + 1]]`."""
 
-    seconds: Floats  # (ops, columns)
-    column_of: Index  # (devices,)
+    times: OpTimes
     group_of: Index  # (ops,)
     member_start: Index
     members: Index  # ops, by group
@@ -35,15 +35,31 @@ class Tables(NamedTuple):
     producer: Index  # (tensors,)
     size: Floats  # (tensors,)
     state: Floats  # (groups,)
-    allowed: Bools  # (groups, devices)
+    rule_of: Index  # (groups,) groups with the same pins and bars share a row of `allowed`
+    allowed: Bools  # (rules, devices)
     capacity: Floats  # (devices,)
     link_of: Index  # (devices, devices)
     latency: Floats  # (devices, devices)
     seconds_per_byte: Floats  # (devices, devices)
 
+    def obeyed(self, assignments: np.ndarray) -> Bools:
+        """Whether each group may be on its device. The last axis is the group."""
+        obeyed: Bools = self.allowed[self.rule_of, assignments]
+        return obeyed
+
+    def only_devices(self) -> tuple[Bools, np.ndarray]:
+        """The groups that have one device left to them, and those devices."""
+        pinned = (self.allowed.sum(axis=1) == 1)[self.rule_of]
+        return pinned, self.allowed.argmax(axis=1)[self.rule_of[pinned]]
+
+
+@step
+def is_allowed(tables: Tables, group: int, device: int) -> Any:
+    return tables.allowed[tables.rule_of[group], device]
+
 
 def build_tables(graph: Graph, cluster: Cluster) -> Tables:
-    seconds, column_of = op_times(graph, cluster)
+    times, (rule_of, allowed) = op_times(graph, cluster), _allowed_devices(graph, cluster)
     lists = (
         *by_row(graph.group_of[graph.order], graph.order, graph.num_groups),
         *by_row(graph.read_op, graph.read_tensor, graph.num_ops),
@@ -55,8 +71,7 @@ def build_tables(graph: Graph, cluster: Cluster) -> Tables:
         index, lists
     )
     return Tables(
-        seconds=seconds,
-        column_of=index(column_of),
+        times=times,
         group_of=index(graph.group_of),
         member_start=member_start,
         members=members,
@@ -69,7 +84,8 @@ def build_tables(graph: Graph, cluster: Cluster) -> Tables:
         producer=index(graph.tensor_producer),
         size=floats(graph.tensor_bytes),
         state=graph.per_group(graph.state_bytes),
-        allowed=_allowed_devices(graph, cluster),
+        rule_of=rule_of,
+        allowed=allowed,
         capacity=floats(cluster.memory),
         link_of=index(cluster.link_of),
         latency=floats(cluster.latency),
@@ -77,23 +93,31 @@ def build_tables(graph: Graph, cluster: Cluster) -> Tables:
     )
 
 
-def _allowed_devices(graph: Graph, cluster: Cluster) -> Bools:
-    devices = np.arange(cluster.num_devices)
-    allowed = np.ones((graph.num_groups, len(devices)), bool)
+def _allowed_devices(graph: Graph, cluster: Cluster) -> tuple[Index, Bools]:
+    """`Tables.rule_of` and `Tables.allowed`. While they are gathered, a set of devices is an int's bits."""
+    count, left = cluster.num_devices, dict[int, int]()
+    everywhere = (1 << count) - 1
     rules = [(name, (device,), True) for name, device in graph.pinned.items()]
     for name, named, is_pin in [*rules, *((name, barred, False) for name, barred in graph.barred.items())]:
-        if unknown := [device for device in named if device not in range(len(devices))]:
+        if unknown := [device for device in named if device not in range(count)]:
             raise LaplacerError(
                 f"op {name!r} is {'pinned to' if is_pin else 'barred from'} device {unknown[0]!r}, "
-                f"which {cluster.name} lacks. Use 0 to {len(devices) - 1}."
+                f"which {cluster.name} lacks. Use 0 to {count - 1}."
             )
-        row = allowed[graph.group_of[graph.op_index[name]]]
-        row &= np.isin(devices, named) == is_pin
-        if not row.any():
+        group, bits = int(graph.group_of[graph.op_index[name]]), sum({1 << int(device) for device in named})
+        left[group] = left.get(group, everywhere) & (bits if is_pin else ~bits)
+        if not left[group]:
             raise LaplacerError(
                 f"the pins and bars on the group of op {name!r} leave it no device. Lift one."
             )
-    return allowed
+    rows, rule_of = (
+        {everywhere: 0} if len(left) < graph.num_groups else {},
+        np.zeros(graph.num_groups, np.uint32),
+    )
+    for group, bits in left.items():
+        rule_of[group] = rows.setdefault(bits, len(rows))
+    packed = np.array([list(bits.to_bytes(count // 8 + 1, "little")) for bits in rows], np.uint8)
+    return rule_of, np.unpackbits(packed, axis=1, count=count, bitorder="little").astype(bool)
 
 
 def device_bits(tables: Tables) -> NDArray[np.uint64]:

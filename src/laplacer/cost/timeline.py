@@ -8,7 +8,7 @@ import numpy as np
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.timing import new_schedule, simulate
 from laplacer.problem import Cluster, Graph
-from laplacer.problem.arrays import Floats, Ints, ints, positions
+from laplacer.problem.arrays import Floats, Ints, by_row, ints, positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,16 +42,25 @@ class Timeline:
 
     def memory(self, device: int) -> tuple[Floats, Floats]:
         """`(times, bytes)`: memory from each time on, with copies held from their transfer's start."""
-        where, born, dies, size = self._lifetimes
-        here = where == device
+        _, born, dies, size = self._lifetimes
+        here, ops = (items[starts[device] : starts[device + 1]] for starts, items in self._by_device)
         times, moment = np.unique(np.concatenate([[0.0], born[here], dies[here]]), return_inverse=True)
-        state = self.graph.state_bytes[self.device == device].sum()
+        state = self.graph.state_bytes[ops].sum()
         levels = np.cumsum(np.bincount(moment, np.concatenate([[state], size[here], -size[here]])))
         return times[np.isfinite(times)], np.maximum(levels[np.isfinite(times)], 0.0)
 
     @property
     def peak_memory(self) -> Floats:
-        return np.array([self.memory(device)[1].max() for device in range(self.cluster.num_devices)])
+        peaks = np.zeros(self.cluster.num_devices)
+        for device in np.unique(self.device).tolist():
+            peaks[device] = self.memory(device)[1].max()
+        return peaks
+
+    @cached_property
+    def _by_device(self) -> list[tuple[Ints, Ints]]:
+        """The entries of `_lifetimes` on each device, and its ops."""
+        homes = self._lifetimes[0], self.device
+        return [by_row(home, np.arange(len(home)), self.cluster.num_devices) for home in homes]
 
     @cached_property
     def _lifetimes(self) -> tuple[Ints, Floats, Floats, Floats]:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laplacer.cost.compiled import kernel, step
+from laplacer.cost.op_times import OpTimes
 from laplacer.cost.tables import Index, Tables, device_bits
 from laplacer.problem.arrays import Floats
 
@@ -35,8 +36,13 @@ def send(tables: Tables, link_free: Floats, source: int, target: int, size: floa
 
 
 @step
-def duration(tables: Tables, op: int, device: int) -> Any:
-    return tables.seconds[op, tables.column_of[device]]
+def duration(times: OpTimes, op: int, device: int) -> Any:
+    """`OpTimes.on`, for one op."""
+    column = times.column_of[device]
+    if len(times.speed) == 0:
+        return times.seconds[op, column]
+    scaled = times.terms[op, column, 0] / times.speed[device]
+    return min(scaled + times.terms[op, column, 1], scaled / times.parts + times.terms[op, column, 2])
 
 
 @step
@@ -112,7 +118,7 @@ def simulate(tables: Tables, assignment: Index, order: Index, out: Schedule) -> 
                 out.inbox[first + kept], out.arrives[first + kept] = tensor, arrives
                 kept += 1
                 start = later(start, arrives)
-        finish = start + duration(tables, op, device)
+        finish = start + duration(tables.times, op, device)
         out.received[op], out.start[op], out.finish[op], out.device_free[device] = kept, start, finish, finish
         step_time = later(step_time, finish)
         for output in range(tables.output_start[op], tables.output_start[op + 1]):

@@ -77,21 +77,22 @@ class _Decoder:
     """Any keys give allowed devices and a topological order."""
 
     def __init__(self, model: CostModel) -> None:
-        graph, allowed = model.graph, model.tables.allowed
+        graph, allowed, self.rule_of = model.graph, model.tables.allowed, model.tables.rule_of
         self.group_of_key = np.r_[: graph.num_groups, graph.group_of[: model._uses_order * graph.num_ops]]
         self.model, self.length = model, len(self.group_of_key)
-        self.choices, self.counts = index(np.argsort(~allowed, axis=1, kind="stable")), allowed.sum(axis=1)
+        self.choices = index(np.argsort(~allowed, axis=1, kind="stable"))
+        self.counts = allowed.sum(axis=1)[self.rule_of]
 
     def encode(self, plan: Candidate) -> Floats:
-        devices = ((self.choices == plan.assignment[:, None]).argmax(axis=1) + 0.5) / self.counts
+        devices = (np.argsort(self.choices, axis=1)[self.rule_of, plan.assignment] + 0.5) / self.counts
         return np.append(devices, self.priorities(plan.order))
 
     def priorities(self, order: Index) -> Floats:
         return floats(positions(order) / len(order) if self.model._uses_order else [])
 
     def decode(self, keys: Keys) -> tuple[Index, Index | None]:
-        groups, ops = len(self.choices), self.model.graph.num_ops
-        assignments = self.choices[np.arange(groups), (keys[:, :groups] * self.counts).astype(np.intp)]
+        groups, ops = len(self.rule_of), self.model.graph.num_ops
+        assignments = self.choices[self.rule_of, (keys[:, :groups] * self.counts).astype(np.intp)]
         if not self.model._uses_order:
             return assignments, None
         priorities, orders = np.array(keys[:, groups:]), np.empty((len(keys), ops), np.uint32)

@@ -96,7 +96,7 @@ def _horizon(search: Search) -> float:
         return search.incumbent.step_time
     tables = search.model.tables
     slowest = tables.latency.max() + tables.size * tables.seconds_per_byte.max()
-    return float(tables.seconds.max(axis=1).sum() + slowest.sum() * len(tables.capacity))
+    return float(search.model.op_seconds.max(axis=1).sum() + slowest.sum() * len(tables.capacity))
 
 
 def _solve(search: Search, formulation: Callable[[Any, float], Program], share: float) -> None:

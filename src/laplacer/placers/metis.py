@@ -33,7 +33,10 @@ class Metis(SearchPlacer):
 
     def run(self, search: Search) -> None:
         model, traffic, blend = search.model, _traffic(search.model.graph.whole), 0.0
-        work = _shares(model.graph.per_group(model.tables.seconds.min(axis=1))), _shares(lasting_bytes(model))
+        work = (
+            _shares(model.graph.per_group(model.tables.times.seconds.min(axis=1))),
+            _shares(lasting_bytes(model)),
+        )
         room = _shares(1 / (model._total_seconds + 1e-12)), _shares(model.cluster.memory)
         for seed in search.rng.integers(2**31, size=self.seeds).tolist():
             if search.solved or search.exhausted:

@@ -38,7 +38,7 @@ class Samples(NamedTuple):
 
 
 def new_samples(tables: Tables, count: int, scores: bool) -> Samples:
-    groups, devices = tables.allowed.shape
+    groups, devices = len(tables.state), len(tables.capacity)
     return Samples(
         np.empty((count, groups), np.uint32),
         np.empty((count, len(tables.group_of))),

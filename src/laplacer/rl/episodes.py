@@ -29,7 +29,8 @@ class NodeGraph:
         self.node_of_group: Ints = np.empty(graph.num_groups, np.int32)
         self.node_of_group[graph.group_of] = node_of_op
         self.allowed = np.ones((self.num_nodes, self.num_devices), bool)
-        np.logical_and.at(self.allowed, self.node_of_group, model.tables.allowed)
+        node, rule = np.unique([self.node_of_group, model.tables.rule_of], axis=1)
+        np.logical_and.at(self.allowed, node, model.tables.allowed[rule])
 
         ends = np.sort(node_of_op[np.stack(graph.edges)], axis=0).astype(np.int64)
         crosses = ends[0] != ends[1]
@@ -38,7 +39,7 @@ class NodeGraph:
 
         sent, owner = np.unique(graph.read_tensor[crosses]), node_of_op[graph.tensor_producer]
         totals = [
-            np.bincount(node_of_op, model.tables.seconds.mean(axis=1), self.num_nodes),
+            np.bincount(node_of_op, model.tables.times.seconds.mean(axis=1), self.num_nodes),
             np.bincount(owner[sent], graph.tensor_bytes[sent], self.num_nodes),
             np.bincount(node_of_op, graph.state_bytes, self.num_nodes)
             + np.bincount(owner, graph.tensor_bytes, self.num_nodes),

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laplacer.cost.compiled import routine, step
-from laplacer.cost.tables import Index, Tables
+from laplacer.cost.tables import Index, Tables, is_allowed
 from laplacer.cost.timing import arrival, clear, duration, later
 from laplacer.problem.arrays import Bools, Floats
 from laplacer.rl.hints import Hints
@@ -69,7 +69,7 @@ class Outlook(NamedTuple):
 
 
 def new_outlook(tables: Tables, hints: Hints) -> Outlook:
-    (groups, devices), components = tables.allowed.shape, hints.positions.shape[1]
+    groups, devices, components = len(tables.state), len(tables.capacity), hints.positions.shape[1]
     rows: list[Any] = [*(np.zeros(devices) for _ in range(9)), np.zeros(groups)]
     features, centroid = (np.zeros((devices, width), np.float32) for width in (len(FEATURES), components))
     return Outlook(features, np.zeros(devices, bool), *rows, centroid)  # type: ignore[call-arg]
@@ -81,6 +81,11 @@ def reset_outlook(outlook: Outlook) -> None:
     clear(outlook.waiting)
     clear(outlook.rough_free)
     clear(outlook.centroid)
+
+
+@step
+def _work(tables: Tables, hints: Hints, group: int, device: int) -> Any:
+    return hints.group_seconds[group, tables.times.column_of[device]] * hints.slowdown[device]
 
 
 @step
@@ -116,7 +121,7 @@ def _rough_chain(
             0.0, 0.0, tables.latency[source, device], size, tables.seconds_per_byte[source, device]
         )
         start = later(start, outlook.rough_finish[sender] + hints.transfer_trips * moving)
-    work = hints.group_seconds[group, tables.column_of[device]] / hints.microbatches
+    work = _work(tables, hints, group, device) / hints.microbatches
     slowdown = (work + 1e-3 * hints.unit) / (hints.mean_seconds[group] + 1e-3 * hints.unit)
     outlook.rough_start[device], outlook.rough_end[device] = (
         start,
@@ -137,18 +142,18 @@ def describe(
     _pull_of_readers(tables, hints, outlook, assignment, op)
     for device in range(devices):
         ready, moving, local = inputs_ready(tables, walk, board, assignment, op, device, False)
-        seconds, row = duration(tables, op, device), outlook.features[device]
+        seconds, row = duration(tables.times, op, device), outlook.features[device]
         gap = find_gap(board.gaps, device, ready, seconds, walk.insertion)
         free, booked = board.gaps.begin[device, gap], board.gaps.begin[device, board.gaps.length[device] - 1]
         finish = outlook.finish[device] = later(ready, free) + seconds
         full = fill(tables, walk, board, group, device, local)
-        outlook.fill[device] = later(full, 1.0) if tables.allowed[group, device] else np.inf
+        outlook.fill[device] = later(full, 1.0) if is_allowed(tables, group, device) else np.inf
         _rough_chain(tables, hints, outlook, assignment, op, device)
         if outlook.fill[device] < emptiest:
             emptiest, soonest, roughly_soonest = outlook.fill[device], np.inf, np.inf
         if outlook.fill[device] == emptiest:
             soonest, roughly_soonest = min(soonest, finish), min(roughly_soonest, outlook.rough_end[device])
-        work, distance = hints.group_seconds[group, tables.column_of[device]], 0.0
+        work, distance = _work(tables, hints, group, device), 0.0
         for component in range(hints.positions.shape[1]):
             distance += abs(hints.positions[group, component] - outlook.centroid[device, component])
         waiting = outlook.waiting[device] - (device == parent_device) * hints.chain_seconds[group]
@@ -185,7 +190,7 @@ def note_choice(
     for component in range(hints.positions.shape[1]):
         moved = hints.positions[group, component] - outlook.centroid[device, component]
         outlook.centroid[device, component] += recency * moved
-    work = hints.group_seconds[group, tables.column_of[device]]
+    work = _work(tables, hints, group, device)
     outlook.load[device] += work
     outlook.rough_finish[group] = outlook.rough_start[device] + work / hints.microbatches
     outlook.rough_free[device] = later(outlook.rough_free[device], outlook.rough_end[device])

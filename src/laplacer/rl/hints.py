@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laplacer.cost import CostModel
+from laplacer.cost.op_times import by_group
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import Bools, Floats, Ints, floats
 from laplacer.search.board import UNPLACED
@@ -19,6 +20,7 @@ class Hints(NamedTuple):
     transfer_trips: float  # 2 when training, since a gradient comes back for each activation
     fair_seconds: float  # each device's load if all were equally busy
     group_seconds: Floats  # (groups, columns) of all its ops
+    slowdown: Floats  # (devices,) against the fastest of the column
     parent: Index  # (groups,) UNPLACED if none
     only_child: Bools
     chain_seconds: Floats  # (groups,) of the chain from here on, for one micro-batch
@@ -46,7 +48,8 @@ def build_hints(model: CostModel, first_op: Ints, place_in_walk: Ints) -> Hints:
         unit=unit,
         transfer_trips=1.0 + bool(graph.backward.any()),
         fair_seconds=float(1 / (1 / np.maximum(model._total_seconds, unit)).sum()),
-        group_seconds=floats(np.column_stack([graph.per_group(column) for column in model.tables.seconds.T])),
+        group_seconds=by_group(graph, model.tables.times.seconds),
+        slowdown=model.tables.times.slowdowns(),
         parent=index(np.where(has_parent, parent, UNPLACED)),
         only_child=only_child,
         chain_seconds=floats(chain),

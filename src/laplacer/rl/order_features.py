@@ -111,7 +111,7 @@ def trace_paths(tables: Tables, order: Index, agenda: Agenda) -> None:
                 if length > rest:
                     rest, rest_here = length, (target == home) * agenda.path_here[reader]
                     onward = agenda.next_device[reader] if target == home else target
-        seconds = duration(tables, op, home)
+        seconds = duration(tables.times, op, home)
         agenda.path[op], agenda.path_here[op] = seconds + rest, seconds + rest_here
         agenda.next_device[op] = onward
 
@@ -154,7 +154,7 @@ def describe_rivals(tables: Tables, agenda: Agenda, count: int, unit: float, end
     end = later(end, later(soonest + agenda.work_left[device], agenda.starts[0] + agenda.path[leader]))
     for rival in range(count):
         op, row, start = agenda.rivals[rival], agenda.features[rival], agenda.starts[rival]
-        seconds, shorter = duration(tables, op, device), agenda.path[leader] - agenda.path[op]
+        seconds, shorter = duration(tables.times, op, device), agenda.path[leader] - agenda.path[op]
         row[0] = 1.0
         row[1], row[2], row[3] = (
             squash(shorter, 0.3 * unit),

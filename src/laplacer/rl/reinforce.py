@@ -24,7 +24,7 @@ class Emphasis(NamedTuple):
 
 
 def as_guide(instance: Instance, weights: Tensor, bias: Tensor | None = None) -> Guide:
-    bias = weights.new_zeros(instance.model.tables.allowed.shape) if bias is None else bias
+    bias = weights.new_zeros(len(weights), instance.model.cluster.num_devices) if bias is None else bias
     return Guide(as_singles(weights), as_singles(bias))
 
 

@@ -34,7 +34,7 @@ def new_queues(tables: Tables) -> Heaps:
 def _announce(tables: Tables, agenda: Agenda, queues: Heaps, op: int) -> None:
     device = np.int64(agenda.device[op])
     push(queues, device, -agenda.path[op], np.int64(op))
-    agenda.work_ready[device] += duration(tables, op, device)
+    agenda.work_ready[device] += duration(tables.times, op, device)
     agenda.soonest[device] = min(agenda.soonest[device], later(agenda.ready[op], agenda.device_free[device]))
 
 
@@ -57,7 +57,7 @@ def _begin(tables: Tables, assignment: Index, order: Index, agenda: Agenda, queu
     for group in range(len(tables.state)):
         agenda.held[assignment[group]] += tables.state[group]
     for op in range(len(agenda.device)):
-        agenda.work_left[agenda.device[op]] += duration(tables, op, agenda.device[op])
+        agenda.work_left[agenda.device[op]] += duration(tables.times, op, agenda.device[op])
         agenda.waiting[op] = tables.input_start[op + 1] - tables.input_start[op]
         if not agenda.waiting[op]:
             _announce(tables, agenda, queues, op)
@@ -86,12 +86,12 @@ def _fetch(tables: Tables, agenda: Agenda, op: int) -> float:
 def _run(tables: Tables, agenda: Agenda, queues: Heaps, op: int, count: int) -> float:
     """Run the op and put its `count` rivals back. Returns the end that its path now makes certain."""
     device, start = np.int64(agenda.device[op]), _fetch(tables, agenda, op)
-    seconds = duration(tables, op, device)
+    seconds = duration(tables.times, op, device)
     finish = agenda.finish[op] = agenda.device_free[device] = start + seconds
     agenda.work_left[device] -= seconds
     agenda.soonest[device] = np.inf
     for rival in range(count):
-        agenda.work_ready[device] -= duration(tables, agenda.rivals[rival], device)
+        agenda.work_ready[device] -= duration(tables.times, agenda.rivals[rival], device)
         if agenda.rivals[rival] != op:
             _announce(tables, agenda, queues, np.int64(agenda.rivals[rival]))
     for output in range(tables.output_start[op], tables.output_start[op + 1]):

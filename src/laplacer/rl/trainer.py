@@ -122,7 +122,7 @@ class _Learner:
     """A copy of the policy, with tables for this problem: a bias per device and offsets to the weights."""
 
     def __init__(self, policy: Policy, instance: Instance, learning_rate: float) -> None:
-        groups, devices = instance.model.tables.allowed.shape
+        groups, devices = instance.model.graph.num_groups, instance.model.cluster.num_devices
         self.policy, self.instance = copy.deepcopy(policy), instance
         self.bias = torch.zeros(groups, devices, requires_grad=True)
         self.offsets = torch.zeros(groups, len(FEATURES), requires_grad=True)

@@ -61,7 +61,7 @@ class _Moves:
 
     def __init__(self, search: Search) -> None:
         graph = search.model.graph
-        self.rng, self.allowed = search.rng, search.model.tables.allowed
+        self.rng, self.tables = search.rng, search.model.tables
         ends = graph.group_of[np.array(graph.edges)]
         ends = ends[:, ends[0] != ends[1]]
         self.edges = np.concatenate([ends, ends[::-1]], axis=1)
@@ -74,7 +74,7 @@ class _Moves:
 
         The run starts at a random group, or at one end of a cut edge to join the other end.
         """
-        rng, count, (groups, devices) = self.rng, len(rows), self.allowed.shape
+        rng, (count, groups), devices = self.rng, rows.shape, len(self.tables.capacity)
         each, seed = np.arange(count), rng.integers(groups, size=count)
         target = (rows[each, seed] + rng.integers(1, devices, size=count)) % devices
         if self.edges.size:
@@ -87,8 +87,11 @@ class _Moves:
         first = self.position[seed] - (length - 1) * rng.integers(2, size=count, dtype=np.int32)
         inside = (self.position - first[:, None]).view(np.uint32) < length[:, None]
         source, trades = rows[each, seed], rng.random(count) < 0.25
-        leaves = inside & (rows == source[:, None]) & self.allowed.T[target]
-        returns = inside & (rows == target[:, None]) & self.allowed.T[source] & trades[:, None]
+        leaves = inside & (rows == source[:, None])
+        returns = inside & (rows == target[:, None]) & trades[:, None]
+        if not self.tables.allowed.all():
+            leaves &= self.tables.obeyed(target[:, None])
+            returns &= self.tables.obeyed(source[:, None])
         np.copyto(rows, target[:, None], where=leaves, casting="unsafe")
         np.copyto(rows, source[:, None], where=returns)
         return rows

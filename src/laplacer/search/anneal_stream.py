@@ -44,6 +44,8 @@ class Chain:
             saved=(index(start.assignment), index(start.order)),
             best=(index(start.assignment), index(start.order)),
             pipelined=search.model.graph.microbatches > 1,
+            # Only the clock needs it: without one, how often the kernel returns would only change the plan.
+            link_work=search.model.cluster.num_links * math.isfinite(search.max_seconds),
         )
 
     def advance(self, climate: Climate, evaluations: int) -> tuple[Candidate, int]:

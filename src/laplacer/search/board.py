@@ -113,14 +113,16 @@ def _hold_tensors(tables: Tables, board: Board, assignment: Index, op: int, devi
         tensor = tables.inputs[read]
         board.unread[tensor] -= 1
         if not board.unread[tensor]:
-            for holder in range(len(board.live)):
-                board.live[holder] -= has_visited(board.present, tensor, holder) * tables.size[tensor]
+            for word in range(board.present.shape[1]):
+                if board.present[tensor, word]:
+                    for holder in range(64 * word, min(64 * word + 64, len(board.live))):
+                        board.live[holder] -= has_visited(board.present, tensor, holder) * tables.size[tensor]
 
 
 @routine
 def put(tables: Tables, walk: Walk, board: Board, assignment: Index, op: int, device: int) -> float:
     """Place the op as early as it can run. Returns its start, nudged so that ops of no time sort first."""
-    group, seconds = tables.group_of[op], duration(tables, op, device)
+    group, seconds = tables.group_of[op], duration(tables.times, op, device)
     start, _, local = inputs_ready(tables, walk, board, assignment, op, device, True)
     if assignment[group] == UNPLACED:
         assignment[group] = device

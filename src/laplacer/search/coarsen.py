@@ -38,14 +38,11 @@ def coarse_labels(model: CostModel, groups: int) -> Ints:
     size = seconds / (seconds.mean() or 1) + memory / (memory.mean() or 1) * (not model._is_roomy) + 0.1
     traffic = mean_transfer_seconds(model)[graph.read_tensor]
     traffic = traffic + (0.1 * traffic.mean() if traffic.any() else 1)
-    rules = number_by_first(
-        np.unique(np.packbits(tables.allowed, axis=1), axis=0, return_inverse=True)[1].ravel()
-    )
     labels = np.arange(graph.num_groups, dtype=np.int32)
     while (count := int(labels.max()) + 1) > groups:
         weight, held = (floats(np.bincount(labels, amounts)) for amounts in (size, memory))
         rule = np.empty(count, np.int32)
-        rule[labels] = rules
+        rule[labels] = tables.rule_of
         first, second, score = _scored_pairs(labels[sender], labels[receiver], traffic, weight)
         usable = np.flatnonzero((rule[first] == rule[second]) & (held[first] + held[second] <= room))
         merges = min(count - groups, max(1, int(count * (1 - _SHRINK_PER_LEVEL))))

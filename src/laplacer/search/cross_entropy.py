@@ -46,7 +46,8 @@ class BlockSearch:
     def _converge(self, search: Search, labels: Ints, leader: Candidate, changes: float) -> Candidate:
         """One round, in the leader's order. A block takes a device, or else keeps the leader's devices."""
         base, order = leader.assignment, leader.order
-        allowed = search.model.tables.allowed[np.unique(labels, return_index=True)[1]]
+        tables = search.model.tables
+        allowed = tables.allowed[tables.rule_of[np.unique(labels, return_index=True)[1]]]
         (count, keep), uniform = allowed.shape, allowed / allowed.sum(axis=1, keepdims=True)
         away, noise = min(1.0, changes / count), np.column_stack([uniform, np.ones(count)]) / (count + 4)
         chances = np.column_stack([away * uniform, np.full(count, 1 - away)])

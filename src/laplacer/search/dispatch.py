@@ -57,8 +57,7 @@ def critical_first_order(model: CostModel, assignment: Index) -> Index:
 
 
 def assigned_seconds(model: CostModel, assignment: Index) -> Floats:
-    columns = model.tables.column_of[assignment[model.graph.group_of]]
-    return floats(model.tables.seconds[np.arange(len(columns)), columns])
+    return model.tables.times.on(assignment[model.graph.group_of])
 
 
 def remaining_paths(model: CostModel, seconds: Floats) -> Floats:
@@ -109,7 +108,7 @@ def _dispatch(tables: Tables, run: _Run, heaps: Heaps, in_flight: int) -> None:
             push(heaps, device, run.priority[event], event)
         else:
             op = pop(heaps, device)
-            finish, microbatch = time + duration(tables, op, device), op // (ops // microbatches)
+            finish, microbatch = time + duration(tables.times, op, device), op // (ops // microbatches)
             run.order[issued], run.device_free[device], run.awake[device] = op, finish, False
             issued += 1
             _deliver(tables, run, heaps, op, finish)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from laplacer.cost.compiled import kernel, routine, step
 from laplacer.cost.model import CostModel
-from laplacer.cost.tables import Index, Tables, device_bits, index
+from laplacer.cost.tables import Index, Tables, device_bits, index, is_allowed
 from laplacer.cost.timing import arrival, duration, first_visit, has_visited, later, send
 from laplacer.problem.arrays import Floats
 from laplacer.search.balancing import lasting_bytes, saved_for_backward, share_in_flight
@@ -38,7 +38,7 @@ def earliest_start_plan(model: CostModel, capacity: Floats) -> tuple[Index, Inde
         need=lasting_bytes(model),
         saved=tables.size * saved_for_backward(model) * share_in_flight(model),
         room=capacity.copy(),
-        urgency=-remaining_paths(model, tables.seconds.mean(axis=1)),
+        urgency=-remaining_paths(model, tables.times.seconds.mean(axis=1)),
         waiting=index(np.diff(tables.input_start)),
         offers=np.zeros(graph.num_ops, np.uint32),
         finish=np.zeros(graph.num_ops),
@@ -75,7 +75,7 @@ def _inputs_ready(tables: Tables, state: _State, op: int, device: int, book: boo
 def _offer(tables: Tables, state: _State, arriving: Heaps, op: int) -> None:
     group = tables.group_of[op]
     for device in range(len(state.room)):
-        if tables.allowed[group, device] and (state.device[group] < 0 or state.device[group] == device):
+        if is_allowed(tables, group, device) and (state.device[group] < 0 or state.device[group] == device):
             state.offers[op] += 1
             push(arriving, device, _inputs_ready(tables, state, op, device, np.bool_(False)), op)
 
@@ -99,7 +99,7 @@ def _last_resort(tables: Tables, state: _State, group: int) -> Any:
     best = state.device[group]
     if best < 0:
         for device in range(len(state.room)):
-            if tables.allowed[group, device] and (best < 0 or state.room[device] > state.room[best]):
+            if is_allowed(tables, group, device) and (best < 0 or state.room[device] > state.room[best]):
                 best = device
     return best
 
@@ -118,7 +118,7 @@ def _schedule(tables: Tables, state: _State, arriving: Heaps, present: Heaps) ->
             if start < np.inf and start <= best[0]:
                 heaps = present if present.size[other] else arriving
                 op = heaps.item[heaps.start[other]]
-                rank = (start, state.urgency[op], duration(tables, op, other))
+                rank = (start, state.urgency[op], duration(tables.times, op, other))
                 if rank < best:
                     device, best = np.int64(other), rank
         op = pop(present if present.size[device] else arriving, device)
@@ -132,7 +132,7 @@ def _schedule(tables: Tables, state: _State, arriving: Heaps, present: Heaps) ->
         state.device[group], state.offers[op], state.order[issued] = device, 0, op
         state.room[device] -= is_new * state.need[group]
         start = later(state.device_free[device], _inputs_ready(tables, state, op, device, np.bool_(True)))
-        state.finish[op] = state.device_free[device] = start + duration(tables, op, device)
+        state.finish[op] = state.device_free[device] = start + duration(tables.times, op, device)
         issued += 1
         for output in range(tables.output_start[op], tables.output_start[op + 1]):
             tensor = tables.outputs[output]

@@ -23,7 +23,7 @@ def refuse_if_nothing_fits(model: CostModel) -> None:
             f"has {format_bytes(memory.sum())} in all. {_REMEDY}",
             proved=True,
         )
-    room = np.where(model.tables.allowed, memory, 0).max(axis=1)
+    room = np.where(model.tables.allowed, memory, 0).max(axis=1)[model.tables.rule_of]
     if (per_group > room).any():
         group = int((per_group - room).argmax())
         op = graph.op_names[int(np.argmax(graph.group_of == group))]

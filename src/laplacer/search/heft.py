@@ -6,7 +6,7 @@ import numpy as np
 
 from laplacer.cost.compiled import kernel
 from laplacer.cost.model import CostModel
-from laplacer.cost.tables import Index, Tables
+from laplacer.cost.tables import Index, Tables, is_allowed
 from laplacer.cost.timing import duration, later
 from laplacer.problem.arrays import Floats
 from laplacer.search.board import UNPLACED, Board, fill, inputs_ready, new_board, put, reset_board
@@ -34,9 +34,9 @@ def _earliest_finish(tables: Tables, walk: Walk, board: Board, assignment: Index
         group = tables.group_of[op]
         chosen, least = assignment[group], (np.inf, np.inf)
         for device in range(len(walk.capacity) if chosen == UNPLACED else 0):
-            if tables.allowed[group, device]:
+            if is_allowed(tables, group, device):
                 ready, _, local = inputs_ready(tables, walk, board, assignment, op, device, False)
-                seconds = duration(tables, op, device)
+                seconds = duration(tables.times, op, device)
                 gap = find_gap(board.gaps, device, ready, seconds, True)
                 finish = later(ready, board.gaps.begin[device, gap]) + seconds
                 cost = later(fill(tables, walk, board, group, device, local), 1.0), finish

@@ -23,7 +23,8 @@ class Terrain(NamedTuple):
     nets: Index  # by group
     bond: Floats  # (nets,) a typical transfer's seconds per reader
     state: Floats  # (groups,)
-    allowed: Bools  # (groups, devices)
+    rule_of: Index  # (groups,)
+    allowed: Bools  # (rules, devices)
     capacity: Floats  # (devices,)
     mean_capacity: float
 
@@ -51,7 +52,7 @@ def build_terrain(model: MaxLoad) -> Terrain:
     pins = np.diff(loads.pin_start).astype(np.int64)
     net_start, nets = by_row(loads.pins, np.repeat(np.arange(len(pins)), pins), len(tables.state))
     seconds = loads.tensors * loads.latency.mean() + loads.size * loads.seconds_per_byte.mean()
-    memory = tables.state, tables.allowed, tables.capacity, float(tables.capacity.mean())
+    memory = tables.state, tables.rule_of, tables.allowed, tables.capacity, float(tables.capacity.mean())
     return Terrain(loads, index(net_start), index(nets), seconds / (pins - 1), *memory)
 
 
@@ -105,7 +106,7 @@ def _pick(terrain: Terrain, walker: Walker, source: int) -> tuple[Any, Any]:
 def _grow(terrain: Terrain, walker: Walker, seed: int, target: int, count: int) -> int:
     """Add a blob around `seed`. The dearer a neighbour is to cut off, the likelier it joins."""
     loads, dice, home = terrain.loads, walker.dice, walker.assignment[seed]
-    if walker.is_moved[seed] or home == target or not terrain.allowed[seed, target]:
+    if walker.is_moved[seed] or home == target or not terrain.allowed[terrain.rule_of[seed], target]:
         return count
     limit = count + int(_LARGEST_BLOB ** (uniform(dice) ** 2) + 0.5)
     looseness = 0.0
@@ -123,7 +124,7 @@ def _grow(terrain: Terrain, walker: Walker, seed: int, target: int, count: int) 
                     count < limit
                     and walker.assignment[other] == home
                     and not walker.is_moved[other]
-                    and terrain.allowed[other, target]
+                    and terrain.allowed[terrain.rule_of[other], target]
                     and uniform(dice) * (terrain.bond[net] + looseness) <= terrain.bond[net]
                 ):
                     walker.moved[count], walker.swapped[count], walker.is_moved[other] = other, target, True

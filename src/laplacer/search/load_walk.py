@@ -3,7 +3,7 @@
 import math
 
 from laplacer.cost.compiled import kernel, routine, step
-from laplacer.cost.max_load import charge
+from laplacer.cost.max_load import charge, group_duration
 from laplacer.cost.timing import later
 from laplacer.problem.arrays import Floats
 from laplacer.search.dice import exponential
@@ -28,8 +28,8 @@ def _make_move(terrain: Terrain, walker: Walker, count: int) -> int:
     for slot in range(count):
         group, target = walker.moved[slot], walker.swapped[slot]
         home, walker.is_moved[group] = walker.assignment[group], False
-        load[home] -= loads.seconds[group, loads.column_of[home]]
-        load[target] += loads.seconds[group, loads.column_of[target]]
+        load[home] -= group_duration(loads, group, home)
+        load[target] += group_duration(loads, group, target)
         held[home] -= terrain.state[group]
         held[target] += terrain.state[group]
         for entry in range(terrain.net_start[group], terrain.net_start[group + 1]):

@@ -6,7 +6,7 @@ import numpy as np
 
 from laplacer.cost.compiled import routine, step
 from laplacer.cost.memory import book
-from laplacer.cost.tables import Index, Tables
+from laplacer.cost.tables import Index, Tables, is_allowed
 from laplacer.problem.arrays import Bools
 from laplacer.search.dice import Dice, below, log_uniform, uniform
 from laplacer.search.feeds import Draft, Feeds, sort_incoming
@@ -52,7 +52,7 @@ def _add_op(move: Move, op: int) -> None:
 @step
 def _add_group(tables: Tables, move: Move, movable: Bools, op: int, target: int) -> None:
     group = tables.group_of[op]
-    if movable[group] and move.group_mark[group] != move.counts[STAMP] and tables.allowed[group, target]:
+    if movable[group] and move.group_mark[group] != move.counts[STAMP] and is_allowed(tables, group, target):
         move.group_mark[group] = move.counts[STAMP]
         move.groups[move.counts[GROUPS]], move.devices[move.counts[GROUPS]] = group, target
         move.counts[GROUPS] += 1

@@ -47,6 +47,7 @@ class Workshop(NamedTuple):
     saved: Layout  # to go back to if the round is rejected
     best: Layout
     pipelined: bool
+    link_work: int  # what a round spends on every link's state, counted as ops simulated
 
 
 class Climate(NamedTuple):
@@ -201,7 +202,7 @@ def run_rounds(
             allowance += max(change, 0.0) + climate.temperature * exponential(shop.dice)
             work += tries * (span + 50)
         new_time, new_excess = score_draft(tables, feeds, shop, price > 0)
-        used, work, sorting = used + scored + 1, work + 10 * ops + 100, not sorting
+        used, work, sorting = used + scored + 1, work + 10 * ops + 100 + shop.link_work, not sorting
         if (new_excess, new_time) < record:
             record = new_excess, new_time
             _copy_layout(shop.best, layout)

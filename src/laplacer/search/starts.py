@@ -11,15 +11,16 @@ def on_one_device(search: Search) -> Index:
     model = search.model
     zeros = np.zeros((1, model.graph.num_groups), np.int32)
     shortfall = np.maximum(model.peak_memory(zeros)[0, 0] - model.cluster.memory, 0)
-    preference = np.lexsort((model._total_seconds, shortfall, (~model.tables.allowed).sum(axis=0)))
-    return index(preference[model.tables.allowed[:, preference].argmax(axis=1)])
+    rule_of, allowed = model.tables.rule_of, model.tables.allowed
+    preference = np.lexsort((model._total_seconds, shortfall, np.bincount(rule_of) @ ~allowed))
+    return index(preference[allowed[:, preference].argmax(axis=1)][rule_of])
 
 
 def random_assignments(search: Search, count: int) -> Index:
     """Each group on one of its allowed devices, all equally likely."""
-    allowed = search.model.tables.allowed
+    rule_of, allowed = search.model.tables.rule_of, search.model.tables.allowed
     if allowed.all():
-        return search.rng.integers(allowed.shape[1], size=(count, len(allowed)), dtype=np.uint32)
+        return search.rng.integers(allowed.shape[1], size=(count, len(rule_of)), dtype=np.uint32)
     choices = np.argsort(~allowed, axis=1, kind="stable")
-    picks = search.rng.integers(allowed.sum(axis=1), size=(count, len(allowed)))
-    return index(choices[np.arange(len(allowed)), picks])
+    picks = search.rng.integers(allowed.sum(axis=1)[rule_of], size=(count, len(rule_of)))
+    return index(choices[rule_of, picks])

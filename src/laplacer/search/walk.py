@@ -29,7 +29,8 @@ def mean_transfer_seconds(model: CostModel) -> Floats:
 
 
 def mean_op_seconds(model: CostModel) -> Floats:
-    seconds: Floats = model.tables.seconds @ np.bincount(model.tables.column_of) / model.cluster.num_devices
+    times = model.tables.times
+    seconds: Floats = times.seconds @ np.bincount(times.column_of, times.slowdowns()) / len(times.column_of)
     return seconds
 
 

@@ -138,7 +138,7 @@ def _extend_tails(tables: Tables, draft: Draft, base: Schedule, windows: Windows
     """One step of the walk backwards: the op, then its transfers from last to first."""
     device_tail, link_tail = windows.device_tail[MAX_WINDOWS], windows.link_tail[MAX_WINDOWS]
     device, first = draft.device[op], np.int64(tables.input_start[op])
-    device_tail[device] = duration(tables, op, device) + later(device_tail[device], windows.tail[op])
+    device_tail[device] = duration(tables.times, op, device) + later(device_tail[device], windows.tail[op])
     windows.through[op] = base.start[op] + device_tail[device]
     for slot in range(first + base.received[op] - 1, first - 1, -1):
         producer, size = tables.producer[base.inbox[slot]], tables.size[base.inbox[slot]]
@@ -202,7 +202,7 @@ def resimulate(
                 used += 1
                 start = later(start, send(tables, link_free, source, device, feeds.size[feed], produced))
                 longest = later(longest, link_free[link] + windows.link_tail[window, link])
-        windows.finish[op] = device_free[device] = start + duration(tables, op, device)
+        windows.finish[op] = device_free[device] = start + duration(tables.times, op, device)
         longest = later(longest, windows.finish[op] + windows.send_tail[op])
     for use in range(used - 1, -1, -1):
         link_free[windows.used_links[use]] = windows.used_from[use]

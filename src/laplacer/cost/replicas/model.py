@@ -36,14 +36,13 @@ class Replicas:
         check_replicas(graph, cluster, len(layout), microbatches)
         self.graph, self.cluster, self.layout = graph.whole, cluster, ints(layout)
         self.fabric, self._share = Fabric(cluster), replica_graph(graph, len(layout))
-        seconds, column_of = op_times(self.graph, cluster)
-        self._device_seconds = seconds.sum(axis=0)[column_of]
+        self._device_seconds = op_times(self.graph, cluster).totals()
         memory = cluster.memory[self.layout].min(axis=0) - reserved_bytes(self.graph, self.layout)
         self.simulator = Simulator(
             replace(self._share, **seat_rules(self.graph, self.layout)).split_batch(microbatches),
             replica_cluster(cluster, self.layout, self._device_seconds, np.maximum(memory, 1.0)),
         )
-        self._seconds, self._column_of = op_times(self.simulator.graph, cluster)
+        self._times = op_times(self.simulator.graph, cluster)
 
     def step(self, alone: Timeline, reduction: Reduction) -> ReplicaStep:
         if self._gradients(alone).messages(reduction) > _MOST_MESSAGES:
@@ -51,7 +50,7 @@ class Replicas:
                 f"buckets of {format_bytes(reduction.bucket_bytes)} make over {_MOST_MESSAGES:,} messages "
                 "in a step, which is past the limit. Use larger buckets or segments, or fewer replicas."
             )
-        return simulate_replicas(alone, self._seconds, self._column_of, self.fabric, self.layout, reduction)
+        return simulate_replicas(alone, self._times, self.fabric, self.layout, reduction)
 
     def reductions(self, alone: Timeline) -> Iterator[Reduction]:
         """The reductions worth trying, the likeliest first."""
@@ -62,7 +61,7 @@ class Replicas:
     def bound(self) -> float:
         """No plan with this many replicas and micro-batches is faster, on whichever devices."""
         alone = Simulator(self._share, self.cluster, self.simulator.graph.microbatches)._bound
-        work = len(self.layout) * self._seconds.min(axis=1).sum() / self.cluster.num_devices
+        work = len(self.layout) * self._times.seconds.min(axis=1).sum() / self.cluster.num_devices
         return max(alone, float(work))
 
     def plan(self, alone: Timeline, reduction: Reduction) -> Plan:
@@ -70,11 +69,12 @@ class Replicas:
         graph, cluster, layout = alone.graph, self.cluster, self.layout
         step, buffers = self.step(alone, reduction), self._gradients(alone).buffers(reduction)
         peaks, device_of = self._by_device(self._replica_peaks(alone) + buffers), layout[0, alone.device]
-        check_rules(graph, self.simulator.tables.allowed[graph.group_of, alone.device], device_of)
+        check_rules(graph, self.simulator.tables.obeyed(_assignment(alone))[graph.group_of], device_of)
         if (peaks > cluster.memory).any():
             raise overflow_error(cluster, peaks)
-        seats = layout.shape[1]
-        by_column = np.array([np.bincount(alone.device, column, seats) for column in self._seconds.T])
+        by_seat, busy = np.argsort(alone.device, kind="stable"), np.zeros(layout.shape)
+        seats, starts = np.unique(alone.device[by_seat], return_index=True)
+        busy[:, seats] = self._times.of(by_seat).sums(starts, layout[:, seats])
         plan = new_plan(
             graph,
             cluster,
@@ -86,7 +86,7 @@ class Replicas:
             reduction=reduction if step.buckets else None,
             peak_memory=peaks.tolist(),
             timeline_peak_memory=self._by_device(step.first.peak_memory[layout[0]] + buffers).tolist(),
-            busy_seconds=self._by_device(by_column[self._column_of[layout], np.arange(seats)]).tolist(),
+            busy_seconds=self._by_device(busy).tolist(),
             single_device_time=float(self._device_seconds.min()),
             details={"reduction_tail_seconds": step.step_time - step.compute_time},
         )
@@ -101,10 +101,14 @@ class Replicas:
         return spread
 
     def _replica_peaks(self, alone: Timeline) -> Floats:
-        assignment = np.zeros((1, alone.graph.num_groups), int)
-        assignment[0, alone.graph.group_of] = alone.device
-        peaks: Floats = self.simulator.peak_memory(assignment, alone.order)[0]
+        peaks: Floats = self.simulator.peak_memory(_assignment(alone)[None], alone.order)[0]
         return peaks
+
+
+def _assignment(alone: Timeline) -> Ints:
+    assignment = np.zeros(alone.graph.num_groups, np.int32)
+    assignment[alone.graph.group_of] = alone.device
+    return assignment
 
 
 def replay(plan: Plan, graph: Graph, cluster: Cluster) -> tuple[Replicas, Timeline, Reduction]:

@@ -10,6 +10,7 @@ from laplacer.collectives import Algorithm
 from laplacer.collectives.costing import Fabric
 from laplacer.collectives.schedules import schedule
 from laplacer.collectives.tasks import Tasks
+from laplacer.cost.op_times import OpTimes
 from laplacer.cost.replicas.layouts import Layout
 from laplacer.cost.timeline import Timeline
 from laplacer.problem.arrays import Floats, Ints, ints
@@ -55,9 +56,9 @@ def fill_buckets(alone: Timeline, bucket_bytes: float) -> list[Bucket]:
 
 
 def simulate_replicas(
-    alone: Timeline, seconds: Floats, column_of: Ints, fabric: Fabric, layout: Layout, reduction: Reduction
+    alone: Timeline, times: OpTimes, fabric: Fabric, layout: Layout, reduction: Reduction
 ) -> ReplicaStep:
-    """`alone` is one replica by itself, by seat. Op i takes `seconds[i, column_of[device]]`.
+    """`alone` is one replica by itself, by seat. `times` are on the whole cluster's devices.
 
     Within a replica, ops and activations keep the stream model's order. A seat all-reduces its
     buckets one after another. A link serves activations and gradients first come, first served.
@@ -76,10 +77,7 @@ def simulate_replicas(
     run_of, firsts = np.empty(len(queue), int), np.flatnonzero(opens)
     run_of[queue] = np.cumsum(opens) - 1
     run_seat = alone.device[queue[firsts]]
-    run_seconds = np.add.reduceat(seconds[queue], firsts)[
-        np.arange(len(firsts)), column_of[layout[:, run_seat]]
-    ]
-    runs = tasks.add(run_seconds)  # (replicas, runs)
+    runs = tasks.add(times.of(queue).sums(firsts, layout[:, run_seat]))  # (replicas, runs)
     _chain_equals(tasks, runs, np.broadcast_to(layout[:, run_seat], runs.shape))
 
     pairs, size = (layout[:, moves.source], layout[:, moves.target]), alone.graph.tensor_bytes[moves.tensor]
@@ -101,7 +99,7 @@ def simulate_replicas(
 
     start, finish = tasks.run()
     device = layout[0, alone.device]
-    own_seconds, op_start = seconds[np.arange(len(device)), column_of[device]], np.empty(len(device))
+    own_seconds, op_start = times.on(device), np.empty(len(device))
     before = np.cumsum(own_seconds[queue]) - own_seconds[queue]
     op_start[queue] = start[runs[0, run_of[queue]]] + before - before[firsts][run_of[queue]]
     transfers = replace(

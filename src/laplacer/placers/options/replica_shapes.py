@@ -30,7 +30,7 @@ def shapes(whole: Simulator, replicas: int | None, microbatches: int | None) -> 
     """`None` leaves a count open. Open replicas may also leave devices idle, to stay on fast links."""
     graph, cluster = whole.graph, whole.cluster
     batch, devices = graph.batch_size, cluster.num_devices
-    line, fastest = topology_order(cluster, whole._total_seconds), whole.tables.seconds.min(axis=1)
+    line, fastest = topology_order(cluster, whole._total_seconds), whole.tables.times.seconds.min(axis=1)
     launch = np.minimum(fastest, min(device.launch_overhead for device in cluster.devices))
     gradients = graph.gradient_bytes.sum()
 

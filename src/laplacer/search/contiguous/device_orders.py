@@ -3,7 +3,7 @@
 import numpy as np
 
 from laplacer.cost.model import CostModel
-from laplacer.problem.arrays import Floats, Ints, ints
+from laplacer.problem.arrays import Floats, Ints, ints, positions
 
 _SLOTS = 8  # places in the line that are tried for the slowest device
 
@@ -14,17 +14,18 @@ def device_orders(model: CostModel, sequence: Ints) -> list[Ints]:
     orders: list[np.ndarray] = [devices, _along_fast_links(tables.seconds_per_byte)]
     orders += [np.argsort(key, kind="stable") for key in (model._total_seconds, -tables.capacity)]
     if not tables.allowed.all():
-        pinned = (tables.allowed & (tables.allowed.sum(axis=1) == 1)[:, None])[sequence]
-        where = np.where(pinned.any(axis=0), pinned.argmax(axis=0), len(sequence) / 2)
-        orders.append(np.argsort(where, kind="stable"))
+        (pinned, homes), where = tables.only_devices(), np.full(len(devices), np.inf)
+        np.minimum.at(where, homes, positions(sequence)[pinned])
+        orders.append(np.argsort(np.nan_to_num(where, posinf=len(sequence) / 2), kind="stable"))
     orders += [order[::-1] for order in orders]
     if (slowest := model._total_seconds.argmax()) != model._total_seconds.argmin():
         slots = np.unique(np.linspace(0, len(devices) - 1, _SLOTS).round().astype(int))
         orders += [np.insert(np.delete(devices, slowest), slot, slowest) for slot in slots]
+    by_device = tables.times.column_of, model._total_seconds, tables.capacity, tables.allowed
     distinct: dict[bytes, Ints] = {}
     for order in orders:
         links = tables.seconds_per_byte[order[:-1], order[1:]]
-        traits = (tables.column_of[order], tables.capacity[order], links, tables.allowed[:, order])
+        traits = (links, *(trait[..., order] for trait in by_device))
         distinct.setdefault(b"".join(trait.tobytes() for trait in traits), ints(order))
     return list(distinct.values())
 

@@ -78,9 +78,9 @@ def _score_sequence(search: Search, sequence: Ints, stages: Stages, shortlist: i
 def obey_rules(model: CostModel, assignment: np.ndarray) -> Index:
     """Move each group that may not be where it is to the next device where it may."""
     allowed, obeying = model.tables.allowed, index(assignment)
-    wrong = np.flatnonzero(~allowed[np.arange(len(allowed)), obeying])
-    choices = (obeying[wrong, None] + np.arange(allowed.shape[1])) % allowed.shape[1]
-    obeying[wrong] = choices[np.arange(len(wrong)), allowed[wrong[:, None], choices].argmax(axis=1)]
+    for rule in np.unique(model.tables.rule_of[~model.tables.obeyed(obeying)]).tolist():
+        groups, choices = model.tables.rule_of == rule, np.flatnonzero(allowed[rule])
+        obeying[groups] = choices[np.searchsorted(choices, obeying[groups]) % len(choices)]
     return obeying
 
 

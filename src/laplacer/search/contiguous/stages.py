@@ -36,14 +36,15 @@ def measure_stages(model: CostModel, sequence: Ints, most_cuts: int) -> Stages:
         ends = np.array([np.bincount(at + 1, amounts, len(sequence) + 1) for at in (first, home, last)])
         return floats(np.maximum(np.cumsum([ends[1] - ends[2], ends[0] - ends[1]], axis=1), 0))
 
-    columns = tables.seconds[: graph.num_ops].T
+    columns = tables.times.seconds[: graph.num_ops].T
     seconds = _running(np.array([np.bincount(place, column) for column in columns]))
     state, crossing = _running(tables.state[sequence]), passing(size)
     memory = state + _running(np.bincount(home, size, len(sequence)))
-    rules = np.flatnonzero(np.diff(tables.allowed[sequence], axis=0).any(axis=1)) + 1
+    rules = np.flatnonzero(np.diff(tables.rule_of[sequence])) + 1
     cuts = _choose_cuts([seconds.sum(axis=0), memory], crossing.sum(axis=0), rules, most_cuts)
     block = ints(np.searchsorted(cuts, place, side="right") - 1)
-    barred = np.add.reduceat(~tables.allowed[sequence], cuts[:-1], dtype=np.int32)
+    groups = np.zeros((len(cuts) - 1, len(tables.allowed)))  # of each rule, in each block
+    np.add.at(groups, (np.repeat(np.arange(len(groups)), np.diff(cuts)), tables.rule_of[sequence]), 1)
     peak = held = exchanged = np.zeros((len(cuts), len(cuts)))
     if not model._uses_order:
         exchanged = _exchanged(model, block, len(cuts))
@@ -51,8 +52,8 @@ def measure_stages(model: CostModel, sequence: Ints, most_cuts: int) -> Stages:
         peak, held = stage_activations(model, block, floats(state[cuts]))
     return Stages(
         cuts=cuts,
-        seconds=floats(seconds[:, cuts][tables.column_of]),
-        barred=_running(barred.T),
+        seconds=floats(seconds[:, cuts][tables.times.column_of] * tables.times.slowdowns()[:, None]),
+        barred=_running((groups @ ~tables.allowed).T),
         state=floats(state[cuts]),
         crossing=floats(crossing[:, cuts]),
         messages=floats(passing(floats(size > 0))[:, cuts]),

@@ -4,6 +4,7 @@ from itertools import pairwise, permutations
 from typing import Any
 
 from laplacer.cost.max_load import MaxLoad
+from laplacer.cost.op_times import by_group
 from laplacer.cost.tables import Index, index
 from laplacer.search.exact.program import Program
 
@@ -12,12 +13,10 @@ class LoadProgram(Program):
     def __init__(self, model: MaxLoad, horizon: float) -> None:
         super().__init__(model.tables, range(model.graph.num_groups), horizon)
         loads, self.order = model._load_tables, index(model.order)
+        work = by_group(model.graph, model.op_seconds)
         terms = [
-            [
-                (self.ticks(loads.seconds[group, column]), choices[device])
-                for group, choices in self.on.items()
-            ]
-            for device, column in enumerate(loads.column_of)
+            [(self.ticks(work[group, device]), choices[device]) for group, choices in self.on.items()]
+            for device in self.devices
         ]
         for net, (first, end) in enumerate(pairwise(loads.pin_start)):
             seconds = loads.tensors[net] * loads.latency + loads.size[net] * loads.seconds_per_byte

@@ -43,8 +43,10 @@ class Program:
         self.on = {group: [self.sat.new_bool_var("") for _ in self.devices] for group in groups}
         for group, choices in self.on.items():
             self.sat.add_exactly_one(choices)
-            self.sat.add_bool_and([~choices[d] for d in self.devices if not tables.allowed[group, d]])
-        work = np.bincount(tables.group_of, tables.seconds.min(axis=1))
+            self.sat.add_bool_and(
+                [~choices[d] for d in self.devices if not tables.allowed[tables.rule_of[group], d]]
+            )
+        work = np.bincount(tables.group_of, tables.times.seconds.min(axis=1))
         self.longest_first = sorted(self.on, key=lambda group: -work[group])
         self._break_symmetry()
 
@@ -124,8 +126,9 @@ def _interchangeable(tables: Tables, first: int, second: int) -> bool:
     swap[[first, second]] = second, first
     pairs = np.ix_(swap, swap)
     links, swapped_links = (number_by_first(a.ravel()) for a in (tables.link_of, tables.link_of[pairs]))
+    traits = tables.times.column_of, tables.times.slowdowns(), tables.capacity, tables.allowed
     return (
-        all(np.array_equal(a, a[..., swap]) for a in (tables.column_of, tables.capacity, tables.allowed))
+        all(np.array_equal(a, a[..., swap]) for a in traits)
         and all(np.array_equal(a, a[pairs]) for a in (tables.latency, tables.seconds_per_byte))
         and np.array_equal(links, swapped_links)
     )

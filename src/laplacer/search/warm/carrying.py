@@ -109,10 +109,14 @@ def _stages(devices: Ints) -> Ints:
 
 def _within_rules(devices: Ints, model: CostModel) -> Index:
     """Swap whole devices to break the fewest pins and bars, then move what still breaks one."""
-    allowed, count = model.tables.allowed, model.cluster.num_devices
-    if allowed[np.arange(len(devices)), devices].all():
+    tables, count = model.tables, model.cluster.num_devices
+    if tables.obeyed(devices).all():
         return index(devices)
+    pairs, pair_of, groups = np.unique(
+        tables.rule_of.astype(np.int64) * count + devices, return_inverse=True, return_counts=True
+    )
+    allowed, home = tables.allowed[pairs // count], pairs % count
     broken = 1 / (count + 1) * (1 - np.eye(count))  # among equals, stay
-    np.add.at(broken, devices, ~allowed)
-    devices = linear_sum_assignment(broken)[1][devices]
-    return index(np.where(allowed, abs(np.arange(count) - devices[:, None]), count).argmin(axis=1))
+    np.add.at(broken, home, ~allowed * groups[:, None])
+    home = linear_sum_assignment(broken)[1][home]
+    return index(np.where(allowed, abs(np.arange(count) - home[:, None]), count).argmin(axis=1)[pair_of])

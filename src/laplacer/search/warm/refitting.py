@@ -20,7 +20,8 @@ _LONGEST_SLIDE = 16  # groups
 def refit(search: Search, lineup: Lineup, priority: Floats) -> None:
     """Climb from the best plan so far, with each kind of move as likely as it has been useful."""
     model, rng, place = search.model, search.rng, positions(lineup.groups)
-    allowed, blocks, work = model.tables.allowed[lineup.groups], _blocks(lineup), lineup.work.cumsum()
+    allowed, rule = model.tables.allowed, model.tables.rule_of[lineup.groups]
+    blocks, work = _blocks(lineup), lineup.work.cumsum()
 
     def rank(line: Index) -> tuple[float, float]:
         order = dispatch_order(model, line[place], priority, model.graph.microbatches)
@@ -37,7 +38,7 @@ def refit(search: Search, lineup: Lineup, priority: Floats) -> None:
         else:
             busy = np.searchsorted(work, rng.random() * work[-1])
             moved = _hand_over(line, blocks == blocks[busy], line[busy], allowed.shape[1], rng)
-        moved = np.where(allowed[np.arange(len(line)), moved], moved, line)
+        moved = np.where(allowed[rule, moved], moved, line)
         misses += 1
         if (found := rank(moved)) < lowest:
             gains[kind], misses = gains[kind] + 1, 0
