@@ -1,18 +1,15 @@
 """A cost model from outside, with all that searches need filled in."""
 
-import math
-import reprlib
-from numbers import Real
 from typing import Any, Protocol
 
-import numpy as np
 from numpy.typing import ArrayLike
 
+from laplacer.cost.answers import ask, checked_bound
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
-from laplacer.problem.arrays import Bools, Floats, as_given
+from laplacer.problem.arrays import Bools, Floats
 
 
 class Scorer(Protocol):
@@ -30,33 +27,15 @@ class _Adapted(CostModel):
         super().__init__(graph, cluster)
         self.scorer, self.name = scorer, str(getattr(scorer, "name", type(scorer).__name__))
 
-    def _ask(self, method: str, assignments: Index, orders: Index) -> Floats:
-        batches = np.split(assignments.astype(np.int64), len(orders))
-        answers = []
-        for rows, order in zip(batches, orders, strict=True):
-            answer = as_given(getattr(self.scorer, method)(rows, order.astype(np.int64)))
-            is_numbers = answer.shape == (len(rows),) and answer.dtype.kind in "biuf"
-            if not (is_numbers and (answer >= 0).all()):
-                raise LaplacerError(
-                    f"{self.name}.{method} returned {reprlib.repr(answer.tolist())} for {len(rows)} rows. "
-                    "Return a time, 0 or more, from step_times and a bool from fits, for each row."
-                )
-            answers.append(answer)
-        return np.concatenate(answers).astype(np.float64)
-
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
-        return self._ask("step_times", assignments, orders)
+        return ask(self.scorer, "step_times", assignments, orders)
 
     def lower_bound(self) -> float:
         bound = self.scorer.lower_bound() if hasattr(self.scorer, "lower_bound") else 0.0
-        if not (isinstance(bound, Real) and 0 <= float(bound) < math.inf):
-            raise LaplacerError(f"{self.name}.lower_bound returned {bound!r}. Return a time, 0 or more.")
-        return float(bound)
+        return checked_bound(self.scorer, bound)
 
     def _excess(self, assignments: Index, orders: Index) -> Floats:
-        """The scorer decides what fits; the stream model's count only says by how much one does not."""
-        estimate = super()._excess(assignments, orders) + 0.1 * self.cluster.memory.mean()
-        return np.where(self._ask("fits", assignments, orders), 0.0, estimate)
+        return self._judged_by(self.scorer, super()._excess(assignments, orders), assignments, orders)
 
 
 def as_cost_model(scorer: Scorer, graph: Graph | None = None, cluster: Cluster | None = None) -> CostModel:

@@ -1,5 +1,6 @@
 """The dataflow model: devices run whatever is ready, as in Placeto's simulator of TensorFlow."""
 
+from functools import cached_property
 from numbers import Real
 
 import numpy as np
@@ -9,7 +10,7 @@ from laplacer.cost import bounds
 from laplacer.cost.compiled import over_rows
 from laplacer.cost.dataflow_events import Rules, new_run, simulate_each, to_microseconds
 from laplacer.cost.model import CostModel
-from laplacer.cost.tables import Index, index
+from laplacer.cost.tables import Index, Tables, index
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Floats, positions, row_starts
@@ -39,14 +40,18 @@ class DataflowSimulator(CostModel):
             if not isinstance(gap, Real) or not 0 <= gap <= LARGEST:
                 raise LaplacerError(f"{label} = {gap!r}. Give a finite number of seconds, 0 to {LARGEST:g}.")
         super().__init__(graph, cluster, microbatches)
-        graph, self.op_gap, self.bus_gap = self.graph, op_gap, bus_gap
+        self.op_gap, self.bus_gap = op_gap, bus_gap
+
+    @cached_property
+    def _rules(self) -> Rules:
+        graph = self.graph
         name_rank = positions(np.array(sorted(range(graph.num_ops), key=graph.op_names.__getitem__)))
         producers, readers = graph.edges
-        self._rules = Rules(
+        return Rules(
             microseconds=_microseconds(self.tables.times.seconds),
-            bytes_per_microsecond=cluster.bandwidth / 1e6,
-            op_gap=float(_microseconds(op_gap)),
-            bus_gap=float(_microseconds(bus_gap)),
+            bytes_per_microsecond=self.cluster.bandwidth / 1e6,
+            op_gap=float(_microseconds(self.op_gap)),
+            bus_gap=float(_microseconds(self.bus_gap)),
             name_rank=index(name_rank),
             successor_start=index(row_starts(producers, graph.num_ops)),
             successors=index(readers[np.lexsort((name_rank[readers], producers))]),
@@ -62,8 +67,8 @@ class DataflowSimulator(CostModel):
         over_rows(run, len(times), 8 * self.graph.num_ops)
         return times / 1e6
 
-    def lower_bound(self) -> float:
-        return bounds.lower_bound(self.graph, self.tables._replace(latency=0 * self.tables.latency))
+    def _lower_bound(self, tables: Tables) -> float:
+        return bounds.lower_bound(self.graph, tables._replace(latency=0 * tables.latency))
 
 
 def _microseconds(seconds: ArrayLike) -> Floats:

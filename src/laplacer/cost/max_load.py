@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from laplacer.cost.answers import checked
 from laplacer.cost.bounds import work_bound
 from laplacer.cost.compiled import kernel, over_rows, step
 from laplacer.cost.model import CostModel
 from laplacer.cost.op_times import OpTimes, by_group
 from laplacer.cost.spine import extreme_seconds
-from laplacer.cost.tables import Index, index
+from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.timing import clear, duration, later
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Bools, Floats, floats, row_starts
@@ -73,8 +74,15 @@ class MaxLoad(CostModel):
         over_rows(run, len(assignments), self.graph.num_groups)
         return loads
 
+    def _own_loads(self, assignments: Index) -> Floats:
+        """What `loads` returns, whoever wrote it."""
+        if "loads" not in self._overrides.names:
+            return self._loads(assignments)
+        loads = self.loads(assignments.astype(np.int64))
+        return checked(self, "loads", loads, len(assignments), self.cluster.num_devices)
+
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
-        return floats(self._loads(assignments).max(axis=1))
+        return floats(self._own_loads(assignments).max(axis=1))
 
     def _peak_memory(self, assignments: Index, orders: Index) -> Floats:
         rows, devices = len(assignments), self.cluster.num_devices
@@ -83,10 +91,10 @@ class MaxLoad(CostModel):
         return floats(state.reshape(rows, devices))
 
     def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:
-        return {"busy_seconds": self._loads(assignment[None])[0].tolist()}
+        return {"busy_seconds": self._own_loads(assignment[None])[0].tolist()}
 
-    def lower_bound(self) -> float:
-        return work_bound(by_group(self.graph, extreme_seconds(self.tables)), self.tables)
+    def _lower_bound(self, tables: Tables) -> float:
+        return work_bound(by_group(self.graph, extreme_seconds(tables)), tables)
 
 
 def _nets(graph: Graph) -> dict[tuple[int, ...], list[float]]:

@@ -6,23 +6,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from laplacer.cost.answers import ask, checked, checked_bound
 from laplacer.cost.compiled import over_rows
 from laplacer.cost.memory import new_ledger, peaks_of_each
+from laplacer.cost.op_times import OpTimes
+from laplacer.cost.overrides import Overrides
 from laplacer.cost.plans import check_rules, new_plan, overflow_error
-from laplacer.cost.tables import Index, build_tables, index
-from laplacer.errors import LaplacerError
+from laplacer.cost.tables import Index, Tables, build_tables, index
+from laplacer.errors import LaplacerError, NoFitError
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Bools, Floats, Ints, as_given
 from laplacer.problem.plan import check_order
 
 _CELLS_PER_CHUNK = 100_000  # so that a chunk is still in the cache when its kernel reads it
+_MOST_SINGLE_DEVICES = 16  # on which a model with times of its own is asked for the whole graph's
 
 
 class CostModel:
     """The checks and derived figures that the built-in cost models share.
 
-    A subclass supplies `_step_times`, and `_peak_memory` unless it counts memory as the stream
+    A built-in model supplies `_step_times`, and `_peak_memory` unless it counts memory as the stream
     model does. Both get checked arrays; `orders` has one row per assignment, or one row for all.
+    A user's subclass may override the public members instead, and searches and plans then call those.
     """
 
     name = "custom"
@@ -37,8 +42,24 @@ class CostModel:
         self.graph = graph if microbatches is None else graph.split_batch(microbatches)
         self.cluster = cluster
         self.order: Ints = self.graph.order
-        self.tables = build_tables(self.graph, cluster)
+        self._given_tables = build_tables(self.graph, cluster)
         self.rows_scored = 0  # by `step_times`: the evaluations of a placer that keeps no count
+
+    @cached_property
+    def _overrides(self) -> Overrides:
+        return Overrides.of(self)
+
+    @cached_property
+    def tables(self) -> Tables:
+        """Made on first use, since a subclass's `op_seconds` may need its `__init__` to have run."""
+        given, devices = self._given_tables, self.cluster.num_devices
+        if "op_seconds" not in self._overrides.names:
+            return given
+        seconds = checked(self, "op_seconds", self.op_seconds, self.graph.num_ops, devices)
+        if np.array_equal(seconds, given.times.by_device()):  # it was only read, and so cached
+            return given
+        columns, column_of = np.unique(seconds, axis=1, return_inverse=True)
+        return given._replace(times=OpTimes.listed(columns, column_of.ravel()))
 
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
         raise NotImplementedError
@@ -53,10 +74,36 @@ class CostModel:
         over_rows(run, len(assignments), 4 * self.graph.num_ops)
         return peaks
 
+    def _own_times(self, assignments: Index, orders: Index) -> Floats:
+        """What `step_times` returns, whoever wrote it."""
+        if "step_times" in self._overrides.names:
+            return ask(self, "step_times", assignments, orders)
+        return self._step_times(assignments, orders)
+
+    def _own_peaks(self, assignments: Index, orders: Index) -> Floats:
+        """What `peak_memory` returns, whoever wrote it."""
+        if "peak_memory" in self._overrides.names:
+            return ask(self, "peak_memory", assignments, orders, self.cluster.num_devices)
+        return self._peak_memory(assignments, orders)
+
     def _excess(self, assignments: Index, orders: Index) -> Floats:
-        if self._is_roomy:
+        """Bytes over capacity, summed over the devices."""
+        if self._is_roomy and not self._overrides.names & {"peak_memory", "_peak_memory"}:
             return np.zeros(len(assignments))
-        return np.maximum(self._peak_memory(assignments, orders) - self.cluster.memory, 0).sum(axis=1)
+        return np.maximum(self._own_peaks(assignments, orders) - self.cluster.memory, 0).sum(axis=1)
+
+    def _own_excess(self, assignments: Index, orders: Index) -> Floats:
+        """`_excess`, but 0 just where `fits` says so, whoever wrote it."""
+        excess = self._excess(assignments, orders)
+        return (
+            self._judged_by(self, excess, assignments, orders) if "fits" in self._overrides.names else excess
+        )
+
+    def _judged_by(self, scorer: object, excess: Floats, assignments: Index, orders: Index) -> Floats:
+        """The scorer decides what fits; the count of bytes only says by how much a row does not."""
+        return np.where(
+            ask(scorer, "fits", assignments, orders), 0.0, excess + 0.1 * self.cluster.memory.mean()
+        )
 
     def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:
         """A subclass's additions to a plan."""
@@ -64,10 +111,18 @@ class CostModel:
 
     def lower_bound(self) -> float:
         """A step time that no plan which fits can beat."""
+        overrides, tables = self._overrides, self.tables
+        if overrides.time and "lower_bound" not in overrides.names:
+            return 0.0  # the built-in arguments say nothing about other times
+        if overrides.memory:
+            tables = tables._replace(capacity=np.full_like(tables.capacity, np.inf))
+        return self._lower_bound(tables)
+
+    def _lower_bound(self, tables: Tables) -> float:
         return 0.0
 
     def _least_memory(self) -> tuple[float, Floats]:
-        """Bytes that every plan needs: over all devices, and on the device of each group."""
+        """Bytes that every plan needs by the built-in count: on all devices, and on each group's."""
         return float(self.tables.state.sum()), self.tables.state
 
     def step_times(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats:
@@ -90,15 +145,19 @@ class CostModel:
 
     def fits(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Bools:
         """Whether each row stays within every device's memory, and obeys the pins and bars."""
-        return np.equal(self._overflow(*self._checked(assignments, order)), 0)
+        rows, orders = self._checked(assignments, order)
+        return np.equal(self._with_broken_rules(self._excess(rows, orders), rows), 0)
 
     def _score(self, assignments: Index, orders: Index) -> tuple[Floats, Floats]:
         """Step times and overflows, with no check of the arguments: the path that searches take."""
-        return self._step_times(assignments, orders), self._overflow(assignments, orders)
+        return self._own_times(assignments, orders), self._overflow(assignments, orders)
 
     def _overflow(self, assignments: Index, orders: Index) -> Floats:
+        return self._with_broken_rules(self._own_excess(assignments, orders), assignments)
+
+    def _with_broken_rules(self, excess: Floats, assignments: Index) -> Floats:
         """Bytes over capacity as a share of the mean device's, plus 1 per broken pin or bar."""
-        overflow: Floats = self._excess(assignments, orders) / self.cluster.memory.mean()
+        overflow: Floats = excess / self.cluster.memory.mean()
         if self.graph.pinned or self.graph.barred:
             overflow += (~self.tables.obeyed(assignments)).sum(axis=1)
         return overflow
@@ -111,17 +170,34 @@ class CostModel:
     @cached_property
     def _bound(self) -> float:
         """`lower_bound()`, computed once."""
-        return self.lower_bound()
+        return checked_bound(self, self.lower_bound())
 
     @cached_property
     def op_seconds(self) -> Floats:
         """`(ops, devices)`."""
-        return self.tables.times.on(np.arange(self.cluster.num_devices)[:, None]).T
+        return self._given_tables.times.by_device()
 
     @cached_property
     def _total_seconds(self) -> Floats:
         """The time of all ops on each device."""
         return self.tables.times.totals()
+
+    @cached_property
+    def _single_device_time(self) -> float:
+        """Of the whole graph on the fastest device, memory aside."""
+        if not self._overrides.time:
+            return float(self._total_seconds.min())
+        fastest = np.argsort(self._total_seconds, kind="stable")[:_MOST_SINGLE_DEVICES]
+        rows = index(np.repeat(fastest[:, None], self.graph.num_groups, axis=1))
+        return float(self._own_times(rows, self._order_row(None)).min())
+
+    @property
+    def _label(self) -> str:
+        """The name in a plan. Figures by other rules must not pass for the built-in model's."""
+        overrides = self._overrides
+        is_changed = overrides.time or overrides.memory or self.tables is not self._given_tables
+        is_inherited = self.name == vars(overrides.base)["name"] != CostModel.name
+        return type(self).__name__ if is_changed and is_inherited else self.name
 
     def _checked(self, assignments: ArrayLike, order: ArrayLike | None) -> tuple[Index, Index]:
         """A user's arguments as the arrays that `score` takes."""
@@ -153,18 +229,23 @@ class CostModel:
         """The plan for one device per group. Raises `NoFitError` if it does not fit."""
         assignments, orders = self._checked([assignment], order)  # type: ignore[arg-type]
         graph, tables, device_of = self.graph, self.tables, assignments[0][self.graph.group_of]
-        peaks = self._peak_memory(assignments, orders)[0]
+        scored, peaks = self.rows_scored, self._own_peaks(assignments, orders)[0]
         check_rules(graph, tables.obeyed(assignments[0])[graph.group_of], device_of)
-        if self._excess(assignments, orders)[0] > 0:
+        if self._own_excess(assignments, orders)[0] > 0:
             raise overflow_error(self.cluster, peaks)
-        seconds = tables.times.on(device_of)
+        step_time, alone = float(self._own_times(assignments, orders)[0]), self._single_device_time
+        if step_time == np.inf:
+            raise NoFitError(f"the plan takes an infinite time, by {self._label}. Choose other devices.")
         fields: dict[str, Any] = {
-            "step_time": float(self._step_times(assignments, orders)[0]),
+            "step_time": step_time,
             "bound": self._bound,
             "peak_memory": peaks.tolist(),
-            "busy_seconds": np.bincount(device_of, seconds, self.cluster.num_devices).tolist(),
-            "single_device_time": float(self._total_seconds.min()),
-            "cost_model": self.name,
+            "busy_seconds": np.bincount(device_of, tables.times.on(device_of), len(peaks)).tolist(),
+            "single_device_time": alone if alone < np.inf else None,
+            "cost_model": self._label,
         }
         fields |= self._plan_fields(assignments[0], orders[0])
+        if self._overrides.time and max(fields["busy_seconds"]) > step_time * (1 + 1e-9):
+            fields["busy_seconds"] = []  # the model does not go by these op times
+        self.rows_scored = scored
         return new_plan(graph, self.cluster, device_of, orders[0], **fields)

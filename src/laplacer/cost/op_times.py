@@ -55,6 +55,10 @@ class OpTimes(NamedTuple):
         scaled = work / self.speed[devices]
         return floats(np.minimum(scaled + short, scaled / self.parts + long))
 
+    def by_device(self) -> Floats:
+        """`(ops, devices)`, which can be large."""
+        return self.on(np.arange(len(self.column_of))[:, None]).T
+
     def sums(self, starts: np.ndarray, devices: np.ndarray) -> Floats:
         """The time of runs of ops that begin at `starts`. The last axis of `devices` is the run."""
         cells = np.arange(len(starts)), self.column_of[devices]

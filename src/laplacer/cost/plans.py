@@ -1,5 +1,6 @@
 """From a scored placement to a `Plan`, or to the reason why it is none."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,14 @@ def new_plan(
     bound: float,
     **figures: Any,
 ) -> Plan:
-    """`device_of` is by op. The bound is lowered to the step time where only rounding puts it above."""
+    """`device_of` is by op."""
     return Plan(
         op_names=tuple(graph.op_names[op] for op in order.tolist()),
         devices=ints(device_of[order]),
         microbatch=ints(order // graph.whole.num_ops),
         microbatches=graph.microbatches,
         step_time=step_time,
-        lower_bound=step_time if step_time < bound <= step_time * (1 + 1e-9) else bound,
+        lower_bound=sound_bound(bound, step_time),
         device_memory=cluster.memory.tolist(),
         device_kinds=[device.kind for device in cluster.devices],
         graph_name=graph.name,
@@ -37,6 +38,23 @@ def new_plan(
         cluster_fingerprint=cluster.fingerprint,
         **figures,
     )
+
+
+def beats_bound(step_time: float, bound: float) -> bool:
+    """By more than rounding, which shows that the bound is wrong."""
+    return bound > step_time * (1 + 1e-9)
+
+
+def sound_bound(bound: float, step_time: float) -> float:
+    """The bound that a plan of this step time may carry."""
+    if not beats_bound(step_time, bound):
+        return min(bound, step_time)
+    warnings.warn(
+        f"the cost model's lower_bound() is {bound:g} s, but a plan takes {step_time:g} s, so the plan "
+        "gets no bound. Return a time that no plan can beat.",
+        stacklevel=1,
+    )
+    return 0.0
 
 
 def check_rules(graph: Graph, allowed: Bools, device_of: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from laplacer.cost import bounds, lanes
 from laplacer.cost.compiled import over_rows
 from laplacer.cost.model import CostModel
-from laplacer.cost.tables import Index
+from laplacer.cost.tables import Index, Tables
 from laplacer.cost.timeline import Timeline, build_timeline
 from laplacer.cost.timing import new_schedule, simulate_each
 from laplacer.problem.arrays import Floats, ints
@@ -54,8 +54,8 @@ class Simulator(CostModel):
         assignments, orders = self._checked([assignment], order)  # type: ignore[arg-type]
         return build_timeline(self.graph, self.cluster, self.tables, assignments[0], orders[0])
 
-    def lower_bound(self) -> float:
-        return bounds.lower_bound(self.graph, self.tables)
+    def _lower_bound(self, tables: Tables) -> float:
+        return bounds.lower_bound(self.graph, tables)
 
     def _least_memory(self) -> tuple[float, Floats]:
         """Beside the state, an op's inputs and outputs are on its device together."""
@@ -67,5 +67,10 @@ class Simulator(CostModel):
         return float(self.tables.state.sum() + largest.max()), self.tables.state + largest
 
     def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:
-        timeline = build_timeline(self.graph, self.cluster, self.tables, assignment, order)
+        if "timeline" in self._overrides.names:
+            timeline = self.timeline(ints(assignment), ints(order))
+        elif self._overrides.names & {"peak_memory", "_peak_memory"}:
+            return {}  # the timeline counts bytes by other rules than the plan's
+        else:
+            timeline = build_timeline(self.graph, self.cluster, self.tables, assignment, order)
         return {"timeline_peak_memory": timeline.peak_memory.tolist()}

@@ -70,9 +70,9 @@ def _solve_stream(search: Search) -> None:
 
 
 def _refuse_unless_solvable(model: CostModel) -> None:
-    if type(model) not in (Simulator, MaxLoad):
+    if not any(map(model._overrides.keeps_rules_of, (Simulator, MaxLoad))):
         raise LaplacerError(
-            f"exact has no formulation of the cost model {model.name!r}. "
+            f"exact has no formulation of the cost model {model._label!r}. "
             "Use cost_model=stream or max_load, or placer=anneal."
         )
     ops, devices = model.graph.num_ops, model.cluster.num_devices

@@ -31,7 +31,7 @@ def search_blocks(search: Search) -> None:
 
     The annealer's moves are too small to find a layout such as one recurrent layer to a device.
     """
-    if type(search.model) is not Simulator:
+    if not search.model._overrides.keeps_rules_of(Simulator):
         return
     levels = Levels(search.model)
     for start in (search.incumbent, None):
@@ -44,11 +44,11 @@ def anneal(search: Search, rival: Candidate | None = None) -> None:
     """Improve the best plan so far with the rest of the budget. A `rival` that is nearly as good races it."""
     if search.exhausted or search.solved:
         return
-    if type(search.model) is Simulator:
+    if search.model._overrides.keeps_rules_of(Simulator):
         best = search.incumbent
         is_close = rival and rival.rank < (best.overflow, _RIVAL_MARGIN * best.step_time)
         anneal_stream(search, best, rival if is_close else None)
-    elif isinstance(search.model, MaxLoad):
+    elif search.model._overrides.keeps_rules_of(MaxLoad):
         anneal_load(search, search.incumbent)
     else:
         anneal_any(search, search.incumbent)

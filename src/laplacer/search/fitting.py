@@ -15,6 +15,8 @@ _REMEDY = (
 
 def refuse_if_nothing_fits(model: CostModel) -> None:
     """Raise at once where counting bytes proves that no plan fits."""
+    if model._overrides.memory:
+        return
     graph, memory = model.graph, model.cluster.memory
     total, per_group = model._least_memory()
     if total > memory.sum():
@@ -36,8 +38,14 @@ def refuse_if_nothing_fits(model: CostModel) -> None:
 
 def none_found(model: CostModel, peaks: Floats, placer: str, spent: str) -> NoFitError:
     """`peaks` are those of the plan that came nearest."""
-    excess = format_bytes(np.maximum(peaks - model.cluster.memory, 0).sum())
+    excess = np.maximum(peaks - model.cluster.memory, 0).sum()
+    is_refused = model._overrides.memory and not excess
+    nearest = (
+        "the cost model's `fits` refused all"
+        if is_refused
+        else f"the nearest was {format_bytes(excess)} over"
+    )
     return NoFitError(
-        f"{placer} found no plan that fits in {spent}, though one may exist: the nearest was {excess} over. "
+        f"{placer} found no plan that fits in {spent}, though one may exist: {nearest}. "
         f"A larger budget for placer=lpca_gat or placer=anneal may find one. Otherwise: {_REMEDY}"
     )

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from laplacer.cost.model import CostModel
+from laplacer.cost.plans import beats_bound
 from laplacer.cost.tables import Index, index
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.problem import Plan
@@ -76,8 +77,11 @@ class Search:
 
     @property
     def solved(self) -> bool:
-        """Whether the best plan meets the lower bound."""
-        return self.fits and self.incumbent.step_time <= self.model._bound * (1 + 1e-9)
+        """Whether the best plan meets the lower bound. One that it beats is wrong, and ends nothing."""
+        if not self.fits:
+            return False
+        step_time, bound = self.incumbent.step_time, self.model._bound
+        return step_time <= bound * (1 + 1e-9) and not beats_bound(step_time, bound)
 
     @property
     def fits(self) -> bool:

@@ -27,10 +27,18 @@ def check_replicas(graph: Graph, cluster: Cluster, replicas: Any, microbatches: 
 
 
 def check_stream_model(model: CostModel) -> Simulator:
-    """A subclass is refused too: the step of all replicas would ignore its rules."""
-    if type(model) is not Simulator:
+    """The step of all replicas would ignore what a subclass overrides, so that is refused too."""
+    if not isinstance(model, Simulator):
         raise LaplacerError(
-            f"replicas are simulated under the stream model only, and this one is a {type(model).__name__}. "
+            f"replicas are simulated under the stream model only, and this one is {model.name!r}. "
             "Use cost_model=stream, or a plan without replicas."
+        )
+    changed = model._overrides.names - {"op_seconds"}  # which counts only if it changes the tables
+    if model.tables is not model._given_tables:
+        changed |= {"op_seconds"}
+    if changed:
+        raise LaplacerError(
+            f"replicas are simulated under the stream model only, and {type(model).__name__} overrides its "
+            f"{' and '.join(sorted(changed))}. Use cost_model=stream, or a plan without replicas."
         )
     return model

@@ -53,7 +53,8 @@ def _in_program_order(plan: Plan, model: CostModel) -> Plan:
             f"{plan.placer}'s plan fits only with the model's ops reordered. Try placer=contiguous."
         )
     scored = model.plan(assignment)
-    return replace(plan, **{name: getattr(scored, name) for name in _FIGURES})
+    bound = min(plan.lower_bound, scored.step_time) if scored.lower_bound else 0.0
+    return replace(plan, lower_bound=bound, **{name: getattr(scored, name) for name in _FIGURES})
 
 
 def _shared_weights(

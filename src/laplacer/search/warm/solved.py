@@ -66,7 +66,7 @@ def nearest_solved(search: Search, ours: Sketch, plans: list[Path]) -> Solved:
             plan.cluster_fingerprint == model.cluster.fingerprint,
             -abs(plan.num_devices - model.cluster.num_devices),
             plan.microbatches == model.graph.microbatches,
-            plan.cost_model == model.name,
+            plan.cost_model == model._label,
             -plan.step_time,
         )
 
