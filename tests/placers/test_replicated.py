@@ -117,7 +117,7 @@ def test_ctrl_c_keeps_the_best_plan_so_far():
             raise KeyboardInterrupt
 
     with observing(interrupt):
-        plan = place(trained(4e9), replicas="auto")
+        plan = place(trained(1e6), replicas="auto")
     assert plan.interrupted and len(plan.replica_devices) == 4
 
 

@@ -1,6 +1,7 @@
 """How long each op takes on each device: measured, or from the roofline."""
 
-from dataclasses import replace
+from dataclasses import fields
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -97,7 +98,7 @@ class OpTimes(NamedTuple):
 
 
 def op_times(graph: Graph, cluster: Cluster) -> OpTimes:
-    devices, column_of = _distinct([replace(device, memory=0, host="") for device in cluster.devices])
+    devices, column_of = _distinct(cluster, {"memory", "host"})
     if len(devices) > _MOST_COLUMNS:
         return _by_speed(graph, cluster)
     return OpTimes.listed(np.column_stack([_times_on(graph, device) for device in devices]), column_of)
@@ -108,16 +109,19 @@ def by_group(graph: Graph, seconds: Floats) -> Floats:
     return floats(np.column_stack([graph.per_group(column) for column in seconds.T]))
 
 
-def _distinct(devices: list[Device]) -> tuple[list[Device], list[int]]:
-    columns = {device: column for column, device in enumerate(dict.fromkeys(devices))}
-    return list(columns), [columns[device] for device in devices]
+def _distinct(cluster: Cluster, ignored: set[str]) -> tuple[list[Device], list[int]]:
+    """One device for each column, and each device's column."""
+    keys = list(map(attrgetter(*(f.name for f in fields(Device) if f.name not in ignored)), cluster.devices))
+    devices = dict(zip(keys, cluster.devices, strict=True))
+    columns = {key: column for column, key in enumerate(devices)}
+    return list(devices.values()), [columns[key] for key in keys]
 
 
 def _by_speed(graph: Graph, cluster: Cluster) -> OpTimes:
-    alike = [replace(device, memory=0, host="", speed=1.0) for device in cluster.devices]
-    if not (graph.kind_seconds or np.isnan(graph.seconds).any()):  # then kinds and rates play no part
-        alike = [replace(alike[0], launch_overhead=device.launch_overhead) for device in alike]
-    (devices, column_of), parts = _distinct(alike), graph.microbatches * graph.replicas
+    ignored = {"memory", "host", "speed"}
+    if not (graph.kind_seconds or np.isnan(graph.seconds).any()):  # every op has one measured time
+        ignored |= {"kind", "flops", "half_flops", "memory_bandwidth"}
+    (devices, column_of), parts = _distinct(cluster, ignored), graph.microbatches * graph.replicas
     terms = np.empty((graph.num_ops, len(devices), 3))
     for column, device in enumerate(devices):
         work, launched = _work_on(graph, device)
@@ -126,9 +130,8 @@ def _by_speed(graph: Graph, cluster: Cluster) -> OpTimes:
     speed = floats([device.speed for device in cluster.devices])
     times = OpTimes(np.empty(terms.shape[:2]), np.array(column_of, np.uint32), speed, terms, float(parts))
     for column in range(len(devices)):
-        times.seconds[:, column] = times.on(
-            np.where(times.column_of == column, speed, 0).argmax(keepdims=True)
-        )
+        fastest = np.where(times.column_of == column, speed, 0).argmax()
+        times.seconds[:, column] = times.on(np.array([fastest]))
     return times
 
 

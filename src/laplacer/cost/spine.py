@@ -30,7 +30,7 @@ def extreme_seconds(tables: Tables) -> Floats:
     fast, slow = [], []
     for column, listed in enumerate(times.seconds.T):
         devices = np.flatnonzero(times.column_of == column)
-        usable = tables.allowed[:, devices].any(axis=1)[rule]
+        usable = tables.allowed[:, devices].max(axis=1)[rule]
         if times.is_scaled:
             devices = devices[np.argsort(-times.speed[devices])]
             listed = times.on(devices[tables.allowed[:, devices].argmax(axis=1)][rule])

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import version
 from numbers import Integral
-from typing import Any, cast
+from typing import cast
 
 from laplacer.cost import COST_MODELS
 from laplacer.cost.adapter import Scorer, as_cost_model
@@ -18,12 +18,11 @@ from laplacer.placers.catalog import placer_named
 from laplacer.placers.options.granularity import is_by_module, place_modules
 from laplacer.placers.options.microbatches import place_with_best_count
 from laplacer.placers.options.replicas import place_replicas
-from laplacer.placers.options.spending import is_auto
+from laplacer.placers.options.spending import Spending, is_auto
 from laplacer.placers.options.warm_start import improves_a_start, start_from
-from laplacer.placers.protocol import Placer, SearchPlacer, Start, name_of, run_search
+from laplacer.placers.protocol import Placer, SearchPlacer, Start, closing_seconds, name_of, run_search
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.files import PathLike
-from laplacer.search import clock
 from laplacer.search.fitting import refuse_if_nothing_fits
 
 CostModelFactory = Callable[[Graph, Cluster], Scorer]
@@ -54,34 +53,41 @@ def place(
     method = placer_named(placer) if isinstance(placer, str) else placer
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
-    build = partial(build_cost_model, cost_model, cluster=cluster)
+    spending, build = Spending(budget), partial(build_cost_model, cost_model, cluster=cluster)
     if microbatches is None and graph.microbatches > 1:
         microbatches = graph.microbatches
-    if is_by_module(granularity):
-        options: dict[str, Any] = {
-            "cost_model": cost_model,
-            "microbatches": microbatches,
-            "replicas": replicas,
-            "warm_start": warm_start,
-        }
-        return place_modules(
-            graph, cluster, build, lambda merged: place(merged, cluster, method, budget, seed, **options)
-        )
+    if microbatches is None:
+        microbatches = "auto" if is_auto(replicas) else 1
+    by_module = is_by_module(granularity)
     start = None if warm_start is None else start_from(warm_start, method, replicas)
 
     def run(model: CostModel, part: Budget, resume: Start | None) -> Plan:
         return _run(method, model, part, int(seed), resume or start)
 
-    if microbatches is None:
-        microbatches = "auto" if is_auto(replicas) else 1
+    def place_groups(graph: Graph, part: Budget) -> Plan:
+        if is_auto(microbatches) and _is_one(replicas):
+            return place_with_best_count(graph, build, run, part)
+        building = Spending(part)
+        if _is_one(replicas):
+            model = build(graph.split_batch(cast(int, microbatches)))
+            return building.spend_rest(lambda rest: run(model, rest, None))
+        model = build(graph.whole)
+        return building.spend_rest(
+            lambda rest: place_replicas(model, run, rest, replicas, microbatches),
+            keep=closing_seconds(graph, cluster),
+        )
+
     with using_threads(budget.threads):
-        if not isinstance(replicas, Integral) or isinstance(replicas, bool) or replicas != 1:
-            plan = place_replicas(build(graph.whole), run, budget, replicas, microbatches)
-        elif is_auto(microbatches):
-            plan = place_with_best_count(graph, build, run, budget)
-        else:
-            plan = run(build(graph.split_batch(cast(int, microbatches))), budget, None)
+        plan = spending.spend_rest(
+            partial(place_modules, graph, cluster, build, place_groups)
+            if by_module
+            else partial(place_groups, graph)
+        )
     return replace(plan, seed=int(seed), versions=_versions())
+
+
+def _is_one(replicas: object) -> bool:
+    return isinstance(replicas, Integral) and not isinstance(replicas, bool) and replicas == 1
 
 
 def build_cost_model(cost_model: str | CostModelFactory, graph: Graph, cluster: Cluster) -> CostModel:
@@ -114,15 +120,14 @@ def _check_arguments(graph: object, cluster: object, placer: object, budget: obj
 
 
 def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Start | None) -> Plan:
-    """A placer from outside is timed here, and its plan is scored again rather than believed."""
+    """The plan of a placer from outside is scored again rather than believed."""
     if start and improves_a_start(placer):
         return run_search(placer, model, budget, seed, start)
     if isinstance(placer, SearchPlacer):
         return placer.place(model, budget, seed)
     refuse_if_nothing_fits(model)
-    name, began, scored = name_of(placer), clock.now(), model.rows_scored
+    name, scored = name_of(placer), model.rows_scored
     claimed = placer.place(model, budget, seed)
-    seconds = clock.now() - began
     if not isinstance(claimed, Plan):
         raise LaplacerError(f"{name} returned a {type(claimed).__name__}. Return simulator.plan(assignment).")
     try:
@@ -131,7 +136,7 @@ def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Sta
         raise NoFitError(f"{name} returned a bad plan: {error}") from None
     kept = {key: getattr(claimed, key) for key in ("curve", "details", "interrupted")}
     evaluations = claimed.evaluations or model.rows_scored - scored
-    return replace(plan, placer=name, seed=seed, search_seconds=seconds, evaluations=evaluations, **kept)
+    return replace(plan, placer=name, seed=seed, evaluations=evaluations, **kept)
 
 
 @cache

@@ -68,8 +68,13 @@ class LpcaGat(SearchPlacer):
 
     def _run_policy(self, search: Search) -> Candidate | None:
         from laplacer.rl.policy import Policy, isolated_torch
+        from laplacer.rl.trainer import pass_seconds
 
-        if search.exhausted or search.solved:
+        if search.solved:
+            return None
+        # A policy that only gives the annealer one more start must leave it time.
+        if search.exhausted or not search.has_time_for(pass_seconds(search.model) * (1 + self.refine)):
+            search.leave_out("the policy")
             return None
         with isolated_torch(search.seed), search.share(self.policy_share if self.refine else 1):
             design, policy = self._starting_point()

@@ -11,6 +11,7 @@ from laplacer.search.earliest_start import earliest_start_plan
 from laplacer.search.pipeline import score_schedules
 
 MAX_PAIRS = 200_000_000  # of an op and a device; each may take a slot in two heaps
+_SECONDS_PER_PAIR = 8e-8  # roughly
 _TRIES = 31  # while the plan does not fit
 
 
@@ -32,6 +33,8 @@ class MEtf(SearchPlacer):
             )
         capacity = memory.copy()
         for _ in range(_TRIES):
+            if not search.may_begin("m-ETF", _SECONDS_PER_PAIR * model.graph.num_ops * len(memory)):
+                return
             assignment, order = earliest_start_plan(model, capacity)
             score_schedules(search, assignment, order)
             if not (search.fits or search.exhausted):

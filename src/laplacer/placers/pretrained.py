@@ -24,9 +24,11 @@ class Pretrained(SearchPlacer):
     def run(self, search: Search) -> None:
         from laplacer.rl.policy import isolated_torch
         from laplacer.rl.policy_file import SHIPPED, load_policy
-        from laplacer.rl.trainer import greedy_pass
+        from laplacer.rl.trainer import greedy_pass, pass_seconds
 
         with isolated_torch(search.seed):
             policy, design, *_ = load_policy(self.weights or SHIPPED)
+            if not search.may_begin("the policy", pass_seconds(search.model)):
+                return
             policy = policy if self.trained else design.build()
             greedy_pass(search, design.prepare(search.model), policy, self.learned_order)

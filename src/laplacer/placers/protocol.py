@@ -9,12 +9,16 @@ from laplacer.cost.compiled import using_threads
 from laplacer.cost.model import CostModel
 from laplacer.placers.budget import Budget
 from laplacer.placers.settings import check_settings
-from laplacer.problem import Plan
+from laplacer.problem import Cluster, Graph, Plan
+from laplacer.problem.plan_summary import UNTRIED
+from laplacer.search import clock
+from laplacer.search.balancing import score_quick_plans
 from laplacer.search.fitting import refuse_if_nothing_fits
 from laplacer.search.pipeline import is_pipelined, schedules_share, score_other_schedules
 from laplacer.search.tracker import CheckedSearch, Search
 
 Start = Callable[[Search], None]  # scores candidates before the placer runs
+_MOST_FOR_CLOSING = 0.5  # of a budget
 
 
 class Placer(Protocol):
@@ -34,7 +38,7 @@ class SearchPlacer:
         check_settings(self, f"placer {name_of(self)}")
 
     def load(self) -> None:
-        """Import what `run` needs. This happens before the clock starts."""
+        """Import what `run` needs. The clock stands still meanwhile."""
 
     def run(self, search: Search) -> None:
         """Score candidates with `search.score` until done, or until `search.exhausted`."""
@@ -47,10 +51,15 @@ class SearchPlacer:
 def run_search(
     placer: SearchPlacer, model: CostModel, budget: Budget, seed: int, start: Start | None = None
 ) -> Plan:
-    refuse_if_nothing_fits(model)
-    placer.load()
     is_built_in = type(placer).__module__.startswith("laplacer.")
     search = (Search if is_built_in else CheckedSearch)(model, seed, budget.seconds, budget.evaluations)
+    refuse_if_nothing_fits(model)
+    with clock.stopped():
+        placer.load()
+    if budget.seconds:
+        search.max_seconds -= min(
+            closing_seconds(model.graph, model.cluster), _MOST_FOR_CLOSING * budget.seconds
+        )
     try:
         with using_threads(budget.threads):
             if start:
@@ -63,15 +72,22 @@ def run_search(
     return search.plan(name_of(placer), True)
 
 
+def closing_seconds(graph: Graph, cluster: Cluster) -> float:
+    """Roughly what making the plan takes after a search: its timeline, its bound and the fingerprints."""
+    return 1.5e-6 * (graph.num_ops + len(graph.read_op)) + 5e-8 * cluster.num_devices**2
+
+
 def name_of(placer: Placer) -> str:
     return str(getattr(placer, "name", "") or type(placer).__name__)
 
 
 def _run_and_reorder(placer: SearchPlacer, search: Search) -> None:
     """With micro-batches, the end of the budget tries the best assignment in other schedules."""
-    if not is_pipelined(search.model):
+    if is_pipelined(search.model):
+        with search.share(1 - schedules_share(search)):
+            placer.run(search)
+    else:
         placer.run(search)
-        return
-    with search.share(1 - schedules_share(search)):
-        placer.run(search)
+    if UNTRIED in search.details:
+        score_quick_plans(search)
     score_other_schedules(search, search.incumbent.assignment, search.incumbent.order)

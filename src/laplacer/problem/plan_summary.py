@@ -2,9 +2,12 @@
 
 import numpy as np
 
+from laplacer.errors import printable
 from laplacer.problem.plan import Plan
 from laplacer.problem.replication import replica_advice, replica_lines
 from laplacer.problem.units import format_bytes, format_seconds
+
+UNTRIED = "untried"  # the key in `plan.details` of what the budget did not allow, in words
 
 
 def summarize(plan: Plan) -> str:
@@ -66,4 +69,10 @@ def _advice(plan: Plan) -> list[str]:
             "The devices are idle over half of the time. Try microbatches=auto to pipeline the batch."
         )
     notes += replica_advice(plan)
+    if isinstance(untried := plan.details.get(UNTRIED), list) and untried:
+        steps = printable("; ".join(map(str, untried)))
+        notes.append(
+            f"The budget ran out before the search tried {steps}. "
+            "A larger budget (budget.seconds or budget.evaluations) may find a faster plan."
+        )
     return ["", *notes] if notes else []

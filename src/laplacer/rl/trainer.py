@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from laplacer.cost import CostModel
 from laplacer.rl.decoder import Samples
 from laplacer.rl.features import FEATURES
 from laplacer.rl.instance import Instance
@@ -15,6 +16,7 @@ from laplacer.rl.reinforce import Emphasis, as_guide, as_singles, cost_gradients
 from laplacer.search import Candidate, Search
 from laplacer.search.heft import MEMORY_SHARES
 from laplacer.search.tracker import score_batch
+from laplacer.search.walk import reads_on_all_devices
 
 _BATCH = 16
 _TABLE_LEARNING_RATE, _ORDER_LEARNING_RATE = 0.1, 0.4
@@ -23,6 +25,15 @@ _SURPRISES = 4  # choices per plan that are not the likeliest, at first
 _ELITE = 0.4
 _PATIENCE = 20  # batches, and one more for every eight groups
 _OPS_PER_BATCH = 3_000_000  # counted once per device; larger problems get smaller batches
+
+
+def pass_seconds(model: CostModel) -> float:
+    """Roughly how long it takes to prepare a problem for the policy, and to decode one plan."""
+    return 1e-5 * model.graph.num_ops + _decoding_seconds(model)
+
+
+def _decoding_seconds(model: CostModel) -> float:
+    return 6e-8 * reads_on_all_devices(model)
 
 
 @torch.no_grad()
@@ -40,7 +51,7 @@ def greedy_pass(search: Search, instance: Instance, policy: Policy, reorder: boo
         if reorder and instance.model._uses_order and not (search.exhausted or search.solved):
             orders = instance.sequence(priorities, samples.assignments, orders, None).orders
             best, _ = score_batch(search, samples.assignments, orders, best)
-        if best.overflow == 0 or search.exhausted:
+        if best.overflow == 0 or search.exhausted or not search.has_time_for(_decoding_seconds(search.model)):
             break
     assert best is not None
     return best
@@ -62,8 +73,11 @@ def sample_and_learn(
     a few surprises, and one that has stopped improving starts afresh.
     """
     groups, batch = instance.model.graph.num_groups, _batch_size(instance)
+    seconds = 2 * batch * _decoding_seconds(instance.model)  # learning takes about as long as sampling
+    if not search.has_time_for(seconds):
+        return best, 0
     learner, played, began, weights = _Learner(policy, instance, learning_rate), 0, search.progress, None
-    while not (search.exhausted or search.solved) and played < episodes:
+    while not (search.exhausted or search.solved) and played < episodes and search.has_time_for(seconds):
         if learning_rate or weights is None:
             weights = (learner.policy(instance).devices + learner.offsets) * guided
         count = search.affordable(int(min(batch, episodes - played)))

@@ -2,9 +2,11 @@
 
 from laplacer.cost import Simulator
 from laplacer.cost.max_load import MaxLoad
+from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search.anneal_any import anneal_any
 from laplacer.search.anneal_load import anneal_load
 from laplacer.search.anneal_stream import anneal_stream
+from laplacer.search.balancing import score_quick_plans
 from laplacer.search.contiguous import score_contiguous
 from laplacer.search.cross_entropy import BlockSearch
 from laplacer.search.heft import score_heft
@@ -21,9 +23,15 @@ def score_classical(search: Search) -> None:
     """One device, HEFT and the best contiguous split, as far as the budget goes."""
     if not search.exhausted:
         search.score(on_one_device(search))
-    for score in (score_heft, score_contiguous):
-        if not (search.exhausted or search.solved):
+    for name, score in (("HEFT", score_heft), ("a contiguous split", score_contiguous)):
+        if search.solved:
+            return
+        if search.exhausted:
+            search.leave_out(name)
+        else:
             score(search)
+    if UNTRIED in search.details:
+        score_quick_plans(search)
 
 
 def search_blocks(search: Search) -> None:

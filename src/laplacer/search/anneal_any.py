@@ -74,7 +74,7 @@ class _Moves:
 
         The run starts at a random group, or at one end of a cut edge to join the other end.
         """
-        rng, (count, groups), devices = self.rng, rows.shape, len(self.tables.capacity)
+        rng, count, groups, devices = self.rng, len(rows), len(self.position), len(self.tables.capacity)
         each, seed = np.arange(count), rng.integers(groups, size=count)
         target = (rows[each, seed] + rng.integers(1, devices, size=count)) % devices
         if self.edges.size:

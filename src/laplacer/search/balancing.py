@@ -5,9 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from laplacer.cost.model import CostModel
-from laplacer.problem.arrays import Bools, Floats, floats
+from laplacer.problem.arrays import Bools, Floats, floats, positions
 from laplacer.search.contiguous.scoring import obey_rules
+from laplacer.search.contiguous.sequences import program_sequence
 from laplacer.search.pipeline import is_pipelined, one_f_one_b, score_partition
+from laplacer.search.starts import on_one_device
 from laplacer.search.tracker import Search
 
 
@@ -28,6 +30,19 @@ def lasting_bytes(model: CostModel) -> Floats:
 def share_in_flight(model: CostModel) -> float:
     """1F1B holds the activations of at most one micro-batch for each device."""
     return min(1.0, model.cluster.num_devices / model.graph.microbatches)
+
+
+def score_quick_plans(search: Search) -> None:
+    """For a budget that allowed nothing better: one device, or else stages that fill all devices alike."""
+    model = search.model
+    if search.best is None:
+        search.score(on_one_device(search))
+    if not search.fits and search.affordable(1):
+        sequence, room = program_sequence(model), np.cumsum(model.cluster.memory)
+        need = lasting_bytes(model)[sequence] + 1
+        stage = np.searchsorted(room[:-1] / room[-1], (np.cumsum(need) - need / 2) / need.sum())
+        assignment = obey_rules(model, stage[positions(sequence)])
+        search.score(assignment, one_f_one_b(model, assignment) if is_pipelined(model) else None)
 
 
 def rebalance_until_it_fits(search: Search, partition: Callable[[Floats], np.ndarray], tries: int) -> None:

@@ -1,7 +1,9 @@
-"""Wall time that leaves out compiling kernels, or loading them from numba's cache."""
+"""Wall time that leaves out imports, and compiling kernels or loading them from numba's cache."""
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from numba.core import event
@@ -28,6 +30,16 @@ class _CompilerWatch(event.Listener):
 
 _watch = _CompilerWatch()
 event.register("numba:compiler_lock", _watch)
+
+
+@contextmanager
+def stopped() -> Iterator[None]:
+    """For imports, which happen once in a process and have nothing to do with the problem."""
+    _watch.on_start(None)
+    try:
+        yield
+    finally:
+        _watch.on_end(None)
 
 
 def now() -> float:

@@ -36,12 +36,22 @@ class BlockSearch:
         for level in rounds:
             if search.exhausted or search.solved:
                 return
+            if not search.has_time_for(self._round_seconds(search, levels, level)):
+                return
             leader, changes = self._converge(search, levels.blocks(level), leader, changes), _CHANGES
             if model._uses_order and not search.exhausted:
                 reorder = one_f_one_b if is_pipelined(model) else critical_first_order
                 leader, _ = score_batch(
                     search, leader.assignment[None], reorder(model, leader.assignment), leader
                 )
+
+    def _size(self, search: Search) -> int:
+        return min(self.population, max(8, _OPS_PER_GENERATION // search.model.graph.num_ops))
+
+    def _round_seconds(self, search: Search, levels: Levels, level: int) -> float:
+        """Roughly how long a round takes up to the end of its first generation."""
+        chances = levels.size(level) * search.model.cluster.num_devices
+        return levels.seconds(level) + chances * (5e-8 + 1e-9 * self._size(search))
 
     def _converge(self, search: Search, labels: Ints, leader: Candidate, changes: float) -> Candidate:
         """One round, in the leader's order. A block takes a device, or else keeps the leader's devices."""
@@ -51,7 +61,7 @@ class BlockSearch:
         (count, keep), uniform = allowed.shape, allowed / allowed.sum(axis=1, keepdims=True)
         away, noise = min(1.0, changes / count), np.column_stack([uniform, np.ones(count)]) / (count + 4)
         chances = np.column_stack([away * uniform, np.full(count, 1 - away)])
-        size = min(self.population, max(8, _OPS_PER_GENERATION // len(order)))
+        size = self._size(search)
         choices, first_cell = np.zeros((size, count), np.uint32), np.arange(0, chances.size, keep + 1)
         lowest, stalled = np.inf, 0
         while stalled < _PATIENCE and not (search.exhausted or search.solved):

@@ -13,10 +13,18 @@ from laplacer.search.board import UNPLACED, Board, fill, inputs_ready, new_board
 from laplacer.search.gaps import find_gap
 from laplacer.search.pipeline import score_schedules
 from laplacer.search.tracker import Search
-from laplacer.search.walk import Walk, order_by_start, thrifty_ranks, upward_ranks, walk_by
+from laplacer.search.walk import (
+    Walk,
+    order_by_start,
+    reads_on_all_devices,
+    thrifty_ranks,
+    upward_ranks,
+    walk_by,
+)
 
 # The board only estimates memory, so a schedule that overflows is tried again with less of it.
 MEMORY_SHARES = (1.0, 0.97, 0.93, 0.88, 0.8, 0.7, 0.55, 0.01)
+_SECONDS_PER_READ = 2e-8  # roughly, for each device
 
 
 class ListSchedule(NamedTuple):
@@ -57,10 +65,15 @@ def heft_schedule(model: CostModel, walk: Walk | None = None) -> ListSchedule:
 
 
 def score_heft(search: Search) -> None:
-    """Score HEFT's schedule, with memory held back until one fits."""
+    """Score HEFT's schedule, with memory held back until one fits. Nothing, if time is too short."""
     model = search.model
+    seconds = _SECONDS_PER_READ * reads_on_all_devices(model)
+    if not search.may_begin("HEFT", seconds):
+        return
     walk = heft_walk(model)
     for share in MEMORY_SHARES:
+        if not search.may_begin("HEFT with less memory", seconds * (share < 1)):
+            return
         assignment, order, makespan = heft_schedule(model, walk._replace(capacity=share * walk.capacity))
         search.details["heft_makespan"] = makespan
         score_schedules(search, assignment, order)

@@ -1,13 +1,12 @@
 """Blocks of groups that a search changes together."""
 
-from functools import cache
-
 from laplacer.cost.model import CostModel
 from laplacer.problem.arrays import Ints, ints
 from laplacer.search.coarsen import coarse_labels
 
 _FEWEST_PER_DEVICE = 2  # blocks in the coarsest level
 _RATIO = 4  # of one level's blocks to the last's
+_SECONDS_PER_READ = 2e-6
 
 
 class Levels:
@@ -24,11 +23,23 @@ class Levels:
             self._sizes.append(size)
             size *= _RATIO
         self._sizes.append(groups)
-        self._labels = cache(lambda size: coarse_labels(model, size))
+        self._model, self._labels = model, dict[int, Ints]()
 
     def __len__(self) -> int:
         return len(self._sizes)
 
+    def size(self, number: int) -> int:
+        """The blocks that a level aims at. Level 0 is the coarsest, and the numbers wrap around."""
+        return self._sizes[number % len(self._sizes)]
+
+    def seconds(self, number: int) -> float:
+        """Roughly how long `blocks` will take."""
+        return (
+            0.0 if self.size(number) in self._labels else _SECONDS_PER_READ * len(self._model.graph.read_op)
+        )
+
     def blocks(self, number: int) -> Ints:
-        """Each group's block. Level 0 is the coarsest, and the numbers wrap around."""
-        return ints(self._labels(self._sizes[number % len(self._sizes)]))
+        """Each group's block."""
+        if (size := self.size(number)) not in self._labels:
+            self._labels[size] = coarse_labels(self._model, size)
+        return ints(self._labels[size])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search.anneal import score_classical
 from laplacer.search.levels import Levels
 from laplacer.search.tracker import Candidate, Search
@@ -21,4 +22,6 @@ def alone_then_aided(search: Search, evolve: Callable[[Search, Levels, Candidate
         aid = Search(search.model, search.seed, seconds, search.affordable(2**62))
         score_classical(aid)
         search.record(aid.best, aid.evaluations)
+        for step in aid.details.get(UNTRIED, ()):
+            search.leave_out(step)
         evolve(search, levels, aid.best)

@@ -17,11 +17,13 @@ from laplacer.errors import LaplacerError, NoFitError
 from laplacer.problem import Plan
 from laplacer.problem.arrays import Floats, as_given
 from laplacer.problem.plan import Progress, check_order
+from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search import clock
 from laplacer.search.fitting import none_found
 
 _observer: ContextVar[Callable[["Search"], None] | None] = ContextVar("observer", default=None)
 _CURVE_RESOLUTION = 1.02  # points closer than this ratio in time are merged
+BRIEF = 0.1  # seconds; a step this short runs on any budget, so that small problems always get a real answer
 
 
 @contextmanager
@@ -98,6 +100,20 @@ class Search:
         """How many of `wanted` more evaluations the budget allows."""
         return int(max(0, min(wanted, self.max_evaluations - self.evaluations)))
 
+    def has_time_for(self, seconds: float) -> bool:
+        """Whether to begin a step that cannot be cut short, given a rough estimate of its length."""
+        return seconds <= max(BRIEF, self.max_seconds - self.seconds)
+
+    def leave_out(self, step: str) -> None:
+        """Note a step that the budget did not allow. The plan's summary names it."""
+        self.details[UNTRIED] = list(dict.fromkeys([*self.details.get(UNTRIED, ()), step]))
+
+    def may_begin(self, step: str, seconds: float) -> bool:
+        """`has_time_for`, with a note if not."""
+        if not (has_time := self.has_time_for(seconds)):
+            self.leave_out(step)
+        return has_time
+
     @contextmanager
     def share(self, fraction: float) -> Iterator[None]:
         """Inside, the budget is cut to this fraction of what is left."""
@@ -154,7 +170,7 @@ class Search:
             lower_bound=max(plan.lower_bound, min(self.proved_bound, plan.step_time)),
             placer=placer,
             seed=self.seed,
-            search_seconds=seconds,
+            search_seconds=self.seconds,
             evaluations=self.evaluations,
             interrupted=interrupted,
             curve=self.curve,

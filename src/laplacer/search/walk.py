@@ -34,6 +34,12 @@ def mean_op_seconds(model: CostModel) -> Floats:
     return seconds
 
 
+def reads_on_all_devices(model: CostModel) -> int:
+    """A list scheduler's work: it tries each group's first op, with its inputs, on each device."""
+    graph = model.graph
+    return int(graph.num_groups * (1 + len(graph.read_op) / graph.num_ops) * model.cluster.num_devices)
+
+
 def upward_ranks(model: CostModel, transfer_share: float = 1.0) -> Floats:
     """The longest path from each op to the end, with times averaged over devices and links."""
     ranks, transfers = np.empty(model.graph.num_ops), transfer_share * mean_transfer_seconds(model)

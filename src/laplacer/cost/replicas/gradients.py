@@ -1,8 +1,8 @@
 """Ways to all-reduce a placement's gradients, and the messages and memory that each takes."""
 
 import math
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ _MOST_BUCKETS = 32  # per seat, if gradients are spread evenly
 _SMALLEST_BUCKET = 2**20
 _USUAL_MESSAGES = 2**18  # in a step: a reduction with more is not tried
 _TREES = ("knomial", "hierarchical")
+_SECONDS_PER_MESSAGE = 2e-6  # roughly, to simulate one
+_SECONDS_PER_RANK = 1.5e-3  # roughly, to choose a tree and a ring
+
+HasTime = Callable[[float], bool]  # whether there is time for work of about so many seconds
 
 
 def reserved_bytes(graph: Graph, layout: Layout) -> float:
@@ -39,26 +43,57 @@ class Gradients:
         self.cluster, self.layout, self._finest = cluster, layout, _finest_bucket(alone.graph.whole, layout)
         self.by_seat = np.bincount(alone.device, alone.graph.gradient_bytes, layout.shape[1])
 
-    def reductions(self, spare: Floats) -> Iterator[Reduction]:
+    def reductions(self, spare: Floats, has_time: HasTime) -> Iterator[Reduction]:
         """Bucket sizes, each with the best tree and the best ring for the seat with most gradients.
 
         There is always one, and the buffers of each fit in `spare`, which is shaped as the layout.
+        What there is no time to choose or to simulate is left out.
         """
-        devices, found = tuple(self.layout[:, self.by_seat.argmax()].tolist()), False
+        devices, found, is_hurried = tuple(self.layout[:, self.by_seat.argmax()].tolist()), False, False
         sizes = dict.fromkeys(math.ceil(min(self._finest * s, self.by_seat.max())) for s in (1, 4, 16))
         for size in filter(None, sizes):
+            if not has_time(_SECONDS_PER_RANK * len(devices)):
+                is_hurried = True
+                break
             choices = [_best_of(_TREES, size, self.cluster, devices)]
             if 2 * len(devices) ** 2 * self.by_seat.sum() / size <= _USUAL_MESSAGES:
                 choices.append(_best_of(("ring",), size, self.cluster, devices))
             for choice in sorted(choices, key=lambda choice: choice.seconds):
                 reduction = _reduction(size, choice.algorithm)
-                if (self.buffers(reduction) <= spare).all() and self.messages(reduction) <= _USUAL_MESSAGES:
+                messages = self.messages(reduction)
+                if messages > _USUAL_MESSAGES or (self.buffers(reduction) > spare).any():
+                    continue
+                if has_time(_SECONDS_PER_MESSAGE * messages):
                     found = True
                     yield reduction
-        if not found:  # segments so small that all children's together fit the room set aside
+                else:
+                    is_hurried = True
+        if found:
+            return
+        plain = self._plain_reductions([*filter(None, sizes)], devices, has_time) if is_hurried else []
+        if fitting := next((one for one in plain if (self.buffers(one) <= spare).all()), None):
+            yield fitting
+        else:  # segments so small that all children's together fit the room set aside
             size = next(iter(sizes)) or _SMALLEST_BUCKET
             segment = size // math.ceil(math.log2(max(len(devices), 2)))
             yield _reduction(size, Algorithm("binomial", 2, max(segment, 1)))
+
+    def _plain_reductions(
+        self, sizes: list[int], devices: tuple[int, ...], has_time: HasTime
+    ) -> list[Reduction]:
+        """Unsegmented ones, which need no choosing. Few large buckets are the quickest to simulate."""
+        ranks, hops = len(devices), (devices, devices[1:] + devices[:1])
+        latency, bandwidth = self.cluster.latency[hops].max(), self.cluster.bandwidth[hops].min()
+        plain = []
+        for size in sizes[::-1]:
+            ring_is_faster = ranks * latency + size / bandwidth < math.log2(ranks) * (
+                latency + size / bandwidth
+            )
+            ring_messages = 2 * ranks**2 * np.ceil(self.by_seat / size).sum()
+            if ring_is_faster and has_time(_SECONDS_PER_MESSAGE * ring_messages):
+                plain.append(Reduction(size, "ring"))
+            plain.append(Reduction(size, "binomial"))
+        return plain
 
     def messages(self, reduction: Reduction) -> float:
         """How many a step sends."""
@@ -75,10 +110,11 @@ class Gradients:
 
     def _schedules(self, reduction: Reduction) -> Iterator[tuple[int, float, float, Any]]:
         """Each seat that has gradients, its count of buckets, and its largest one's bytes and messages."""
+        made = cache(partial(schedule, "all_reduce", algorithm=algorithm_of(reduction)))
         for seat, total in enumerate(self.by_seat.tolist()):
             if size := min(total, reduction.bucket_bytes):
-                hosts = self.cluster.host_of[self.layout[:, seat]].tolist()
-                yield seat, total / size, size, schedule("all_reduce", size, hosts, algorithm_of(reduction))
+                hosts = tuple(self.cluster.host_of[self.layout[:, seat]].tolist())
+                yield seat, total / size, size, made(size, hosts)
 
 
 @lru_cache(maxsize=64)

@@ -71,14 +71,17 @@ def replica_cluster(cluster: Cluster, layout: Layout, device_seconds: Floats, me
     users = np.bincount(np.concatenate([np.unique(links) for links in link_of]))
     bandwidth = (cluster.bandwidth[pairs] / users[link_of]).min(axis=0)
     latency, crowd = cluster.latency[pairs].max(axis=0), np.bincount(link_of[0].ravel())
-    routes: dict[tuple[Any, ...], list[int]] = {}
-    for sender, receiver in np.argwhere(link_of[0] > 0).tolist():
-        link = link_of[0, sender, receiver]
-        shared = str(link) if crowd[link] > 1 else False
-        key = sender, bandwidth[sender, receiver], latency[sender, receiver], shared
-        routes.setdefault(key, []).append(receiver)
+    senders, receivers = np.nonzero(link_of[0] > 0)
+    shared = np.where(crowd[link_of[0]] > 1, link_of[0], 0)
+    traits = np.array([senders, *(trait[senders, receivers] for trait in (bandwidth, latency, shared))])
+    by_route = np.lexsort(traits[::-1])
+    traits, receivers = traits[:, by_route], receivers[by_route]
+    starts = np.flatnonzero(np.diff(traits, prepend=-1).any(axis=0))
     links = [
-        {"from": sender, "to": to, "bandwidth": rate, "latency": delay, "shared": shared, "both_ways": False}
-        for (sender, rate, delay, shared), to in routes.items()
+        {"from": int(sender), "to": to.tolist(), "bandwidth": rate, "latency": delay}
+        | {"shared": str(link) if link else False, "both_ways": False}
+        for (sender, rate, delay, link), to in zip(
+            traits[:, starts].T.tolist(), np.split(receivers, starts)[1:], strict=True
+        )
     ]
     return Cluster(devices, links=links, name=f"each of {len(layout)} replicas on {cluster.name}")

@@ -11,7 +11,7 @@ from laplacer.collectives.costing import Fabric
 from laplacer.cost.op_times import op_times
 from laplacer.cost.plans import check_rules, new_plan, overflow_error
 from laplacer.cost.replicas.checks import check_replicas
-from laplacer.cost.replicas.gradients import Gradients, reserved_bytes
+from laplacer.cost.replicas.gradients import Gradients, HasTime, reserved_bytes
 from laplacer.cost.replicas.layouts import Layout, replica_cluster, replica_graph, seat_rules
 from laplacer.cost.replicas.step import ReplicaStep, simulate_replicas
 from laplacer.cost.stream import Simulator
@@ -52,10 +52,14 @@ class Replicas:
             )
         return simulate_replicas(alone, self._times, self.fabric, self.layout, reduction)
 
-    def reductions(self, alone: Timeline) -> Iterator[Reduction]:
+    def step_seconds(self, alone: Timeline) -> float:
+        """Roughly how long `step` takes, apart from the gradients' messages."""
+        return 1.5e-6 * len(self.layout) * len(alone.transfers.tensor)
+
+    def reductions(self, alone: Timeline, has_time: HasTime = lambda seconds: True) -> Iterator[Reduction]:
         """The reductions worth trying, the likeliest first."""
         spare = self.cluster.memory[self.layout] - self._replica_peaks(alone)
-        return self._gradients(alone).reductions(spare)
+        return self._gradients(alone).reductions(spare, has_time)
 
     @cached_property
     def bound(self) -> float:
@@ -64,10 +68,10 @@ class Replicas:
         work = len(self.layout) * self._times.seconds.min(axis=1).sum() / self.cluster.num_devices
         return max(alone, float(work))
 
-    def plan(self, alone: Timeline, reduction: Reduction) -> Plan:
+    def plan(self, alone: Timeline, reduction: Reduction, step: ReplicaStep | None = None) -> Plan:
         """Raises `NoFitError` if it does not fit. Devices are the whole cluster's."""
         graph, cluster, layout = alone.graph, self.cluster, self.layout
-        step, buffers = self.step(alone, reduction), self._gradients(alone).buffers(reduction)
+        step, buffers = step or self.step(alone, reduction), self._gradients(alone).buffers(reduction)
         peaks, device_of = self._by_device(self._replica_peaks(alone) + buffers), layout[0, alone.device]
         check_rules(graph, self.simulator.tables.obeyed(_assignment(alone))[graph.group_of], device_of)
         if (peaks > cluster.memory).any():

@@ -3,11 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from laplacer.cost import CostModel
 from laplacer.errors import LaplacerError, NoFitError, suggest
+from laplacer.placers.budget import Budget
+from laplacer.placers.options.spending import Spending
+from laplacer.placers.protocol import closing_seconds
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.exports import ModuleLayout
+from laplacer.search import clock
 
 GRANULARITIES = ("op", "module")
 _FIGURES = ("op_names", "devices", "step_time", "peak_memory", "timeline_peak_memory")
@@ -20,26 +25,33 @@ def is_by_module(granularity: object) -> bool:
 
 
 def place_modules(
-    graph: Graph, cluster: Cluster, build: Callable[[Graph], CostModel], place: Callable[[Graph], Plan]
+    graph: Graph,
+    cluster: Cluster,
+    build: Callable[[Graph], CostModel],
+    place: Callable[[Graph, Budget], Plan],
+    budget: Budget,
 ) -> Plan:
-    from laplacer.problem.blocks import Blocks  # here, because SciPy's graphs are slow to import
+    with clock.stopped():  # SciPy's graphs are slow to import
+        from laplacer.problem.blocks import Blocks
 
+    spending = Spending(budget)
     if not any(graph.modules) and not graph.info.get("state"):
         raise LaplacerError(f"{graph.name} names no modules. Use granularity=op, or trace the model.")
     blocks = Blocks(graph)
     merged = blocks.merged()
-    try:
-        plan = place(merged)
-        if plan.microbatches == 1 and not plan.replica_devices:
-            plan = _in_program_order(plan, build(merged))
-    except NoFitError as error:
-        note = f"Whole modules leave {merged.num_groups} parts to place; granularity=op cuts finer."
-        raise NoFitError(f"{error} {note}", error.proved) from None
     ops: dict[str, str] = {}
     for block, op in blocks.members():
         ops.setdefault(block, graph.op_names[op])
     ties, reused = _shared_weights(blocks.graph, blocks.forward, blocks.of_op)
     calls = [call for block in blocks.calls() for call in [block] * (1 + (block in reused))]
+    try:
+        # The plan is made a second time, in the program's order.
+        plan = spending.spend_rest(partial(place, merged), keep=1.5 * closing_seconds(merged, cluster))
+        if plan.microbatches == 1 and not plan.replica_devices:
+            plan = _in_program_order(plan, build(merged))
+    except NoFitError as error:
+        note = f"Whole modules leave {merged.num_groups} parts to place; granularity=op cuts finer."
+        raise NoFitError(f"{error} {note}", error.proved) from None
     return replace(plan, modules=ModuleLayout(ops, calls, ties, cluster.host_of.tolist()))
 
 

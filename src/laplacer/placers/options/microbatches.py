@@ -2,22 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 from laplacer.cost.model import CostModel
 from laplacer.errors import NoFitError
 from laplacer.placers.budget import Budget
-from laplacer.placers.options.spending import RESCUE_SHARE, Run, Spending, is_large
+from laplacer.placers.options.probing import Found, one_device, probe
+from laplacer.placers.options.spending import RESCUE_SHARE, Run, Spending, is_large, with_untried
 from laplacer.problem import Graph, Plan
 from laplacer.problem.graph import MAX_OPS
 from laplacer.problem.plan import Progress
-from laplacer.search.contiguous import score_contiguous
+from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search.fitting import refuse_if_nothing_fits
-from laplacer.search.heft import score_heft
 from laplacer.search.tracker import Search
 
 _WORTHWHILE = 0.95  # a larger count must cut the step time to this share
 _BUDGET_SHARE = 0.25
 _MOST = 1024
+_step_time = attrgetter("step_time")
 
 
 def place_with_best_count(
@@ -32,15 +36,33 @@ def place_with_best_count(
             raise
         plan = probes.chosen.plan("probe", interrupted=True)
         return replace(plan, search_seconds=probes.seconds, evaluations=probes.evaluations)
-    seconds, evaluations = probes.seconds, probes.evaluations
-    plan = run(model, probes.part(*probes.left()), None)
-    return replace(
-        plan,
-        search_seconds=plan.search_seconds + seconds,
-        evaluations=plan.evaluations + evaluations,
-        curve=[Progress(at + seconds, count + evaluations, time) for at, count, time in plan.curve],
-        details={**plan.details, "microbatch_probes": probes.step_times},
+    plan = probes.spend_rest(partial(_place_or_fall_back, probes, model, run))
+    plan = replace(plan, details={**plan.details, "microbatch_probes": probes.step_times})
+    return with_untried(plan, f"{probes.untried} or more micro-batches") if probes.untried else plan
+
+
+def _place_or_fall_back(probes: "_Probes", model: CostModel, run: Run, budget: Budget) -> Plan:
+    """The placer's plan, unless one device is faster, or the placer had no time to catch up with a probe."""
+    chosen, rivals = probes.chosen, [probes.alone] if probes.alone else []
+    probed = (
+        [Found(chosen.incumbent.step_time, partial(chosen.plan, "probe"))] if chosen and chosen.fits else []
     )
+    try:
+        plan = run(model, budget, None)
+    except NoFitError:
+        is_late = probes.left()[0] <= (budget.seconds or 0) / 2  # a search keeps up to half for its plan
+        if not (rivals or (probed and is_late)):
+            raise
+        return _instead(min(rivals + probed, key=_step_time), evaluations=budget.evaluations or 0)
+    untried = {UNTRIED: plan.details[UNTRIED]} if UNTRIED in plan.details else {}
+    best = min(rivals + probed if untried else rivals, key=_step_time, default=None)
+    if best is None or plan.step_time <= best.step_time * (1 + 1e-9):
+        return plan
+    return _instead(best, evaluations=plan.evaluations, interrupted=plan.interrupted, details=untried)
+
+
+def _instead(found: Found, **fields: Any) -> Plan:
+    return replace(found.plan(), curve=[Progress(0.0, 0, found.step_time)], **fields)
 
 
 def counts_to_try(graph: Graph) -> Iterator[int]:
@@ -58,6 +80,8 @@ class _Probes(Spending):
         super().__init__(budget)
         self.step_times: dict[str, float | None] = {}  # by count; None where the probe did not fit
         self.chosen: Search | None = None
+        self.alone: Found | None = None
+        self.untried = 0  # the count at which the budget ended the probing, if it did
 
     def choose(self, graph: Graph, build: Callable[[Graph], CostModel]) -> CostModel:
         """Go up until two counts in a row gain too little. Counts that provably cannot fit cost nothing."""
@@ -70,8 +94,11 @@ class _Probes(Spending):
             is_spent = evaluations < 1 or seconds < self.seconds
             is_enough = fits and (misses == 2 or is_large(graph.num_ops, count))
             if self.chosen is not None and (is_spent or is_enough):
+                self.untried = 0 if is_enough else count
                 break
             model = build(graph.split_batch(count))
+            if count == 1:
+                self.alone = one_device(model)
             if not model._uses_order:
                 return model
             try:
@@ -82,11 +109,10 @@ class _Probes(Spending):
                 refusal = error
                 continue
             if evaluations < 1:
+                self.untried = next((more for more in counts_to_try(graph) if more > count), 0)
                 return model
             search = self.new_probe(model, share)
-            score_contiguous(search, shortlist=1)
-            if not search.exhausted:
-                score_heft(search)  # a wide graph gains from branches, which no contiguous split shows
+            probe(search, with_heft=True)
             self.evaluations += search.evaluations
             self.step_times[str(count)] = search.incumbent.step_time if search.fits else None
             is_better = self.chosen is None or _gains(search, self.chosen)
@@ -96,7 +122,7 @@ class _Probes(Spending):
         return self.chosen.model
 
 
-def _gains(probe: Search, chosen: Search) -> bool:
+def _gains(rival: Search, chosen: Search) -> bool:
     if not chosen.fits:
-        return probe.incumbent.overflow < _WORTHWHILE * chosen.incumbent.overflow
-    return probe.fits and probe.incumbent.step_time < _WORTHWHILE * chosen.incumbent.step_time
+        return rival.incumbent.overflow < _WORTHWHILE * chosen.incumbent.overflow
+    return rival.fits and rival.incumbent.step_time < _WORTHWHILE * chosen.incumbent.step_time

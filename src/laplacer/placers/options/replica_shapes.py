@@ -70,4 +70,5 @@ def _ring_seconds(cluster: Cluster, layout: Layout, gradients: float) -> float:
     """The busiest link's time if every seat reduced an equal share of the gradients in a ring."""
     (replicas, seats), pairs = layout.shape, (layout.ravel(), np.roll(layout, -1, axis=0).ravel())
     carried = 2 * (replicas - 1) / replicas * gradients / seats
-    return float(np.bincount(cluster.link_of[pairs], carried / cluster.bandwidth[pairs]).max())
+    links = np.unique(cluster.link_of[pairs], return_inverse=True)[1]
+    return float(np.bincount(links, carried / cluster.bandwidth[pairs]).max())

@@ -4,9 +4,10 @@ from collections import defaultdict
 from itertools import chain, zip_longest
 from typing import Any
 
-from laplacer.cost import CostModel
+from laplacer.cost import CostModel, Simulator
 from laplacer.cost.replicas import check_replicas, check_stream_model
 from laplacer.placers.budget import Budget
+from laplacer.placers.options.probing import one_device
 from laplacer.placers.options.replica_shapes import Shape, shapes
 from laplacer.placers.options.replica_trials import Trial, Trials
 from laplacer.placers.options.spending import RESCUE_SHARE, Run, is_auto, is_large
@@ -25,11 +26,14 @@ def place_replicas(model: CostModel, run: Run, budget: Budget, replicas: Any, mi
     split = None if is_auto(microbatches) else graph.split_batch(microbatches).microbatches
     count = None if is_auto(replicas) else check_replicas(graph, cluster, replicas, split or 1)
     trials, interrupted = Trials(graph, cluster, budget, is_open=count is None), False
+    whole = check_stream_model(model)
     try:
-        if entrants := _entrants(trials, _probe(trials, shapes(check_stream_model(model), count, split))):
+        if trials.is_open:
+            trials.alone = one_device(Simulator(graph, cluster, split) if (split or 1) > 1 else whole)
+        if entrants := _entrants(trials, _probe(trials, shapes(whole, count, split))):
             _race(trials, entrants, run)
     except KeyboardInterrupt:
-        if not trials.best:
+        if not (trials.best or trials.alone):
             raise
         interrupted = True
     return trials.plan(interrupted)
@@ -49,25 +53,33 @@ def _probe(trials: Trials, ranked: list[Shape]) -> list[Trial]:
     plain.sort(key=lambda shape: shape is not widest)
     alone.sort(key=lambda shape: shape.microbatches > 1)
     leaders: dict[str, list[Trial]] = defaultdict(list)
+    left_out = 0
     settled = set()  # replicas of one device gain only memory from more micro-batches
     for shape in filter(None, chain(*zip_longest(plain, alone, mixed))):
         is_first = shape.kind not in leaders
         share = _PROBE_SHARE if trials.best and not is_first else RESCUE_SHARE
-        if leaders and (trials.is_spent(share) or len(trials.probes) >= _MOST_PROBES):
-            continue
+        if len(trials.probes) >= _MOST_PROBES:
+            break
         # Data parallelism is held only against itself, since the plan reports the best of it.
         rival = trials.best.get(shape.kind) if shape.kind == "data_parallel" else trials
         is_hopeless = not is_first and rival and shape.floor >= rival.step_time
         if is_hopeless or (trials.best and is_slow(shape)) or shape.layout.shape in settled:
             continue
+        # Something must be opened, unless there is a plan already.
+        is_late = trials.left(share)[0] <= 0 or not trials.has_time_to_probe(shape, share)
+        if (leaders and trials.is_spent(share)) or (is_late and (leaders or trials.alone)):
+            left_out += 1
+            continue
         if (trial := trials.open(shape)) is None:
             continue
         if shape.kind == "data_parallel" or trials.left(share)[1] >= 1:
-            trials.probe(trial, 1.0 if shape.kind == "data_parallel" else share)
+            trials.probe(trial, share)
         if shape.kind == "data_parallel" and trial.probe:
             settled.add(shape.layout.shape)
         rivals = sorted([*leaders[shape.kind], trial], key=lambda trial: trial.rank)
         leaders[shape.kind] = rivals[:_ENTRANTS_OF_A_KIND]
+    if left_out:
+        trials.untried[f"{left_out} of {len(ranked)} choices of replicas and micro-batches"] = None
     return sorted(chain(*leaders.values()), key=lambda trial: trial.rank)
 
 
@@ -96,6 +108,8 @@ def _race(trials: Trials, entrants: list[Trial], run: Run) -> None:
             if has_hope and trials.left()[0] >= seconds / 2 > 0:
                 times[trial] = trials.search(trial, run, share * seconds, share * evaluations, thorough=False)
                 gain = min(1.0, *(time / (done.rank[1] or 1.0) for done, time in times.items()))
-    if not (trials.is_spent() and trials.best and (trials.is_open or times)):
+    if not (trials.is_spent() and (trials.best or trials.alone) and (trials.is_open or times)):
         winner = min(times, key=times.__getitem__, default=entrants[0])
         trials.search(winner, run, *trials.left(), thorough=True)
+    elif not times:
+        trials.untried["the placer"] = None

@@ -1,6 +1,7 @@
 """The best split of a line of groups into contiguous stages, one stage to a device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import islice
 
 import numpy as np
@@ -10,14 +11,15 @@ from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import Floats, Ints, positions
 from laplacer.search.contiguous.device_orders import device_orders
 from laplacer.search.contiguous.sequences import sequences
-from laplacer.search.contiguous.splitting import Line, Split, best_split, new_line
-from laplacer.search.contiguous.stages import Stages, measure_stages
+from laplacer.search.contiguous.splitting import Line, Split, best_split, new_line, splitting_seconds
+from laplacer.search.contiguous.stages import Stages, measure_stages, measuring_seconds
 from laplacer.search.pipeline import is_pipelined, score_partition
 from laplacer.search.starts import on_one_device
 from laplacer.search.tracker import Search
 
 _SLACKS = (1 + 1e-9, 1.04, 1.15, 1.5, np.inf)  # a slower slowest stage may buy thinner cuts
 _RETRIES = 4
+FEWEST_CUTS = 64  # to which a short budget may bring them down
 _FEW_OPS = 5_000
 _FREE_ORDERS = 5  # later ones only reorder the groups inside the best split's stages
 
@@ -32,10 +34,16 @@ def score_contiguous(
     """
     model, seen = search.model, set[bytes]()
     cuts = cuts or int(np.clip(16 * model.cluster.num_devices, 96, 384))
+    while cuts > FEWEST_CUTS and not search.has_time_for(2 * split_seconds(model, cuts)):
+        cuts //= 2
     # A pipeline's estimate is only a guide, so a few splits are scored where that is cheap.
     shortlist = shortlist or (3 if is_pipelined(model) and model.graph.num_ops <= _FEW_OPS else 1)
     for number, sequence in enumerate(islice(sequences(model, search.rng), orders)):
         if search.exhausted or search.solved:
+            break
+        if not search.has_time_for(split_seconds(model, cuts)):
+            if not number:
+                search.leave_out("a contiguous split")
             break
         if number >= _FREE_ORDERS:
             sequence = _keeping_stages(sequence, search.incumbent.assignment)
@@ -44,6 +52,12 @@ def score_contiguous(
             _score_sequence(search, sequence, measure_stages(model, sequence, cuts), shortlist)
     if search.best is None:
         score_partition(search, on_one_device(search))
+
+
+def split_seconds(model: CostModel, cuts: int) -> float:
+    """Roughly how long the first split of a line takes."""
+    cuts = min(cuts, model.graph.num_groups)
+    return measuring_seconds(model, cuts) + splitting_seconds(model.cluster.num_devices, cuts)
 
 
 def _keeping_stages(sequence: Ints, assignment: Index) -> Ints:
@@ -56,8 +70,9 @@ def _keeping_stages(sequence: Ints, assignment: Index) -> Ints:
 def _score_sequence(search: Search, sequence: Ints, stages: Stages, shortlist: int) -> None:
     """The stages' memory is an estimate: while nothing fits, correct the capacities by what was missed."""
     model, seen = search.model, set[bytes]()
-    lines = [new_line(model, devices) for devices in device_orders(model, sequence)]
+    lines = [cache(partial(new_line, model, devices)) for devices in device_orders(model, sequence)]
     scale = np.ones(model.cluster.num_devices)
+    seconds = splitting_seconds(len(scale), len(stages.cuts))
     for _ in range(_RETRIES):
         splits = _ranked_splits(search, stages, lines, scale)
         for blocks in splits[:shortlist]:
@@ -65,7 +80,7 @@ def _score_sequence(search: Search, sequence: Ints, stages: Stages, shortlist: i
             if assignment.tobytes() not in seen and not search.exhausted:
                 seen.add(assignment.tobytes())
                 score_partition(search, assignment)
-        if search.fits or search.exhausted:
+        if search.fits or search.exhausted or not search.has_time_for(seconds):
             return
         if not splits:
             scale *= 1.12
@@ -84,18 +99,21 @@ def obey_rules(model: CostModel, assignment: np.ndarray) -> Index:
     return obeying
 
 
-def _ranked_splits(search: Search, stages: Stages, lines: list[Line], scale: Floats) -> list[Ints]:
+def _ranked_splits(
+    search: Search, stages: Stages, lines: Sequence[Callable[[], Line]], scale: Floats
+) -> list[Ints]:
     """Each block's device, best estimate first. Pins may rule out every good split, so also try without."""
     variants = [stages, stages._replace(barred=0 * stages.barred)] if stages.barred.any() else [stages]
-    ranked = []
+    ranked, seconds = [], splitting_seconds(search.model.cluster.num_devices, len(stages.cuts))
     for variant in variants:
         found: dict[bytes, tuple[float, Ints]] = {}
-        for line in lines:
-            if not found or search.progress < 1:
+        for make_line in lines:
+            if (not found or search.progress < 1) and (make_line is lines[0] or search.has_time_for(seconds)):
+                line = make_line()
                 scaled = line._replace(capacity=line.capacity * scale[line.device])
                 for estimate, split in _splits(search.model, variant, scaled):
                     found.setdefault(split.device_of_block.tobytes(), (estimate, split.device_of_block))
-                    if search.progress >= 1:
+                    if search.progress >= 1 or not search.has_time_for(seconds):
                         break
         ranked += list(enumerate(blocks for _, blocks in sorted(found.values(), key=lambda pair: pair[0])))
     return [blocks for _, blocks in sorted(ranked, key=lambda pair: pair[0])]

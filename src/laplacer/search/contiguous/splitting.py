@@ -55,6 +55,11 @@ def new_line(model: CostModel, devices: Ints) -> Line:
     )
 
 
+def splitting_seconds(devices: int, cuts: int) -> float:
+    """Roughly how long `new_line` and one `best_split` take."""
+    return devices * (2e-8 * devices + 2e-9 * cuts**2 + 1e-8 * cuts * min(devices, _LONGEST_SKIP))
+
+
 def best_split(stages: Stages, line: Line, slowest: float | None) -> Split | None:
     """The least total with no stage or link above `slowest`, or else the least slowest, if any split fits."""
     shape = (len(line.device), len(stages.cuts))

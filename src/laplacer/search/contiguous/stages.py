@@ -23,6 +23,12 @@ class Stages(NamedTuple):
     held: Floats  # (cuts, cuts) bytes that wait for the backward pass
 
 
+def measuring_seconds(model: CostModel, cuts: int) -> float:
+    """Roughly how long `measure_stages` takes. Activations are counted anew from each cut."""
+    graph, counts_activations = model.graph.whole, model._uses_order and not model._is_roomy
+    return (graph.num_ops + len(graph.read_op)) * (3e-7 + 1e-8 * cuts * counts_activations)
+
+
 def measure_stages(model: CostModel, sequence: Ints, most_cuts: int) -> Stages:
     graph, tables = model.graph.whole, model.tables
     place = positions(sequence)[graph.group_of]
