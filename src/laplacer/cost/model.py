@@ -49,9 +49,8 @@ class CostModel:
     def _overrides(self) -> Overrides:
         return Overrides.of(self)
 
-    @cached_property
-    def tables(self) -> Tables:
-        """Made on first use, since a subclass's `op_seconds` may need its `__init__` to have run."""
+    def _own_tables(self) -> Tables:
+        """With the times of `op_seconds`, whoever wrote it."""
         given, devices = self._given_tables, self.cluster.num_devices
         if "op_seconds" not in self._overrides.names:
             return given
@@ -60,6 +59,9 @@ class CostModel:
             return given
         columns, column_of = np.unique(seconds, axis=1, return_inverse=True)
         return given._replace(times=OpTimes.listed(columns, column_of.ravel()))
+
+    # Internal, for kernels. Made on first use, since a subclass's `op_seconds` may need its `__init__`.
+    tables = cached_property(_own_tables)
 
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
         raise NotImplementedError
@@ -85,6 +87,12 @@ class CostModel:
         if "peak_memory" in self._overrides.names:
             return ask(self, "peak_memory", assignments, orders, self.cluster.num_devices)
         return self._peak_memory(assignments, orders)
+
+    def _peaks_of(self, assignment: ArrayLike, order: ArrayLike | None = None) -> Floats:
+        """`_own_peaks` of one unchecked plan."""
+        orders = index(self.order if order is None else order)[None]
+        peaks: Floats = self._own_peaks(index(assignment)[None], orders)[0]
+        return peaks
 
     def _excess(self, assignments: Index, orders: Index) -> Floats:
         """Bytes over capacity, summed over the devices."""

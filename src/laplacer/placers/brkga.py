@@ -41,6 +41,8 @@ class Brkga(SearchPlacer):
         alone_then_aided(search, self._evolve)
 
     def _evolve(self, search: Search, levels: Levels, start: Candidate | None) -> None:
+        if not search.may_begin("a population", levels.seconds(0)):
+            return
         decoder, rng = _Decoder(search.model), search.rng
         size = min(self.population, max(8, _OPS_PER_GENERATION // search.model.graph.num_ops))
         kept, fresh = max(1, int(self.elite * size)), int(self.mutants * size)
@@ -52,7 +54,7 @@ class Brkga(SearchPlacer):
         if start:
             keys[:kept] = decoder.encode(start)
         cost = penalized(*search.score(*decoder.decode(keys)))
-        while not (search.exhausted or search.solved):
+        while not (search.exhausted or search.solved) and search.has_time_for(levels.seconds(generation)):
             ranking = np.lexsort((-np.arange(size), cost))  # among equals, the young: plateaus are wide
             keys, cost, block = keys[ranking], cost[ranking], levels.blocks(generation)[decoder.group_of_key]
             good, other = keys[rng.integers(kept, size=born)], keys[rng.integers(kept, size, size=born)]

@@ -21,6 +21,9 @@ MAX_OPS, MAX_DEVICES, MAX_CHOICES = 5000, 16, 40_000
 _MOST_BYTES = 2**60  # the solver counts in 64-bit integers
 _MOST_OPS_TO_IMPROVE = 200  # past this, the solver has no hope of beating an annealed plan
 _OPTIMAL_WITHIN = 1e-6  # what rounding to whole ticks can cost the bound
+_SECONDS_PER_CHOICE = (
+    2e-6  # roughly, to state an op on a device or a read on a link, which cannot be cut short
+)
 _WARM_UP_PER_OP = 2000  # evaluations; a tiny graph should not wait for a share of a long budget
 
 
@@ -102,8 +105,14 @@ def _horizon(search: Search) -> float:
 def _solve(search: Search, formulation: Callable[[Any, float], Program], share: float) -> None:
     if search.exhausted or _is_optimal(search):
         return
+    model = search.model
+    choices = (
+        model.graph.num_ops + len(model.graph.read_op) * model.cluster.num_devices
+    ) * model.cluster.num_devices
+    if not search.may_begin("CP-SAT on the whole graph", _SECONDS_PER_CHOICE * choices):
+        return
     with search.share(share):
-        outcome = formulation(search.model, _horizon(search)).solve(search)
+        outcome = formulation(model, _horizon(search)).solve(search)
     search.proved_bound = max(search.proved_bound, outcome.bound)
     if outcome.is_infeasible and not search.fits:
         raise NoFitError(

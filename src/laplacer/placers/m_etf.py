@@ -41,7 +41,7 @@ class MEtf(SearchPlacer):
                 score_schedules(search, assignment)  # the program's order often frees tensors sooner
             if search.fits or search.exhausted:
                 return
-            peaks = model.peak_memory(assignment[None], order)[0]
+            peaks = model._peaks_of(assignment, order)
             capacity *= np.where(
                 peaks > memory, np.maximum(0.98 * memory / np.maximum(peaks, memory), 0.7), 1
             )

@@ -11,7 +11,7 @@ from laplacer.placers.protocol import SearchPlacer
 from laplacer.rl.episodes import NodeGraph
 from laplacer.rl.stepwise_settings import StepwiseSettings
 from laplacer.search import Search
-from laplacer.search.coarsen import coarse_labels
+from laplacer.search.coarsen import coarse_labels, coarsening_seconds
 
 if TYPE_CHECKING:
     from torch import nn
@@ -41,6 +41,8 @@ class Placeto(StepwiseSettings, SearchPlacer):
         from laplacer.rl.stepwise_trainer import train
 
         model = search.model
+        if not search.may_begin("the policy", coarsening_seconds(model)):
+            return
         labels = coarse_labels(model, self.groups) if model.graph.num_groups > _SLACK * self.groups else None
         nodes = NodeGraph(model, labels)
         if nodes.num_nodes > _MOST_NODES:

@@ -50,7 +50,7 @@ def node_features(
 
 def _overview(model: CostModel, seconds: Floats, transfers: Floats, unit: float) -> list[float]:
     graph, cluster = model.graph, model.cluster
-    needed = model.peak_memory(np.zeros((1, graph.num_groups), np.int32))[0, 0]
+    needed = model._peaks_of(np.zeros(graph.num_groups, np.int32))[0]
     totals, remote = model._total_seconds + unit, cluster.bandwidth[np.isfinite(cluster.bandwidth)]
     return [
         np.log2(cluster.num_devices) / 2 - 1,

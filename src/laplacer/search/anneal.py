@@ -1,5 +1,8 @@
 """Local search under any cost model, with the fastest annealer that the model allows."""
 
+from collections.abc import Callable
+from functools import partial
+
 from laplacer.cost import Simulator
 from laplacer.cost.max_load import MaxLoad
 from laplacer.problem.plan_summary import UNTRIED
@@ -7,13 +10,14 @@ from laplacer.search.anneal_any import anneal_any
 from laplacer.search.anneal_load import anneal_load
 from laplacer.search.anneal_stream import anneal_stream
 from laplacer.search.balancing import score_quick_plans
-from laplacer.search.contiguous import score_contiguous
+from laplacer.search.contiguous.scoring import score_brief_split
 from laplacer.search.cross_entropy import BlockSearch
 from laplacer.search.heft import score_heft
 from laplacer.search.levels import Levels
 from laplacer.search.starts import on_one_device
 from laplacer.search.tracker import Candidate, Search
 
+_SPLIT_SHARE = 0.4  # of the seconds left
 _BLOCK_SHARE = 0.1  # of the budget, at most, for each of two starts
 _BLOCK_LEVELS = 3  # finer ones do no better than the annealer
 _RIVAL_MARGIN = 1.1
@@ -23,7 +27,11 @@ def score_classical(search: Search) -> None:
     """One device, HEFT and the best contiguous split, as far as the budget goes."""
     if not search.exhausted:
         search.score(on_one_device(search))
-    for name, score in (("HEFT", score_heft), ("a contiguous split", score_contiguous)):
+    steps: dict[str, Callable[[Search], None]] = {
+        "HEFT": score_heft,
+        "a contiguous split": partial(score_brief_split, share=_SPLIT_SHARE),
+    }
+    for name, score in steps.items():
         if search.solved:
             return
         if search.exhausted:

@@ -61,6 +61,6 @@ def rebalance_until_it_fits(search: Search, partition: Callable[[Floats], np.nda
         if search.fits:
             return
         order = one_f_one_b(model, assignment) if is_pipelined(model) else None
-        fullness = model.peak_memory(assignment[None], order)[0] / model.cluster.memory + 1e-9
+        fullness = model._peaks_of(assignment, order) / model.cluster.memory + 1e-9
         factors *= np.sqrt(np.clip(fullness.mean() / fullness, 0.25, 2))
         factors /= factors.mean()

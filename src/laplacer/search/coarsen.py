@@ -24,6 +24,11 @@ def coarsen(graph: Graph, cluster: Cluster, groups: int = 100) -> Graph:
     )
 
 
+def coarsening_seconds(model: CostModel) -> float:
+    """Roughly how long `coarse_labels` takes."""
+    return 2e-6 * (model.graph.num_groups + len(model.graph.read_op))
+
+
 def coarse_labels(model: CostModel, groups: int) -> Ints:
     """A label for each group, by levels of heavy-edge matching.
 

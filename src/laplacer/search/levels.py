@@ -2,11 +2,10 @@
 
 from laplacer.cost.model import CostModel
 from laplacer.problem.arrays import Ints, ints
-from laplacer.search.coarsen import coarse_labels
+from laplacer.search.coarsen import coarse_labels, coarsening_seconds
 
 _FEWEST_PER_DEVICE = 2  # blocks in the coarsest level
 _RATIO = 4  # of one level's blocks to the last's
-_SECONDS_PER_READ = 2e-6
 
 
 class Levels:
@@ -34,9 +33,7 @@ class Levels:
 
     def seconds(self, number: int) -> float:
         """Roughly how long `blocks` will take."""
-        return (
-            0.0 if self.size(number) in self._labels else _SECONDS_PER_READ * len(self._model.graph.read_op)
-        )
+        return 0.0 if self.size(number) in self._labels else coarsening_seconds(self._model)
 
     def blocks(self, number: int) -> Ints:
         """Each group's block."""

@@ -9,8 +9,8 @@ from laplacer.search.tracker import Search
 def on_one_device(search: Search) -> Index:
     """Everything on the fastest device that can hold it, but for groups that may not be there."""
     model = search.model
-    zeros = np.zeros((1, model.graph.num_groups), np.int32)
-    shortfall = np.maximum(model.peak_memory(zeros)[0, 0] - model.cluster.memory, 0)
+    zeros = np.zeros(model.graph.num_groups, np.int32)
+    shortfall = np.maximum(model._peaks_of(zeros)[0] - model.cluster.memory, 0)
     rule_of, allowed = model.tables.rule_of, model.tables.allowed
     preference = np.lexsort((model._total_seconds, shortfall, np.bincount(rule_of) @ ~allowed))
     return index(preference[allowed[:, preference].argmax(axis=1)][rule_of])

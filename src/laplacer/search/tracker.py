@@ -160,7 +160,7 @@ class Search:
     def plan(self, placer: str, interrupted: bool = False) -> Plan:
         seconds, best = self.seconds, self.incumbent
         if best.overflow > 0:
-            peaks = self.model.peak_memory(best.assignment[None], best.order)[0]
+            peaks = self.model._peaks_of(best.assignment, best.order)
             raise none_found(
                 self.model, peaks, placer, f"{self.evaluations:,} evaluations and {seconds:.1f} s"
             )

@@ -60,8 +60,8 @@ def thrifty_ranks(model: CostModel, ranks: Floats) -> Floats:
     """
     if model._is_roomy:
         return ranks
-    together, by_rank = np.zeros((1, model.graph.num_groups), np.int32), _highest_first(model, ranks)
-    ranked, default = (model.peak_memory(together, order)[0, 0] for order in (by_rank, model.order))
+    together, by_rank = np.zeros(model.graph.num_groups, np.int32), _highest_first(model, ranks)
+    ranked, default = (model._peaks_of(together, order)[0] for order in (by_rank, model.order))
     if ranked < max(1.1 * default, 0.5 * model.cluster.memory.sum()):
         return ranks
     producers, readers = model.graph.edges

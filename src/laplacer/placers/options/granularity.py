@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from laplacer.cost import CostModel
+from laplacer.cost.plans import sound_bound
 from laplacer.errors import LaplacerError, NoFitError, suggest
 from laplacer.placers.budget import Budget
 from laplacer.placers.options.spending import Spending
@@ -65,7 +66,7 @@ def _in_program_order(plan: Plan, model: CostModel) -> Plan:
             f"{plan.placer}'s plan fits only with the model's ops reordered. Try placer=contiguous."
         )
     scored = model.plan(assignment)
-    bound = min(plan.lower_bound, scored.step_time) if scored.lower_bound else 0.0
+    bound = sound_bound(plan.lower_bound, scored.step_time)
     return replace(plan, lower_bound=bound, **{name: getattr(scored, name) for name in _FIGURES})
 
 

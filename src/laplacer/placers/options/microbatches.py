@@ -49,6 +49,10 @@ def _place_or_fall_back(probes: "_Probes", model: CostModel, run: Run, budget: B
     )
     try:
         plan = run(model, budget, None)
+    except KeyboardInterrupt:
+        if not rivals + probed:
+            raise
+        return _instead(min(rivals + probed, key=_step_time), evaluations=0, interrupted=True)
     except NoFitError:
         is_late = probes.left()[0] <= (budget.seconds or 0) / 2  # a search keeps up to half for its plan
         if not (rivals or (probed and is_late)):

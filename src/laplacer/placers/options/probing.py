@@ -11,13 +11,12 @@ from laplacer.problem import Plan
 from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search import Search
 from laplacer.search.balancing import score_quick_plans
-from laplacer.search.contiguous.scoring import FEWEST_CUTS, score_contiguous, split_seconds
+from laplacer.search.contiguous.scoring import score_brief_split
 from laplacer.search.heft import score_heft
 from laplacer.search.pipeline import is_pipelined, one_f_one_b
 from laplacer.search.starts import on_one_device
 
-_FEW_DEVICES = 64
-_SPLIT_SHARE = 0.1  # of a probe's seconds, on more devices than that
+_SPLIT_SHARE = 0.1  # of a probe's seconds
 
 
 class Found(NamedTuple):
@@ -37,11 +36,7 @@ def one_device(model: CostModel) -> Found | None:
 
 def probe(search: Search, with_heft: bool) -> str:
     """Score a contiguous split and perhaps HEFT. Returns the name of the method whose plan is best."""
-    model, seconds = search.model, search.max_seconds
-    if model.cluster.num_devices > _FEW_DEVICES:  # then the split would use up the time of all other probes
-        search.max_seconds = min(seconds, max(_SPLIT_SHARE * seconds, 3 * split_seconds(model, FEWEST_CUTS)))
-    score_contiguous(search, shortlist=1)
-    search.max_seconds = seconds
+    score_brief_split(search, _SPLIT_SHARE, shortlist=1)
     if UNTRIED in search.details or search.progress >= 1:
         score_quick_plans(search)
     split = search.best

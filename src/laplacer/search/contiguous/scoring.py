@@ -19,8 +19,8 @@ from laplacer.search.tracker import Search
 
 _SLACKS = (1 + 1e-9, 1.04, 1.15, 1.5, np.inf)  # a slower slowest stage may buy thinner cuts
 _RETRIES = 4
-FEWEST_CUTS = 64  # to which a short budget may bring them down
-_FEW_OPS = 5_000
+_FEWEST_CUTS = 64  # to which a short budget may bring them down
+_FEW_OPS, _FEW_DEVICES = 5_000, 64
 _FREE_ORDERS = 5  # later ones only reorder the groups inside the best split's stages
 
 
@@ -34,14 +34,14 @@ def score_contiguous(
     """
     model, seen = search.model, set[bytes]()
     cuts = cuts or int(np.clip(16 * model.cluster.num_devices, 96, 384))
-    while cuts > FEWEST_CUTS and not search.has_time_for(2 * split_seconds(model, cuts)):
+    while cuts > _FEWEST_CUTS and not search.has_time_for(2 * _split_seconds(model, cuts)):
         cuts //= 2
     # A pipeline's estimate is only a guide, so a few splits are scored where that is cheap.
     shortlist = shortlist or (3 if is_pipelined(model) and model.graph.num_ops <= _FEW_OPS else 1)
     for number, sequence in enumerate(islice(sequences(model, search.rng), orders)):
         if search.exhausted or search.solved:
             break
-        if not search.has_time_for(split_seconds(model, cuts)):
+        if not search.has_time_for(_split_seconds(model, cuts)):
             if not number:
                 search.leave_out("a contiguous split")
             break
@@ -54,7 +54,19 @@ def score_contiguous(
         score_partition(search, on_one_device(search))
 
 
-def split_seconds(model: CostModel, cuts: int) -> float:
+def score_brief_split(search: Search, share: float, shortlist: int | None = None) -> None:
+    """`score_contiguous` as one step of several. On many devices it would leave the others no time."""
+    model, seconds = search.model, search.max_seconds
+    if model.cluster.num_devices > _FEW_DEVICES:
+        allowed = max(share * (seconds - search.seconds), 3 * _split_seconds(model, _FEWEST_CUTS))
+        search.max_seconds = min(seconds, search.seconds + allowed)
+    try:
+        score_contiguous(search, shortlist=shortlist)
+    finally:
+        search.max_seconds = seconds
+
+
+def _split_seconds(model: CostModel, cuts: int) -> float:
     """Roughly how long the first split of a line takes."""
     cuts = min(cuts, model.graph.num_groups)
     return measuring_seconds(model, cuts) + splitting_seconds(model.cluster.num_devices, cuts)
@@ -85,7 +97,7 @@ def _score_sequence(search: Search, sequence: Ints, stages: Stages, shortlist: i
         if not splits:
             scale *= 1.12
             continue
-        peaks = model.peak_memory(search.incumbent.assignment[None], search.incumbent.order)[0]
+        peaks = model._peaks_of(search.incumbent.assignment, search.incumbent.order)
         over = peaks > model.cluster.memory
         scale[over] *= 0.99 * model.cluster.memory[over] / peaks[over]
 
