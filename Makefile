@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint check-install
+.PHONY: demo test test-gpu lint check-install
 
 demo: .venv/.installed
 	$(BIN)/laplacer place graph=inception_v3 cluster=4xV100-pcie budget.seconds=5 out=out/demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q
+
+test-gpu: .venv/.installed-dev
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a GPU, and torch sees none.')"
+	$(BIN)/pytest -q -m gpu
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

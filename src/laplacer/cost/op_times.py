@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Cluster, Device, Graph
 from laplacer.problem.arrays import Bools, Floats, floats
-from laplacer.problem.hardware import KINDS, fold_kind
+from laplacer.problem.kinds import measured_kinds, suggest_kind
 
 _MOST_COLUMNS = 8  # past this, devices that differ only in speed share one
 
@@ -146,9 +146,8 @@ def _times_on(graph: Graph, device: Device) -> Floats:
 def _work_on(graph: Graph, device: Device) -> tuple[Floats, Bools]:
     """Seconds for the whole batch at speed 1, and the ops to which a launch has yet to be added."""
     seconds = graph.seconds
-    for kind, measured in graph.kind_seconds.items():
-        if fold_kind(kind) == fold_kind(device.kind):
-            seconds = np.where(np.isnan(measured), seconds, measured)
+    for kind in measured_kinds(device.kind, device.flops, graph.kind_seconds):
+        seconds = np.where(np.isnan(graph.kind_seconds[kind]), seconds, graph.kind_seconds[kind])
     unmeasured, has_work = np.isnan(seconds), (graph.flops > 0) | (graph.bytes_moved > 0)
     if unmeasured.any():
         seconds = np.where(unmeasured, _roofline(graph, device, unmeasured, has_work), seconds)
@@ -168,7 +167,7 @@ def _roofline(graph: Graph, device: Device, needed: Bools, has_work: Bools) -> F
     if device.flops is None or device.memory_bandwidth is None:
         raise LaplacerError(
             f"{graph.name} has no measured times for device kind {device.kind!r}. Give that device `flops` "
-            f"and `memory_bandwidth`, or name a known kind. {suggest(device.kind, KINDS)}"
+            f"and `memory_bandwidth`, or name a known kind. {suggest_kind(device.kind)}"
         )
     rate = np.where(graph.half, device.half_flops or device.flops, device.flops)
     return floats(np.maximum(graph.flops / rate, graph.bytes_moved / device.memory_bandwidth))

@@ -15,6 +15,7 @@ from laplacer.cost.model import CostModel
 from laplacer.errors import LaplacerError, NoFitError, suggest
 from laplacer.placers.budget import Budget
 from laplacer.placers.catalog import placer_named
+from laplacer.placers.options.batch_splits import allowed_counts
 from laplacer.placers.options.granularity import is_by_module, place_modules
 from laplacer.placers.options.microbatches import place_with_best_count
 from laplacer.placers.options.replicas import place_replicas
@@ -22,6 +23,7 @@ from laplacer.placers.options.spending import Spending, is_auto
 from laplacer.placers.options.warm_start import improves_a_start, start_from
 from laplacer.placers.protocol import Placer, SearchPlacer, Start, closing_seconds, name_of, run_search
 from laplacer.problem import Cluster, Graph, Plan
+from laplacer.problem.batch_facts import batch_facts, is_split
 from laplacer.problem.files import PathLike
 from laplacer.search.fitting import refuse_if_nothing_fits
 
@@ -47,6 +49,7 @@ def place(
     is a name, or a function from a graph and a cluster to an object with `step_times` and `fits`.
     `microbatches` splits the batch to pipeline it; "auto" spends a part of the budget on choosing the count.
     `replicas` splits it among data-parallel copies; "auto" also chooses `microbatches`, unless given.
+    "auto" leaves the batch whole if a split would change the model's result.
     `granularity="module"` keeps layers whole, for `plan.to_device_map()` and `plan.to_split_spec()`.
     `warm_start` is a folder of earlier results; the search starts from the one with the nearest graph.
     """
@@ -58,8 +61,9 @@ def place(
         microbatches = graph.microbatches
     if microbatches is None:
         microbatches = "auto" if is_auto(replicas) else 1
-    by_module = is_by_module(granularity)
     start = None if warm_start is None else start_from(warm_start, method, replicas)
+    microbatches, replicas = allowed_counts(graph, microbatches, replicas)
+    by_module = is_by_module(granularity)
 
     def run(model: CostModel, part: Budget, resume: Start | None) -> Plan:
         return _run(method, model, part, int(seed), resume or start)
@@ -83,7 +87,10 @@ def place(
             if by_module
             else partial(place_groups, graph)
         )
-    return replace(plan, seed=int(seed), versions=_versions())
+    plan = replace(plan, seed=int(seed), versions=_versions())
+    if (facts := batch_facts(graph.info)) and is_split(plan):
+        facts.warn_if_inexact(plan)
+    return plan
 
 
 def _is_one(replicas: object) -> bool:

@@ -7,9 +7,9 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import PositiveInt, TypeAdapter, ValidationError
 
-from laplacer.errors import LaplacerError
+from laplacer.errors import LaplacerError, printable
 
 if TYPE_CHECKING:
     from laplacer.problem.plan import Plan
@@ -30,7 +30,7 @@ class BatchFacts:
     split: Split
     reason: str = ""  # why the split is not exact
     batch_norm: bool = False
-    fewest_samples: int = 1  # in a part
+    fewest_samples: PositiveInt = 1  # in a part
 
     def as_info(self) -> dict[str, Any]:
         return asdict(self) | {"split": self.split.value}
@@ -47,9 +47,9 @@ class BatchFacts:
         if self.split is Split.ACCUMULATES and plan not in _warned_of:
             _warned_of.add(plan)
             warnings.warn(
-                f"{plan.graph_name}: {self.reason}, so splitting the batch can change the result. Each "
-                "micro-batch or replica sees only its own samples, as in gradient accumulation. For the "
-                "whole batch's result, place with microbatches=1 and replicas=1.",
+                f"{printable(plan.graph_name)}: splitting the batch can change the result, since "
+                f"{printable(self.reason)}. Each micro-batch or replica sees only its own samples, as in "
+                "gradient accumulation. To avoid that, place with microbatches=1 and replicas=1.",
                 stacklevel=1,
             )
 
@@ -65,3 +65,19 @@ def batch_facts(info: Mapping[str, Any]) -> BatchFacts | None:
         first = error.errors()[0]
         place = ".".join(map(str, ("info", "batch", *first["loc"])))
         raise LaplacerError(f"{place}: {first['msg']}. Trace the model again.") from None
+
+
+def is_split(plan: "Plan") -> bool:
+    return plan.microbatches * len(plan.replica_devices or [0]) > 1
+
+
+def batch_notes(plan: "Plan") -> list[str]:
+    """For the summary: why the batch is whole, or what its split does to the result."""
+    facts = batch_facts(plan.graph_info)
+    reason = printable(facts.reason) if facts and facts.split is not Split.EXACT else ""
+    if not is_split(plan):
+        return [f"The batch stays whole, since a split could change the result: {reason}."] if reason else []
+    notes = [f"The split can change the result, as gradient accumulation would: {reason}."] if reason else []
+    if facts.batch_norm if facts else any("batch_norm_backward" in name for name in plan.op_names):
+        notes.append("Batch norm takes its statistics from each part of the batch alone, not from the whole.")
+    return notes

@@ -3,6 +3,7 @@
 import numpy as np
 
 from laplacer.errors import printable
+from laplacer.problem.batch_facts import batch_notes
 from laplacer.problem.plan import Plan
 from laplacer.problem.replication import replica_advice, replica_lines
 from laplacer.problem.units import format_bytes, format_seconds
@@ -64,7 +65,9 @@ def _advice(plan: Plan) -> list[str]:
         if peak > limit
     ]
     mostly_idle = plan.busy_seconds and sum(plan.busy_seconds) < 0.5 * plan.num_devices * plan.step_time
-    if mostly_idle and plan.microbatches == 1 and plan.cost_model == "stream" and not plan.replica_devices:
+    notes += (on_the_batch := batch_notes(plan))
+    is_plain = plan.microbatches == 1 and plan.cost_model == "stream" and not plan.replica_devices
+    if mostly_idle and is_plain and not on_the_batch:
         notes.append(
             "The devices are idle over half of the time. Try microbatches=auto to pipeline the batch."
         )

@@ -66,5 +66,7 @@ def part_weights(
         if all(part.entries < whole[0].entries for part, _ in parts):
             return [1.0] * len(parts)
     elif sum(denominators) and any(part.divisors or part.entries > 1 for part, _ in parts):
-        return [denominator / sum(denominators) for denominator in denominators]
+        # A count of pairs loses those between the parts. A clamped count gains one for each empty part.
+        total = min(sum(denominators), whole[1] or math.inf)
+        return [denominator / total for denominator in denominators]
     return [size / sum(sizes) for size in sizes]

@@ -12,10 +12,11 @@ from laplacer.problem.units import format_bytes
 from laplacer.runtime import draws
 from laplacer.runtime.execution import Execution, Part, Transport
 from laplacer.runtime.invoke import Tensors, conform, view
-from laplacer.runtime.matching import checked_trace
+from laplacer.runtime.matching import check_same_state, checked_trace
 from laplacer.runtime.schedule import peak_bytes, schedule
 from laplacer.runtime.splitting import Feed, split_batch
 from laplacer.runtime.tasks import tasks_in_order
+from laplacer.runtime.weights import put
 from laplacer.sources.options import OPTIMIZER_COPIES
 from laplacer.sources.tracing.calls import Call, state_names
 from laplacer.sources.tracing.program import Layout, Ref, Value
@@ -37,6 +38,7 @@ class CompiledCall:
         replica: int = 0,
         replicas: int = 1,
     ) -> None:
+        check_same_state(model, homes)
         self.model, self.homes = model, homes
         self.split = split_batch(
             model, call, checked_trace(model, call, training, plan), training, plan, replicas
@@ -51,6 +53,7 @@ class CompiledCall:
         self.instructions = schedule(self.programs, tasks, room)
         _warn_of_overruns(peak_bytes(self.programs, tasks, len(room)) - room, plan)
         self._streams = [draws.stream_numbers(program) for program in self.programs]
+        self._changed = {value for task in tasks for value in task.op.changes}
         self._is_random = any(op.is_random for op in self.split.whole.ops)
 
     def _room(self, plan: Plan, training: bool) -> list[float]:
@@ -132,11 +135,27 @@ class CompiledCall:
             device = self.device_of.get(value)
             if device is None or not transport.holds(device):
                 continue
-            tensor = named[value.names[0]] if value.names else _constant(value).to(devices[device])
-            state[device][value] = conform(tensor, value.layout)
-            if value.is_parameter and state[device][value] is not tensor:
-                raise LaplacerError(f"{value.names[0]} is not dense in memory. Make it contiguous first.")
+            if value.names:
+                state[device][value] = self._in_place(named[value.names[0]], value, devices[device])
+            else:
+                own = _constant(value)
+                state[device][value] = conform(
+                    own if value.aliases else own.to(devices[device]), value.layout
+                )
         return state
+
+    def _in_place(self, tensor: torch.Tensor, value: Value, device: torch.device) -> torch.Tensor:
+        """A layer or buffer that was swapped in is moved to the place of the old one."""
+        if tensor.is_meta and device.type != "meta":
+            raise LaplacerError(f"{value.names[0]} is on the meta device, and has no values. Load it first.")
+        if tensor.device != device and not tensor.device.type == device.type == "cpu":
+            put(self.model, tensor, list(value.names), tensor.detach().to(device))
+        dense = conform(tensor, value.layout)
+        if dense is not tensor and value.is_parameter:
+            raise LaplacerError(f"{value.names[0]} is not dense in memory. Make it contiguous first.")
+        if dense is not tensor and value in self._changed:  # else the writes would go to a copy
+            tensor.data = dense
+        return dense
 
 
 def _constant(value: Value) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Holding a model and a call against a plan: are they the planned ones?"""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -10,7 +10,8 @@ from laplacer.problem import Plan
 from laplacer.runtime.portable_ops import with_wide_statistics
 from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
 from laplacer.sources.tracing.capture import capture
-from laplacer.sources.tracing.program import RESIDENT, Program
+from laplacer.sources.tracing.program import Program
+from laplacer.sources.tracing.shared_memory import sharing_sets
 
 PLAN_AGAIN = "Trace this model and place it again."
 
@@ -27,6 +28,9 @@ def state_devices(model: torch.nn.Module, plan: Plan) -> dict[str, int]:
             if strangers
             else f"their layers, ties, or weights' shapes or dtypes differ (planned dtype: {info['dtype']})"
         )
+        apart = (tied for tied in names.values() if len({info["state"].get(name) for name in tied}) > 1)
+        if not strangers and (tied := next(apart, None)):
+            reason = f"{tied[0]!r} and {tied[-1]!r} are tied in the model, but not in the plan"
         raise LaplacerError(
             f"the plan is for another model ({plan.graph_name}) than this {type(model).__name__}: "
             f"{reason}. {PLAN_AGAIN}"
@@ -35,7 +39,17 @@ def state_devices(model: torch.nn.Module, plan: Plan) -> dict[str, int]:
     device_of = devices_by_name(plan)
     if missing := set(info["state"].values()) - device_of.keys():
         raise LaplacerError(f"the plan lacks op {min(missing)!r}. {PLAN_AGAIN}")
-    return {name: device_of[op] for name, op in info["state"].items()}
+    homes = {name: device_of[op] for name, op in info["state"].items()}
+    for tensors in sharing_sets(model):  # they may have come to share their memory since the trace
+        shared = [name for tensor in tensors for name in names.get(tensor, ())]
+        homes |= dict.fromkeys(shared, homes[shared[0]])
+    return homes
+
+
+def check_same_state(model: torch.nn.Module, homes: Mapping[str, int]) -> None:
+    """Refuses a parameter or buffer that the model has gained since it was placed."""
+    if gained := {name for names in state_names(model).values() for name in names} - homes.keys():
+        raise LaplacerError(f"the plan has no place for {min(gained)!r}, which is new. {PLAN_AGAIN}")
 
 
 def checked_trace(model: torch.nn.Module, call: Call, training: bool, plan: Plan) -> Program:
@@ -59,6 +73,11 @@ def checked_trace(model: torch.nn.Module, call: Call, training: bool, plan: Plan
     conditions = training, call.describe(), mode_fingerprint(model)
     if conditions == (info["training"], info["inputs"], info["mode_fingerprint"]):
         _check_same_ops(program, plan)
+    if training and (wanting := [name for name, tensor in call.tensors.items() if tensor.requires_grad]):
+        program.caveats.append(
+            f"input {wanting[0]!r} requires a gradient, and a placed model gives its inputs none. "
+            "Put what makes it inside the model, or detach it."
+        )
     for caveat in program.caveats:
         warnings.warn(f"{type(model).__name__}: {caveat}", stacklevel=1)
     return program
@@ -89,13 +108,12 @@ def _check_inputs(call: Call, plan: Plan) -> None:
 
 
 def _check_same_ops(program: Program, plan: Plan) -> None:
-    """For a trace under the planned conditions, which must then be the planned graph."""
+    """For a trace under the planned conditions. It may do less than planned, as merged adapters do."""
     device_of = devices_by_name(plan)
-    planned = {name for name in device_of if name.rpartition("/")[2] != RESIDENT}
-    if strangers := planned ^ {op.name for op in program.ops}:
+    if strangers := {op.name for op in program.ops} - device_of.keys():
         raise LaplacerError(
-            f"the plan is for another model, other arguments or another torch (it was traced with "
-            f"{plan.graph_info['torch']}): op {min(strangers)!r} is in only one of them. {PLAN_AGAIN}"
+            f"the plan is for another model, other settings, hooks or arguments, or another torch than "
+            f"{plan.graph_info['torch']}: op {min(strangers)!r} is in only one of them. {PLAN_AGAIN}"
         )
     groups: dict[int, int] = {}
     for op in program.ops:

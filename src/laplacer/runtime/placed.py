@@ -12,7 +12,7 @@ from laplacer.runtime import processes
 from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.devices import DeviceLike, check_present, local_transport, parse_devices
 from laplacer.runtime.execution import Transport
-from laplacer.runtime.matching import state_devices
+from laplacer.runtime.matching import check_same_state, state_devices
 from laplacer.runtime.traces import Traces
 from laplacer.runtime.weights import Weights, place_state
 from laplacer.sources.tracing.calls import Call, state_names
@@ -126,12 +126,12 @@ class PlacedModel(torch.nn.Module):
         """
         if not float(norm_type) > 0:
             raise LaplacerError(f"norm_type = {norm_type!r}. Give a number above 0, or 'inf'.")
-        weights = [weight for weight in self.parameters() if weight.grad is not None]
-        own = torch.nn.utils.get_total_norm([weight.grad for weight in weights], norm_type)
+        gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
+        own = torch.nn.utils.get_total_norm(gradients, norm_type)
         norm = self._transport.total_norm(own, float(norm_type))
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped.")
-        torch.nn.utils.clip_grads_with_norm_(weights, max_norm, norm)
+        torch.nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
         return norm
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -169,6 +169,7 @@ class PlacedModel(torch.nn.Module):
 
     def full_state_dict(self) -> dict[str, torch.Tensor]:
         """Every rank's entries, on the CPU. Under `torchrun` all ranks must call it."""
+        check_same_state(self._model, self._homes)
         gathered: dict[str, torch.Tensor] = {}
         for tensor, names in state_names(self._model).items():
             home, values = self._homes[names[0]], tensor.detach().contiguous()

@@ -37,7 +37,7 @@ def split_batch(
     if replicas * plan.microbatches == 1:
         return WholeBatch(whole, replicas)
     planned = batch_facts(plan.graph_info)
-    batch = find_batch(whole, call, planned and (planned.input, planned.dim))
+    batch = find_batch(whole, call, (planned.input, planned.dim) if planned else None)
     if batch is None:
         return WholeBatch(whole, replicas)
     facts = batch.facts(plan.graph_info["training"])

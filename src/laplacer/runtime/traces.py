@@ -54,7 +54,7 @@ class Traces(Generic[Traced]):
             self._kept.pop()
             warnings.warn(
                 f"{type(model).__name__} has been traced over {MAX_KEPT} times, which is slow. Each new "
-                "shape, argument that is no tensor, or change to an object that `forward` reads needs a trace. "
+                "shape, argument that is no tensor, or change to what `forward` reads needs a trace. "
                 "Pad to a few shapes, and hold numbers that change in buffers or input tensors.",
                 stacklevel=1,
             )
@@ -107,7 +107,12 @@ def _fingerprint(model: torch.nn.Module, reads: Reads) -> tuple[list[Any], list[
             tokens.append(summary(item) or id(item))
             continue
         elif isinstance(item, torch.Tensor):
-            tokens += item.shape, item.dtype, id(item) in state or _identity(item)
+            tokens += (
+                item.shape,
+                item.dtype,
+                item.layout == torch.strided and item.stride(),
+                id(item) in state or _identity(item),
+            )
         tokens += kind, len(inside)
         objects += inside
         objects += inside.values()

@@ -10,6 +10,7 @@ from laplacer.problem.files import PathLike, located
 from laplacer.sources.checkpoint_names import checkpoint_keys, is_hugging_face, may_be_missing, unexpected
 from laplacer.sources.checkpoints import StoredTensor, from_state_dict, open_checkpoint
 from laplacer.sources.tracing.calls import state_names
+from laplacer.sources.tracing.shared_memory import moved_together, sharing_sets
 
 Weights = PathLike | Mapping[str, torch.Tensor]
 _LOAD_IT_YOURSELF = "load the model with its own loader, such as `from_pretrained`, and leave `weights` out"
@@ -33,18 +34,39 @@ def place_state(
                 f"{names[0]} is on the meta device and has no values. Pass weights=<checkpoint> that holds "
                 "it. For buffers that checkpoints leave out, build under accelerate.init_empty_weights()."
             )
+    together = _move_shared(model, {tensor: devices[homes[names[0]]] for tensor, names in state})
     state.reverse()
     while state:
         tensor, names = state.pop()  # so that a replaced tensor is freed at once
         device = devices[homes[names[0]]] or torch.device("meta")
-        if names[0] in found and device.type != "meta":
-            values = found[names[0]].read().to(device, tensor.dtype, copy=True)
+        stored = found[names[0]].read() if names[0] in found and device.type != "meta" else None
+        if tensor in together:
+            values = together.pop(tensor) if stored is None else together.pop(tensor).copy_(stored)
         else:
-            values = tensor.detach().to(device)
-        _put(model, tensor, names, values)
+            values = (
+                tensor.detach().to(device) if stored is None else stored.to(device, tensor.dtype, copy=True)
+            )
+        put(model, tensor, names, values)
 
 
-def _put(model: torch.nn.Module, old: torch.Tensor, names: list[str], values: torch.Tensor) -> None:
+def _move_shared(
+    model: torch.nn.Module, devices: Mapping[torch.Tensor, torch.device | None]
+) -> dict[torch.Tensor, torch.Tensor]:
+    """New memory for the parameters and buffers that share theirs. Plain tensors in it follow at once."""
+    moved: dict[torch.Tensor, torch.Tensor] = {}
+    for tensors in sharing_sets(model):
+        if not (state := [tensor for tensor in tensors if tensor in devices]):
+            continue
+        views = moved_together(tensors, devices[state[0]] or torch.device("meta"))
+        for tensor, view in zip(tensors, views, strict=True):
+            if tensor in devices:
+                moved[tensor] = view
+            elif not (tensor.is_meta or view.is_meta):
+                tensor.data = view
+    return moved
+
+
+def put(model: torch.nn.Module, old: torch.Tensor, names: list[str], values: torch.Tensor) -> None:
     """The same object where torch allows it, so that an optimizer made earlier still works."""
     gradient = old.grad if old.is_leaf else None
     if type(values) is torch.Tensor and not old.is_meta and not values.is_meta:

@@ -14,7 +14,9 @@ import torch
 from laplacer.errors import LaplacerError, suggest
 from laplacer.sources.example import Example
 from laplacer.sources.options import Options
+from laplacer.sources.tracing.batching.batch import find_batch
 from laplacer.sources.tracing.calls import Call
+from laplacer.sources.tracing.capture import capture
 from laplacer.sources.tracing.failures import own_line
 
 _RETURNS = "Return (model, args) or (model, args, kwargs)."
@@ -45,13 +47,13 @@ def from_factory(module_name: str, function_name: str, options: Options) -> Exam
                 "which dimension that is. Give it a `sequence_length` parameter."
             )
         model, call = _unpack(factory(**passed))
-    if options.batch_size and "batch_size" not in passed:
-        call = _with_batch_size(call, options.batch_size)
     if options.dtype and "dtype" not in passed:
         model, tensors = model.to(offered["dtype"]), call.tensors.items()
         call = call.with_tensors({k: t.to(offered["dtype"]) for k, t in tensors if t.is_floating_point()})
     if not training:
         model.eval()
+    if options.batch_size and "batch_size" not in passed:
+        call = _with_batch_size(model, call, options.batch_size)
     info = {"sequence_length": options.sequence_length}
     return Example(function_name, model, *call.arguments(), training, options.optimizer, info)
 
@@ -72,10 +74,19 @@ def _unpack(result: Any) -> tuple[torch.nn.Module, Call]:
     return model, Call.of(model, args, kwargs)
 
 
-def _with_batch_size(call: Call, size: int) -> Call:
+def _with_batch_size(model: torch.nn.Module, call: Call, size: int) -> Call:
+    """A trace shows which dimensions are the batch. Where it cannot, they are the first ones of its size."""
     if call.batch_size is None:
         raise LaplacerError(f"cannot honour batch_size = {size}: no argument has a batch. Leave that out.")
-    resized = {name: t.new_empty(size, *t.shape[1:], device="meta") for name, t in call.batched.items()}
+    batch = find_batch(capture(model, call, training=False), call)
+    dims = dict.fromkeys(call.batched, 0)
+    if batch and batch.size > 1:
+        dims = {name: axis.dim for name, axis in batch.axes.items()}
+    old, resized = batch.size if batch and batch.size > 1 else call.batch_size, {}
+    for name, dim in dims.items():
+        shape = list(call.tensors[name].shape)
+        shape[dim] = shape[dim] // old * size
+        resized[name] = call.tensors[name].new_empty(shape, device="meta")
     return call.with_tensors(resized)
 
 

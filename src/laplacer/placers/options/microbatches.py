@@ -9,6 +9,7 @@ from typing import Any
 from laplacer.cost.model import CostModel
 from laplacer.errors import NoFitError
 from laplacer.placers.budget import Budget
+from laplacer.placers.options.batch_splits import most_parts
 from laplacer.placers.options.probing import Found, one_device, probe
 from laplacer.placers.options.spending import RESCUE_SHARE, Run, Spending, is_large, with_untried
 from laplacer.problem import Graph, Plan
@@ -71,7 +72,7 @@ def _instead(found: Found, **fields: Any) -> Plan:
 
 def counts_to_try(graph: Graph) -> Iterator[int]:
     """1, then each first divisor of the batch that doubles the last, and the largest divisor allowed."""
-    limit = min(_MOST, MAX_OPS // graph.num_ops)
+    limit = int(min(_MOST, MAX_OPS // graph.num_ops, most_parts(graph)))
     divisors = [count for count in range(1, limit + 1) if (graph.batch_size or _MOST) % count == 0]
     last = 0
     for count in divisors:

@@ -9,6 +9,7 @@ from laplacer.cost import Simulator
 from laplacer.cost.bounds import longest_paths
 from laplacer.cost.replicas.layouts import Layout, layouts, topology_order
 from laplacer.cost.tables import index
+from laplacer.placers.options.batch_splits import most_parts
 from laplacer.placers.options.microbatches import counts_to_try
 from laplacer.problem import Cluster, Graph
 
@@ -32,7 +33,7 @@ def shapes(whole: Simulator, replicas: int | None, microbatches: int | None) -> 
     batch, devices = graph.batch_size, cluster.num_devices
     line, fastest = topology_order(cluster, whole._total_seconds), whole.tables.times.seconds.min(axis=1)
     launch = np.minimum(fastest, min(device.launch_overhead for device in cluster.devices))
-    gradients = graph.gradient_bytes.sum()
+    gradients, most = graph.gradient_bytes.sum(), most_parts(graph)
 
     @cache
     def work_and_path(parts: int) -> tuple[float, float]:
@@ -50,7 +51,7 @@ def shapes(whole: Simulator, replicas: int | None, microbatches: int | None) -> 
         for seats in (widest, *narrower):
             for layout in layouts(line, count, seats):
                 reducing = _ring_seconds(cluster, layout, gradients)
-                for split in (m for m in splits if not batch or batch % (count * m) == 0):
+                for split in (m for m in splits if (batch or 0) % (count * m) == 0 and count * m <= most):
                     work, path = work_and_path(count * split)
                     floor, pipeline = max(path, split * work / seats), work * (1 + (split - 1) / seats)
                     computing = (floor + pipeline) / 2  # parallel branches beat a pipeline of stages

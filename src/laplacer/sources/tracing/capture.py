@@ -38,7 +38,7 @@ def _record(
 ) -> Program:
     caveats, side_effects = list[str](), SideEffects(model)
     with ExitStack() as stack:
-        stack.callback(lambda: caveats.extend(side_effects.undo(recorder)))
+        stack.callback(lambda: caveats.extend([*side_effects.undo(recorder), *recorder.caveats]))
         stack.enter_context(_disable_current_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(training))

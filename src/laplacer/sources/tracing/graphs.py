@@ -112,7 +112,7 @@ def _add_ops(
     for weight, op in completed_by.items():
         gradients[op] += weight.layout.nbytes
     uncosted, groups = Counter[str](), UnionFind()
-    for value, op in holders.items():  # tensors that share their memory share a device
+    for value in holders:  # tensors that share their memory share a device
         groups.union(*(_group_of(holders[each]) for each in (value, *value.aliases) if each in holders))
     for op in dict.fromkeys([*(op for op in holders.values() if op.kind == RESIDENT), *program.ops]):
         free = op.kind in (INPUT, RESIDENT)

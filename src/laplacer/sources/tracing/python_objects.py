@@ -30,7 +30,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 
 def contents(item: Any) -> dict[Any, Any] | None:
     """What an object holds, one level deep. `None` for one that counts by its identity alone."""
-    kind = type(item)
+    kind: Any = type(item)
     if isinstance(item, dict):
         return dict(item)
     if isinstance(item, _SEQUENCES):
@@ -75,7 +75,7 @@ def restore(item: Any, saved: dict[Any, Any]) -> None:
     elif not isinstance(item, torch.Tensor):
         now = contents(item) or {}
         for name in [name for name in now | saved if now.get(name, MISSING) is not saved.get(name, MISSING)]:
-            is_field = not isinstance(item, type) and name not in _slots(type(item))
+            is_field = not isinstance(item, type) and name not in _slots(item.__class__)
             _write(vars(item) if is_field else item, name, saved.get(name, MISSING))
 
 

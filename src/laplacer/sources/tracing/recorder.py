@@ -21,9 +21,14 @@ from laplacer.sources.tracing.aten_calls import (
 )
 from laplacer.sources.tracing.effects import Effects
 from laplacer.sources.tracing.program import INPUT, Layout, Op, Program, Ref, Value
-from laplacer.sources.tracing.shared_memory import SharedMemory
 from laplacer.sources.tracing.tidy import tidy
 from laplacer.sources.tracing.trees import ACCEPTED, PLAIN
+
+_CUDA_AUTOCAST = "a placed model ignores CUDA autocast inside `forward`. Cast those layers and their inputs."
+_OWN_GENERATOR = (
+    "`forward` draws from a torch.Generator of its own. A placed model does not seed it again, and its "
+    "devices draw from it in no fixed order. Leave `generator` out, and seed with torch.manual_seed."
+)
 
 
 class TracingMode(FakeTensorMode):
@@ -42,10 +47,11 @@ class Recorder(TorchDispatchMode):
         self.backward = False
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
         self.met: dict[torch.Tensor, None] = {}  # real tensors that reached an op
+        self.sharing: dict[torch.Tensor, list[torch.Tensor]] = {}  # real tensors, with those in their memory
+        self.caveats: dict[str, None] = {}
         self._values: dict[torch.UntypedStorage, Value] = {}
         self._forward_of: dict[int, Op | Value] = {}  # by autograd's sequence number
         self._effects = Effects()
-        self._memory = SharedMemory[Value]()
         self._paused = False
 
     def faking(self) -> AbstractContextManager[Any]:
@@ -70,10 +76,12 @@ class Recorder(TorchDispatchMode):
     def add_state(self, real: torch.Tensor, names: tuple[str, ...] = ()) -> torch.Tensor:
         """A parameter or buffer, or without names a constant."""
         is_parameter = bool(names) and isinstance(real, torch.nn.Parameter)
-        value = Value(Layout.dense(real), None, names, is_parameter, None if names else real)
-        for other in self._memory.add(real, value):
-            other.aliases.append(value)
-            value.aliases.append(other)
+        # A dense copy of a tensor that shares its memory would miss the writes to the others.
+        layout = Layout.of(real) if real in self.sharing else Layout.dense(real)
+        value = Value(layout, None, names, is_parameter, None if names else real)
+        for other in (self.stand_ins[each] for each in self.sharing.get(real, ()) if each in self.stand_ins):
+            value.aliases.append(self._values[other.untyped_storage()])
+            value.aliases[-1].aliases.append(value)
         with self.paused():
             fake = value.layout.empty("cpu")
         if is_parameter:
@@ -149,6 +157,10 @@ class Recorder(TorchDispatchMode):
         for tensor in written:
             self._write(op, tensor)
         self._effects.note(op)
+        if torch.is_autocast_enabled("cuda"):
+            self.caveats[_CUDA_AUTOCAST] = None
+        if isinstance(kwargs.get("generator"), torch.Generator):
+            self.caveats[_OWN_GENERATOR] = None
         result = self._keep(op, result, written)
         if node := torch._C._current_autograd_node():
             op.follows = self._forward_of.get(node._sequence_nr())

@@ -56,6 +56,9 @@ class SideEffects:
             for key in keys:
                 label, old = _label(name, item, key), before.get(key, MISSING)
                 if isinstance(item, torch.nn.Module) and _is_remade(item, key):
+                    is_table = key in ("_parameters", "_buffers")
+                    filled = [own for own, new in now[key].items() if new is not None] if is_table else []
+                    kept += [_label(name, item, own) for own in filled if old.get(own) is None]
                     continue
                 if isinstance(old, torch.Tensor) and old in recorder.met:
                     changed.append(label)

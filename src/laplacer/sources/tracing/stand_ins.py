@@ -12,6 +12,11 @@ from laplacer.errors import LaplacerError
 from laplacer.sources.tracing.calls import state_names
 from laplacer.sources.tracing.program import Value
 from laplacer.sources.tracing.recorder import Recorder
+from laplacer.sources.tracing.shared_memory import sharing_sets
+
+_LATE_HOOKS = (
+    "a placed model does not call hooks from register_post_accumulate_grad_hook. Do that after `step`."
+)
 
 
 class StandIns:
@@ -21,6 +26,7 @@ class StandIns:
         self.model, self.recorder = model, recorder
         self.weights: dict[torch.Tensor, Value] = {}
         self._memory: dict[str, torch.Tensor] = {}  # by name; `.data = ...` takes a stand-in's own away
+        recorder.sharing = {tensor: tensors for tensors in sharing_sets(model) for tensor in tensors}
         for real, names in state_names(model).items():
             fake = recorder.add_state(real, tuple(names))
             self._memory |= dict.fromkeys(names, fake.detach())
@@ -28,6 +34,8 @@ class StandIns:
                 self.weights[fake] = recorder.state[-1]
                 for hook in (real._backward_hooks or {}).values():
                     fake.register_hook(hook)
+                if real._post_accumulate_grad_hooks:
+                    recorder.caveats[_LATE_HOOKS] = None
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:

@@ -50,7 +50,7 @@ def known_beforehand(program: Program) -> set[Value]:
 
 
 class Analysis:
-    """Each value is one of three things: rows that the parts share out, a sum over the parts, or the same in all.
+    """Each value holds rows that the parts share out, or is a sum over the parts, or is the same in all.
 
     The split is exact if no op mixes rows, and sums pass through linear ops alone. A sum that needs
     only the inputs, as a denominator usually does, is taken over the whole batch before the step.

@@ -19,7 +19,7 @@ _SHAPES = ("size", "input_size", "input_sizes")  # arguments that give the resul
 
 
 def part_of(analysis: Analysis, rows: int) -> tuple[Program, dict[Value, Value]]:
-    """For an exact split. Also returns the values that must be given, each with the whole's that it is from."""
+    """For an exact split. Also returns the totals that the part is given, with the whole's value of each."""
     part = _Part(analysis, rows)
     whole = analysis.program
     for op in whole.ops:

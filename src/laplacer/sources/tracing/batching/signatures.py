@@ -20,8 +20,8 @@ class Signature:
     A result that lacks a label is a sum over it. That holds for no label in `mixed` or `indexed`.
     """
 
-    operands: list[Labels]  # in the order of `Op.refs`
-    results: list[Labels]
+    operands: Sequence[Labels]  # in the order of `Op.refs`
+    results: Sequence[Labels]
     mixed: set[Hashable] = field(default_factory=set)
     indexed: dict[Hashable, Ref] = field(default_factory=dict)  # with the tensor that holds the positions
     ranges: list[Ref] = field(default_factory=list)  # indices that only count through a dimension
@@ -100,6 +100,16 @@ def _leading(call: _Call, count: int) -> Signature:
 
 def _first(call: _Call) -> Signature:
     return _leading(call, 1)
+
+
+def _grid_sampler(call: _Call) -> Signature:
+    return Signature(call.by_name([0]), [[0]] * len(call.results))
+
+
+def _looked_up(call: _Call) -> Signature:
+    """Each entry of the first tensor is looked for in the second."""
+    dims = range(call.rank)
+    return Signature(call.by_name(dims, boundaries=(), test_elements=()), [dims])
 
 
 def _all_but_last(call: _Call, count: int) -> Signature:
@@ -264,9 +274,9 @@ _RULES: dict[str, Callable[[_Call], Signature | None]] = {
         _elementwise,
     ),
     **_each(
-        "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum cumprod "
-        "cummax cummin logcumsumexp sort topk flip roll glu glu_backward unsafe_split unsafe_split_with_sizes "
-        "_fft_r2c _fft_c2r _fft_c2c",
+        "_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data cumsum "
+        "cumprod cummax cummin logcumsumexp sort topk flip roll glu glu_backward unsafe_split "
+        "unsafe_split_with_sizes _fft_r2c _fft_c2r _fft_c2c",
         _along,
     ),
     **_each("sum mean", _reduction, is_sum=True),
@@ -280,10 +290,13 @@ _RULES: dict[str, Callable[[_Call], Signature | None]] = {
     **_each("mv addmv", _product, equation="ik k i"),
     **_each("dot", _product, equation="k k "),
     **_each(
-        "convolution convolution_backward native_group_norm native_group_norm_backward grid_sampler_2d "
-        "grid_sampler_3d",
+        "convolution convolution_backward native_group_norm native_group_norm_backward channel_shuffle",
         _first,
     ),
+    **_each(
+        "grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward", _grid_sampler
+    ),
+    **_each("bucketize isin", _looked_up),
     **_each("view_as_complex", _all_but_last, count=1),
     **_each("view_as_real", _all_but_last, count=0),
     **_each("tril triu col2im", _all_but_last, count=2),
@@ -304,4 +317,6 @@ _RULES: dict[str, Callable[[_Call], Signature | None]] = {
     "constant_pad_nd": _constant_pad,
     "unfold_backward": _unfold_backward,
 }
-_SPATIAL = dict.fromkeys(("avg_pool", "max_pool", "upsample_", "reflection_pad", "replication_pad"), _spatial)
+_SPATIAL = dict.fromkeys(
+    ("avg_pool", "max_pool", "max_unpool", "upsample_", "reflection_pad", "replication_pad"), _spatial
+)
