@@ -259,3 +259,13 @@ def test_buffers_that_share_memory_stay_shared():
         each.b.whole.neg_()
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
     torch.testing.assert_close(placed.step(X), reference(X))
+
+
+def test_a_hooks_own_notes_stay_and_outdate_no_trace():
+    model, shapes = Model(lambda m, h: h), []
+    model.a.register_forward_hook(lambda module, inputs, output: shapes.append(tuple(output.shape)))
+    placed = place(model)
+    with pytest.warns(UserWarning, match="changes shapes"):
+        for _ in range(3):
+            placed.step(X), placed(X[:2])
+    assert shapes == [(4, 4), (4, 4), (2, 4)]

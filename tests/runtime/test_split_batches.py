@@ -346,3 +346,12 @@ def test_each_dropout_and_part_has_its_own_mask_but_noise_on_a_weight_is_shared(
     for one, other in ((first, second), first):
         assert 0.35 < (one == other).double().mean() < 0.65
     assert torch.equal(*shared)
+
+
+def test_a_checkpoint_draws_each_parts_noise_again():
+    def noise(weight, rows):
+        return torch.rand(rows, 4, dtype=weight.dtype) * weight
+
+    model = Model(lambda m, x: (x + checkpoint(noise, m.a.bias, len(x), use_reentrant=False)).sum())
+    loss = place(model, x := torch.zeros(4, 4, dtype=torch.float64), 2).step(x)
+    torch.testing.assert_close((model.a.bias * model.a.bias.grad).sum(), loss)  # as the loss is linear in it

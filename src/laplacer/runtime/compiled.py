@@ -133,6 +133,11 @@ class CompiledCall:
         state: list[Tensors] = [{} for _ in devices]
         for value in {value: None for program in self.programs for value in program.state}:
             device = self.device_of.get(value)
+            if value.aliases and not value.names and not all(map(transport.holds, range(len(devices)))):
+                raise LaplacerError(
+                    "the model uses a plain tensor that shares the memory of a weight or buffer, which "
+                    "other ranks cannot follow. Register it as a buffer."
+                )
             if device is None or not transport.holds(device):
                 continue
             if value.names:

@@ -137,7 +137,7 @@ class PlacedModel(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         """`forward` is the model's, so an attribute that the model has is set there."""
         model = vars(self).get("_model")
-        if model is None or name in vars(self) or not hasattr(model, name):
+        if model is None or name in vars(self) or name.startswith("_") or not hasattr(model, name):
             super().__setattr__(name, value)
         else:
             setattr(model, name, value)

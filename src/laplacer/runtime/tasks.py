@@ -49,7 +49,7 @@ def _group_devices(program: Program, plan: Plan, homes: Mapping[str, int]) -> di
     """With its weights if a group has any, else where the plan names it, else with its first input."""
     devices: dict[int, int] = {}
     for op in program.ops:
-        for name in (value.names[0] for value in op.state() if value.names):
+        for name in (each.names[0] for value in op.state() for each in (value, *value.aliases) if each.names):
             if devices.setdefault(op.group, homes[name]) != homes[name]:
                 raise LaplacerError(
                     f"op {op.name!r} needs {name} on another device than planned. {PLAN_AGAIN}"

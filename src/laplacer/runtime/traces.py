@@ -47,8 +47,15 @@ class Traces(Generic[Traced]):
             if kept.kind == kind and kept.fingerprint == _fingerprint(model, kept.reads)[0]:
                 self._kept.insert(0, self._kept.pop(index))
                 return kept.traced
+        current = [kept.fingerprint == _fingerprint(model, kept.reads)[0] for kept in self._kept]
         with _noting_reads() as reads:
             traced = make()
+        # What a hook noted down during this trace must not outdate the others, which would outdate it in turn.
+        for index, kept in enumerate(self._kept):
+            if current[index]:
+                self._kept[index] = _Kept(
+                    kept.kind, kept.reads, *_fingerprint(model, kept.reads), kept.traced
+                )
         self._kept.insert(0, _Kept(kind, reads, *_fingerprint(model, reads), traced))
         if len(self._kept) > MAX_KEPT:
             self._kept.pop()

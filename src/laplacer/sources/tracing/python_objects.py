@@ -1,7 +1,9 @@
 """Opening the Python objects that `forward` can reach: containers, configs, functions and their variables."""
 
+import array
 import dis
 import functools
+import itertools
 import random
 import sys
 import types
@@ -42,6 +44,12 @@ def contents(item: Any) -> dict[Any, Any] | None:
         return {name: getattr(item, name) for name in _WRAPPERS[kind]}
     if isinstance(item, type):
         return None if is_installed(item.__module__) else _of_class(item)
+    if kind is types.ModuleType and not is_installed(item.__name__):  # settings kept in a file of Python
+        return {
+            name: value
+            for name, value in vars(item).items()
+            if type(value) in (*ATOMS, dict, *_SEQUENCES) and name[:2] != "__"
+        }
     if isinstance(item, torch.Tensor):
         return {"hooks": item._backward_hooks, "later hooks": item._post_accumulate_grad_hooks}
     if _is_machinery(kind):
@@ -54,6 +62,8 @@ def summary(item: Any) -> Hashable:
     """The state of an object that keeps it out of sight. `None` for any other."""
     if isinstance(item, np.ndarray | np.generic):
         return item.dtype, item.shape, hash(item.tobytes())
+    if isinstance(item, bytearray | array.array | itertools.count):
+        return repr(item)
     if isinstance(item, np.random.Generator):
         return repr(item.bit_generator.state)
     if isinstance(item, np.random.RandomState):

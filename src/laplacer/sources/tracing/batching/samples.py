@@ -38,15 +38,18 @@ class Wiring:
         self.signatures: dict[Op, Signature | None] = {}
         self.of_op: dict[Op, list[Slot]] = {}
         self.of_value: dict[Value, list[Slot]] = defaultdict(list)
-        self.versions: dict[Value, list[Value]] = defaultdict(list)  # before and after a write in place
+        # A tensor before and after a write in place, or random numbers and a checkpoint's repeat of them.
+        self.versions: dict[Value, list[Value]] = defaultdict(list)
         for op in program.ops:
             found = self.signatures[op] = signature(op)
             slots = self.of_op[op] = list(_slots(op, found))
             for slot in slots:
                 self.of_value[slot.ref.value].append(slot)
-            for old, new in op.rewrites.items():
-                self.versions[old].append(new)
-                self.versions[new].append(old)
+            redrawn = zip(op.replays.results, op.results, strict=False) if op.replays else ()
+            for old, new in (*op.rewrites.items(), *redrawn):
+                if old and new and old.layout == new.layout:
+                    self.versions[old].append(new)
+                    self.versions[new].append(old)
 
 
 def _slots(op: Op, found: Signature | None) -> Iterable[Slot]:
