@@ -68,11 +68,11 @@ def table(header, rows):
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def write_result(name, title, *sections):
+def write_result(name, title, *sections, gpu="no GPU used"):
     """Replace results/<name>.md, headed by the command and the machine."""
     command = " ".join(["python", f"benchmarks/{Path(sys.argv[0]).name}", *sys.argv[1:]])
     libraries = ", ".join(f"{library} {version(library)}" for library in ("numpy", "numba", "torch"))
-    machine = f"{numba.config.NUMBA_DEFAULT_NUM_THREADS} cores ({platform.machine()}), no GPU used"
+    machine = f"{numba.config.NUMBA_DEFAULT_NUM_THREADS} cores ({platform.machine()}), {gpu}"
     heading = f"# {title}\n\n`{command}` on {machine}; Python {platform.python_version()}, {libraries}."
     text = "\n\n".join([heading, *sections]) + "\n"
     write_atomic(RESULTS / f"{name}.md", text)

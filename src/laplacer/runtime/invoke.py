@@ -45,7 +45,7 @@ def invoke(op: Op, tensors: Tensors, device: torch.device, reuses: Collection[Va
     kwargs = {key: _argument(item, seen) for key, item in op.kwargs.items()}
     if "device" in kwargs or (op.args and type(op.args[0]) is Layout):
         kwargs["device"] = device
-    result = PORTABLE.get(op.function, op.function)(*args, **kwargs)
+    result = PORTABLE.get(op.kind, op.function)(*args, **kwargs)
     for value, tensor in zip(op.results, flat_results(result), strict=False):
         if value and op.returns_views:
             tensors[value] = value.layout.empty(device).copy_(tensor)

@@ -10,12 +10,12 @@ from torch import Tensor
 from laplacer.sources.tracing.aten_calls import aten
 from laplacer.sources.tracing.program import Program, Ref
 
-_NORMS = (aten.native_layer_norm.default, aten.native_batch_norm.default)
+_NORMS = ("native_layer_norm", "native_batch_norm")
 
 
 def with_wide_statistics(program: Program) -> Program:
     """CUDA keeps a 16-bit norm's statistics in float32. The trace, like the CPU, may not."""
-    results = (value for op in program.ops if op.function in _NORMS for value in op.results[1:])
+    results = (value for op in program.ops if op.kind in _NORMS for value in op.results[1:])
     narrow = {value for value in results if value and value.layout.dtype.itemsize == 2}
     for value in narrow:
         value.layout = value.layout._replace(dtype=torch.float32)
@@ -79,12 +79,12 @@ def _log_sigmoid(values: Tensor) -> tuple[Tensor, Tensor]:
     return output, values.abs().neg_().exp_() if values.is_cuda else buffer
 
 
-PORTABLE: dict[Any, Callable[..., Any]] = {
-    aten.native_layer_norm.default: _layer_norm,
-    aten.native_layer_norm_backward.default: _layer_norm_backward,
-    aten.native_batch_norm.default: _batch_norm,
-    aten.native_batch_norm_backward.default: _batch_norm_backward,
-    aten.native_group_norm.default: _in_rows_on_cuda(aten.native_group_norm.default, 1),
-    aten.native_group_norm_backward.default: _in_rows_on_cuda(aten.native_group_norm_backward.default, 2),
-    aten.log_sigmoid_forward.default: _log_sigmoid,
+PORTABLE: dict[str, Callable[..., Any]] = {  # by the op's kind
+    "native_layer_norm": _layer_norm,
+    "native_layer_norm_backward": _layer_norm_backward,
+    "native_batch_norm": _batch_norm,
+    "native_batch_norm_backward": _batch_norm_backward,
+    "native_group_norm": _in_rows_on_cuda(aten.native_group_norm.default, 1),
+    "native_group_norm_backward": _in_rows_on_cuda(aten.native_group_norm_backward.default, 2),
+    "log_sigmoid_forward": _log_sigmoid,
 }

@@ -2,9 +2,11 @@
 
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -22,11 +24,10 @@ Traced = TypeVar("Traced")
 Reads = dict[int, dict[str, None]]  # the attributes that were read, by their module's identity
 
 
-class _Kept(NamedTuple):
+@dataclass(eq=False)
+class _Kept:
     kind: Hashable
-    reads: Reads
-    fingerprint: list[Any]
-    alive: list[Any]  # so that no other object takes an identity that the fingerprint holds
+    fingerprint: "_Fingerprint"
     traced: Any
 
 
@@ -44,19 +45,16 @@ class Traces(Generic[Traced]):
         leaves = tuple(map(_kind, call.leaves.values()))
         kind = training, call.structure, leaves, mode_fingerprint(model), torch.get_default_dtype()
         for index, kept in enumerate(self._kept):
-            if kept.kind == kind and kept.fingerprint == _fingerprint(model, kept.reads)[0]:
+            if kept.kind == kind and kept.fingerprint.holds_for(model):
                 self._kept.insert(0, self._kept.pop(index))
                 return kept.traced
-        current = [kept.fingerprint == _fingerprint(model, kept.reads)[0] for kept in self._kept]
+        current = [kept for kept in self._kept if kept.fingerprint.holds_for(model)]
         with _noting_reads() as reads:
             traced = make()
-        # What a hook noted down during this trace must not outdate the others, which would outdate it in turn.
-        for index, kept in enumerate(self._kept):
-            if current[index]:
-                self._kept[index] = _Kept(
-                    kept.kind, kept.reads, *_fingerprint(model, kept.reads), kept.traced
-                )
-        self._kept.insert(0, _Kept(kind, reads, *_fingerprint(model, reads), traced))
+        # What a hook noted during this trace must not outdate the others, which would outdate it in turn.
+        for kept in current:
+            kept.fingerprint = _Fingerprint(model, kept.fingerprint.reads)
+        self._kept.insert(0, _Kept(kind, _Fingerprint(model, reads), traced))
         if len(self._kept) > MAX_KEPT:
             self._kept.pop()
             warnings.warn(
@@ -87,45 +85,59 @@ def _noting_reads() -> Iterator[Reads]:
         yield reads
 
 
-def _fingerprint(model: torch.nn.Module, reads: Reads) -> tuple[list[Any], list[Any]]:
-    """Equal as long as all that can be reached from those attributes is. Also returns the objects met."""
-    state = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    objects: list[Any] = [model, global_hooks()]
-    tokens: list[Any] = []
-    numbers, members = dict[int, int](), set[tuple[type, str]]()
-    for item in objects:
-        if (kind := type(item)) in ATOMS:
-            tokens += kind, item
-            continue
-        if id(item) in numbers:
-            tokens.append(numbers[id(item)])
-            continue
-        numbers[id(item)] = len(numbers)
+class _Fingerprint:
+    """Its `tokens` stay equal as long as all that can be reached from the attributes in `reads` does."""
+
+    def __init__(self, model: torch.nn.Module, reads: Reads) -> None:
+        self.reads, self.tokens = reads, list[Any]()
+        # Kept, so that no other object takes an identity that a token holds.
+        self._objects: list[Any] = [model, global_hooks()]
+        self._state, self._classes = set[int](), set[Hashable]()
+        numbers: dict[int, int] = {}
+        for item in self._objects:
+            if (kind := type(item)) in ATOMS:
+                self.tokens += kind, item
+            elif kind in (OrderedDict, dict) and not item:  # most are empty, and this runs at every step
+                self.tokens.append(kind)
+            elif id(item) in numbers:
+                self.tokens.append(numbers[id(item)])
+            else:
+                numbers[id(item)] = len(numbers)
+                self._add(item)
+
+    def holds_for(self, model: torch.nn.Module) -> bool:
+        return _Fingerprint(model, self.reads).tokens == self.tokens
+
+    def _add(self, item: Any) -> None:
         if isinstance(item, torch.nn.Module):
-            names, own = reads.get(id(item), {}), vars(item)
-            inside: Any = (
-                own if _EVERY in names else {name: own[name] for name in (*_TABLES, *names) if name in own}
-            )
-            fresh = [name for name in names if (kind, name) not in members]
-            members.update((kind, name) for name in fresh)
-            objects += [vars(base)[name] for name in fresh for base in kind.__mro__ if name in vars(base)]
-            tokens.append(id(item))
-        elif (inside := contents(item)) is None:
-            tokens.append(summary(item) or id(item))
-            continue
+            self._add_module(item)
         elif isinstance(item, torch.Tensor):
-            tokens += (
-                item.shape,
-                item.dtype,
-                item.layout == torch.strided and item.stride(),
-                id(item) in state or _identity(item),
-            )
-        tokens += kind, len(inside)
-        objects += inside
-        objects += inside.values()
-    return tokens, objects
+            self._add_tensor(item)
+        elif (inside := contents(item)) is None:
+            self.tokens.append(summary(item) or id(item))
+        else:
+            self.tokens += type(item), len(inside)
+            self._objects += *inside, *inside.values()
 
+    def _add_module(self, module: torch.nn.Module) -> None:
+        kind, own, names = type(module), vars(module), self.reads.get(id(module), {})
+        held = [name for name in (own if _EVERY in names else names) if name in own and name not in _TABLES]
+        self.tokens += id(module), kind, held
+        self._objects += map(own.__getitem__, held)
+        for table in map(own.__getitem__, _TABLES):
+            self.tokens.append(list(table))
+            self._objects += table.values()
+        self._state.update(map(id, own["_buffers"].values()), map(id, own["_parameters"].values()))
+        if (key := (kind, *names)) not in self._classes:
+            self._classes.add(key)
+            self._objects += [
+                vars(base)[name] for name in names for base in kind.__mro__ if name in vars(base)
+            ]
 
-def _identity(tensor: torch.Tensor) -> Hashable:
-    """A trace holds on to a tensor that is no weight or buffer, and may have read its values as numbers."""
-    return id(tensor), tensor.is_inference() or isinstance(tensor, torch.nn.Parameter) or tensor._version
+    def _add_tensor(self, tensor: torch.Tensor) -> None:
+        """Weights and buffers are looked up at every call. Of another tensor, the trace may hold values."""
+        self.tokens += tensor.shape, tensor.dtype, tensor.layout == torch.strided and tensor.stride()
+        if id(tensor) not in self._state:
+            is_read_anew = tensor.is_inference() or isinstance(tensor, torch.nn.Parameter)
+            self.tokens += id(tensor), is_read_anew or tensor._version
+        self._objects += tensor._backward_hooks, tensor._post_accumulate_grad_hooks
