@@ -3,8 +3,11 @@
 import copy
 import enum
 import functools
+import itertools
 import random
+import threading
 import warnings
+import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -30,6 +33,15 @@ class Level(enum.Enum):
 @dataclass(slots=True)
 class Settings:
     scale: float = 1.0
+
+
+class Options(dict):
+    scale = 1.0
+
+
+class Trainer:
+    def __init__(self):
+        self.scale, self.steps, self.data = 1.0, 0, []
 
 
 class Model(nn.Module):
@@ -70,6 +82,7 @@ CHANGES = {
     "partial": (functools.partial(float, 1), lambda held: held(), replaced(functools.partial(float, 2))),
     "namespace": (SimpleNamespace(x=1.0), lambda held: held.x, lambda m: setattr(m.held, "x", 2.0)),
     "slots": (Settings(), lambda held: held.scale, lambda m: setattr(m.held, "scale", 2.0)),
+    "dict's attribute": (Options(), lambda held: held.scale, lambda m: setattr(m.held, "scale", 2.0)),
     "none": (None, lambda held: held or 1.0, replaced(2.0)),
     "tensor in a list": ([torch.ones(4)], lambda held: held[0], lambda m: m.held[0].mul_(2)),
     "tensor's data": (torch.ones(4), lambda held: held, lambda m: m.held.data.mul_(2)),
@@ -118,6 +131,29 @@ def test_what_forward_never_reads_or_stays_equal_needs_no_new_trace(monkeypatch)
         model.steps, model.held = step, [2.0]
         optimizer.step()
     assert model.history[2] < model.history[0]
+
+
+def test_only_what_is_read_of_another_object_counts_also_through_a_weak_reference(monkeypatch):
+    trainer = Trainer()
+    model = Model(lambda m, h: h * m.held.scale, weakref.proxy(trainer))
+    placed = place(model)
+    placed.step(X)
+    trainer.scale = 2.0
+    torch.testing.assert_close(placed.step(X), model(X))
+    monkeypatch.setattr(compiled, "checked_trace", None)
+    trainer.steps += 1
+    torch.testing.assert_close(placed.step(X), model(X))
+    assert "__getattribute__" not in vars(Trainer) | vars(Model) | vars(nn.Linear)
+
+
+def test_what_another_thread_does_during_a_trace_is_kept():
+    trainer, asked, done = Trainer(), threading.Semaphore(0), threading.Semaphore(0)
+    data = trainer.data
+    loader = threading.Thread(target=lambda: (asked.acquire(), data.append(1), done.release()))
+    loader.start()
+    lp.trace(Model(lambda m, h: (asked.release(), done.acquire(), h * m.held.scale)[2], trainer), X)
+    loader.join()
+    assert data == [1]
 
 
 def test_a_swapped_layer_is_used_and_trained_and_a_new_kind_is_refused():
@@ -207,6 +243,9 @@ def test_a_kept_tensor_is_warned_of_and_never_a_fake_one(where, request):
     [
         (lambda m, h: (m.held.append(1), h * len(m.held))[1], [], "changes held"),
         (lambda m, h: (m.held.update(n=m.held["n"] + 1), h)[1], {"n": 0}, "changes held"),
+        (lambda m, h: (setattr(m, "ready", True), h)[1], None, "changes ready"),
+        (lambda m, h: (setattr(m, "held", "later"), h)[1], "first", "changes held"),
+        (lambda m, h: h * next(m.held), itertools.count(), "changes held"),
         (lambda m, h: h * m.held.random(), np.random.default_rng(0), "changes held"),
         (lambda m, h: h * m.held.random(), random.Random(0), "changes held"),
         (lambda m, h: h * torch.rand(4, generator=m.held), torch.Generator(), "Generator of its own"),

@@ -82,6 +82,7 @@ LOSSES = {
     "weight penalty": lambda m, h, y: h.square().sum() + m.a.weight.square().sum(),
     "learned weighting": lambda m, h, y: tokens(h, y) * m.b.bias[0].exp() - m.b.bias[0],
     "added in place": added_in_place,
+    "less a teacher's": lambda m, h, y: tokens(h, y) - tokens(functional.one_hot(y.abs() % 4, 4).double(), y),
 }
 INEXACT_LOSSES = {
     "root": lambda m, h, y: h.square().mean().sqrt(),
@@ -219,6 +220,32 @@ def test_a_last_batch_of_one_sample_is_not_cut_along_its_length():
     torch.testing.assert_close(place(model, x, 2, training=False)(x[:, :1]), model(x[:, :1]))
 
 
+PAIRINGS = {
+    "halves": lambda scores: torch.sub(*scores.chunk(2)),
+    "neighbours": lambda scores: scores[::2] - scores[1::2],
+    "groups": lambda scores: (scores.view(-1, 2) - scores.view(-1, 2).mean(1, keepdim=True)).flatten(),
+}
+
+
+@pytest.mark.parametrize("pairing", PAIRINGS)
+def test_rows_that_the_model_pairs_up_stay_together(pairing):
+    model = Model(lambda m, x: functional.logsigmoid(PAIRINGS[pairing](m.a(x).sum(1))).mean())
+    reference, placed = copy.deepcopy(model), place(model, draw(8, 4), 2)
+    for rows in (8, 6):
+        assert_same_step(placed, reference, draw(rows, 4))
+
+
+def test_a_loop_over_the_rows_is_not_taken_for_a_recurrence():
+    model = Model(lambda m, x: torch.stack([m.b(row.amax(0)) for row in m.a(x)]).square().mean())
+    with pytest.warns(UserWarning, match="position in the batch"):
+        assert_same_step(place(model, x := draw(4, 5, 4), 2), copy.deepcopy(model), x)
+
+
+def test_a_length_that_comes_first_is_known_also_where_samples_mix():
+    model = Model(lambda m, x: m.rnn(x)[0].square().mean().sqrt())
+    assert lp.trace(model, draw(6, 4, 4), training=True).info["batch"]["dim"] == 1
+
+
 def length_first():
     return nn.GRU(4, 4), (torch.zeros(5, 2, 4),)
 
@@ -262,7 +289,7 @@ def test_an_explicit_count_is_gradient_accumulation_and_warns_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "loss", ["tokens", "sum", "sum over the rows' number", "mask's sum", "squared error"]
+    "loss", ["tokens", "learned weighting", "sum", "sum over the rows' number", "mask's sum", "squared error"]
 )
 def test_accumulated_parts_are_weighed_by_their_denominators_too(loss):
     """The counter alone makes this split inexact, so the loss must come out as the whole batch's."""
@@ -271,6 +298,23 @@ def test_accumulated_parts_are_weighed_by_their_denominators_too(loss):
     with pytest.warns(UserWarning, match="changes calls"):
         for size in (6, 5):
             assert_same_step(placed, reference, *labelled(size))
+
+
+def test_an_accumulated_part_without_labels_is_never_nan():
+    def pseudo_labelled(m, x, y):
+        h = m.a(x)
+        return h.square().mean() + tokens(h, torch.where(y < 0, y, h.argmax(-1))) * m.b.bias[0].exp()
+
+    model = Model(pseudo_labelled)
+    with pytest.warns(UserWarning, match="a figure for the whole batch"):
+        loss = place(model, labelled(), 2).step(*labelled())
+    assert loss.isfinite() and all(gradient.isfinite().all() for gradient in gradients(model).values())
+
+
+def test_a_sum_beside_a_mean_cannot_be_accumulated():
+    model = Model(lambda m, x: m.a(x).softmax(0).square().mean() + m.a(x).sum())
+    with pytest.warns(UserWarning), pytest.raises(lp.LaplacerError, match="adds a sum over the samples"):
+        place(model, draw(4, 4), 2).step(draw(4, 4))
 
 
 def pooled_by_graph(m, nodes, graph_of, targets):
@@ -285,6 +329,11 @@ MEANINGLESS = {
         EDGES,
     ),
     "holds positions": (pooled_by_graph, torch.tensor([0, 0, 0, 1]), draw(2, 4)),
+    "input 'args1' holds": (lambda m, x, at: m.a(x)[at[:, 0].long() * 2 + 1].sum(), torch.zeros(3, 2)),
+    "as the edges of a graph": (
+        lambda m, x, graph_of: m.b((graph_of @ m.a(x).tanh()).tanh()).sum() + x.sum(),
+        draw(1, 4),
+    ),
     "each pair of samples": (lambda m, x, near: m.b(near @ m.a(near @ x).tanh()).tanh().sum(), draw(4, 4)),
     "the list 'args1'": (
         lambda m, x, sizes: sum(m.a(row)[:n].sum() for row, n in zip(x, sizes, strict=False)),
@@ -294,7 +343,7 @@ MEANINGLESS = {
         lambda m, x, scales: (m.a(x) * torch.tensor(scales)[:, None]).sum(),
         [1.0, 2.0, 3.0, 4.0],
     ),
-    "classes has an entry": (lambda m, x: (m.a(x) * m.classes[:, None]).sum(),),
+    "classes may have an entry": (lambda m, x: (m.a(x) * m.classes[:, None]).sum(),),
 }
 
 

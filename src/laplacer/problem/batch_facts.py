@@ -31,6 +31,9 @@ class BatchFacts:
     reason: str = ""  # why the split is not exact
     batch_norm: bool = False
     fewest_samples: PositiveInt = 1  # in a part
+    # A sample may have several rows in that dimension: in as many blocks, or side by side.
+    copies: PositiveInt = 1
+    run: PositiveInt = 1
 
     def as_info(self) -> dict[str, Any]:
         return asdict(self) | {"split": self.split.value}

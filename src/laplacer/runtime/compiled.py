@@ -10,11 +10,12 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
 from laplacer.problem.units import format_bytes
 from laplacer.runtime import draws
+from laplacer.runtime.batch_parts import Feed
 from laplacer.runtime.execution import Execution, Part, Transport
 from laplacer.runtime.invoke import Tensors, conform, view
 from laplacer.runtime.matching import check_same_state, checked_trace
 from laplacer.runtime.schedule import peak_bytes, schedule
-from laplacer.runtime.splitting import Feed, split_batch
+from laplacer.runtime.splitting import split_batch
 from laplacer.runtime.tasks import tasks_in_order
 from laplacer.runtime.weights import put
 from laplacer.sources.options import OPTIMIZER_COPIES

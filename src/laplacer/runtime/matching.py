@@ -26,7 +26,8 @@ def state_devices(model: torch.nn.Module, plan: Plan) -> dict[str, int]:
         reason = (
             f"{min(strangers)!r} is in only one of them"
             if strangers
-            else f"their layers, ties, or weights' shapes or dtypes differ (planned dtype: {info['dtype']})"
+            else f"their layers, ties, or weights' shapes or dtypes differ (the plan's dtype is "
+            f"{info['dtype']}, and `model.to` casts a model)"
         )
         apart = (tied for tied in names.values() if len({info["state"].get(name) for name in tied}) > 1)
         if not strangers and (tied := next(apart, None)):

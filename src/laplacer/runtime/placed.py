@@ -81,7 +81,7 @@ class PlacedModel(torch.nn.Module):
         super().__init__()
         self.plan, self.devices, self.training = plan, devices, model.training
         self._transport, self._homes = transport, homes
-        self._compiled = Traces[CompiledCall]()
+        self._compiled = Traces()
         for table in ("_modules", "_parameters", "_buffers"):
             vars(self)[table] = vars(model)[table]
         self._model: torch.nn.Module

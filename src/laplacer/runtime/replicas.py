@@ -8,12 +8,12 @@ import torch
 from laplacer.problem import Plan
 from laplacer.problem.arrays import ints
 from laplacer.problem.replication import Reduction
+from laplacer.runtime.batch_parts import BatchParts
 from laplacer.runtime.buckets import GradientBuckets
 from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.matching import state_devices
 from laplacer.runtime.placed import PlacedModel
 from laplacer.runtime.processes import ProcessTransport
-from laplacer.runtime.splitting import WholeBatch
 from laplacer.runtime.weights import Weights, place_state
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.program import Layout, Value
@@ -82,7 +82,7 @@ class ReplicatedModel(PlacedModel):
         self._buffers_differ |= any(module.training for module in self._model.modules())
         return {index: self._gather(compiled.split, index, tensor) for index, tensor in own.items()}
 
-    def _gather(self, split: WholeBatch, output: int, own: torch.Tensor) -> torch.Tensor:
+    def _gather(self, split: BatchParts, output: int, own: torch.Tensor) -> torch.Tensor:
         """All replicas' pieces of one output, joined as micro-batches are."""
         world, own = self._world, own.contiguous()
         shares = zip(self._leaders, split.parts_of, strict=True)

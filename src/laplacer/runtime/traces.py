@@ -1,37 +1,31 @@
 """Which calls of a placed model can share one trace: those for which all that `forward` read is unchanged."""
 
-import sys
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
-from unittest.mock import patch
+from typing import Any
 
 import torch
 
+from laplacer.runtime.compiled import CompiledCall
+from laplacer.sources.tracing.attribute_reads import TABLES, Reads, read_part
 from laplacer.sources.tracing.calls import Call, mode_fingerprint
-from laplacer.sources.tracing.python_objects import ATOMS, contents, summary
+from laplacer.sources.tracing.python_objects import ATOMS, contents, is_installed, summary
 from laplacer.sources.tracing.side_effects import global_hooks
 
 MAX_KEPT = 32
-# Torch reads these from a module's `__dict__`.
-_TABLES = ("_modules", "_parameters", "_buffers")
-_EVERY = "__dict__"
-
-Traced = TypeVar("Traced")
-Reads = dict[int, dict[str, None]]  # the attributes that were read, by their module's identity
+_OPERATORS = ("__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__bool__", "__float__")
 
 
 @dataclass(eq=False)
 class _Kept:
     kind: Hashable
     fingerprint: "_Fingerprint"
-    traced: Any
+    traced: CompiledCall
 
 
-class Traces(Generic[Traced]):
+class Traces:
     """Keeps what was worked out for the latest kinds of call."""
 
     def __init__(self) -> None:
@@ -41,7 +35,9 @@ class Traces(Generic[Traced]):
         """A copy of a placed model traces for itself."""
         return Traces, ()
 
-    def get(self, model: torch.nn.Module, call: Call, training: bool, make: Callable[[], Traced]) -> Traced:
+    def get(
+        self, model: torch.nn.Module, call: Call, training: bool, make: Callable[[], CompiledCall]
+    ) -> CompiledCall:
         leaves = tuple(map(_kind, call.leaves.values()))
         kind = training, call.structure, leaves, mode_fingerprint(model), torch.get_default_dtype()
         for index, kept in enumerate(self._kept):
@@ -49,12 +45,11 @@ class Traces(Generic[Traced]):
                 self._kept.insert(0, self._kept.pop(index))
                 return kept.traced
         current = [kept for kept in self._kept if kept.fingerprint.holds_for(model)]
-        with _noting_reads() as reads:
-            traced = make()
+        traced = make()
         # What a hook noted during this trace must not outdate the others, which would outdate it in turn.
         for kept in current:
             kept.fingerprint = _Fingerprint(model, kept.fingerprint.reads)
-        self._kept.insert(0, _Kept(kind, _Fingerprint(model, reads), traced))
+        self._kept.insert(0, _Kept(kind, _Fingerprint(model, traced.split.whole.reads), traced))
         if len(self._kept) > MAX_KEPT:
             self._kept.pop()
             warnings.warn(
@@ -68,21 +63,6 @@ class Traces(Generic[Traced]):
 
 def _kind(leaf: Any) -> Hashable:
     return (leaf.shape, leaf.dtype, leaf.requires_grad) if isinstance(leaf, torch.Tensor) else repr(leaf)
-
-
-@contextmanager
-def _noting_reads() -> Iterator[Reads]:
-    """A module may hold much that `forward` never looks at, such as a history of losses."""
-    reads: Reads = {}
-
-    def noted(module: torch.nn.Module, name: str) -> Any:
-        reader = sys._getframe(1).f_globals.get("__name__", "") if name == _EVERY else ""
-        if not reader.startswith(("torch.", "laplacer.")):
-            reads.setdefault(id(module), {})[name] = None
-        return object.__getattribute__(module, name)
-
-    with patch.object(torch.nn.Module, "__getattribute__", noted):
-        yield reads
 
 
 class _Fingerprint:
@@ -109,30 +89,38 @@ class _Fingerprint:
         return _Fingerprint(model, self.reads).tokens == self.tokens
 
     def _add(self, item: Any) -> None:
-        if isinstance(item, torch.nn.Module):
-            self._add_module(item)
-        elif isinstance(item, torch.Tensor):
+        kind = type(item)
+        if issubclass(kind, torch.Tensor):
             self._add_tensor(item)
+        elif issubclass(kind, torch.nn.Module):
+            self._add_module(item)
         elif (inside := contents(item)) is None:
             self.tokens.append(summary(item) or id(item))
         else:
-            self.tokens += type(item), len(inside)
+            inside = read_part(item, inside, self.reads)
+            self.tokens += kind, len(inside)
             self._objects += *inside, *inside.values()
+        if id(item) in self.reads:
+            self._add_class(kind, self.reads[id(item)])
 
     def _add_module(self, module: torch.nn.Module) -> None:
-        kind, own, names = type(module), vars(module), self.reads.get(id(module), {})
-        held = [name for name in (own if _EVERY in names else names) if name in own and name not in _TABLES]
-        self.tokens += id(module), kind, held
-        self._objects += map(own.__getitem__, held)
-        for table in map(own.__getitem__, _TABLES):
+        own = dict(read_part(module, vars(module), self.reads))
+        weights = own["_parameters"].values(), own["_buffers"].values()
+        self._state.update(*(map(id, table) for table in weights))
+        for table in map(own.pop, TABLES):
             self.tokens.append(list(table))
             self._objects += table.values()
-        self._state.update(map(id, own["_buffers"].values()), map(id, own["_parameters"].values()))
-        if (key := (kind, *names)) not in self._classes:
-            self._classes.add(key)
-            self._objects += [
-                vars(base)[name] for name in names for base in kind.__mro__ if name in vars(base)
-            ]
+        self.tokens += id(module), type(module), list(own)
+        self._objects += own.values()
+
+    def _add_class(self, kind: type, names: dict[str, None]) -> None:
+        """The members that were read, and those like `__call__` that Python finds without a read."""
+        if (key := (kind, *names)) in self._classes:
+            return
+        self._classes.add(key)
+        for base in kind.__mro__:
+            special = [] if is_installed(base.__module__) else [n for n in vars(base) if n in _OPERATORS]
+            self._objects += [vars(base)[name] for name in (*names, *special) if name in vars(base)]
 
     def _add_tensor(self, tensor: torch.Tensor) -> None:
         """Weights and buffers are looked up at every call. Of another tensor, the trace may hold values."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,13 +53,16 @@ class Call:
         batch = (self.batch_size,)
         return {name: tensor for name, tensor in self.tensors.items() if tensor.shape[:1] == batch}
 
-    def lists(self, length: int) -> list[str]:
-        """The names of the lists and tuples among the arguments that have this many entries."""
+    def lists(self, length: int, unless_holding: Container[str]) -> list[str]:
+        """The containers among the arguments that have this many entries, and none of those leaves."""
         entries: dict[str, set[str]] = {}
-        for path in (name.split(".") for name in self.leaves):
+        for name in self.leaves:
+            path = name.split(".")
             for depth in range(1, len(path)):
                 entries.setdefault(dotted(tuple(path[:depth])), set()).add(path[depth])
-        return [name for name, keys in entries.items() if keys == set(map(str, range(length)))]
+        others = [name for name in self.leaves if name in unless_holding]
+        found = [name for name, keys in entries.items() if len(keys) == length]
+        return [name for name in found if not any(other.startswith(f"{name}.") for other in others)]
 
     def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> "Call":
         return Call({**self.leaves, **tensors}, self.structure)

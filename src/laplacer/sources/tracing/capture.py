@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from laplacer.errors import LaplacerError
+from laplacer.sources.tracing.attribute_reads import Reads
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.control_flow import inlined_control_flow
 from laplacer.sources.tracing.failures import explained
@@ -37,8 +38,9 @@ def _record(
     recorder: Recorder, model: torch.nn.Module, call: Call, training: bool, loss_index: int | None
 ) -> Program:
     caveats, side_effects = list[str](), SideEffects(model)
+    reads: Reads = {}
     with ExitStack() as stack:
-        stack.callback(lambda: caveats.extend([*side_effects.undo(recorder), *recorder.caveats]))
+        stack.callback(lambda: caveats.extend([*side_effects.undo(recorder, reads), *recorder.caveats]))
         stack.enter_context(_disable_current_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(training))
@@ -50,6 +52,7 @@ def _record(
         args, kwargs = call.with_tensors({name: fake for name, (_, fake) in inputs.items()}).arguments()
         stack.enter_context(stand_ins.swapped_in())
         stack.enter_context(neutral_ops(recorder))
+        reads = stack.enter_context(side_effects.noting_reads())
         stack.enter_context(recorder)
 
         output, gradients = model(*args, **kwargs), []
@@ -60,7 +63,7 @@ def _record(
         outputs = [recorder.output(leaf) for _, leaf in leaves]
         stand_ins.store_reassigned()
     input_ops = {name: op for name, (op, _) in inputs.items()}
-    program = Program(recorder.ops, input_ops, recorder.state, outputs, structure, loss_index, caveats)
+    program = Program(recorder.ops, input_ops, recorder.state, outputs, structure, loss_index, caveats, reads)
     recorder.finish(program, gradients)
     return program
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from laplacer.sources.tracing.attribute_reads import Reads
 from laplacer.sources.tracing.trees import Structure
 
 INPUT, RESIDENT, ACCUMULATE = "input", "resident", "accumulate_grad"  # kinds of op that call nothing
@@ -57,6 +58,13 @@ class Value:
     @property
     def is_state(self) -> bool:
         return self.producer is None
+
+    @property
+    def name(self) -> str:
+        """Of an input or of state, for messages."""
+        if self.producer:
+            return f"input {self.producer.name.removeprefix(f'{INPUT}/')!r}"
+        return self.names[0] if self.names else "a tensor that is no buffer"
 
     @property
     def key(self) -> Hashable:
@@ -154,9 +162,18 @@ class Program:
     output_structure: Structure
     loss_index: int | None  # among the model's outputs; `None` if a stand-in loss drove the backward pass
     caveats: list[str]  # where running these ops may not be what the model's author meant
+    reads: Reads  # the attributes that `forward` read
 
     def assumptions(self) -> list[str]:
         return sorted({op.assumes for op in self.ops if op.assumes})
+
+    def made_from_inputs(self) -> set[Value]:
+        """In the forward pass, the inputs included."""
+        values = {value for op in self.inputs.values() for value in op.outputs()}
+        for op in self.ops:
+            if not op.backward and not values.isdisjoint(op.reads()):
+                values.update(op.outputs())
+        return values
 
     def returned(self) -> set[Value]:
         return {leaf.value for leaf in self.outputs if isinstance(leaf, Ref)}

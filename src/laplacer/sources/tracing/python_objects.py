@@ -1,24 +1,28 @@
 """Opening the Python objects that `forward` can reach: containers, configs, functions and their variables."""
 
 import array
+import contextvars
+import ctypes
 import dis
 import functools
-import itertools
 import random
 import sys
+import threading
 import types
-from collections import deque
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 MISSING = object()
-_RECORDS = ("types", "argparse", "collections")  # the rest of the standard library is machinery
+_RECORDS = ("types", "argparse", "collections")
+_HOLDERS = ("configparser", "multiprocessing", "queue", "threading", "weakref")
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -28,65 +32,104 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_ATTRIBUTES = object()  # the key under which a container, function or tensor has its `__dict__`
+
+
+class _Names(NamedTuple):
+    """Those in a function's code, and in the functions inside it."""
+
+    globals: tuple[str, ...]
+    imports: tuple[str, ...]
+    every: tuple[str, ...]
 
 
 def contents(item: Any) -> dict[Any, Any] | None:
     """What an object holds, one level deep. `None` for one that counts by its identity alone."""
     kind: Any = type(item)
-    if isinstance(item, dict):
-        return dict(item)
-    if isinstance(item, _SEQUENCES):
-        return dict(enumerate(item))
-    if kind is types.FunctionType:
-        own = {name: getattr(item, name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
-        return own | vars(item) | {label: _read(place, name) for label, place, name in _variables(item)}
+    if (target := _target(item)) is not MISSING:
+        return {"": target}
     if kind in _WRAPPERS:
         return {name: getattr(item, name) for name in _WRAPPERS[kind]}
-    if isinstance(item, type):
-        return None if is_installed(item.__module__) else _of_class(item)
-    if kind is types.ModuleType and not is_installed(item.__name__):  # settings kept in a file of Python
-        return {
-            name: value
-            for name, value in vars(item).items()
-            if type(value) in (*ATOMS, dict, *_SEQUENCES) and name[:2] != "__"
-        }
-    if isinstance(item, torch.Tensor):
-        return {"hooks": item._backward_hooks, "later hooks": item._post_accumulate_grad_hooks}
+    if (own := _apart_from_attributes(item)) is not None:
+        return own | {_ATTRIBUTES: vars(item)} if hasattr(item, "__dict__") else own
+    if issubclass(kind, type | types.ModuleType):
+        return _members(item)
     if _is_machinery(kind):
         return None
     slots = {name: _read(item, name) for name in _slots(kind)}
     return {"__class__": kind, **getattr(item, "__dict__", {}), **slots}
 
 
+def _target(item: Any) -> Any:
+    """Of an object that only points to another."""
+    if type(item) in weakref.ProxyTypes:
+        with suppress(ReferenceError):
+            return item.__repr__.__self__
+        return None
+    if type(item) is contextvars.ContextVar:
+        return item.get(None)
+    return item() if issubclass(type(item), weakref.ref) else MISSING
+
+
+def _apart_from_attributes(item: Any) -> dict[Any, Any] | None:
+    kind = type(item)
+    if issubclass(kind, dict):  # past a subclass's own methods, which may load things lazily
+        return dict(OrderedDict.items(item) if issubclass(kind, OrderedDict) else dict.items(item))
+    if kind is types.MappingProxyType:
+        return dict(item)
+    if issubclass(kind, _SEQUENCES):
+        return dict(enumerate(item))
+    if kind is types.FunctionType:
+        own = {name: getattr(item, name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
+        return own | {label: _read(place, name) for label, place, name in _variables(item)}
+    if issubclass(kind, torch.Tensor):
+        return {"hooks": item._backward_hooks, "later hooks": item._post_accumulate_grad_hooks}
+    return None
+
+
+def _members(item: type | types.ModuleType) -> dict[str, Any] | None:
+    """Of one of the user's own classes, or of a file of settings."""
+    if is_installed(item.__module__ if isinstance(item, type) else item.__name__):
+        return None
+    members = {name: member for name, member in vars(item).items() if name[:2] != "__" or callable(member)}
+    return members | {"__bases__": item.__bases__} if isinstance(item, type) else members
+
+
 def summary(item: Any) -> Hashable:
     """The state of an object that keeps it out of sight. `None` for any other."""
-    if isinstance(item, np.ndarray | np.generic):
+    kind = type(item)
+    if issubclass(kind, np.ndarray | np.generic):
         return item.dtype, item.shape, hash(item.tobytes())
-    if isinstance(item, bytearray | array.array | itertools.count):
-        return repr(item)
-    if isinstance(item, np.random.Generator):
+    if issubclass(kind, bytearray | array.array | ctypes._SimpleCData | ctypes.Array):
+        return kind, hash(bytes(item))
+    if kind is np.random.Generator:
         return repr(item.bit_generator.state)
-    if isinstance(item, np.random.RandomState):
-        return hash(item.get_state()[1].tobytes()), item.get_state()[2:]  # type: ignore[index]
-    return hash(item.getstate()) if type(item) is random.Random else None
+    if kind is np.random.RandomState:
+        return hash(item.get_state()[1].tobytes()), item.get_state()[2:]
+    return hash(item.getstate()) if kind is random.Random else None
 
 
 def restore(item: Any, saved: dict[Any, Any]) -> None:
-    """Put back what `contents` gave."""
-    if isinstance(item, dict | set):
+    """Put back what `contents` gave. An object that only points to others stays as it is."""
+    own = {key: value for key, value in saved.items() if key is not _ATTRIBUTES}
+    if _target(item) is not MISSING or isinstance(item, torch.Tensor | types.MappingProxyType):
+        return
+    if isinstance(item, dict):
         item.clear()
-        item.update(saved if isinstance(item, dict) else saved.values())
-    elif isinstance(item, list | deque):
+        for key, value in own.items():  # a Counter's `update` would add
+            item[key] = value
+    elif isinstance(item, list | deque | set):
         item.clear()
-        item.extend(saved.values())
+        (item.update if isinstance(item, set) else item.extend)(own.values())
     elif isinstance(item, types.FunctionType):
         for label, place, name in _variables(item):
-            _write(place, name, saved.get(label, MISSING))
-    elif not isinstance(item, torch.Tensor):
+            if label in own and own[label] is not _read(place, name):
+                _write(place, name, own[label])
+    else:
         now = contents(item) or {}
-        for name in [name for name in now | saved if now.get(name, MISSING) is not saved.get(name, MISSING)]:
+        for name in [name for name in now | own if now.get(name, MISSING) is not own.get(name, MISSING)]:
             is_field = not isinstance(item, type) and name not in _slots(item.__class__)
-            _write(vars(item) if is_field else item, name, saved.get(name, MISSING))
+            _write(vars(item) if is_field else item, name, own.get(name, MISSING))
 
 
 @functools.cache
@@ -95,9 +138,8 @@ def is_installed(module: str | None) -> bool:
     package = str(module).partition(".")[0]
     folders = Path(getattr(sys.modules.get(package), "__file__", None) or "").parts
     is_library = package in sys.stdlib_module_names or package in ("laplacer", "torch")
-    return package != "__main__" and (
-        is_library or not {"site-packages", "dist-packages"}.isdisjoint(folders)
-    )
+    is_in_site = "site-packages" in folders or "dist-packages" in folders
+    return package != "__main__" and (is_library or is_in_site)
 
 
 def is_record(kind: type) -> bool:
@@ -110,27 +152,17 @@ def _is_machinery(kind: type) -> bool:
     """Files, locks, loggers and compilers change all the time, and decide no op."""
     module = str(kind.__module__)
     package = module.partition(".")[0]
-    if issubclass(kind, torch.nn.Module):
-        return package == "laplacer" and module.startswith("laplacer.runtime")
-    is_standard = package in sys.stdlib_module_names and package not in _RECORDS
-    return (
-        is_standard or package in ("laplacer", "numpy") or module.startswith("torch._") or module == "torch"
-    )
+    if issubclass(kind, torch.nn.Module | threading.local):
+        return module.startswith("laplacer.runtime")
+    is_standard = package in sys.stdlib_module_names and package not in ("__main__", *_RECORDS, *_HOLDERS)
+    is_hidden = issubclass(kind, ctypes._SimpleCData | ctypes.Array) or module.startswith("torch._")
+    return is_standard or is_hidden or package in ("laplacer", "numpy") or module == "torch"
 
 
 @functools.cache
 def _slots(kind: type) -> tuple[str, ...]:
-    members = ((name, member) for base in kind.__mro__[:-1] for name, member in vars(base).items())
-    return tuple(
-        name
-        for name, member in members
-        if isinstance(member, types.MemberDescriptorType) and name[:2] != "__"
-    )
-
-
-def _of_class(kind: type) -> dict[str, Any]:
-    members = {name: member for name, member in vars(kind).items() if name[:2] != "__" or callable(member)}
-    return members | {"__bases__": kind.__bases__}
+    members = (pair for base in kind.__mro__[:-1] for pair in vars(base).items() if pair[0][:2] != "__")
+    return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any, str]]:
@@ -138,28 +170,33 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any, str]]:
     code, namespace = function.__code__, function.__globals__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         yield name, cell, "cell_contents"
-    names, attributes = _names(code)
-    if is_installed(namespace.get("__name__")):  # a library's switches count, but not all the code it calls
-        yield from ((name, namespace, name) for name in names if type(namespace.get(name, MISSING)) in ATOMS)
+    names = _names(code)
+    if is_installed(namespace.get("__name__")):  # a library's switches count, but not all that it calls
+        yield from ((n, namespace, n) for n in names.globals if type(namespace.get(n, MISSING)) in ATOMS)
         return
-    pending, seen = [(name, namespace, name) for name in names], set()
+    imports = [full for name in names.imports for full in (name, f"{namespace.get('__package__')}.{name}")]
+    pending = [(name, namespace, name) for name in names.globals] + [(n, sys.modules, n) for n in imports]
+    opened = set()
     while pending:
-        yield (variable := pending.pop())
-        module = _read(*variable[1:])
-        if isinstance(module, types.ModuleType) and module not in seen and not is_installed(module.__name__):
-            seen.add(module)
-            pending += [(f"{variable[0]}.{name}", vars(module), name) for name in attributes]
+        label, place, name = pending.pop()
+        value = place.get(name)
+        if type(value) is not types.ModuleType:
+            yield from [] if place is sys.modules else [(label, place, name)]
+        elif value not in opened and not is_installed(value.__name__):
+            opened.add(value)
+            pending += [(f"{label}.{each}", vars(value), each) for each in names.every]
 
 
 @functools.cache
-def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals that the code uses, and every name in it, with those of the functions inside."""
-    names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
-    every = list(code.co_names)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            names, every = [*names, *_names(inner)[0]], [*every, *_names(inner)[1]]
-    return tuple(dict.fromkeys(names)), tuple(dict.fromkeys(every))
+def _names(code: types.CodeType) -> _Names:
+    steps = list(dis.get_instructions(code))
+    own = _Names(
+        tuple(step.argval for step in steps if step.opname.endswith("_GLOBAL")),
+        tuple(step.argval for step in steps if step.opname == "IMPORT_NAME"),
+        code.co_names,
+    )
+    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return _Names(*(tuple(dict.fromkeys(sum(parts, ()))) for parts in zip(own, *inner, strict=True)))
 
 
 def _read(place: Any, name: str) -> Any:
@@ -171,8 +208,12 @@ def _read(place: Any, name: str) -> Any:
 
 
 def _write(place: Any, name: str, value: Any) -> None:
-    if isinstance(place, dict):
-        place.pop(name, None) if value is MISSING else place.update({name: value})
-        return
     base: Any = type if isinstance(place, type) else object  # past the checks of a frozen class
-    base.__delattr__(place, name) if value is MISSING else base.__setattr__(place, name, value)
+    if isinstance(place, dict) and value is MISSING:
+        place.pop(name, None)
+    elif isinstance(place, dict):
+        place[name] = value
+    elif value is MISSING:
+        base.__delattr__(place, name)
+    else:
+        base.__setattr__(place, name, value)

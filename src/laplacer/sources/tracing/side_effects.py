@@ -1,9 +1,14 @@
 """What a traced call did to the Python objects around the model, which a plan cannot do again."""
 
+import io
 import random
+import weakref
+from collections import OrderedDict
 from collections.abc import Container, Hashable, Iterator
+from contextlib import AbstractContextManager
 from enum import IntEnum
 from numbers import Number
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +16,16 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.nn.modules import module as modules
 
-from laplacer.sources.tracing.python_objects import ATOMS, MISSING, contents, is_record, restore, summary
+from laplacer.sources.tracing.attribute_reads import TABLES, Reads, noting_reads, read_part
+from laplacer.sources.tracing.python_objects import (
+    ATOMS,
+    MISSING,
+    contents,
+    is_installed,
+    is_record,
+    restore,
+    summary,
+)
 from laplacer.sources.tracing.recorder import Recorder
 
 _OWN_TO_MODULES = frozenset(vars(torch.nn.Module())) - {"training"}  # the tables of weights and hooks
@@ -30,15 +44,16 @@ _DRAWS = (
 
 
 class _Owner(IntEnum):
-    MODEL = 0  # a change is undone and reported
-    USER = 1  # such as a hook's list: a change is reported
-    LIBRARY = 2  # which may keep notes of its own
+    MODEL = 0  # a change is undone
+    USER = 1  # such as a hook's list
+    LIBRARY = 2
 
 
 class _Held(NamedTuple):
     name: str
     item: Any
     owner: _Owner
+    is_users_code: bool  # a library's modules and objects may keep notes that change no result
     contents: dict[Any, Any] | None
 
 
@@ -48,54 +63,93 @@ def global_hooks() -> list[dict[int, Any]]:
 
 
 class SideEffects:
-    """Make it before the call."""
+    """Watches the objects that a call can reach."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        hooks = [hook for table in global_hooks() for hook in table.values()]
-        self._held = list(_walk([model, *hooks]))
-        self._summaries = [summary(held.item) for held in self._held]
+        self._roots = [model, *(hook for table in global_hooks() for hook in table.values())]
+        self._held = {id(held.item): held for held in _walk(self._roots)}
+        self._summaries = {key: summary(held.item) for key, held in self._held.items()}
         self._generators = _python_generators()
 
-    def undo(self, recorder: Recorder) -> list[str]:
+    def noting_reads(self) -> AbstractContextManager[Reads]:
+        return noting_reads(held.item for held in self._held.values() if held.contents is not None)
+
+    def undo(self, recorder: Recorder, reads: Reads) -> list[str]:
         """Leave the model as it was, and no fake tensor anywhere. Returns what the user should know."""
         written = {id(value.constant) for op in recorder.ops for value in op.changes if not value.names}
-        weights, seen = set(map(id, recorder.stand_ins.values())), {id(held.item) for held in self._held}
+        weights, reached = set(map(id, recorder.stand_ins.values())), self._reached(reads)
         changed, kept = list[str](), list[str]()
-        for held, state in zip(self._held, self._summaries, strict=True):
-            if id(held.item) in written or (state is not None and state != summary(held.item)):
+        for key, held in self._held.items():
+            if key in written or (key in reached and self._has_moved_on(held)):
                 changed.append(held.name)
-            has_fakes, differences = False, list(_differences(held))
-            for name, old, new in differences:
-                fakes = {id(each.item) for each in _walk([new], seen) if isinstance(each.item, FakeTensor)}
-                has_fakes |= bool(fakes)
-                is_count = isinstance(old, Number) or isinstance(held.item, list)
+            differences = list(_differences(held))
+            fakes = [self._fakes_in(new) for _, _, new in differences]
+            if not differences or not (key in reached or any(fakes)):  # else it was another thread's doing
+                continue
+            for (name, old, _), own_fakes in zip(differences, fakes, strict=True):
                 if name and isinstance(old, torch.Tensor) and old in recorder.met:
                     changed.append(name)
-                elif name and fakes - weights:
+                elif name and own_fakes - weights:
                     kept.append(name)
-                elif name and is_count and not fakes and held.owner != _Owner.LIBRARY:
+                elif name and not own_fakes and _is_news(held, old):
                     changed.append(name)
-            if differences and (has_fakes or held.owner == _Owner.MODEL):
+            if any(fakes) or held.owner == _Owner.MODEL:
                 restore(held.item, held.contents or {})
         caveats = [
             text.format(_listed(names)) for text, names in ((_CHANGES, changed), (_KEEPS, kept)) if names
         ]
-        return caveats + [_DRAWS] * (self._generators != _python_generators())
+        return caveats if self._generators == _python_generators() else [*caveats, _DRAWS]
+
+    def _reached(self, reads: Reads) -> set[int]:
+        reached, pending = set(), list(self._roots)
+        while pending:
+            item = pending.pop()
+            if id(item) in self._held and id(item) not in reached:
+                reached.add(id(item))
+                inside = self._held[id(item)].contents or {}
+                pending += [inside.get("__class__"), *read_part(item, inside, reads).values()]
+        return reached
+
+    def _has_moved_on(self, held: _Held) -> bool:
+        """An iterator does not show whether it has."""
+        is_iterator = hasattr(type(held.item), "__next__") and not issubclass(type(held.item), io.IOBase)
+        is_hidden = is_iterator and held.contents is None and held.is_users_code
+        return is_hidden or self._summaries[id(held.item)] != summary(held.item)
+
+    def _fakes_in(self, item: Any) -> set[int]:
+        return {id(held.item) for held in _walk([item], self._held) if type(held.item) is FakeTensor}
+
+
+def _is_news(held: _Held, old: Any) -> bool:
+    is_count = isinstance(old, Number) and held.owner != _Owner.LIBRARY
+    return is_count or (held.is_users_code and held.owner != _Owner.LIBRARY)
 
 
 def _differences(held: _Held) -> Iterator[tuple[str, Any, Any]]:
     """The name, the old value and the new. What is no news to the user has no name."""
     before, now = held.contents or {}, contents(held.item) or {}
-    for key in before | now:
+    is_function, is_module = type(held.item) is FunctionType, issubclass(type(held.item), torch.nn.Module)
+    is_hook_table = held.name.endswith("_hooks") and type(held.item) is OrderedDict
+    for key in before if is_function else before | now:  # an import inside a function adds to its variables
         old, new = before.get(key, MISSING), now.get(key, MISSING)
-        if old is new or (type(old) is type(new) and type(new) in ATOMS and old == new):
+        if _is_same(old, new):
             continue
-        if not (isinstance(held.item, torch.nn.Module) and _is_remade(held.item, key)):
+        if is_hook_table:  # libraries add hooks of their own, and the user's may remove itself
+            yield "a module's hooks" if new is MISSING else "", 0, new
+        elif not (is_module and _is_remade(held.item, key)):
             yield _name(held, key), old, new
-            continue
-        yield "", old, new
-        if key in ("_parameters", "_buffers"):
-            yield from ((_name(held, name), None, new[name]) for name in new if old.get(name) is None)
+        else:
+            yield "", old, new
+            filled = [name for name in new if old.get(name) is None] if key in TABLES else []
+            yield from ((_name(held, name), None, new[name]) for name in filled if new[name] is not None)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(new) in (tuple, torch.Size):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    return type(new) in ATOMS and old == new
 
 
 def _is_remade(module: torch.nn.Module, key: str) -> bool:
@@ -105,30 +159,34 @@ def _is_remade(module: torch.nn.Module, key: str) -> bool:
 
 def _walk(roots: list[Any], skipped: Container[int] = ()) -> Iterator[_Held]:
     """Nearest first, so that each object goes by its plainest name."""
-    queue, seen = [("", root, _Owner.MODEL) for root in roots], set()
-    for name, item, owner in queue:
-        if type(item) in ATOMS or id(item) in seen or id(item) in skipped:
+    queue, seen = [("", root, _Owner.MODEL, True) for root in roots], set()
+    for name, item, owner, is_users_code in queue:
+        if (kind := type(item)) in ATOMS or id(item) in seen or id(item) in skipped:
             continue
         seen.add(id(item))
-        is_module = isinstance(item, torch.nn.Module)
-        if is_module:
-            owner = _Owner.MODEL
-        elif not (isinstance(item, torch.Tensor | type) or is_record(type(item))):
+        if is_module := issubclass(kind, torch.nn.Module):
+            owner, is_users_code = _Owner.MODEL, not is_installed(kind.__module__)
+        elif kind is FunctionType:
+            owner, is_users_code = _Owner.USER, not is_installed(item.__globals__.get("__name__"))
+        elif not (issubclass(kind, torch.Tensor | type) or kind in weakref.ProxyTypes or is_record(kind)):
             owner = _Owner.LIBRARY
         elif callable(item):
             owner = max(owner, _Owner.USER)
-        yield (held := _Held(name, item, owner, contents(item)))
-        if is_module:
-            queue += [(_name(held, key), module, owner) for key, module in item._modules.items()]
-        inside = (held.contents or {}).items()
-        queue += [(_name(held, key), child, owner) for key, child in inside if type(child) not in ATOMS]
+        is_users_code |= not is_installed(kind.__module__)
+        yield (held := _Held(name, item, owner, is_users_code, contents(item)))
+        children = [*(item._modules.items() if is_module else ()), *(held.contents or {}).items()]
+        queue += [
+            (_name(held, key), child, owner, is_users_code)
+            for key, child in children
+            if type(child) not in ATOMS
+        ]
 
 
 def _name(held: _Held, key: Any) -> str:
-    if isinstance(held.item, dict | list | tuple | set):
+    kind = type(held.item)
+    if issubclass(kind, dict | list | tuple | set) or not isinstance(key, str):
         return held.name
-    is_function = callable(held.item) and not isinstance(held.item, torch.nn.Module)
-    return str(key) if is_function else f"{held.name}.{key}".lstrip(".")
+    return key if kind is FunctionType else f"{held.name}.{key}".strip(".")
 
 
 def _listed(names: list[str]) -> str:

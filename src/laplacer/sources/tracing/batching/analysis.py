@@ -5,11 +5,12 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from laplacer.sources.tracing.batching import linearity
+from laplacer.sources.tracing.batching.labels import can_count_labels, counts_labels
+from laplacer.sources.tracing.batching.positions import given_positions
 from laplacer.sources.tracing.batching.samples import Samples, Slot
 from laplacer.sources.tracing.program import INPUT, Op, Program, Ref, Value
 
 _HEAVY = ("mm", "addmm", "bmm", "baddbmm", "convolution", "attention")
-_MOVES = ("clone", "_to_copy", "cat", "stack", "repeat", "flip", "index", "index_select", "gather", "sub")
 
 
 class Kind(Enum):
@@ -23,7 +24,7 @@ class Kind(Enum):
     # With these, a part is no smaller batch of the same kind.
     POINTS_INTO = "{} holds positions along the batch, as the edges of a graph do"
     PAIRS = "{} has an entry for each pair of samples"
-    PER_SAMPLE = "{} has an entry for each sample, and cannot be cut with the batch"
+    PER_SAMPLE = "{} may have an entry for each sample, and cannot be cut with the batch"
     OUTPUT = "an output of shape {} cannot be put together from the parts"
 
 
@@ -94,10 +95,11 @@ class Analysis:
         if reads_sums and (has_rows or not self._passes_sums(op)):
             yield Obstacle(Kind.NEEDS_TOTAL, op.name, op)
         if op.kind == "native_batch_norm":
-            self.batch_norms += [op] * (has_rows and op.args[5] and not self._is_by_channel(op))
+            if has_rows and op.args[5] and not self._is_by_channel(op):
+                self.batch_norms.append(op)
         elif has_rows and op.kind.startswith("nll") and op.kind.endswith("forward"):
             self.sums.update(set(reduced).intersection(op.results[:1]))
-            if linearity.counts_labels(op) and not self._can_count_labels(op):
+            if counts_labels(op) and not can_count_labels(op, self._known):
                 yield Obstacle(Kind.NEEDS_TOTAL, op.name, op)
         elif has_rows or reads_sums:
             self.sums.update(reduced)
@@ -119,15 +121,10 @@ class Analysis:
     def _is_by_channel(self, op: Op) -> bool:
         return any(axis.dim == 1 for axis in self.samples.axes(self.samples.wiring.of_op[op][0]))
 
-    def _can_count_labels(self, op: Op) -> bool:
-        named = op.arguments()
-        needed = [ref.value for ref in (named["target"], named["weight"]) if ref]
-        return self._known.issuperset(needed) or ignores_no_label(op)
-
     def _state_changes(self, op: Op) -> Iterator[Obstacle]:
         for value in () if op.kind == "native_batch_norm" else op.changes:
-            if not (name := _name_of(value)).endswith("num_batches_tracked"):
-                yield Obstacle(Kind.CHANGES_STATE, name, op)
+            if not value.name.endswith("num_batches_tracked"):
+                yield Obstacle(Kind.CHANGES_STATE, value.name, op)
 
     def _mixing(self, op: Op) -> Iterator[Obstacle]:
         signature = self.samples.wiring.signatures[op]
@@ -143,7 +140,12 @@ class Analysis:
                 if slot.ref.value.is_state and slot.ref.layout.stride[axis.dim]:
                     yield _rows_in_state(slot)
                 elif label in signature.indexed:
-                    yield _indexed_by(signature.indexed[label], op)
+                    given = given_positions(signature.indexed[label], self._known)
+                    yield (
+                        Obstacle(Kind.POINTS_INTO, given.name, op)
+                        if given
+                        else Obstacle(Kind.BY_POSITION, op.name, op)
+                    )
                 elif (label is None and slot.is_result) or _counts_samples(
                     slot, signature.ranges, self.samples
                 ):
@@ -171,13 +173,6 @@ class Analysis:
                     yield Obstacle(Kind.BY_POSITION, op.name, op)
 
 
-def ignores_no_label(op: Op) -> bool:
-    """For labels that the model makes itself: an `argmax` is never negative."""
-    named = op.arguments()
-    maker = named["target"].value.producer
-    return bool(maker) and maker.kind == "argmax" and named["ignore_index"] < 0 and not named["weight"]
-
-
 def _can_be_shared(item: Any) -> bool:
     """Whole numbers cannot."""
     if isinstance(item, Ref):
@@ -198,25 +193,3 @@ def _rows_in_state(slot: Slot) -> Obstacle:
     if value.names and slot.ref.layout.numel >= value.layout.numel:
         return Obstacle(Kind.PER_SAMPLE, value.names[0], slot.op)
     return Obstacle(Kind.BY_POSITION, slot.op.name, slot.op)
-
-
-def _indexed_by(index: Ref, op: Op) -> Obstacle:
-    """Positions that the model works out stay inside a part. Those that it is given do not."""
-    values, seen = [index.value], set()
-    while values:
-        value = values.pop()
-        maker = value.producer
-        if value in seen or value.layout.dtype.is_floating_point:
-            continue
-        seen.add(value)
-        if value.names or (maker and maker.kind == INPUT):
-            return Obstacle(Kind.POINTS_INTO, _name_of(value), op)
-        if maker and maker.kind in _MOVES:
-            values += maker.reads() if maker.kind in ("cat", "stack") else maker.reads()[:1]
-    return Obstacle(Kind.BY_POSITION, op.name, op)
-
-
-def _name_of(value: Value) -> str:
-    if value.producer:
-        return f"input {value.producer.name.removeprefix('input/')!r}"
-    return value.names[0] if value.names else "a tensor that is no buffer"

@@ -2,17 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from laplacer.problem.batch_facts import BatchFacts, Split
 from laplacer.sources.tracing.batching.analysis import MEANINGLESS, Analysis, Kind, Obstacle, known_beforehand
+from laplacer.sources.tracing.batching.positions import given_groups
 from laplacer.sources.tracing.batching.samples import Axis, Samples, Wiring
 from laplacer.sources.tracing.calls import Call
-from laplacer.sources.tracing.program import Program, Ref, Value
+from laplacer.sources.tracing.program import Op, Program, Ref, Value
 
-Seed = tuple[str, int]  # an input, and one of its dimensions
-
-_SEQUENCE_OPS = ("attention", "bmm", "baddbmm")
+_ATTENDS = ("attention", "bmm", "baddbmm")
+_SLIDES = ("convolution", "pool")
 _CERTAIN = (Kind.MIXES, Kind.NEEDS_TOTAL)
+
+
+class Seed(NamedTuple):
+    """A dimension of an input. A sample may have several rows there, as a pair of answers does."""
+
+    input: str
+    dim: int
+    copies: int = 1  # all first rows, then all second ones
+    run: int = 1  # each sample's rows side by side
 
 
 @dataclass
@@ -32,18 +42,29 @@ class Batch:
         found = {name: samples.axis(Ref(value, value.layout)) for name, value in inputs.items()}
         return {name: axis for name, axis in found.items() if axis}
 
+    @property
+    def slicers(self) -> list[Op]:
+        """The forward ops that take only some of the rows, as `x[0]` and `x.chunk(2)` do."""
+        ops = (obstacle.op for obstacle in self.obstacles if obstacle.op and not obstacle.op.backward)
+        return [op for op in dict.fromkeys(ops) if op in self.analysis.samples.by_position]
+
     def facts(self, training: bool) -> BatchFacts:
         """Without gradients to accumulate, a split that is certain to change the outputs has no use."""
         meaningless = [obstacle for obstacle in self.obstacles if obstacle.kind in MEANINGLESS]
         is_certain = all(obstacle.kind in _CERTAIN for obstacle in self.obstacles)
-        split = Split.EXACT if not self.obstacles else Split.ACCUMULATES
+        split = Split.ACCUMULATES if self.obstacles else Split.EXACT
         if meaningless or (self.obstacles and is_certain and not training):
             split = Split.REFUSED
         norms = self.analysis.batch_norms
         # Batch norm needs two values in each channel.
         needs_two = any(op.args[0].layout.numel == self.size * op.args[0].layout.shape[1] for op in norms)
-        reason = str(next(iter(meaningless or self.obstacles), ""))
-        return BatchFacts(*self.seed, split, reason, bool(norms), 2 if needs_two else 1)
+        return BatchFacts(
+            **self.seed._asdict(),
+            split=split,
+            reason=str(next(iter(meaningless or self.obstacles), "")),
+            batch_norm=bool(norms),
+            fewest_samples=2 if needs_two else 1,
+        )
 
 
 def find_batch(program: Program, call: Call, planned: Seed | None = None) -> Batch | None:
@@ -51,26 +72,24 @@ def find_batch(program: Program, call: Call, planned: Seed | None = None) -> Bat
 
     `None` if no input has a dimension, or if the program's sizes depend on its data.
     """
-    inputs = _inputs(program)
-    seeds = [
-        (name, dim) for name, value in inputs.items() for dim, size in enumerate(value.layout.shape) if size
-    ]
+    shapes = {name: value.layout.shape for name, value in _inputs(program).items()}
+    seeds = [Seed(name, dim) for name, shape in shapes.items() for dim, size in enumerate(shape) if size]
     if not seeds or program.assumptions():
         return None
     search = _Search(program, call)
-    if planned in seeds:
+    is_there = planned and Seed(planned.input, planned.dim) in seeds
+    if planned and is_there and shapes[planned.input][planned.dim] % (planned.copies * planned.run) == 0:
         return search.completed(search.along(planned))
-    usual = search.along(seeds[0])
+    usual = search.regrouped(search.along(seeds[0]))
     if not usual.obstacles and (usual.size == 1 or _divides_the_work(usual)):
         return usual
-    for other in search.others(usual, seeds):
+    loops_over_rows = len(usual.slicers) >= usual.size and not _is_recurrent(usual)
+    for other in () if loops_over_rows else search.others(usual, seeds):
         if other.size > 1 and not other.obstacles and _divides_the_work(other):
             return other
-    second = seeds[0][0], 1
-    if second in seeds and _is_sequence(usual):  # PyTorch's own layout: length, batch, width
-        other = search.along(second)
-        if other.size == 1 or (_divides_the_work(other) and not _is_sequence(other)):
-            return search.completed(other)
+    second = Seed(seeds[0].input, 1)
+    if usual.obstacles and second in seeds and _has_length_first(usual, other := search.along(second)):
+        return search.completed(other)
     return search.completed(usual)
 
 
@@ -79,50 +98,67 @@ class _Search:
         self._wiring, self._known = Wiring(program), known_beforehand(program)
         self._inputs, self._call = _inputs(program), call
 
+    def _length(self, name: str, dim: int) -> int:
+        return self._inputs[name].layout.shape[dim]
+
     def along(self, seed: Seed, *more: Seed) -> Batch:
-        size = self._inputs[seed[0]].layout.shape[seed[1]]
-        seeds = [(self._inputs[name], dim) for name, dim in (seed, *more) if size > 1]
-        analysis = Analysis(Samples(self._wiring, size, seeds), self._known)
-        return Batch(seed, analysis, analysis.obstacles if size > 1 else [])
+        size = self._length(seed.input, seed.dim) // (seed.copies * seed.run)
+        starts = [(self._inputs[each.input], Axis(each.dim, each.run)) for each in (seed, *more) if size > 1]
+        analysis = Analysis(Samples(self._wiring, size, starts), self._known)
+        return Batch(seed, analysis, analysis.obstacles)
+
+    def regrouped(self, batch: Batch) -> Batch:
+        """With the rows that the model pairs up kept together, if that is why it slices the batch."""
+        slots = [slot for op in batch.slicers[:1] for slot in self._wiring.of_op[op]]
+        refs = [slot.ref for slot in slots if slot.ref.value in batch.analysis.samples.strides]
+        counts = {ref.value.layout.numel // max(ref.layout.numel, 1) for ref in refs}
+        counts |= {size for ref in refs for size in ref.layout.shape}
+        for count in sorted(count for count in counts if 1 < count < batch.size and batch.size % count == 0):
+            for seed in (batch.seed._replace(copies=count), batch.seed._replace(run=count)):
+                if not (other := self.along(seed)).slicers:
+                    return other
+        return batch
 
     def others(self, first: Batch, seeds: list[Seed]) -> Iterator[Batch]:
         """Dimensions that run together with one that was tried are not tried again."""
-        tried, batch = {first.seed}, first
+        tried, batch = {Seed(first.seed.input, first.seed.dim)}, first
         for seed in seeds:
-            tried |= {
-                (name, axis.dim) for name, axis in batch.axes.items() if self._is_all(name, axis, batch)
-            }
+            tied = {Seed(name, axis.dim) for name, axis in batch.axes.items()}
+            tried |= {each for each in tied if self._length(each.input, each.dim) == batch.size}
             if seed not in tried:
                 yield (batch := self.along(seed))
-
-    def _is_all(self, name: str, axis: Axis, batch: Batch) -> bool:
-        return self._inputs[name].layout.shape[axis.dim] == batch.size
 
     def completed(self, batch: Batch) -> Batch:
         """Where samples are mixed, the trace need not tie all their inputs together: think of two towers.
 
-        So an input that is as long as the batch is cut too, unless that dimension runs with a weight's.
+        So an input that is as long as the batch is cut too, unless that dimension runs with another one.
         """
         if not batch.obstacles:
             return batch
-        more, pointers, dim = [], [], batch.seed[1]
+        more, axes, dim = [], batch.axes, batch.seed.dim
+        pointers, loose = list[Obstacle](), list[str]()
         for name, value in self._inputs.items():
-            if name in batch.axes or not value.layout.shape:
+            if name in axes or not value.layout.shape:
                 continue
-            other = self.along((name, dim if value.layout.shape[dim : dim + 1] == (batch.size,) else 0))
+            other = self.along(Seed(name, dim if value.layout.shape[dim : dim + 1] == (batch.size,) else 0))
             kinds = {obstacle.kind: obstacle for obstacle in other.obstacles}
-            if Kind.PER_SAMPLE in kinds:
+            if Kind.PER_SAMPLE in kinds or any(axes.get(n, axis) != axis for n, axis in other.axes.items()):
                 continue
             if other.size == batch.size:
                 more.append(other.seed)
             elif Kind.POINTS_INTO in kinds:  # the batch's rows belong to its samples, as nodes do to graphs
                 pointers.append(kinds[Kind.POINTS_INTO])
+            else:
+                loose.append(f"input {name!r}")
         batch = self.along(batch.seed, *more) if more else batch
-        batch.obstacles += pointers
+        pointers += [
+            Obstacle(Kind.POINTS_INTO, v.name) for v in given_groups(batch.analysis.samples, self._known)
+        ]
+        # A model that goes row by row may find each row's share of these by the row's number.
+        loose = [name for name in loose if batch.slicers]
         if any(obstacle.kind is Kind.BY_POSITION for obstacle in batch.obstacles):
-            batch.obstacles += [
-                Obstacle(Kind.PER_SAMPLE, f"the list {n!r}") for n in self._call.lists(batch.size)
-            ]
+            loose += [f"the list {name!r}" for name in self._call.lists(batch.size, batch.axes)]
+        batch.obstacles += [*pointers, *(Obstacle(Kind.PER_SAMPLE, name) for name in loose)]
         return batch
 
 
@@ -132,23 +168,39 @@ def _inputs(program: Program) -> dict[str, Value]:
 
 
 def _divides_the_work(batch: Batch) -> bool:
-    """Whether half of all that is computed from the inputs, by size, holds the batch."""
-    program, strides = batch.analysis.program, batch.analysis.samples.strides
-    derived = set(_inputs(program).values())
-    for op in program.ops:
-        if not op.backward and not derived.isdisjoint(op.reads()):
-            derived.update(op.outputs())
-    return sum(value.layout.numel * (1 if value in strides else -1) for value in derived) >= 0
+    """Whether half of all that the forward pass makes of the inputs, by size, holds the batch."""
+    values, strides = batch.analysis.program.made_from_inputs(), batch.analysis.samples.strides
+    return sum(value.layout.numel * (1 if value in strides else -1) for value in values) >= 0
+
+
+def _has_length_first(first: Batch, second: Batch) -> bool:
+    """PyTorch's own layout for sequences is length, batch, width."""
+    if second.size == 1:
+        return _is_sequence(first)
+    if not _divides_the_work(second) or _is_sequence(second):
+        return False
+    return _is_sequence(first) or (len(second.axes) > len(first.axes) and not first.slicers)
 
 
 def _is_sequence(batch: Batch) -> bool:
-    """Whether the dimension is first attended over, or stepped through."""
-    first = next(
-        (obstacle.op for obstacle in batch.obstacles if obstacle.kind is not Kind.CHANGES_STATE), None
-    )
-    if first is None:
+    """Whether the first op that mixes this dimension attends over it, slides along it or steps through it."""
+    ops = (obstacle.op for obstacle in batch.obstacles if obstacle.kind is not Kind.CHANGES_STATE)
+    if (first := next(ops, None)) is None:
         return False
-    is_stepped = (
-        first in batch.analysis.samples.by_position and len(batch.analysis.samples.by_position) >= batch.size
-    )
-    return first.kind in _SEQUENCE_OPS or is_stepped
+    is_sliding = any(part in first.kind for part in _SLIDES)
+    return first.kind in _ATTENDS or is_sliding or (first in batch.slicers and _is_recurrent(batch))
+
+
+def _is_recurrent(batch: Batch) -> bool:
+    """Whether two slices of a tensor are worked on together before its last is taken, and not just added."""
+    slicers, strides = batch.slicers, batch.analysis.samples.strides
+    sources = {op: ref for op in slicers for ref in op.refs() if ref.value in strides}
+    own = {op: ref.offset for op, ref in sources.items() if ref.value is next(iter(sources.values())).value}
+    seen: dict[Value, set[int]] = {}
+    for op in batch.analysis.program.ops:
+        offsets = set().union(*(seen.get(value, ()) for value in op.reads()))
+        if op.kind not in ("add", "add_", "cat", "stack") and len(offsets) > 1:
+            return bool(own)
+        offsets |= {own.pop(op)} if op in own else set()
+        seen |= dict.fromkeys(op.outputs(), offsets)
+    return False

@@ -61,11 +61,6 @@ def averages(op: Op) -> bool:
     return op.kind == "mean" or (op.arguments().get("reduction") == MEAN and not op.kind.startswith("nll"))
 
 
-def counts_labels(op: Op) -> bool:
-    """Whether the op divides by the number, or the weight, of its labels that are not ignored."""
-    return op.kind in ("nll_loss_forward", "nll_loss2d_forward") and op.arguments()["reduction"] == MEAN
-
-
 def _truncates(op: Op) -> bool:
     """A cast to whole numbers, or to truth values."""
     whole = {out.layout.dtype for out in op.outputs() if not out.layout.dtype.is_floating_point}

@@ -7,11 +7,10 @@ The parts' sums, and so their losses and gradients, add up to the whole's.
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from laplacer.sources.tracing.aten_calls import aten
 from laplacer.sources.tracing.batching import linearity
 from laplacer.sources.tracing.batching.analysis import Analysis
+from laplacer.sources.tracing.batching.labels import counts_labels, label_count, weigh_by_labels
 from laplacer.sources.tracing.batching.samples import Axis
 from laplacer.sources.tracing.program import INPUT, Formula, Layout, Op, Program, Ref, Value
 
@@ -27,11 +26,6 @@ def part_of(analysis: Analysis, rows: int) -> tuple[Program, dict[Value, Value]]
     inputs = {name: part.ops_for[op] for name, op in whole.inputs.items()}
     outputs = [part.ref(leaf) if isinstance(leaf, Ref) else leaf for leaf in whole.outputs]
     return replace(whole, ops=part.ops, inputs=inputs, outputs=outputs), part.given
-
-
-def weigh_by_labels(mean: torch.Tensor, own: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
-    """The mean over a part without labels is NaN, and counts for nothing."""
-    return mean.masked_fill(own == 0, 0) * (own / total)
 
 
 class _Part:
@@ -118,19 +112,21 @@ class _Part:
                 source = (1,) * (len(shape) - len(source)) + source
                 changed["repeats"] = [size // max(each, 1) for size, each in zip(shape, source, strict=True)]
             elif op.kind == "slice_backward" and shape[named["dim"]] != made.layout.shape[named["dim"]]:
-                start = range(made.layout.shape[named["dim"]])[named["start"] : named["end"]].start
-                changed["start"] = self._resized(start)
-                changed["end"] = changed["start"] + op.args[0].layout.shape[named["dim"]]
+                axis = self.samples.axis(Ref(made, made.layout))
+                assert axis
+                start = range(made.layout.shape[axis.dim])[named["start"] : named["end"]].start
+                changed["start"] = self._moved(start, axis.run)
+                changed["end"] = changed["start"] + op.args[0].layout.shape[axis.dim] * named["step"]
         op.args = tuple(changed.get(name, item) for name, item in zip(named, op.args, strict=False))
         op.kwargs = {name: changed.get(name, item) for name, item in op.kwargs.items()}
 
     def _weigh_means(self, op: Op, whole: Op) -> None:
         mean = whole.results[0] if whole.results else None
-        if linearity.counts_labels(whole):
+        if counts_labels(whole):
             count = whole.results[1]
             op.results[1] = own = Value(Layout((), (), op.args[0].layout.dtype), op)
             total = self._insert(op, INPUT, None, (), own.layout)
-            self.given[total] = count or Value(own.layout, whole)
+            self.given[total] = label_count(whole)
             self._values |= {count: total} if count else {}
             if mean:
                 parts = [Ref(value, value.layout) for value in (self._values[mean], own, total)]
@@ -172,8 +168,13 @@ class _Part:
         for stride in self.samples.strides.get(whole.value, ()):
             period = stride * self.samples.size
             strides = tuple(step if step % period else self._resized(step) for step in strides)
-            offset = self._resized(offset - offset % period) + offset % period
+            offset = self._moved(offset, stride)
         return Layout(shape, strides, dtype), offset
+
+    def _moved(self, offset: int, stride: int) -> int:
+        """An offset into the first sample of some copy of the batch, where samples are `stride` apart."""
+        within = offset % (stride * self.samples.size)
+        return self._resized(offset - within) + within
 
     def _resized(self, size: int) -> int:
         return size // self.samples.size * self.rows

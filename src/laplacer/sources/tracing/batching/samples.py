@@ -65,15 +65,15 @@ def _slots(op: Op, found: Signature | None) -> Iterable[Slot]:
 class Samples:
     """Where the samples lie in each value and slot, if they lie along these dimensions of the inputs."""
 
-    def __init__(self, wiring: Wiring, size: int, seeds: Iterable[tuple[Value, int]]) -> None:
+    def __init__(self, wiring: Wiring, size: int, seeds: Iterable[tuple[Value, Axis]]) -> None:
         self.wiring, self.size = wiring, size
         # The entry at offset `o` of a value's memory belongs to sample `o // stride % size`.
         self.strides: dict[Value, set[int]] = {}
         self.by_position: set[Op] = set()  # these see only some of the samples, or see them out of step
         self._axes: dict[int, set[Axis]] = {}  # by the slot's identity
         self._pending: list[tuple[Slot, Axis]] = []
-        for value, dim in seeds:
-            self._mark_value(value, value.layout.stride[dim])
+        for value, axis in seeds:
+            self._mark_value(value, value.layout.stride[axis.dim] * axis.run)
         while self._pending:
             self._spread(*self._pending.pop())
 
@@ -124,11 +124,15 @@ class Samples:
                 self.by_position.add(slot.op)
         if (label := slot.label(axis.dim)) is None:
             return
+        rule = self.wiring.signatures[slot.op]
+        spacing = rule.spacing.get(label, 1) if rule else 1
         for other in self.wiring.of_op[slot.op]:
+            run, rest = divmod(axis.run * spacing**other.is_result, spacing**slot.is_result)
             for dim, (own, length) in enumerate(zip(other.labels, other.ref.layout.shape, strict=False)):
                 if own != label:
                     continue
-                if length % (axis.run * self.size) == 0 and length:
-                    self._mark_slot(other, Axis(dim, axis.run))
-                elif not (slot.op.kind == "repeat" and length and axis.run % length == 0):  # a copy for each
+                is_copied = slot.op.kind == "repeat" and length and run % length == 0  # once for each sample
+                if length and not rest and length % (run * self.size) == 0:
+                    self._mark_slot(other, Axis(dim, run))
+                elif not is_copied:
                     self.by_position.add(slot.op)

@@ -25,6 +25,7 @@ class Signature:
     mixed: set[Hashable] = field(default_factory=set)
     indexed: dict[Hashable, Ref] = field(default_factory=dict)  # with the tensor that holds the positions
     ranges: list[Ref] = field(default_factory=list)  # indices that only count through a dimension
+    spacing: dict[Hashable, int] = field(default_factory=dict)  # the result's entries for each operand's
 
 
 class _Call:
@@ -168,6 +169,12 @@ def _embedding(call: _Call) -> Signature:
     )
 
 
+def _embedding_bag(call: _Call) -> Signature:
+    """Each bag's offset counts through the indices of all the bags before it."""
+    operands, offsets = call.by_name(["indices"], weight=(), offsets=["bags"]), call.named["offsets"]
+    return Signature(operands, [["bags"], (), (), ()], indexed={"indices": offsets, "bags": offsets})
+
+
 def _indexed_along(call: _Call) -> Signature:
     """`gather`, `index_select` and the ops that write back: one dimension of `self` is picked from."""
     kind, dims = call.op.kind.removesuffix("_"), list(range(max(call.rank, 1)))
@@ -227,10 +234,15 @@ def _is_range(index: Ref, size: int) -> bool:
     return is_dense and (named.get("start", 0), named.get("step", 1)) == (0, 1)
 
 
-def _same_dims(call: _Call) -> Signature:
-    """Sizes may differ, as along `cat`. The batch then lies in each tensor a whole number of times."""
+def _cat(call: _Call) -> Signature:
+    """Along the joined dimension, the batch must lie in each tensor a whole number of times."""
     dims = range(max(map(len, (*call.results, *(shape for _, shape in call.operands)))))
     return Signature([() if shape == (0,) else dims for _, shape in call.operands], [dims])
+
+
+def _slice_backward(call: _Call) -> Signature:
+    dims, (dim,) = range(call.rank), call.dims()
+    return Signature([dims], [dims], spacing={dim: call.named["step"]})
 
 
 def _new_dim(call: _Call) -> Signature:
@@ -311,8 +323,10 @@ _RULES: dict[str, Callable[[_Call], Signature | None]] = {
         _indexed_along,
     ),
     **_each("index _unsafe_index index_put _index_put_impl _unsafe_index_put", _indexing),
-    **_each("cat slice_backward", _same_dims),
+    "cat": _cat,
+    "slice_backward": _slice_backward,
     **_each("stack select_backward", _new_dim),
+    **_each("_embedding_bag _embedding_bag_forward_only", _embedding_bag),
     "repeat": _repeat,
     "constant_pad_nd": _constant_pad,
     "unfold_backward": _unfold_backward,
