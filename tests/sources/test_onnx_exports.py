@@ -201,3 +201,23 @@ def test_sizes_that_the_model_cannot_run_with_are_refused(load, kind, other):
         lp.LaplacerError, match=f"{kind} node 'a' cannot take .* does not run with tokens = 5"
     ):
         load(nodes, inputs, {"other": other}, sequence_length=5)
+
+
+@pytest.mark.parametrize(
+    ("name", "dims"),
+    [
+        ("features", ["features_dynamic_axes_1"]),
+        ("depth_map", ["depth_map_dynamic_axes_1"]),
+        ("inputs_embeds", ["inputs_embeds_dynamic_axes_1", "inputs_embeds_dynamic_axes_2"]),
+        ("hidden_states", ["hidden_states_dim_0", "hidden_states_dim_1"]),
+        ("x", ["feature_batch"]),
+        ("x", ["rows"]),
+        ("x", ["N", "feature_frames"]),
+        ("past_values", ["batch", "context_length"]),
+        ("past_target", ["batch", "past_length"]),
+    ],
+)
+def test_a_batch_and_a_sequence_are_found_whatever_else_their_names_hold(load, name, dims):
+    sizes = dict(zip(("batch_size", "sequence_length"), (5, 7)[: len(dims)], strict=False))
+    graph = load([node("Relu", [name], ["y"])], {name: [*dims, 3]}, **sizes)
+    assert (graph.batch_size, graph.flops.sum()) == (5, 3 * np.prod([*sizes.values()]))

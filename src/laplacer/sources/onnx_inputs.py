@@ -16,6 +16,9 @@ from laplacer.sources.options import Options
 _SEQUENCE = re.compile(r"seq|len\b|length|token|time|step|frame|sample|word|position")
 _SPATIAL = re.compile(r"height|width|depth|\b(h|w|rows|cols)\b")
 _FEATURES = re.compile(r"chan|feat|hidden|embed|head|class|label|choice|\b(n_?|num_)?mels?\b|\bc\b")
+_LENGTH_OF_FEATURES = re.compile(r"seq|len|(time|step|frame|token)s?$")  # as in `feature_frames`
+_FOLDED_INTO_BATCH = re.compile(r"head|choice|chan")  # as in Bloom's `batch_size x num_heads`
+_NUMBERED = re.compile(r"_(dynamic_axes|dim)_?\d+$")  # exporters put this after the input's own name
 _CACHE = re.compile(r"past|cache")
 _KEEP_THE_SHAPE = {"Cast", "Identity", "Add", "Sub", "Mul", "Div", "QuantizeLinear", "DequantizeLinear"}
 _KEEP_THE_SHAPE |= {"DynamicQuantizeLinear"}
@@ -36,24 +39,32 @@ class _Dimension:
     def role(self) -> str:
         """One of batch, sequence, past, spatial and other."""
         name, owner = self.name.casefold(), self.input.casefold()
+        if _NUMBERED.sub("", name) == owner != name:
+            name = ""
         if "batch" in name:
-            return "other" if _FEATURES.search(name) else "batch"  # Bloom folds its heads into the batch
-        if _FEATURES.search(name) and "seq" not in name and "len" not in name:
+            return "other" if _FOLDED_INTO_BATCH.search(name) else "batch"
+        if _FEATURES.search(name) and not _LENGTH_OF_FEATURES.search(name):
             return "other"
-        if _SPATIAL.search(name) and len(self.dims) > 1:
+        if _SPATIAL.search(name) and any(map(_is_open, self.dims[1:])):  # a table's `rows` are its batch
             return "spatial"
         names_a_batch = any("batch" in dim.dim_param.casefold() for dim in self.dims)
         if self.axis == 0 and not names_a_batch and "seq" not in name:
             return "batch"
         if "mask" in owner:
             return "sequence"
-        if _CACHE.search(f"{owner} {name}") and "encoder" not in f"{owner} {name}":
+        if self._is_in_a_cache() and "encoder" not in f"{owner} {name}":
             return "past"
         free = [dim for dim in self.dims[1:] if _is_open(dim) and not re.search(r"[+*/]| - ", dim.dim_param)]
         is_alone = len(free) <= 1  # a formula follows from the others
         if _SEQUENCE.search(name) or _CACHE.search(owner) or len(self.dims) <= 2 or is_alone:
             return "sequence"
         return "spatial" if self.axis > 1 or len(self.dims) == 3 else "other"
+
+    def _is_in_a_cache(self) -> bool:
+        """A forecaster's `past_values` are none. A cache has a dimension for heads, or a name to tell."""
+        owner = self.input.casefold()
+        has_its_form = len(self.dims) >= 4 or re.search(r"key|kv|cache|\d", owner)
+        return bool(has_its_form and _CACHE.search(f"{owner} {self.name.casefold()}"))
 
 
 def fix_inputs(graph: Any, options: Options, path: Path) -> tuple[dict[str, int], dict[str, int]]:
@@ -169,10 +180,8 @@ def _evaluate(name: str, named: dict[str, int]) -> int | None:
 def _required_by_a_weight(graph: Any, dimension: _Dimension) -> int | None:
     """The channels of a convolution, or the features of a product, that reads this input."""
     shapes = {weight.name: weight.dims for weight in graph.initializer}
-    axes, rank = (
-        {dimension.input: dimension.axis},
-        len(dimension.dims),
-    )  # where each tensor has this dimension
+    axes = {dimension.input: dimension.axis}  # where each tensor has this dimension
+    rank = len(dimension.dims)
     for node in graph.node:
         attributes = {attribute.name: attribute for attribute in node.attribute}
         if node.op_type == "Constant" and "value" in attributes:
