@@ -67,8 +67,8 @@ def test_graphml_with_json_for_nested_values_keeps_everything(seed):
         ({"bytes": -1}, {}, "bytes on its edge to 'b' = -1"),
         ({"bytes": 4}, {"output_bytes": 5}, "bytes = 4, but .* carries 5"),
         ({}, {"state_byte": 5}, "Did you mean 'state_bytes'"),
-        ({}, {"FLOPs": 5}, "Did you mean 'flops'"),
-        ({}, {"backward": "false"}, "backward = 'false'"),
+        ({}, {"seconds": None, "FLOPs": 5, "bytes_moved": 8}, "Did you mean 'flops'"),
+        ({}, {"backward": "maybe"}, "backward = 'maybe'"),
         ({}, {"seconds": None}, "has no time"),
     ],
 )
@@ -100,3 +100,16 @@ def test_times_by_kind_from_both_attributes_are_kept():
     digraph.add_node("a", seconds={"T4": 2.0})
     digraph.add_node("b", kind_seconds={"T4": 3.0})
     np.testing.assert_equal(lp.Graph.from_networkx(digraph).kind_seconds["T4"], [2, 3, np.nan])
+
+
+def test_a_measured_node_may_carry_a_count_of_flops_under_its_own_name():
+    digraph = fork()
+    digraph.add_node("a", gflops=3.5)
+    with pytest.warns(UserWarning, match="ignores gflops = 3.5"):
+        assert lp.Graph.from_networkx(digraph).seconds.tolist() == [1, 1, 1]
+
+
+def test_flags_may_be_text():
+    digraph = fork()
+    digraph.add_nodes_from([("a", {"half": "True"}), ("b", {"half": "false"})])
+    assert lp.Graph.from_networkx(digraph).half.tolist() == [True, False, False]

@@ -73,8 +73,10 @@ def _add_op(builder: GraphBuilder, node: Any, attributes: dict[Any, Any]) -> Non
         hint = f" It has {list(attributes)}." if attributes else ""
         raise LaplacerError(f"node {node!r} has no time.{hint} Give it `seconds` or `flops`.")
     for key in FLAG_COLUMNS:
-        if isinstance(flag := attributes.get(key), str):  # "false" would count as true
-            raise LaplacerError(f"node {node!r} has {key} = {flag!r}. Give True or False, not text.")
+        if isinstance(flag := attributes.get(key), str):  # as it stands, "false" would count as true
+            if flag.casefold() not in ("true", "false", ""):
+                raise LaplacerError(f"node {node!r} has {key} = {flag!r}. Give True or False.")
+            attributes[key] = flag.casefold() == "true"
     builder.add_op(str(node), **{key: attributes[key] for key in attributes.keys() & OP_COLUMNS})
 
 

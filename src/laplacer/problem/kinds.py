@@ -23,8 +23,9 @@ _WORD = re.compile(
     rf" *(?:(?P<family>{_FAMILY})"
     r"|(?!\dg\b|\d{1,3} ?m)(?P<size>\d+(?:\.\d+)?) ?(?P<prefix>[gm])i?b?(?![a-z])"  # 3g is a MIG slice
     r"|(?P<pcie>pci ?e(?:xpress)?)"
-    r"|(?P<sxm>sxm[2-5]?|hbm3)"
-    rf"|{_BRAND}|hbm2e?|gddr6x?|nvlink|dgxs|tensor core|gpu) *"
+    r"|(?P<sxm>sxm[2-5]?|hbm3|[dh]gxs?)"
+    r"|(?<=gb )(?:ls|n)$|pg509 200"  # boards of the same GPU, as in Tesla V100-SXM2-32GB-LS
+    rf"|{_BRAND}|volta|turing|ampere|hopper|hbm2e?|gddr6x?|nvlink|tensor core|founders edition|fe\b|gpu) *"
 )
 # Real GPUs whose names are close to a known one's. They are no typing mistakes.
 _OTHER_GPU = re.compile(
@@ -109,7 +110,7 @@ def measured_kinds(kind: str, flops: float | None, measured: Iterable[str]) -> l
 def _plain(name: str) -> str:
     without_marks = re.sub("[®™]", " ", name[:_LONGEST_NAME])
     text = unicodedata.normalize("NFKC", without_marks).casefold()
-    return " ".join(re.sub(r"[-_,()\[\]\u2010-\u2015]", " ", text).split()).rstrip(".")
+    return " ".join(re.sub(r"[-_,:()\[\]\u2010-\u2015]", " ", text).split()).rstrip(".")
 
 
 def _family(word: str) -> str:

@@ -43,7 +43,7 @@ class Attributes:
                     attributes[key] = json.loads(value)
             if key in _READ[kind] or key in _COSMETIC or (kind, key) in self._unread:
                 continue
-            absent = [name for name in _NODE_AMOUNTS if kind == "node" and name not in attributes]
+            absent = _absent_amounts(attributes) if kind == "node" else []
             if _is_amount(value) and (near := get_close_matches(str(key).casefold(), absent, cutoff=0.8)):
                 raise LaplacerError(f"{place} has the attribute {key!r}. Did you mean {near[0]!r}?")
             repeats_the_size = kind == "edge" and isinstance(value, Real) and value == attributes.get("bytes")
@@ -67,6 +67,12 @@ def possible_size(edge: Mapping[Any, Any]) -> Any:
     keys = (key for key, value in edge.items() if key not in _READ["edge"] | _COSMETIC and _is_amount(value))
     # networkx's own converters give each edge of an unweighted graph a weight of 1.
     return next((key for key in keys if not (key == "weight" and edge[key] == 1)), None)
+
+
+def _absent_amounts(node: Mapping[Any, Any]) -> list[str]:
+    """Those that a plan would miss. A node with one measured time needs no roofline."""
+    needless = ("flops", "bytes_moved") if isinstance(node.get("seconds"), Real) else ()
+    return [name for name in _NODE_AMOUNTS if name not in node and name not in needless]
 
 
 def _is_amount(value: Any) -> bool:
