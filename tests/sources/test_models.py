@@ -94,6 +94,8 @@ def test_a_folders_checkpoint_decides_what_is_tied(head, tmp_path):
     from safetensors.torch import save_file
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    if head == "equal":
+        pytest.importorskip("transformers", "5.17")  # 5.2 unties even equal tensors if both are stored
     source = address(tmp_path, "gpt2", vocab_size=11)
     stored = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).state_dict()
     weight = stored.pop("lm_head.weight")
@@ -103,14 +105,20 @@ def test_a_folders_checkpoint_decides_what_is_tied(head, tmp_path):
     assert parameters(source) == AutoModelForCausalLM.from_pretrained(tmp_path).num_parameters()
 
 
-def test_layers_that_from_pretrained_keeps_in_float32_count_so(tmp_path):
+def test_layers_that_from_pretrained_keeps_in_float32_get_a_warning_whose_remedies_work(tmp_path):
     from transformers import T5Config, T5ForConditionalGeneration
 
     T5ForConditionalGeneration(T5Config(**CONFIGS["t5"], vocab_size=11)).save_pretrained(tmp_path)
     model = T5ForConditionalGeneration.from_pretrained(tmp_path, dtype=torch.float16)
-    graph = lp.load_graph(f"hf:{tmp_path}", sequence_length=4, dtype="float16", training=False)
-    assert graph.state_bytes.sum() == sum(weight.nbytes for weight in model.parameters())
-    lp.apply(model, random_plan(graph, 2), ["cpu:0", "cpu:1"])
+    with pytest.warns(UserWarning, match=r"in float32, such as .*wo\.weight.*model\.to\(torch\.float16\)"):
+        graph = lp.load_graph(f"hf:{tmp_path}", sequence_length=4, dtype="float16", training=False)
+    tokens = torch.ones(2, 4, dtype=torch.long)
+    call = {"input_ids": tokens, "decoder_input_ids": tokens, "use_cache": False}
+    assert lp.trace(model, (), call).state_bytes.sum() > graph.state_bytes.sum()
+    expected = model.to(torch.float16)(**call).logits
+    assert graph.info["parameters"] == model.num_parameters()
+    placed = lp.apply(model, random_plan(graph, 2), ["cpu:0", "cpu:1"])
+    torch.testing.assert_close(placed(**call).logits, expected, atol=1e-2, rtol=1e-2)
 
 
 IMAGES = SIZES | {"image_size": 24, "patch_size": 8, "num_channels": 1}

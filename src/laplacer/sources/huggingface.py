@@ -9,7 +9,7 @@ import torch
 
 from laplacer.errors import LaplacerError, import_extra
 from laplacer.sources.example import Example
-from laplacer.sources.huggingface_weights import keep_in_float32, untie_as_loaded
+from laplacer.sources.huggingface_weights import untie_as_loaded, warn_of_float32_layers
 from laplacer.sources.options import Options
 
 BATCH_SIZE, SEQUENCE_LENGTH, IMAGE_SIZE = 8, 512, 224
@@ -77,7 +77,7 @@ def _build(config: Any, dtype: torch.dtype) -> Any:
             "For another head, build the model yourself and use <module>:<factory>.",
             stacklevel=1,
         )
-    keep_in_float32(model, dtype)
+    warn_of_float32_layers(model, dtype)
     return model
 
 

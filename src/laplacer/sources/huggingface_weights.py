@@ -1,12 +1,14 @@
-"""Giving a model built from its config the ties and dtypes that `from_pretrained` gives it."""
+"""Where a model built from its config differs from what `from_pretrained` gives: ties and dtypes."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from laplacer.errors import LaplacerError
+from laplacer.problem.units import format_bytes
 from laplacer.sources.checkpoint_names import checkpoint_keys, is_hugging_face
 from laplacer.sources.checkpoints import StoredTensor, open_checkpoint
 from laplacer.sources.tracing.calls import state_names
@@ -59,11 +61,24 @@ def _untied_model_types(config: Any, written: dict[str, Any]) -> Iterator[str]:
         yield config.model_type
 
 
-def keep_in_float32(model: Any, dtype: torch.dtype) -> None:
-    """Some classes name layers that stay in float32 in a 16-bit model, such as T5's `wo`."""
+def warn_of_float32_layers(model: Any, dtype: torch.dtype) -> None:
+    """Some classes name layers that `from_pretrained` keeps in float32, such as T5's `wo`.
+
+    Building from the config and casting do not, and one graph cannot serve both kinds of model.
+    """
     patterns = list(model._keep_in_fp32_modules_strict or ()) if dtype.itemsize == 2 else []
     if dtype == torch.float16:
         patterns += model._keep_in_fp32_modules or ()
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and any(re.search(one.replace("*", ".*"), name) for one in patterns):
-            tensor.data = tensor.data.float()
+    kept = {
+        name: tensor.nbytes
+        for name, tensor in model.state_dict().items()
+        if tensor.dtype == dtype and any(re.search(one.replace("*", ".*"), name) for one in patterns)
+    }
+    if kept:
+        warnings.warn(
+            f"the graph of {type(model).__name__} has all weights in {dtype}, but `from_pretrained` keeps "
+            f"{len(kept)} in float32, such as {next(iter(kept))}, which takes "
+            f"{format_bytes(sum(kept.values()))} more. Cast the loaded model with `model.to({dtype})`. "
+            "To keep those layers, trace the loaded model with laplacer.trace or <module>:<factory>.",
+            stacklevel=1,
+        )
