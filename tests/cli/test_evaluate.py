@@ -111,3 +111,11 @@ def test_a_moved_folder_is_scored_on_another_cluster_in_place(laplacer):
         "graph.json.gz",
     }
     assert "(+0.0% now): stream model, on 2xV100-pcie" in laplacer("evaluate", "plan=moved").out
+
+
+@pytest.mark.parametrize("keys", ["batch_size=8 microbatches=2", "batch_size=4 training=false"])
+def test_a_plan_on_its_own_is_scored_with_the_options_that_it_records(laplacer, keys):
+    laplacer(*VGG, *keys.split())
+    shutil.move("o/plan.json", "lone.json")
+    assert_scores_the_same(laplacer, "lone.json")
+    assert "another graph" in laplacer("evaluate", "plan=lone.json", "batch_size=16").err

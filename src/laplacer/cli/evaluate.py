@@ -30,10 +30,11 @@ from laplacer.cost.replicas import check_stream_model, rescore_replicas
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.entry import CostModelFactory, build_cost_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
+from laplacer.problem.batch_facts import batch_facts
 from laplacer.problem.files import as_path, is_json, located
 from laplacer.problem.units import format_seconds
 from laplacer.problem.yaml_files import read_yaml
-from laplacer.sources.options import OPTIMIZER_COPIES, with_optimizer
+from laplacer.sources.options import OPTIMIZER_COPIES, facts_of, with_optimizer
 
 
 @dataclass
@@ -127,8 +128,31 @@ def _load_graph(given: Config, config: Config, plan: Plan, path: Path, snapshot:
     if snapshot and not given.graph and (copy := path.with_name(GRAPH_SNAPSHOT)).is_file():
         config = replace(config, graph=str(copy))
     graph, planned = config.load_graph(), str(plan.graph_info.get("optimizer"))
+    if graph.fingerprint != plan.graph_fingerprint and not as_path(config.graph).is_file():
+        graph = _traced_as_planned(graph, config, plan)
     # The optimizer is the one option that leaves a graph's fingerprint as it is.
     return graph if given.optimizer or planned not in OPTIMIZER_COPIES else with_optimizer(graph, planned)
+
+
+def _traced_as_planned(graph: Graph, config: Config, plan: Plan) -> Graph:
+    """A model's graph again, with the options that the plan records and `config` leaves out."""
+    recorded, present = {**plan.graph_info, "batch_size": _batch_size(plan)}, facts_of(graph)
+    options = {
+        name: recorded[name]
+        for name in ("batch_size", "sequence_length", "dtype", "training")
+        if getattr(config, name) is None and recorded.get(name) not in (None, present.get(name))
+    }
+    return replace(config, **options).load_graph() if options else graph
+
+
+def _batch_size(plan: Plan) -> Any:
+    """From the input shapes of a traced model. `None` if the plan has none."""
+    facts = batch_facts(plan.graph_info)
+    try:
+        shapes = {name: entry["shape"] for name, entry in plan.graph_info["inputs"].items()}
+        return shapes[facts.input][facts.dim] if facts else next(filter(None, shapes.values()), [None])[0]
+    except (LookupError, TypeError, AttributeError):  # `graph_info` may hold anything
+        return None
 
 
 def _completed(config: Config, plan: Plan, path: Path, snapshot: Snapshot | None) -> Config:
