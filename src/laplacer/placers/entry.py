@@ -21,7 +21,15 @@ from laplacer.placers.options.microbatches import place_with_best_count
 from laplacer.placers.options.replicas import place_replicas
 from laplacer.placers.options.spending import Spending, is_auto
 from laplacer.placers.options.warm_start import improves_a_start, start_from
-from laplacer.placers.protocol import Placer, SearchPlacer, Start, closing_seconds, name_of, run_search
+from laplacer.placers.protocol import (
+    Placer,
+    SearchPlacer,
+    Start,
+    closing_seconds,
+    despite_interrupt,
+    name_of,
+    run_search,
+)
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.batch_facts import batch_facts, is_split
 from laplacer.problem.files import PathLike
@@ -87,7 +95,11 @@ def place(
             if by_module
             else partial(place_groups, graph)
         )
-    plan = replace(plan, seed=int(seed), versions=_versions())
+    return despite_interrupt(partial(_finished, plan, graph, int(seed)))
+
+
+def _finished(plan: Plan, graph: Graph, seed: int) -> Plan:
+    plan = replace(plan, seed=seed, versions=_versions())
     if (facts := batch_facts(graph.info)) and is_split(plan):
         facts.warn_if_inexact(plan)
     return plan
@@ -138,10 +150,11 @@ def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Sta
     if not isinstance(claimed, Plan):
         raise LaplacerError(f"{name} returned a {type(claimed).__name__}. Return simulator.plan(assignment).")
     try:
-        plan = model.plan(*claimed.resolve(model.graph))
+        plan = despite_interrupt(lambda: model.plan(*claimed.resolve(model.graph)))
     except NoFitError as error:
         raise NoFitError(f"{name} returned a bad plan: {error}") from None
-    kept = {key: getattr(claimed, key) for key in ("curve", "details", "interrupted")}
+    kept = {key: getattr(claimed, key) for key in ("curve", "details")}
+    kept["interrupted"] = claimed.interrupted or plan.interrupted
     evaluations = claimed.evaluations or model.rows_scored - scored
     return replace(plan, placer=name, seed=seed, evaluations=evaluations, **kept)
 

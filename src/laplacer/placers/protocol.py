@@ -1,7 +1,7 @@
 """What a placer is, and the bookkeeping that the built-in ones share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
 from laplacer.cost.adapter import as_cost_model
@@ -70,6 +70,14 @@ def run_search(
         if not search.fits:
             raise
     return search.plan(name_of(placer), True)
+
+
+def despite_interrupt(finish: Callable[[], Plan]) -> Plan:
+    """For the work that follows a search. After a first Ctrl-C it is done again, so that no plan is lost."""
+    try:
+        return finish()
+    except KeyboardInterrupt:
+        return replace(finish(), interrupted=True)
 
 
 def closing_seconds(graph: Graph, cluster: Cluster) -> float:

@@ -10,7 +10,7 @@ from laplacer.cost.plans import sound_bound
 from laplacer.errors import LaplacerError, NoFitError, suggest
 from laplacer.placers.budget import Budget
 from laplacer.placers.options.spending import Spending
-from laplacer.placers.protocol import closing_seconds
+from laplacer.placers.protocol import closing_seconds, despite_interrupt
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.exports import ModuleLayout
 from laplacer.search import clock
@@ -49,7 +49,7 @@ def place_modules(
         # The plan is made a second time, in the program's order.
         plan = spending.spend_rest(partial(place, merged), keep=1.5 * closing_seconds(merged, cluster))
         if plan.microbatches == 1 and not plan.replica_devices:
-            plan = _in_program_order(plan, build(merged))
+            plan = despite_interrupt(lambda: _in_program_order(plan, build(merged)))
     except NoFitError as error:
         note = f"Whole modules leave {merged.num_groups} parts to place; granularity=op cuts finer."
         raise NoFitError(f"{error} {note}", error.proved) from None

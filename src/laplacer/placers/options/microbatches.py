@@ -12,6 +12,7 @@ from laplacer.placers.budget import Budget
 from laplacer.placers.options.batch_splits import most_parts
 from laplacer.placers.options.probing import Found, one_device, probe
 from laplacer.placers.options.spending import RESCUE_SHARE, Run, Spending, is_large, with_untried
+from laplacer.placers.protocol import despite_interrupt
 from laplacer.problem import Graph, Plan
 from laplacer.problem.graph import MAX_OPS
 from laplacer.problem.plan import Progress
@@ -67,7 +68,8 @@ def _place_or_fall_back(probes: "_Probes", model: CostModel, run: Run, budget: B
 
 
 def _instead(found: Found, **fields: Any) -> Plan:
-    return replace(found.plan(), curve=[Progress(0.0, 0, found.step_time)], **fields)
+    curve = [Progress(0.0, 0, found.step_time)]
+    return despite_interrupt(lambda: replace(found.plan(), curve=curve, **fields))
 
 
 def counts_to_try(graph: Graph) -> Iterator[int]:

@@ -111,7 +111,11 @@ class Trials(Spending):
             self.refusals.append((0, error))
             return math.inf
         self.evaluations += own.evaluations
-        step_time = self.offer(trial, own, thorough and not own.interrupted)
+        try:
+            step_time = self.offer(trial, own, thorough and not own.interrupted)
+        except KeyboardInterrupt:  # the placer's plan is worth one more simulation
+            self.offer(trial, own, thorough=False)
+            raise
         if own.interrupted:
             raise KeyboardInterrupt
         return step_time

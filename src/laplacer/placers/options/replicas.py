@@ -11,6 +11,7 @@ from laplacer.placers.options.probing import one_device
 from laplacer.placers.options.replica_shapes import Shape, shapes
 from laplacer.placers.options.replica_trials import Trial, Trials
 from laplacer.placers.options.spending import RESCUE_SHARE, Run, is_auto, is_large
+from laplacer.placers.protocol import despite_interrupt
 from laplacer.problem import Plan
 
 _PROBE_SHARE = 0.2  # of the budget
@@ -36,7 +37,7 @@ def place_replicas(model: CostModel, run: Run, budget: Budget, replicas: Any, mi
         if not (trials.best or trials.alone):
             raise
         interrupted = True
-    return trials.plan(interrupted)
+    return despite_interrupt(lambda: trials.plan(interrupted))
 
 
 def _probe(trials: Trials, ranked: list[Shape]) -> list[Trial]:
