@@ -155,6 +155,21 @@ def test_exact_refuses_other_rules():
         lp.place(GRAPH, CLUSTER, "exact", BUDGET, cost_model=Halved)
 
 
+def test_an_override_without_an_order_is_refused_and_a_fault_inside_one_keeps_its_traceback():
+    class Unordered(lp.Simulator):
+        def step_times(self, assignments):
+            return super().step_times(assignments)
+
+    class Faulty(lp.Simulator):
+        def step_times(self, assignments, order=None):
+            return len(None)
+
+    with pytest.raises(lp.LaplacerError, match=r"Define it as step_times\(self, assignments, order=None\)"):
+        lp.place(GRAPH, CLUSTER, "anneal", BUDGET, cost_model=Unordered)
+    with pytest.raises(TypeError, match="has no len"):
+        lp.place(GRAPH, CLUSTER, "anneal", BUDGET, cost_model=Faulty)
+
+
 def test_a_wrong_answer_is_refused():
     class Flat(lp.Simulator):
         def peak_memory(self, assignments, order=None):

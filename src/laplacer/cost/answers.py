@@ -24,10 +24,22 @@ def ask(scorer: object, method: str, assignments: Index, orders: Index, *row_sha
     """`orders` has one row for each assignment, or one for all. Public methods take one at a time."""
     batches = np.split(assignments.astype(np.int64), len(orders))
     answers = [
-        checked(scorer, method, getattr(scorer, method)(rows, order.astype(np.int64)), len(rows), *row_shape)
+        checked(scorer, method, _call(scorer, method, rows, order.astype(np.int64)), len(rows), *row_shape)
         for rows, order in zip(batches, orders, strict=True)
     ]
     return np.concatenate(answers)
+
+
+def _call(scorer: object, method: str, rows: np.ndarray, order: np.ndarray) -> Any:
+    try:
+        return getattr(scorer, method)(rows, order)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # raised inside the method
+            raise
+        raise LaplacerError(
+            f"{type(scorer).__name__}.{method} cannot take assignments and an order ({error}). "
+            f"Define it as {method}(self, assignments, order=None)."
+        ) from None
 
 
 def checked(scorer: object, member: str, given: Any, *shape: int) -> Floats:
