@@ -33,6 +33,7 @@ ROOT = Path(__file__).parents[1]
 PIN = ROOT / "tests/fixtures/public_api.json"
 PAGES = (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py"))
 MANUAL = "\n".join(page.read_text("utf-8") for page in PAGES)
+OF_LAPLACER = re.sub(r"(?<![\w.])model\.\w+\.[\w.]+", "", MANUAL)  # without the paths into a user's model
 # The manual hands these to users, who never import them.
 HANDED_OUT = ("laplacer.search.Search.score", "laplacer.search.Search.exhausted")
 OPERATORS = ("__call__", "__iter__", "__len__", "__getitem__", "__matmul__")
@@ -61,7 +62,7 @@ def own_members(kind):
         node.attr
         for node in ast.walk(source)
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-        if getattr(node.value, "id", None) == "self" and re.search(rf"\w\.{node.attr}\b", MANUAL)
+        if getattr(node.value, "id", None) == "self" and re.search(rf"\w\.{node.attr}\b", OF_LAPLACER)
     ]
     hooks = getattr(kind, "__abstractmethods__", ())
     return [name for name in names if not name.startswith("_") or name in (*OPERATORS, *hooks)]

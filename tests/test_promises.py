@@ -21,7 +21,7 @@ from laplacer.experiments import read_results, write_results
 from laplacer.placers import Pretrained
 from laplacer.spmv import DeviceModel
 
-V1 = ROOT / "tests/fixtures/v1"
+V1, FOLDER_V1 = ROOT / "tests/fixtures/v1", ROOT / "tests/fixtures/folder-v1"
 PLANS = ("plan.json", "plan-replicas.json", "plan-modules.json")
 
 
@@ -79,8 +79,9 @@ def lost(stored, again, place=""):
 
 def test_every_format_has_a_fixture():
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("src/**/*.py"))
-    formats = set(re.findall(r'^FORMAT\b.* = "(laplacer-[\w-]+)"', source, re.M))
-    assert formats == {content(path).get("format") for path in V1.iterdir()} - {None}
+    formats = set(re.findall(r'^_?FORMAT\b.* = "(laplacer-[\w-]+)"', source, re.M))
+    paths = [*V1.iterdir(), FOLDER_V1 / ".laplacer-manifest", FOLDER_V1 / ".laplacer-snapshot"]
+    assert formats == {content(path).get("format") for path in paths} - {None}
 
 
 @pytest.mark.parametrize(
@@ -125,6 +126,26 @@ def test_a_version_1_config_repeats_its_run(in_a_copy):
     assert main(["place", "--config-dir", ".", "--config-name", "config"]) == 0
     plan = lp.load_plan("o/plan.json")
     assert (plan.placer, plan.microbatches, plan.cluster_name) == ("heft", 2, "four")
+
+
+def test_a_version_1_snapshot_stands_in_for_the_graph_and_the_config(tmp_path):
+    folder = shutil.copytree(FOLDER_V1, tmp_path / "o")
+    for name in ("graph.json.gz", "config.yaml"):
+        (folder / name).unlink()
+    assert main(["evaluate", f"plan={folder}", f"out={tmp_path / 'again'}"]) == 0
+    plan, again = lp.load_plan(folder / "plan.json"), lp.load_plan(tmp_path / "again/plan.json")
+    assert (again.step_time, *again.peak_memory) == pytest.approx((plan.step_time, *plan.peak_memory))
+    assert again.cluster_fingerprint == plan.cluster_fingerprint
+
+
+def test_a_version_1_manifest_tells_an_edited_file_from_laplacers_own(tmp_path, capsys):
+    folder = shutil.copytree(FOLDER_V1, tmp_path / "o")
+    place = ["place", "graph=vgg16", "cluster=2xV100-pcie", "placer=single", "report=false", f"out={folder}"]
+    with (folder / "plan.json").open("a") as file:
+        file.write("\n")
+    assert main(place) == 1 and "its plan.json has changed" in capsys.readouterr().err
+    shutil.copy(FOLDER_V1 / "plan.json", folder)
+    assert main(place) == 0
 
 
 def test_a_version_1_policy_places():

@@ -13,7 +13,7 @@ from laplacer.errors import LaplacerError
 from laplacer.problem.files import Record, check_version, located, read_json, to_json, validate, write_atomic
 
 MANIFEST = ".laplacer-manifest"
-_FORMAT, _VERSION = "laplacer-manifest", 1
+FORMAT, VERSION = "laplacer-manifest", 1
 
 
 def checksum(path: Path) -> str:
@@ -39,10 +39,10 @@ class Manifest(Record):
         except LaplacerError:
             return cls()
         with located(path):
-            return validate(cls, check_version(data, _FORMAT, _VERSION))
+            return validate(cls, check_version(data, FORMAT, VERSION))
 
     def save(self, path: Path) -> None:
-        write_atomic(path, to_json({"format": _FORMAT, "version": _VERSION, **self.model_dump()}, indent=1))
+        write_atomic(path, to_json({"format": FORMAT, "version": VERSION, **self.model_dump()}, indent=1))
 
     def owns(self, path: Path) -> bool:
         """Whether laplacer wrote this file, and nobody has changed it since."""

@@ -27,7 +27,7 @@ from laplacer.report.step import MAX_OPS
 PLAN, GRAPH, PAGE, TRACE = "plan.json", "graph.json.gz", "report.html", "trace.json"
 # For `evaluate`. It cannot rely on GRAPH and CONFIG_FILE, which may be the user's or a later verb's.
 GRAPH_SNAPSHOT, _SNAPSHOT = ".laplacer-graph.json.gz", ".laplacer-snapshot"
-_FORMAT, _VERSION = "laplacer-snapshot", 1
+FORMAT, VERSION = "laplacer-snapshot", 1
 _FILES, _REPORT_FILES = (PLAN, CONFIG_FILE, GRAPH, GRAPH_SNAPSHOT, _SNAPSHOT), (PAGE, TRACE)
 
 
@@ -50,7 +50,7 @@ def read_snapshot(plan: Plan, path: Path) -> Snapshot | None:
         return None
     data = read_json(beside)
     with located(beside):
-        snapshot = validate(Snapshot, check_version(data, _FORMAT, _VERSION))
+        snapshot = validate(Snapshot, check_version(data, FORMAT, VERSION))
     return snapshot if snapshot.plan == _identity(plan) else None
 
 
@@ -69,7 +69,7 @@ def save_and_show(plan: Plan, graph: Graph, cluster: Cluster, config: Any, out: 
         graph.save(folder / GRAPH)
         shutil.copyfile(folder / GRAPH, folder / GRAPH_SNAPSHOT)
         snapshot = {"plan": _identity(plan), "cluster": cluster.to_dict(), "keys": recorded_keys(config)}
-        write_atomic(folder / _SNAPSHOT, to_json({"format": _FORMAT, "version": _VERSION, **snapshot}))
+        write_atomic(folder / _SNAPSHOT, to_json({"format": FORMAT, "version": VERSION, **snapshot}))
 
     try:
         out.save(write, _FILES + _REPORT_FILES)
