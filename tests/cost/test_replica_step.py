@@ -42,6 +42,12 @@ def test_one_replica_is_the_stream_model(seed):
     assert step.first.transfers.finish == pytest.approx(expected.transfers.finish)
 
 
+def test_the_placer_sees_a_bus_as_one_link_that_the_replicas_divide():
+    seats = Replicas(trained(), wires(6, shared="bus"), np.arange(6).reshape(2, 3), 1).simulator.cluster
+    apart = ~np.eye(3, dtype=bool)
+    assert len(set(seats.link_of[apart])) == 1 and set(seats.bandwidth[apart]) == {GB / 2}
+
+
 def test_a_replica_gets_its_share_of_the_work_but_every_launch():
     cluster = lp.Cluster([{"count": 4, "memory": 1e12, "launch_overhead": 0.2}], {"bandwidth": GB})
     step = step_of(chain(2, size=GB), cluster, [[0, 1], [2, 3]], [0, 1], Reduction(GB, "ring"))
