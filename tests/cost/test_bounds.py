@@ -9,7 +9,7 @@ from instances import chain, fork_join, random_cluster, random_graph, random_ord
 
 import laplacer as lp
 from laplacer.cost import DataflowSimulator, bounds
-from laplacer.cost.spine import Spine
+from laplacer.cost.critical_path import CriticalPath
 
 seeds = st.integers(0, 10**6)
 SLACK = 1 + 1e-9
@@ -60,15 +60,15 @@ def test_the_bound_lies_between_the_plain_one_and_many_plans(seed, microbatches)
 @given(seeds)
 def test_the_split_bound_matches_a_plain_reading(seed):
     sim = lp.Simulator(random_graph(seed, 60), uniform_cluster(2))
-    spine = Spine.of(sim.graph, sim.tables)
+    critical = CriticalPath.of(sim.graph, sim.tables)
     finish = [0.0]
-    for j, own in enumerate([*spine.fastest[spine.path], 0.0], 1):
+    for j, own in enumerate([*critical.fastest[critical.path], 0.0], 1):
         inside = [
-            (spine.after >= i) & (spine.before > i) & (spine.before <= j) & (spine.after < j)
+            (critical.after >= i) & (critical.before > i) & (critical.before <= j) & (critical.after < j)
             for i in range(j)
         ]
-        finish.append(own + max(finish[i] + spine.fastest[inside[i]].sum() / 2 for i in range(j)))
-    assert bounds._split_bound(spine, sim.tables) == pytest.approx(finish[-1])
+        finish.append(own + max(finish[i] + critical.fastest[inside[i]].sum() / 2 for i in range(j)))
+    assert bounds._split_bound(critical, sim.tables) == pytest.approx(finish[-1])
 
 
 def test_a_bottleneck_adds_to_the_work_beside_it():

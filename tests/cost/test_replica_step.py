@@ -43,9 +43,9 @@ def test_one_replica_is_the_stream_model(seed):
 
 
 def test_the_placer_sees_a_bus_as_one_link_that_the_replicas_divide():
-    seats = Replicas(trained(), wires(6, shared="bus"), np.arange(6).reshape(2, 3), 1).simulator.cluster
+    dp_groups = Replicas(trained(), wires(6, shared="bus"), np.arange(6).reshape(2, 3), 1).simulator.cluster
     apart = ~np.eye(3, dtype=bool)
-    assert len(set(seats.link_of[apart])) == 1 and set(seats.bandwidth[apart]) == {GB / 2}
+    assert len(set(dp_groups.link_of[apart])) == 1 and set(dp_groups.bandwidth[apart]) == {GB / 2}
 
 
 def test_a_replica_gets_its_share_of_the_work_but_every_launch():
@@ -114,7 +114,7 @@ def test_no_placement_beats_the_lower_bound(seed):
     graph, cluster = trained(3, size=1e8, gradient=1e7), random_cluster(seed, 4)
     for layout in ([[0, 1], [2, 3]], [[3, 1], [0, 2]]):
         model = Replicas(graph, cluster, np.array(layout), 2)
-        timelines = [model.simulator.timeline(seats) for seats in product(range(2), repeat=3)]
+        timelines = [model.simulator.timeline(dp_groups) for dp_groups in product(range(2), repeat=3)]
         best = min(model.step(alone, Reduction(10**7, "ring")).step_time for alone in timelines)
         assert 0 < model.bound <= best
 

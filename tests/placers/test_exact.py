@@ -8,8 +8,8 @@ from laplacer.cost import COST_MODELS
 from laplacer.placers.exact import Exact
 from laplacer.search import Search, observing
 from laplacer.search.exact import stretches
-from laplacer.search.exact.order import OrderedProgram
-from laplacer.search.exact.stream import WholeProgram
+from laplacer.search.exact.order import OrderedFormulation
+from laplacer.search.exact.stream import WholeFormulation
 
 pytest.importorskip("ortools")
 AMPLE = lp.Budget(evaluations=20_000)
@@ -40,7 +40,8 @@ def test_each_formulation_alone_agrees_with_enumeration(seed):
     sim = lp.Simulator(graph, cluster)
     best = best_step_time(sim)
     relaxed, full = (
-        kind(sim, 20.0).solve(Search(sim, evaluations=10**5)) for kind in (WholeProgram, OrderedProgram)
+        kind(sim, 20.0).solve(Search(sim, evaluations=10**5))
+        for kind in (WholeFormulation, OrderedFormulation)
     )
     assert relaxed.bound <= best * (1 + 1e-9)
     assert full.is_infeasible if best == np.inf else full.bound == pytest.approx(best, abs=1e-5)

@@ -82,11 +82,11 @@ def test_devices_that_are_left_over_stay_idle():
     assert plan.replica_devices == [[0, 1], [2, 3]] and plan.peak_memory[4] == 0
 
 
-def test_pins_and_bars_hold_for_a_whole_seat():
+def test_pins_and_bars_hold_for_a_whole_data_parallel_group():
     plan = place(trained(1e6, size=4e9).pin("l0", 3).bar("l3", 1), placer="random", replicas=2)
-    seat = {device: row.index(device) for row in plan.replica_devices for device in row}
+    dp_group = {device: row.index(device) for row in plan.replica_devices for device in row}
     where = dict(zip(plan.op_names, plan.devices.tolist(), strict=True))
-    assert seat[where["l0"]] == seat[3] and seat[where["l3"]] != seat[1]
+    assert dp_group[where["l0"]] == dp_group[3] and dp_group[where["l3"]] != dp_group[1]
     with pytest.raises(lp.LaplacerError, match="pinned to device 4"):
         place(trained(1e6).pin("l0", 4), uniform_cluster(5), replicas=2)
 
@@ -136,7 +136,7 @@ def test_bad_counts_are_refused(options, words):
         place(trained(1e6), **options)
 
 
-def test_the_long_run_goes_on_from_its_heat():
+def test_the_long_run_goes_on_from_its_trial_run():
     @dataclass(frozen=True, kw_only=True)
     class Watcher(SearchPlacer):
         uses_start = True

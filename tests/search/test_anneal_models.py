@@ -11,7 +11,7 @@ from laplacer.cost import MaxLoad
 from laplacer.search import Search
 from laplacer.search.anneal_any import anneal_any
 from laplacer.search.anneal_load import anneal_load
-from laplacer.search.load_moves import build_terrain, new_walker
+from laplacer.search.load_moves import load_problem, new_load_chain
 from laplacer.search.load_walk import walk
 from laplacer.search.starts import on_one_device
 
@@ -33,12 +33,12 @@ def optimum(model):
 @pytest.mark.parametrize("seed", range(4))
 def test_incremental_loads_stay_true(seed):
     model = MaxLoad(random_graph(seed, 60).bar("n5", 1), random_cluster(seed, 4))
-    walker = new_walker(model, np.zeros(model.graph.num_groups, np.uint32), np.random.default_rng(seed))
-    assert walk(build_terrain(model), walker, 3000, 1.0, 1.0) == 3000
-    assert len(set(walker.assignment)) > 1 and model.fits([walker.assignment])[0]
-    assert walker.load == pytest.approx(model.loads([walker.assignment])[0])
-    assert walker.held == pytest.approx(model.peak_memory([walker.assignment])[0])
-    assert walker.best_rank[1] == pytest.approx(model.step_times([walker.best])[0])
+    chain = new_load_chain(model, np.zeros(model.graph.num_groups, np.uint32), np.random.default_rng(seed))
+    assert walk(load_problem(model), chain, 3000, 1.0, 1.0) == 3000
+    assert len(set(chain.assignment)) > 1 and model.fits([chain.assignment])[0]
+    assert chain.load == pytest.approx(model.loads([chain.assignment])[0])
+    assert chain.held == pytest.approx(model.peak_memory([chain.assignment])[0])
+    assert chain.best_rank[1] == pytest.approx(model.step_times([chain.best])[0])
 
 
 @both

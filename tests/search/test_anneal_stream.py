@@ -14,26 +14,26 @@ from laplacer.problem.plan import check_order
 from laplacer.search import Candidate, Search, moves, windows
 from laplacer.search.anneal import search_blocks
 from laplacer.search.anneal_stream import Chain, anneal_stream, cooling
-from laplacer.search.feeds import build_feeds
+from laplacer.search.draft import cross_group_reads
 from laplacer.search.rounds import propose, score_draft, switch_booked
 
 
-def _edit_one_window(tables, feeds, shop, begin, end):
+def _edit_one_window(tables, reads, chain, begin, end):
     """Make 30 moves unconditionally, and return the incremental step time."""
-    score_draft(tables, feeds, shop, True)
-    count = windows.cover(tables, shop.draft, shop.windows, begin, end, np.bool_(False))
-    windows.mark_movable(tables, feeds, shop.draft, shop.windows)
-    windows.record_entries(tables, shop.draft, shop.base, shop.windows, count)
-    windows.record_exits(tables, shop.draft, shop.base, shop.windows, count)
-    if end - begin < len(shop.draft.order):
-        for group in range(len(shop.windows.movable)):
-            shop.windows.movable[group] = False
+    score_draft(tables, reads, chain, True)
+    count = windows.cover(tables, chain.draft, chain.windows, begin, end, np.bool_(False))
+    windows.mark_movable(tables, reads, chain.draft, chain.windows)
+    windows.record_entries(tables, chain.draft, chain.base, chain.windows, count)
+    windows.record_exits(tables, chain.draft, chain.base, chain.windows, count)
+    if end - begin < len(chain.draft.order):
+        for group in range(len(chain.windows.movable)):
+            chain.windows.movable[group] = False
     for _ in range(30):
-        propose(tables, feeds, shop, np.int64(0))
-        if shop.move.counts[moves.OPS]:
-            switch_booked(tables, feeds, shop)
-    settle(tables, shop.draft.assignment, shop.draft.order, shop.draft.ledger)
-    return windows.resimulate(tables, feeds, shop.draft, shop.base, shop.windows, np.int64(0))
+        propose(tables, reads, chain, np.int64(0))
+        if chain.move.counts[moves.OPS]:
+            switch_booked(tables, reads, chain)
+    settle(tables, chain.draft.assignment, chain.draft.order, chain.draft.ledger)
+    return windows.resimulate(tables, reads, chain.draft, chain.base, chain.windows, np.int64(0))
 
 
 edit_one_window = kernel(_edit_one_window)
@@ -42,13 +42,13 @@ edit_one_window = kernel(_edit_one_window)
 @given(st.integers(0, 10**6), st.sampled_from([(0, 60), (16, 40), (0, 24), (32, 60)]))
 def test_incremental_time_and_memory_equal_a_full_simulation(seed, window):
     sim = lp.Simulator(random_graph(seed, 60), random_cluster(seed))
-    search, feeds = Search(sim, seed), build_feeds(sim)
+    search, reads = Search(sim, seed), cross_group_reads(sim)
     start = Candidate(0, 0, index(search.rng.integers(3, size=sim.graph.num_groups)), index(sim.order))
-    shop = Chain(search, feeds, start).shop
-    incremental = edit_one_window(sim.tables, feeds, shop, *window)
-    assignment, order = shop.draft.assignment, check_order(sim.graph, shop.draft.order)
+    chain = Chain(search, reads, start).state
+    incremental = edit_one_window(sim.tables, reads, chain, *window)
+    assignment, order = chain.draft.assignment, check_order(sim.graph, chain.draft.order)
     assert (order != sim.order).any()
-    np.testing.assert_allclose(shop.draft.ledger.peak, sim.peak_memory([assignment], order)[0], atol=1e-3)
+    np.testing.assert_allclose(chain.draft.ledger.peak, sim.peak_memory([assignment], order)[0], atol=1e-3)
     if window[1] == 60:  # later ops' inputs keep their old sequence on a link, so other windows only estimate
         assert incremental == pytest.approx(sim.step_times([assignment], order)[0])
 

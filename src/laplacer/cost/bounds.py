@@ -3,8 +3,8 @@
 import numpy as np
 
 from laplacer.cost.compiled import kernel
+from laplacer.cost.critical_path import CriticalPath
 from laplacer.cost.op_times import OpTimes, by_group
-from laplacer.cost.spine import Spine
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.timing import later
 from laplacer.problem import Graph
@@ -27,12 +27,12 @@ def longest_paths(tables: Tables, order: Index, op_cost: Floats, tensor_cost: Fl
 
 def lower_bound(graph: Graph, tables: Tables) -> float:
     """The best of four bounds. Only the last looks at links and memory."""
-    spine = Spine.of(graph, tables)
+    critical = CriticalPath.of(graph, tables)
     return max(
-        work_bound(by_group(graph, spine.seconds), tables),
-        _split_bound(spine, tables),
-        _fill_bound(spine, tables),
-        float(spine.fastest[spine.path].sum()) + _forced_transfers(spine, tables),
+        work_bound(by_group(graph, critical.seconds), tables),
+        _split_bound(critical, tables),
+        _fill_bound(critical, tables),
+        float(critical.fastest[critical.path].sum()) + _forced_transfers(critical, tables),
     )
 
 
@@ -79,15 +79,15 @@ def work_bound(seconds: Floats, tables: Tables) -> float:
     )
 
 
-def _split_bound(spine: Spine, tables: Tables) -> float:
-    """Between two stations lies at least the work of the ops that follow one and precede the other."""
-    work, stations = (spine.seconds * _shares(tables)).min(axis=1), len(spine.path) + 2
-    after, before = spine.after.copy(), spine.before.copy()
-    after[spine.path] -= 1
-    before[spine.path] += 1
-    starts, ops = by_row(before, np.arange(len(work)), stations)
-    seconds = np.concatenate([[0], spine.fastest[spine.path], [0]])
-    tree = np.zeros((2, 2 << stations.bit_length()))
+def _split_bound(critical: CriticalPath, tables: Tables) -> float:
+    """Between two milestones lies at least the work of the ops that follow one and precede the other."""
+    work, milestones = (critical.seconds * _shares(tables)).min(axis=1), len(critical.path) + 2
+    after, before = critical.after.copy(), critical.before.copy()
+    after[critical.path] -= 1
+    before[critical.path] += 1
+    starts, ops = by_row(before, np.arange(len(work)), milestones)
+    seconds = np.concatenate([[0], critical.fastest[critical.path], [0]])
+    tree = np.zeros((2, 2 << milestones.bit_length()))
     return float(_last_finish(seconds, index(starts), index(after[ops]), work[ops], *tree))
 
 
@@ -95,13 +95,13 @@ def _split_bound(spine: Spine, tables: Tables) -> float:
 def _last_finish(
     seconds: Floats, starts: Index, after: Index, work: Floats, best: Floats, added: Floats
 ) -> float:
-    """finish[j] = seconds[j] + the largest finish[i] + work(i, j), over stations i before j.
+    """finish[j] = seconds[j] + the largest finish[i] + work(i, j), over milestones i before j.
 
     Those sums are the leaves of a tree of maxima. An op due by j adds to leaves 0 to `after`.
     """
     leaves, finish = len(best) // 2, 0.0
-    for station in range(1, len(seconds)):
-        for op in range(starts[station], starts[station + 1]):
+    for milestone in range(1, len(seconds)):
+        for op in range(starts[milestone], starts[milestone + 1]):
             node = leaves + after[op]
             best[node] += work[op]
             while node > 1:
@@ -110,23 +110,23 @@ def _last_finish(
                     added[node - 1] += work[op]
                 node >>= 1
                 best[node] = added[node] + later(best[2 * node], best[2 * node + 1])
-        finish, node = best[1] + seconds[station], leaves + station
+        finish, node = best[1] + seconds[milestone], leaves + milestone
         while node:
             best[node] = finish
             node >>= 1
     return finish
 
 
-def _fill_bound(spine: Spine, tables: Tables) -> float:
+def _fill_bound(critical: CriticalPath, tables: Tables) -> float:
     """A device idles before its first op and after its last: a pipeline's fill and drain."""
-    busy, groups, devices = spine.fastest > 0, len(tables.state), len(tables.capacity)
+    busy, groups, devices = critical.fastest > 0, len(tables.state), len(tables.capacity)
     if not busy.any():
         return 0.0
     idle = np.full((2, groups), np.inf)  # the least head and the least tail in each group
-    for row, values in zip(idle, (spine.head, spine.tail), strict=True):
+    for row, values in zip(idle, (critical.head, critical.tail), strict=True):
         np.minimum.at(row, tables.group_of[busy], values[busy])
     # An op that is free somewhere is left out, since it may run before the head or after the tail.
-    seconds, shares = by_group(spine.graph, np.where(busy[:, None], spine.seconds, 0)), _shares(tables)
+    seconds, shares = by_group(critical.graph, np.where(busy[:, None], critical.seconds, 0)), _shares(tables)
     load, (pinned, homes) = seconds.min(axis=1), tables.only_devices()
     pinned_idle = np.full((2, devices), np.inf)
     for row, values in zip(pinned_idle, idle, strict=True):
@@ -140,23 +140,23 @@ def _fill_bound(spine: Spine, tables: Tables) -> float:
     return float(max(spans[np.isfinite(spans)].max(), together.min()))
 
 
-def _forced_transfers(spine: Spine, tables: Tables) -> float:
+def _forced_transfers(critical: CriticalPath, tables: Tables) -> float:
     """The least time that the critical path spends in transfers, where it cannot stay on one device."""
-    graph, groups, devices = spine.graph, tables.group_of[spine.path], len(tables.capacity)
+    graph, groups, devices = critical.graph, tables.group_of[critical.path], len(tables.capacity)
     roomy = tables.state.sum() + tables.size.sum() <= tables.capacity.max()
     if devices == 1 or (roomy and tables.allowed.all()):
         return 0.0
-    (producers, readers), station = graph.edges, np.full(graph.num_ops, -2)
-    station[spine.path] = np.arange(len(groups))
-    along, size = station[readers] == station[producers] + 1, np.zeros(len(groups))
-    np.maximum.at(size, station[readers[along]], tables.size[graph.read_tensor[along]])
+    (producers, readers), milestone = graph.edges, np.full(graph.num_ops, -2)
+    milestone[critical.path] = np.arange(len(groups))
+    along, size = milestone[readers] == milestone[producers] + 1, np.zeros(len(groups))
+    np.maximum.at(size, milestone[readers[along]], tables.size[graph.read_tensor[along]])
     apart = ~np.eye(devices, dtype=bool)
     cut = (size > 0) * (tables.latency[apart].min() + size * tables.seconds_per_byte[apart].min())
     cut[1:][groups[1:] == groups[:-1]] = np.inf
     rule, must_cut = tables.rule_of[groups], np.zeros(len(groups), bool)
     changes = np.flatnonzero(rule[1:] != rule[:-1]) + 1
     must_cut[changes] = ~(tables.allowed[rule[changes]] & tables.allowed[rule[changes - 1]]).any(axis=1)
-    need, room = tables.state + spine.stash, tables.capacity.max() * (1 + 1e-9)
+    need, room = tables.state + critical.stash, tables.capacity.max() * (1 + 1e-9)
     scratch = np.zeros(len(need), np.uint32), np.zeros(len(groups), np.uint32)
     seconds = float(_cheapest_cuts(groups, need, room, must_cut, cut, *scratch))
     return seconds if seconds < np.inf else 0.0  # no plan fits, which is for others to report

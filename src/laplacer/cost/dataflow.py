@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from laplacer.cost import bounds
 from laplacer.cost.compiled import over_rows
-from laplacer.cost.dataflow_events import Rules, new_run, simulate_each, to_microseconds
+from laplacer.cost.dataflow_events import Rules, new_event_state, simulate_each, to_microseconds
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.errors import LaplacerError
@@ -62,7 +62,9 @@ class DataflowSimulator(CostModel):
         times = np.empty(len(assignments))
 
         def run(rows: slice) -> None:
-            simulate_each(self.tables, self._rules, assignments[rows], new_run(self.tables), times[rows])
+            simulate_each(
+                self.tables, self._rules, assignments[rows], new_event_state(self.tables), times[rows]
+            )
 
         over_rows(run, len(times), 8 * self.graph.num_ops)
         return times / 1e6

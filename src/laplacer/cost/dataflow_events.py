@@ -27,7 +27,7 @@ class Rules(NamedTuple):
     readers: Index  # `Tables.readers`, with each tensor's sorted by name
 
 
-class Run(NamedTuple):
+class EventState(NamedTuple):
     device: Index  # (ops,)
     missing: Index  # (ops,) inputs that have not arrived
     behind: Index  # (ops,) the next op in its device's queue
@@ -41,10 +41,10 @@ class Run(NamedTuple):
     counts: NDArray[np.int64]  # events in the heap, and events ever
 
 
-def new_run(tables: Tables) -> Run:
+def new_event_state(tables: Tables) -> EventState:
     ops, devices = len(tables.group_of), len(tables.capacity)
     events = 3 * ops + len(tables.size)
-    return Run(
+    return EventState(
         device=np.empty(ops, np.uint32),
         missing=np.empty(ops, np.uint32),
         behind=np.empty(ops, np.uint32),
@@ -65,7 +65,7 @@ def _precedes(time: float, key: int, other_time: float, other_key: int) -> bool:
 
 
 @step
-def _push(run: Run, time: float, precedence: int, subject: int) -> None:
+def _push(run: EventState, time: float, precedence: int, subject: int) -> None:
     hole, serial = run.counts[0], run.counts[1]
     run.counts[0], run.counts[1], run.subject[serial] = hole + 1, serial + 1, subject
     key = (precedence << 32) | serial
@@ -76,7 +76,7 @@ def _push(run: Run, time: float, precedence: int, subject: int) -> None:
 
 
 @step
-def _drop_first(run: Run) -> None:
+def _drop_first(run: EventState) -> None:
     size = run.counts[0] = run.counts[0] - 1
     time, key, hole = run.time[size], run.key[size], np.int64(0)
     while 2 * hole + 1 < size:
@@ -89,14 +89,14 @@ def _drop_first(run: Run) -> None:
 
 
 @step
-def _wake(tables: Tables, run: Run, device: int, time: float) -> None:
+def _wake(tables: Tables, run: EventState, device: int, time: float) -> None:
     ops = len(run.device)
     _push(run, time, ops + len(run.awake) + device, ops + len(tables.size) + device)
     run.awake[device] = True
 
 
 @step
-def _deliver(tables: Tables, run: Run, op: int, now: float) -> None:
+def _deliver(tables: Tables, run: EventState, op: int, now: float) -> None:
     """One input has arrived. With its last, the op joins its device's queue."""
     run.missing[op] -= 1
     if run.missing[op] == 0:
@@ -132,7 +132,7 @@ def _length(tables: Tables, rules: Rules, op: int, device: int) -> Any:
 
 
 @step
-def _start(tables: Tables, rules: Rules, run: Run, op: int, now: float) -> None:
+def _start(tables: Tables, rules: Rules, run: EventState, op: int, now: float) -> None:
     """Run an op, and queue each output with remote readers on the bus, at the slowest of their links."""
     device, ops = run.device[op], len(run.device)
     length = _length(tables, rules, op, device)
@@ -155,7 +155,7 @@ def _start(tables: Tables, rules: Rules, run: Run, op: int, now: float) -> None:
 
 
 @routine
-def _simulate(tables: Tables, rules: Rules, assignment: Index, run: Run) -> float:
+def _simulate(tables: Tables, rules: Rules, assignment: Index, run: EventState) -> float:
     """The time of the last event. At equal times arrivals go first, by name, then buses, then devices."""
     ops, tensors, now = len(run.device), len(tables.size), 0.0
     run.counts[0] = run.counts[1] = 0
@@ -189,6 +189,6 @@ def _simulate(tables: Tables, rules: Rules, assignment: Index, run: Run) -> floa
 
 
 @kernel
-def simulate_each(tables: Tables, rules: Rules, assignments: Index, run: Run, times: Floats) -> None:
+def simulate_each(tables: Tables, rules: Rules, assignments: Index, run: EventState, times: Floats) -> None:
     for row in range(len(times)):
         times[row] = _simulate(tables, rules, assignments[row], run)

@@ -20,7 +20,7 @@ from laplacer.problem.arrays import Floats, Ints, floats, positions, row_starts
 LANES = 16
 
 
-class Program(NamedTuple):
+class CompiledOrder(NamedTuple):
     times: OpTimes  # by step
     group: Index  # (steps,)
     read_start: Index
@@ -45,7 +45,7 @@ class Lanes(NamedTuple):
     sent: NDArray[np.uint64]  # (memos, words, lanes)
 
 
-def compile_order(graph: Graph, tables: Tables, order: Ints) -> Program:
+def compile_order(graph: Graph, tables: Tables, order: Ints) -> CompiledOrder:
     """Keep, of each tensor's reads, the first by each group other than its producer's."""
     where, (producers, readers) = positions(order), graph.edges
     reads = np.flatnonzero(graph.group_of[producers] != graph.group_of[readers])
@@ -56,7 +56,7 @@ def compile_order(graph: Graph, tables: Tables, order: Ints) -> Program:
     is_shared = np.bincount(tensors, minlength=graph.num_tensors) > 1
     latency = tables.latency.copy()
     np.fill_diagonal(latency, -np.inf)
-    return Program(
+    return CompiledOrder(
         times=tables.times.of(order),
         group=tables.group_of[order],
         read_start=index(row_starts(where[readers[reads]], graph.num_ops)),
@@ -69,7 +69,7 @@ def compile_order(graph: Graph, tables: Tables, order: Ints) -> Program:
     )
 
 
-def step_times(program: Program, assignments: Index) -> Floats:
+def step_times(program: CompiledOrder, assignments: Index) -> Floats:
     times, devices = np.empty(len(assignments)), len(program.times.column_of)
 
     def run(rows: slice) -> None:
@@ -89,7 +89,7 @@ def step_times(program: Program, assignments: Index) -> Floats:
 
 
 @step
-def _fetch(program: Program, lanes: Lanes, read: int, group: int) -> None:
+def _fetch(program: CompiledOrder, lanes: Lanes, read: int, group: int) -> None:
     """Apply one read to every lane. A tensor already sent becomes pair 0, which is on one device."""
     source_step, size, memo = program.source_step[read], program.size[read], program.memo[read]
     source_group, devices = program.group[source_step], len(program.times.column_of)
@@ -117,7 +117,7 @@ def _fetch(program: Program, lanes: Lanes, read: int, group: int) -> None:
 
 
 @kernel
-def _run(program: Program, assignments: Index, lanes: Lanes, times: Floats) -> None:
+def _run(program: CompiledOrder, assignments: Index, lanes: Lanes, times: Floats) -> None:
     """`timing.simulate`, for `LANES` rows at a time. Spare lanes repeat the last row."""
     for first in range(0, len(times), LANES):
         for lane in range(LANES):

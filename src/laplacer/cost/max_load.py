@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from laplacer.cost.answers import checked
 from laplacer.cost.bounds import work_bound
 from laplacer.cost.compiled import kernel, over_rows, step
+from laplacer.cost.critical_path import extreme_seconds
 from laplacer.cost.model import CostModel
 from laplacer.cost.op_times import OpTimes, by_group
-from laplacer.cost.spine import extreme_seconds
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.timing import clear, duration, later
 from laplacer.problem import Graph

@@ -23,7 +23,7 @@ class Simulator(CostModel):
     """
 
     name = "stream"
-    _compiled: tuple[Index, lanes.Program] | None = None
+    _compiled: tuple[Index, lanes.CompiledOrder] | None = None
 
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
         if len(orders) == 1 and len(assignments) >= _FEWEST_FOR_LANES:
@@ -40,7 +40,7 @@ class Simulator(CostModel):
         over_rows(run, len(times), 4 * self.graph.num_ops)
         return times
 
-    def _program(self, order: Index) -> lanes.Program:
+    def _program(self, order: Index) -> lanes.CompiledOrder:
         compiled = self._compiled
         if compiled is None or not np.array_equal(compiled[0], order):
             compiled = self._compiled = (

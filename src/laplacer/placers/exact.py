@@ -11,10 +11,10 @@ from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.settings import Share
 from laplacer.search import Search
 from laplacer.search.anneal import anneal, score_classical
-from laplacer.search.exact.load import LoadProgram
-from laplacer.search.exact.order import OrderedProgram, can_order
-from laplacer.search.exact.program import Program, cp_model
-from laplacer.search.exact.stream import WholeProgram
+from laplacer.search.exact.load import LoadFormulation
+from laplacer.search.exact.order import OrderedFormulation, can_order
+from laplacer.search.exact.program import Formulation, cp_model
+from laplacer.search.exact.stream import WholeFormulation
 from laplacer.search.exact.stretches import MOST_OPS, bound_by_stretches
 
 MAX_OPS, MAX_DEVICES, MAX_CHOICES = 5000, 16, 40_000
@@ -51,7 +51,7 @@ class Exact(SearchPlacer):
             )
             anneal(search)
         if isinstance(model, MaxLoad):
-            _solve(search, LoadProgram, 1.0)
+            _solve(search, LoadFormulation, 1.0)
         else:
             _solve_stream(search)
         if not _is_optimal(search):
@@ -67,9 +67,9 @@ def _solve_stream(search: Search) -> None:
         with search.share(0.3 if try_whole else 1.0):
             bound_by_stretches(search, _horizon(search))
     if try_whole:
-        _solve(search, WholeProgram, 0.3 if can_order(model) else 0.7)
+        _solve(search, WholeFormulation, 0.3 if can_order(model) else 0.7)
     if can_order(model):
-        _solve(search, OrderedProgram, 1.0)
+        _solve(search, OrderedFormulation, 1.0)
 
 
 def _refuse_unless_solvable(model: CostModel) -> None:
@@ -102,7 +102,7 @@ def _horizon(search: Search) -> float:
     return float(search.model.op_seconds.max(axis=1).sum() + slowest.sum() * len(tables.capacity))
 
 
-def _solve(search: Search, formulation: Callable[[Any, float], Program], share: float) -> None:
+def _solve(search: Search, formulation: Callable[[Any, float], Formulation], share: float) -> None:
     if search.exhausted or _is_optimal(search):
         return
     model = search.model

@@ -127,8 +127,8 @@ def replay_step(plan: Plan, graph: Graph, cluster: Cluster) -> Step:
         return Step(plan, timeline, simulator.tables, timeline.step_time, [])
     replicas, alone, reduction = replay(plan, graph, cluster)
     together, reductions = replicas.step(alone, reduction), []
-    for seat, device in enumerate(plan.replica_devices[0]):
-        if rows := [row for row, bucket in enumerate(together.buckets) if bucket.seat == seat]:
+    for dp_group, device in enumerate(plan.replica_devices[0]):
+        if rows := [row for row, bucket in enumerate(together.buckets) if bucket.dp_group == dp_group]:
             (start, finish), own = together.bucket_spans[rows].T, [together.buckets[row] for row in rows]
             ops, sizes = ints([bucket.op for bucket in own]), np.array([bucket.nbytes for bucket in own])
             kinds, is_late = np.full(len(rows), ALL_REDUCE, np.int32), finish > together.compute_time

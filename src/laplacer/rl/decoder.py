@@ -18,8 +18,8 @@ from laplacer.problem.arrays import Floats
 from laplacer.rl.features import FEATURES, Outlook, describe, note_choice, reset_outlook
 from laplacer.rl.hints import Hints
 from laplacer.rl.softmax import draw
-from laplacer.search.board import UNPLACED, Board, put, reset_board
-from laplacer.search.dice import Dice
+from laplacer.search.partial_schedule import UNPLACED, PartialSchedule, put, reset_schedule
+from laplacer.search.random_state import RandomState
 from laplacer.search.walk import Walk
 
 Singles = NDArray[np.float32]
@@ -72,28 +72,28 @@ def decode(
     walk: Walk,
     hints: Hints,
     guide: Guide,
-    board: Board,
+    schedule: PartialSchedule,
     outlook: Outlook,
-    dice: Dice,
+    random: RandomState,
     greedy: bool,
     out: Samples,
 ) -> None:
     for sample in range(len(out.assignments)):
         assignment = out.assignments[sample]
-        reset_board(tables, board, assignment)
+        reset_schedule(tables, schedule, assignment)
         reset_outlook(outlook)
         for here in range(len(walk.ops)):
             op = walk.ops[here]
             group = tables.group_of[op]
             device = assignment[group]
             if device == UNPLACED:
-                describe(tables, walk, hints, board, outlook, assignment, op)
+                describe(tables, walk, hints, schedule, outlook, assignment, op)
                 _fill_logits(outlook, guide, group)
-                device = np.uint32(draw(outlook.chance, len(outlook.chance), dice, greedy))
+                device = np.uint32(draw(outlook.chance, len(outlook.chance), random, greedy))
                 note_choice(tables, hints, outlook, assignment, group, device)
                 if out.bias_scores.shape[1]:
                     _record(outlook, device, out.weight_scores[sample, group], out.bias_scores[sample, group])
-            out.starts[sample, here] = put(tables, walk, board, assignment, op, device)
+            out.starts[sample, here] = put(tables, walk, schedule, assignment, op, device)
 
 
 @kernel

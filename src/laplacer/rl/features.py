@@ -14,8 +14,8 @@ from laplacer.cost.timing import arrival, clear, duration, later
 from laplacer.problem.arrays import Bools, Floats
 from laplacer.rl.hints import Hints
 from laplacer.rl.softmax import squash
-from laplacer.search.board import UNPLACED, Board, fill, inputs_ready
 from laplacer.search.gaps import find_gap
+from laplacer.search.partial_schedule import UNPLACED, PartialSchedule, fill, inputs_ready
 from laplacer.search.walk import Walk
 
 # Each feature, with the weight that it has before any training: close to earliest finish.
@@ -131,7 +131,13 @@ def _rough_chain(
 
 @routine
 def describe(
-    tables: Tables, walk: Walk, hints: Hints, board: Board, outlook: Outlook, assignment: Index, op: int
+    tables: Tables,
+    walk: Walk,
+    hints: Hints,
+    schedule: PartialSchedule,
+    outlook: Outlook,
+    assignment: Index,
+    op: int,
 ) -> None:
     """Fill in `features`, ordered as `FEATURES`, and `open`: the devices with room, or else the emptiest."""
     group, unit, devices = tables.group_of[op], hints.unit, len(outlook.load)
@@ -141,12 +147,15 @@ def describe(
         quickest = min(quickest, hints.group_seconds[group, column])
     _pull_of_readers(tables, hints, outlook, assignment, op)
     for device in range(devices):
-        ready, moving, local = inputs_ready(tables, walk, board, assignment, op, device, False)
+        ready, moving, local = inputs_ready(tables, walk, schedule, assignment, op, device, False)
         seconds, row = duration(tables.times, op, device), outlook.features[device]
-        gap = find_gap(board.gaps, device, ready, seconds, walk.insertion)
-        free, booked = board.gaps.begin[device, gap], board.gaps.begin[device, board.gaps.length[device] - 1]
+        gap = find_gap(schedule.gaps, device, ready, seconds, walk.insertion)
+        free, booked = (
+            schedule.gaps.begin[device, gap],
+            schedule.gaps.begin[device, schedule.gaps.length[device] - 1],
+        )
         finish = outlook.finish[device] = later(ready, free) + seconds
-        full = fill(tables, walk, board, group, device, local)
+        full = fill(tables, walk, schedule, group, device, local)
         outlook.fill[device] = later(full, 1.0) if is_allowed(tables, group, device) else np.inf
         _rough_chain(tables, hints, outlook, assignment, op, device)
         if outlook.fill[device] < emptiest:

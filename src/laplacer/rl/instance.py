@@ -18,9 +18,9 @@ from laplacer.rl.hints import Hints, build_hints
 from laplacer.rl.node_features import node_features, typed_edges
 from laplacer.rl.order_features import new_agenda
 from laplacer.rl.sequencer import Sequences, new_queues, sequence
-from laplacer.search.board import new_board
 from laplacer.search.coarsen import coarse_labels
-from laplacer.search.dice import Dice, new_dice
+from laplacer.search.partial_schedule import new_partial_schedule
+from laplacer.search.random_state import RandomState, new_random_state
 from laplacer.search.walk import Walk, order_by_start, thrifty_ranks, upward_ranks, walk_by
 
 MAX_ENCODED_GROUPS = 3000  # beyond this, neighbouring groups share a node, and with it their weights
@@ -45,10 +45,10 @@ class Instance:
         tables, greedy = self.model.tables, rng is None
         samples, orders = new_samples(tables, count, scores), np.empty((count, len(self.ranks)), np.uint32)
 
-        def run(rows: slice, dice: Dice) -> None:
-            board, outlook = new_board(tables), new_outlook(tables, self.hints)
+        def run(rows: slice, random: RandomState) -> None:
+            schedule, outlook = new_partial_schedule(tables), new_outlook(tables, self.hints)
             part = Samples._make(array[rows] for array in samples)
-            decode(tables, self.walk, self.hints, guide, board, outlook, dice, greedy, part)
+            decode(tables, self.walk, self.hints, guide, schedule, outlook, random, greedy, part)
             orders[rows] = order_by_start(self.walk, part.starts)
 
         _over_samples(run, count, rng)
@@ -61,7 +61,7 @@ class Instance:
         tables, count, greedy = self.model.tables, len(orders), rng is None
         out = Sequences(np.empty_like(orders), np.zeros((count * (not greedy), *weights.shape), np.float32))
 
-        def run(rows: slice, dice: Dice) -> None:
+        def run(rows: slice, random: RandomState) -> None:
             agenda, queues = new_agenda(tables), new_queues(tables)
             part = Sequences._make(array[rows] for array in out)
             sequence(
@@ -72,7 +72,7 @@ class Instance:
                 self.hints.unit,
                 agenda,
                 queues,
-                dice,
+                random,
                 greedy,
                 part,
             )
@@ -81,12 +81,15 @@ class Instance:
         return out
 
 
-def _over_samples(run: Callable[[slice, Dice], None], count: int, rng: np.random.Generator | None) -> None:
-    """Each thread takes some rows, with dice of its own."""
+def _over_samples(
+    run: Callable[[slice, RandomState], None], count: int, rng: np.random.Generator | None
+) -> None:
+    """Each thread takes some rows, with random numbers of its own."""
     parts = min(num_threads(), count)
-    dice = [new_dice(rng or np.random.default_rng(0)) for _ in range(parts)]
+    random = [new_random_state(rng or np.random.default_rng(0)) for _ in range(parts)]
     in_threads(
-        lambda part: run(slice(count * part // parts, count * (part + 1) // parts), dice[part]), range(parts)
+        lambda part: run(slice(count * part // parts, count * (part + 1) // parts), random[part]),
+        range(parts),
     )
 
 

@@ -11,7 +11,7 @@ from laplacer.rl.decoder import Guide, Samples, Singles, delays_after
 from laplacer.rl.instance import Instance
 from laplacer.rl.sequencer import Sequences
 
-_HORIZON = 40  # ops down the walk whose delays a choice answers for, at two ops a group
+_HORIZON = 40  # a choice is penalised for the delays of this many next ops, at two ops a group
 _FORESIGHT = 0.6  # the share of an op's remaining path that counts towards the projected end
 _ORDER_RESOLUTION = 0.003  # as `Emphasis.resolution`
 _ORDER_SCALE = 0.05  # so that the encoder hears about as much of the order as of the devices
@@ -37,7 +37,7 @@ def cost_gradients(
 ) -> tuple[Singles, Singles]:
     """REINFORCE, with the batch's mean as the baseline: the gradients for the weights and the bias.
 
-    A choice answers for the delays that follow it, and for a part of the whole plan's cost.
+    Each choice of device is penalised for the delays that follow it, and for a part of the whole plan's cost.
     """
     model, graph, blame = instance.model, instance.model.graph, np.zeros(samples.assignments.shape)
     if not isinstance(model, MaxLoad):

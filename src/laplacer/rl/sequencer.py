@@ -16,8 +16,8 @@ from laplacer.cost.timing import clear, duration, first_visit, has_visited, late
 from laplacer.rl.decoder import Singles
 from laplacer.rl.order_features import MAX_RIVALS, Agenda, describe_rivals, free_transfer, trace_paths
 from laplacer.rl.softmax import draw
-from laplacer.search.dice import Dice
 from laplacer.search.event_heap import Heaps, new_heaps, pop, push
+from laplacer.search.random_state import RandomState
 
 
 class Sequences(NamedTuple):
@@ -130,7 +130,7 @@ def sequence(
     unit: float,
     agenda: Agenda,
     queues: Heaps,
-    dice: Dice,
+    random: RandomState,
     greedy: bool,
     out: Sequences,
 ) -> None:
@@ -148,7 +148,7 @@ def sequence(
                     for feature in range(weights.shape[1]):
                         logit += weights[op, feature] * agenda.features[rival, feature]
                     agenda.chance[rival] = logit
-                chosen = draw(agenda.chance, count, dice, greedy)
+                chosen = draw(agenda.chance, count, random, greedy)
                 for rival in range(count if len(scores) else 0):
                     op, surprise = agenda.rivals[rival], np.float32((rival == chosen) - agenda.chance[rival])
                     for feature in range(weights.shape[1]):

@@ -4,17 +4,17 @@ import math
 
 from laplacer.cost.compiled import step
 from laplacer.problem.arrays import Floats
-from laplacer.search.dice import Dice, uniform
+from laplacer.search.random_state import RandomState, uniform
 
 
 @step
-def draw(chance: Floats, count: int, dice: Dice, greedy: bool) -> int:
+def draw(chance: Floats, count: int, random: RandomState, greedy: bool) -> int:
     """Turn the first `count` logits into probabilities, in place, and pick one of them."""
     chosen, total = 0, 0.0
     for option in range(count):
         if chance[option] > chance[chosen]:
             chosen = option
-    top, roll = chance[chosen], -1.0 if greedy else uniform(dice)
+    top, roll = chance[chosen], -1.0 if greedy else uniform(random)
     for option in range(count):
         chance[option] = math.exp(chance[option] - top)
         total += chance[option]

@@ -8,11 +8,11 @@ from laplacer.cost.compiled import in_threads, num_threads
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, index
 from laplacer.cost.timing import new_schedule
-from laplacer.search.dice import new_dice
-from laplacer.search.feeds import Feeds, build_feeds, new_draft
+from laplacer.search.draft import CrossGroupReads, cross_group_reads, new_draft
 from laplacer.search.moves import new_move
 from laplacer.search.pipeline import score_partition
-from laplacer.search.rounds import Climate, Workshop, run_rounds
+from laplacer.search.random_state import new_random_state
+from laplacer.search.rounds import AnnealingSettings, ChainState, run_rounds
 from laplacer.search.tracker import Candidate, Search
 from laplacer.search.walk import mean_op_seconds, mean_transfer_seconds
 from laplacer.search.windows import new_windows
@@ -20,8 +20,8 @@ from laplacer.search.windows import new_windows
 # First and last temperature, in mean op times. Moving a pipeline's cut upsets every micro-batch
 # until the order has caught up, so that takes more heat.
 _COOLING, _PIPELINE_COOLING = (0.1, 0.01), (1.0, 0.04)
-# Leaving a local optimum costs a few transfers, so slow links want a hotter start. That melts the
-# starting plan, which pays only with enough moves for each op to settle again.
+# Leaving a local optimum costs a few transfers, so slow links want a hotter start. A high temperature
+# undoes the starting plan, which pays only with enough moves for each op to settle again.
 _HEAT_PER_TRANSFER, _MOST_HEAT, _AMPLE_MOVES = 0.5, 4.0, 400
 _MEETINGS = 12
 _MEETINGS_SKIPPED = 3  # while two starts are still being compared
@@ -32,15 +32,15 @@ _UNLIMITED = 10**9
 class Chain:
     """One thread's plan, and all its scratch space."""
 
-    def __init__(self, search: Search, feeds: Feeds, start: Candidate) -> None:
+    def __init__(self, search: Search, reads: CrossGroupReads, start: Candidate) -> None:
         tables = self.tables = search.model.tables
-        self.feeds, self.cost, self.overflows = feeds, math.inf, start.overflow > 0
-        self.shop = Workshop(
-            draft=new_draft(tables, feeds, start.assignment, start.order),
+        self.reads, self.cost, self.overflows = reads, math.inf, start.overflow > 0
+        self.state = ChainState(
+            draft=new_draft(tables, reads, start.assignment, start.order),
             base=new_schedule(tables),
             windows=new_windows(tables),
             move=new_move(tables),
-            dice=new_dice(search.rng),
+            random=new_random_state(search.rng),
             saved=(index(start.assignment), index(start.order)),
             best=(index(start.assignment), index(start.order)),
             pipelined=search.model.graph.microbatches > 1,
@@ -48,14 +48,16 @@ class Chain:
             link_work=search.model.cluster.num_links * math.isfinite(search.max_seconds),
         )
 
-    def advance(self, climate: Climate, evaluations: int) -> tuple[Candidate, int]:
+    def advance(self, settings: AnnealingSettings, evaluations: int) -> tuple[Candidate, int]:
         """The best plan of some rounds, and the evaluations that they took."""
-        used, (excess, step_time), best = run_rounds(self.tables, self.feeds, self.shop, climate, evaluations)
-        self.cost, self.overflows = step_time + climate.price * excess, excess > 0
-        return Candidate(best[0] / self.tables.capacity.mean(), best[1], *self.shop.best), used
+        used, (excess, step_time), best = run_rounds(
+            self.tables, self.reads, self.state, settings, evaluations
+        )
+        self.cost, self.overflows = step_time + settings.price * excess, excess > 0
+        return Candidate(best[0] / self.tables.capacity.mean(), best[1], *self.state.best), used
 
     def continue_from(self, assignment: Index, order: Index) -> None:
-        self.shop.draft.assignment[:], self.shop.draft.order[:] = assignment, order
+        self.state.draft.assignment[:], self.state.draft.order[:] = assignment, order
 
 
 def cooling(model: CostModel, step_time: float) -> Callable[[float, float], float]:
@@ -79,20 +81,20 @@ def anneal_stream(search: Search, start: Candidate, rival: Candidate | None = No
 
     The better start does not always anneal to the better plan, so a `rival` gets chains of its own at first.
     """
-    model, began, feeds = search.model, search.progress, build_feeds(search.model)
+    model, began, reads = search.model, search.progress, cross_group_reads(search.model)
     starts, threads = [start] if rival is None else [start, rival], num_threads()
-    chains = [Chain(search, feeds, starts[n % len(starts)]) for n in range(max(threads, len(starts)))]
+    chains = [Chain(search, reads, starts[n % len(starts)]) for n in range(max(threads, len(starts)))]
     temperature, before = cooling(model, start.step_time), search.evaluations
     fair_price = 0.0 if model._is_roomy else (start.step_time or 1.0) / float(model.cluster.memory.mean())
     markup, meetings = 1.0, 0 if rival is None else _MEETINGS_SKIPPED
     while not (search.exhausted or search.solved):
         progress = (search.progress - began) / (1 - began)
         expected_moves = (search.evaluations - before) / max(progress, 1e-9) / threads
-        climate = Climate(temperature(progress, expected_moves), fair_price * markup)
+        settings = AnnealingSettings(temperature(progress, expected_moves), fair_price * markup)
         left = search.affordable(_UNLIMITED)
         each = int(min(math.ceil(left / len(chains)), search.max_evaluations / _COOLING_STEPS + 100))
         active = chains[: left // each]
-        advance = partial(Chain.advance, climate=climate, evaluations=each)
+        advance = partial(Chain.advance, settings=settings, evaluations=each)
         for found, used in in_threads(advance, active) if threads > 1 else map(advance, active):
             search.record(found, used)
         leader = min(active, key=lambda chain: chain.cost)
@@ -104,7 +106,7 @@ def anneal_stream(search: Search, start: Candidate, rival: Candidate | None = No
 
 def _meet(search: Search, chains: list[Chain], leader: Chain) -> None:
     """All go on from the leader, or from its devices in a fresh order if that is the best plan yet."""
-    draft, before = leader.shop.draft, search.incumbent
+    draft, before = leader.state.draft, search.incumbent
     if not search.exhausted:
         score_partition(search, draft.assignment)
     source = draft if search.incumbent is before else search.incumbent

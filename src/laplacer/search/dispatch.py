@@ -14,7 +14,7 @@ from laplacer.problem.arrays import Bools, Floats, floats
 from laplacer.search.event_heap import Heaps, least_key, new_heaps, pop, push
 
 
-class _Run(NamedTuple):
+class _State(NamedTuple):
     device: Index  # (ops,)
     priority: Floats  # (ops,) lowest first
     waiting: Index  # (ops,) inputs not yet produced
@@ -32,7 +32,7 @@ class _Run(NamedTuple):
 def dispatch_order(model: CostModel, assignment: Index, priority: Floats, in_flight: int) -> Index:
     """Each free device starts its ready op of lowest `priority`. Micro-batch m waits for m - `in_flight`."""
     graph, tables, devices = model.graph, model.tables, model.cluster.num_devices
-    run = _Run(
+    state = _State(
         device=index(assignment[graph.group_of]),
         priority=floats(priority),
         waiting=index(np.diff(tables.input_start)),
@@ -46,9 +46,9 @@ def dispatch_order(model: CostModel, assignment: Index, priority: Floats, in_fli
         sent=device_bits(tables),
         order=np.zeros(graph.num_ops, np.uint32),
     )
-    heaps = new_heaps([*np.bincount(run.device, minlength=devices), graph.num_ops + devices])
-    _dispatch(tables, run, heaps, in_flight)
-    return run.order
+    heaps = new_heaps([*np.bincount(state.device, minlength=devices), graph.num_ops + devices])
+    _dispatch(tables, state, heaps, in_flight)
+    return state.order
 
 
 def critical_first_order(model: CostModel, assignment: Index) -> Index:
@@ -69,53 +69,55 @@ def remaining_paths(model: CostModel, seconds: Floats) -> Floats:
 
 
 @step
-def _admit(tables: Tables, run: _Run, heaps: Heaps, microbatch: int, time: float) -> None:
-    ops = len(run.order) // len(run.left)
+def _admit(tables: Tables, state: _State, heaps: Heaps, microbatch: int, time: float) -> None:
+    ops = len(state.order) // len(state.left)
     for op in range(microbatch * ops, (microbatch + 1) * ops):
         if tables.input_start[op] == tables.input_start[op + 1]:
-            push(heaps, len(run.awake), time, op)
+            push(heaps, len(state.awake), time, op)
 
 
 @step
-def _deliver(tables: Tables, run: _Run, heaps: Heaps, op: int, finish: float) -> None:
+def _deliver(tables: Tables, state: _State, heaps: Heaps, op: int, finish: float) -> None:
     """Send the op's outputs, and announce the readers that have all their inputs under way."""
-    home = run.device[op]
+    home = state.device[op]
     for output in range(tables.output_start[op], tables.output_start[op + 1]):
         tensor = tables.outputs[output]
-        run.arrives[home] = finish
+        state.arrives[home] = finish
         for read in range(tables.reader_start[tensor], tables.reader_start[tensor + 1]):
             reader = tables.readers[read]
-            target = run.device[reader]
-            if target != home and first_visit(run.sent, tensor, target):
-                run.arrives[target] = send(tables, run.link_free, home, target, tables.size[tensor], finish)
-            run.ready[reader] = later(run.ready[reader], run.arrives[target])
-            run.waiting[reader] -= 1
-            if not run.waiting[reader]:
-                push(heaps, len(run.awake), run.ready[reader], np.int64(reader))
+            target = state.device[reader]
+            if target != home and first_visit(state.sent, tensor, target):
+                state.arrives[target] = send(
+                    tables, state.link_free, home, target, tables.size[tensor], finish
+                )
+            state.ready[reader] = later(state.ready[reader], state.arrives[target])
+            state.waiting[reader] -= 1
+            if not state.waiting[reader]:
+                push(heaps, len(state.awake), state.ready[reader], np.int64(reader))
 
 
 @kernel
-def _dispatch(tables: Tables, run: _Run, heaps: Heaps, in_flight: int) -> None:
+def _dispatch(tables: Tables, state: _State, heaps: Heaps, in_flight: int) -> None:
     """Heap d holds device d's ready ops. The last holds events: op i is ready, or device i - ops chooses."""
-    ops, events, microbatches, issued = len(run.order), len(run.awake), len(run.left), 0
+    ops, events, microbatches, issued = len(state.order), len(state.awake), len(state.left), 0
     for microbatch in range(min(in_flight, microbatches)):
-        _admit(tables, run, heaps, microbatch, 0.0)
+        _admit(tables, state, heaps, microbatch, 0.0)
     while heaps.size[events]:
         time = least_key(heaps, events)
         event = pop(heaps, events)
-        device = np.int64(run.device[event]) if event < ops else event - ops
+        device = np.int64(state.device[event]) if event < ops else event - ops
         if event < ops:
-            push(heaps, device, run.priority[event], event)
+            push(heaps, device, state.priority[event], event)
         else:
             op = pop(heaps, device)
             finish, microbatch = time + duration(tables.times, op, device), op // (ops // microbatches)
-            run.order[issued], run.device_free[device], run.awake[device] = op, finish, False
+            state.order[issued], state.device_free[device], state.awake[device] = op, finish, False
             issued += 1
-            _deliver(tables, run, heaps, op, finish)
-            run.left[microbatch] -= 1
-            run.done[microbatch] = later(run.done[microbatch], finish)
-            if not run.left[microbatch] and microbatch + in_flight < microbatches:
-                _admit(tables, run, heaps, microbatch + in_flight, run.done[microbatch])
-        if heaps.size[device] and not run.awake[device]:
-            run.awake[device] = True
-            push(heaps, events, later(time, run.device_free[device]), ops + device)
+            _deliver(tables, state, heaps, op, finish)
+            state.left[microbatch] -= 1
+            state.done[microbatch] = later(state.done[microbatch], finish)
+            if not state.left[microbatch] and microbatch + in_flight < microbatches:
+                _admit(tables, state, heaps, microbatch + in_flight, state.done[microbatch])
+        if heaps.size[device] and not state.awake[device]:
+            state.awake[device] = True
+            push(heaps, events, later(time, state.device_free[device]), ops + device)

@@ -9,8 +9,16 @@ from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, is_allowed
 from laplacer.cost.timing import duration, later
 from laplacer.problem.arrays import Floats
-from laplacer.search.board import UNPLACED, Board, fill, inputs_ready, new_board, put, reset_board
 from laplacer.search.gaps import find_gap
+from laplacer.search.partial_schedule import (
+    UNPLACED,
+    PartialSchedule,
+    fill,
+    inputs_ready,
+    new_partial_schedule,
+    put,
+    reset_schedule,
+)
 from laplacer.search.pipeline import score_schedules
 from laplacer.search.tracker import Search
 from laplacer.search.walk import (
@@ -22,7 +30,7 @@ from laplacer.search.walk import (
     walk_by,
 )
 
-# The board only estimates memory, so a schedule that overflows is tried again with less of it.
+# A partial schedule only estimates memory, so one that overflows is tried again with less of it.
 MEMORY_SHARES = (1.0, 0.97, 0.93, 0.88, 0.8, 0.7, 0.55, 0.01)
 _SECONDS_PER_READ = 2e-8  # roughly, for each device
 
@@ -34,23 +42,25 @@ class ListSchedule(NamedTuple):
 
 
 @kernel
-def _earliest_finish(tables: Tables, walk: Walk, board: Board, assignment: Index, keys: Floats) -> None:
+def _earliest_finish(
+    tables: Tables, walk: Walk, schedule: PartialSchedule, assignment: Index, keys: Floats
+) -> None:
     """A group goes where its first op ends soonest, of the devices with room; with none, to the emptiest."""
-    reset_board(tables, board, assignment)
+    reset_schedule(tables, schedule, assignment)
     for here in range(len(walk.ops)):
         op = walk.ops[here]
         group = tables.group_of[op]
         chosen, least = assignment[group], (np.inf, np.inf)
         for device in range(len(walk.capacity) if chosen == UNPLACED else 0):
             if is_allowed(tables, group, device):
-                ready, _, local = inputs_ready(tables, walk, board, assignment, op, device, False)
+                ready, _, local = inputs_ready(tables, walk, schedule, assignment, op, device, False)
                 seconds = duration(tables.times, op, device)
-                gap = find_gap(board.gaps, device, ready, seconds, True)
-                finish = later(ready, board.gaps.begin[device, gap]) + seconds
-                cost = later(fill(tables, walk, board, group, device, local), 1.0), finish
+                gap = find_gap(schedule.gaps, device, ready, seconds, True)
+                finish = later(ready, schedule.gaps.begin[device, gap]) + seconds
+                cost = later(fill(tables, walk, schedule, group, device, local), 1.0), finish
                 if cost < least:
                     chosen, least = np.uint32(device), cost
-        keys[here] = put(tables, walk, board, assignment, op, chosen)
+        keys[here] = put(tables, walk, schedule, assignment, op, chosen)
 
 
 def heft_walk(model: CostModel) -> Walk:
@@ -58,10 +68,10 @@ def heft_walk(model: CostModel) -> Walk:
 
 
 def heft_schedule(model: CostModel, walk: Walk | None = None) -> ListSchedule:
-    walk, board = walk or heft_walk(model), new_board(model.tables)
+    walk, schedule = walk or heft_walk(model), new_partial_schedule(model.tables)
     assignment, keys = np.empty(model.graph.num_groups, np.uint32), np.empty(model.graph.num_ops)
-    _earliest_finish(model.tables, walk, board, assignment, keys)
-    return ListSchedule(assignment, order_by_start(walk, keys), float(board.finish.max()))
+    _earliest_finish(model.tables, walk, schedule, assignment, keys)
+    return ListSchedule(assignment, order_by_start(walk, keys), float(schedule.finish.max()))
 
 
 def score_heft(search: Search) -> None:

@@ -11,13 +11,13 @@ from laplacer.cost.compiled import step
 from laplacer.cost.max_load import LoadTables, MaxLoad
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import Bools, Floats, by_row
-from laplacer.search.dice import Dice, below, new_dice, uniform
+from laplacer.search.random_state import RandomState, below, new_random_state, uniform
 
 _LARGEST_BLOB, _MOST_BLOBS = 64, 3
 TRIES = 24  # random draws spent on finding a group at a boundary
 
 
-class Terrain(NamedTuple):
+class LoadProblem(NamedTuple):
     loads: LoadTables
     net_start: Index
     nets: Index  # by group
@@ -29,13 +29,13 @@ class Terrain(NamedTuple):
     mean_capacity: float
 
 
-class Walker(NamedTuple):
+class LoadChain(NamedTuple):
     assignment: Index
     load: Floats  # (devices,)
     held: Floats  # (devices,) bytes
     best: Index
     best_rank: Floats  # overflow and largest load
-    dice: Dice
+    random: RandomState
     # Scratch for one move.
     trial_load: Floats
     trial_held: Floats
@@ -47,24 +47,24 @@ class Walker(NamedTuple):
     seen: Bools
 
 
-def build_terrain(model: MaxLoad) -> Terrain:
+def load_problem(model: MaxLoad) -> LoadProblem:
     loads, tables = model._load_tables, model.tables
     pins = np.diff(loads.pin_start).astype(np.int64)
     net_start, nets = by_row(loads.pins, np.repeat(np.arange(len(pins)), pins), len(tables.state))
     seconds = loads.tensors * loads.latency.mean() + loads.size * loads.seconds_per_byte.mean()
     memory = tables.state, tables.rule_of, tables.allowed, tables.capacity, float(tables.capacity.mean())
-    return Terrain(loads, index(net_start), index(nets), seconds / (pins - 1), *memory)
+    return LoadProblem(loads, index(net_start), index(nets), seconds / (pins - 1), *memory)
 
 
-def new_walker(model: MaxLoad, assignment: Index, rng: np.random.Generator) -> Walker:
+def new_load_chain(model: MaxLoad, assignment: Index, rng: np.random.Generator) -> LoadChain:
     devices, nets = model.cluster.num_devices, len(model._load_tables.size)
-    return Walker(
+    return LoadChain(
         assignment=index(assignment),
         load=model.loads(assignment[None])[0],
         held=model.peak_memory(assignment[None])[0],
         best=index(assignment),
         best_rank=np.full(2, np.inf),
-        dice=new_dice(rng),
+        random=new_random_state(rng),
         trial_load=np.zeros(devices),
         trial_held=np.zeros(devices),
         moved=np.zeros(_LARGEST_BLOB * _MOST_BLOBS, np.uint32),
@@ -77,72 +77,72 @@ def new_walker(model: MaxLoad, assignment: Index, rng: np.random.Generator) -> W
 
 
 @step
-def _between(dice: Dice, first: int, end: int) -> Any:
-    return np.uint32(first + below(dice, np.int64(end) - np.int64(first)))
+def _between(random: RandomState, first: int, end: int) -> Any:
+    return np.uint32(first + below(random, np.int64(end) - np.int64(first)))
 
 
 @step
-def _pick(terrain: Terrain, walker: Walker, source: int) -> tuple[Any, Any]:
+def _pick(problem: LoadProblem, chain: LoadChain, source: int) -> tuple[Any, Any]:
     """A group on `source` (any device if -1) and a device for it: mostly that of a neighbour."""
-    loads, dice, assignment = terrain.loads, walker.dice, walker.assignment
-    wants_boundary, group = uniform(dice) < 0.6, _between(dice, 0, len(assignment))
+    loads, random, assignment = problem.loads, chain.random, chain.assignment
+    wants_boundary, group = uniform(random) < 0.6, _between(random, 0, len(assignment))
     for _ in range(TRIES):
-        other = _between(dice, 0, len(assignment))
+        other = _between(random, 0, len(assignment))
         if source < 0 or assignment[other] == source:
             group = other
             if not wants_boundary:
                 break
-            if terrain.net_start[group] < terrain.net_start[group + 1]:
-                net = terrain.nets[_between(dice, terrain.net_start[group], terrain.net_start[group + 1])]
+            if problem.net_start[group] < problem.net_start[group + 1]:
+                net = problem.nets[_between(random, problem.net_start[group], problem.net_start[group + 1])]
                 first = loads.pin_start[net]
                 for pin in range(first, min(loads.pin_start[net + 1], first + 3)):
                     if assignment[loads.pins[pin]] != assignment[group]:
                         return group, assignment[loads.pins[pin]]
-    target = _between(dice, 0, len(walker.load) - 1)
+    target = _between(random, 0, len(chain.load) - 1)
     return group, np.uint32(target + (target >= assignment[group]))
 
 
 @step
-def _grow(terrain: Terrain, walker: Walker, seed: int, target: int, count: int) -> int:
+def _grow(problem: LoadProblem, chain: LoadChain, seed: int, target: int, count: int) -> int:
     """Add a blob around `seed`. The dearer a neighbour is to cut off, the likelier it joins."""
-    loads, dice, home = terrain.loads, walker.dice, walker.assignment[seed]
-    if walker.is_moved[seed] or home == target or not terrain.allowed[terrain.rule_of[seed], target]:
+    loads, random, home = problem.loads, chain.random, chain.assignment[seed]
+    if chain.is_moved[seed] or home == target or not problem.allowed[problem.rule_of[seed], target]:
         return count
-    limit = count + int(_LARGEST_BLOB ** (uniform(dice) ** 2) + 0.5)
+    limit = count + int(_LARGEST_BLOB ** (uniform(random) ** 2) + 0.5)
     looseness = 0.0
-    if len(terrain.bond):
-        looseness = terrain.bond[_between(dice, 0, len(terrain.bond))] * uniform(dice) ** 2
-    walker.moved[count], walker.swapped[count], walker.is_moved[seed] = seed, target, True
+    if len(problem.bond):
+        looseness = problem.bond[_between(random, 0, len(problem.bond))] * uniform(random) ** 2
+    chain.moved[count], chain.swapped[count], chain.is_moved[seed] = seed, target, True
     head, count = count, count + 1
     while head < count < limit:
-        group, head = walker.moved[head], head + 1
-        for slot in range(terrain.net_start[group], terrain.net_start[group + 1]):
-            net = terrain.nets[slot]
+        group, head = chain.moved[head], head + 1
+        for slot in range(problem.net_start[group], problem.net_start[group + 1]):
+            net = problem.nets[slot]
             for pin in range(loads.pin_start[net], loads.pin_start[net + 1]):
                 other = loads.pins[pin]
                 if (
                     count < limit
-                    and walker.assignment[other] == home
-                    and not walker.is_moved[other]
-                    and terrain.allowed[terrain.rule_of[other], target]
-                    and uniform(dice) * (terrain.bond[net] + looseness) <= terrain.bond[net]
+                    and chain.assignment[other] == home
+                    and not chain.is_moved[other]
+                    and problem.allowed[problem.rule_of[other], target]
+                    and uniform(random) * (problem.bond[net] + looseness) <= problem.bond[net]
                 ):
-                    walker.moved[count], walker.swapped[count], walker.is_moved[other] = other, target, True
+                    chain.moved[count], chain.swapped[count], chain.is_moved[other] = other, target, True
                     count += 1
     return count
 
 
 @step
-def propose(terrain: Terrain, walker: Walker) -> int:
+def propose(problem: LoadProblem, chain: LoadChain) -> int:
     """List a move's groups. A further blob leaves the device that the last one joined."""
     count, source, origin = 0, -1, 0
     for blob in range(_MOST_BLOBS):
-        seed, target = _pick(terrain, walker, source)
+        seed, target = _pick(problem, chain, source)
         if blob == 0:
-            origin = walker.assignment[seed]
-        elif uniform(walker.dice) < 0.5:
+            origin = chain.assignment[seed]
+        elif uniform(chain.random) < 0.5:
             target = np.uint32(origin)
-        count, source = _grow(terrain, walker, seed, target, count), int(target)
-        if target == origin or uniform(walker.dice) < 0.5:
+        count, source = _grow(problem, chain, seed, target, count), int(target)
+        if target == origin or uniform(chain.random) < 0.5:
             break
     return count

@@ -8,8 +8,8 @@ from laplacer.cost.compiled import routine, step
 from laplacer.cost.memory import book
 from laplacer.cost.tables import Index, Tables, is_allowed
 from laplacer.problem.arrays import Bools
-from laplacer.search.dice import Dice, below, log_uniform, uniform
-from laplacer.search.feeds import Draft, Feeds, sort_incoming
+from laplacer.search.draft import CrossGroupReads, Draft, sort_incoming
+from laplacer.search.random_state import RandomState, below, log_uniform, uniform
 
 GROUPS, OPS, BEGIN, END, STAMP = range(5)  # the entries of `Move.counts`
 _LARGEST_PATCH = 48
@@ -61,49 +61,56 @@ def _add_group(tables: Tables, move: Move, movable: Bools, op: int, target: int)
 
 @routine
 def add_patch(
-    tables: Tables, feeds: Feeds, draft: Draft, move: Move, movable: Bools, op: int, target: int, dice: Dice
+    tables: Tables,
+    reads: CrossGroupReads,
+    draft: Draft,
+    move: Move,
+    movable: Bools,
+    op: int,
+    target: int,
+    random: RandomState,
 ) -> None:
     """Send a connected patch of ops around `op`, all on one device, to `target`.
 
     Moving one op out of a chain costs two transfers, so a patch often grows along the chain to its
     ends, and sometimes on through forks and joins.
     """
-    source, seen, roll = draft.device[op], move.counts[OPS], uniform(dice)
+    source, seen, roll = draft.device[op], move.counts[OPS], uniform(random)
     along = 0.0 if roll < 0.25 else 0.7 if roll < 0.45 else 1.0
-    across = 0.5 * along if uniform(dice) < 0.3 else 0.0
-    ways, limit = below(dice, 3), seen + _LARGEST_PATCH
+    across = 0.5 * along if uniform(random) < 0.3 else 0.0
+    ways, limit = below(random, 3), seen + _LARGEST_PATCH
     _add_group(tables, move, movable, op, target)
     while along > 0 and seen < move.counts[OPS] < limit:
         reached = move.ops[seen]
         seen += 1
         for upstream in range(ways // 2, 1 + (ways > 0)):
             starts, links = (
-                (feeds.in_start, feeds.incoming) if upstream else (feeds.out_start, feeds.outgoing)
+                (reads.in_start, reads.incoming) if upstream else (reads.out_start, reads.outgoing)
             )
             for slot in range(starts[reached], min(starts[reached + 1], starts[reached] + _LARGEST_PATCH)):
-                feed = links[slot]
-                other = feeds.producer[feed] if upstream else feeds.reader[feed]
-                if draft.device[other] == source and uniform(dice) < (
-                    along if feeds.linear[feed] else across
+                read = links[slot]
+                other = reads.producer[read] if upstream else reads.reader[read]
+                if draft.device[other] == source and uniform(random) < (
+                    along if reads.linear[read] else across
                 ):
                     _add_group(tables, move, movable, other, target)
 
 
 @step
-def nearby_device(feeds: Feeds, draft: Draft, op: int, dice: Dice) -> int:
+def nearby_device(reads: CrossGroupReads, draft: Draft, op: int, random: RandomState) -> int:
     """Another device than the op's: half of the time that of a neighbour, if that is another."""
     devices, own = len(draft.ledger.peak), draft.device[op]
-    inputs = np.int64(feeds.in_start[op + 1]) - feeds.in_start[op]
-    degree = inputs + feeds.out_start[op + 1] - feeds.out_start[op]
-    pick = below(dice, 2 * degree)
+    inputs = np.int64(reads.in_start[op + 1]) - reads.in_start[op]
+    degree = inputs + reads.out_start[op + 1] - reads.out_start[op]
+    pick = below(random, 2 * degree)
     if pick < degree:
         if pick < inputs:
-            neighbour = feeds.producer[feeds.incoming[feeds.in_start[op] + pick]]
+            neighbour = reads.producer[reads.incoming[reads.in_start[op] + pick]]
         else:
-            neighbour = feeds.reader[feeds.outgoing[feeds.out_start[op] + pick - inputs]]
+            neighbour = reads.reader[reads.outgoing[reads.out_start[op] + pick - inputs]]
         if draft.device[neighbour] != own:
             return int(draft.device[neighbour])
-    return int((own + 1 + below(dice, devices - 1)) % devices)
+    return int((own + 1 + below(random, devices - 1)) % devices)
 
 
 @routine
@@ -135,10 +142,12 @@ def _is_dragged(tables: Tables, move: Move, op: int, direction: int) -> bool:
 
 
 @routine
-def add_shift(tables: Tables, draft: Draft, move: Move, here: int, begin: int, end: int, dice: Dice) -> None:
+def add_shift(
+    tables: Tables, draft: Draft, move: Move, here: int, begin: int, end: int, random: RandomState
+) -> None:
     """Jump an op over some of its device's ops, with the ops that precedence drags along."""
-    direction, device = 2 * below(dice, 2) - 1, draft.device[draft.order[here]]
-    to_pass, position, reach = log_uniform(dice, 1, 12), here, here
+    direction, device = 2 * below(random, 2) - 1, draft.device[draft.order[here]]
+    to_pass, position, reach = log_uniform(random, 1, 12), here, here
     move.op_mark[draft.order[here]] = move.counts[STAMP]
     while to_pass and begin <= position < end and abs(position - here) < _FARTHEST_SHIFT:
         op = draft.order[position]
@@ -159,7 +168,7 @@ def add_shift(tables: Tables, draft: Draft, move: Move, here: int, begin: int, e
 
 
 @routine
-def toggle(tables: Tables, feeds: Feeds, draft: Draft, move: Move) -> None:
+def toggle(tables: Tables, reads: CrossGroupReads, draft: Draft, move: Move) -> None:
     """Make the move, or take it back."""
     for entry in range(move.counts[GROUPS]):
         group, device = move.groups[entry], move.devices[entry]
@@ -171,8 +180,8 @@ def toggle(tables: Tables, feeds: Feeds, draft: Draft, move: Move) -> None:
         move.stretch[here - move.counts[BEGIN]], draft.order[here] = draft.order[here], op
         draft.ledger.position[op] = here
     for entry in range(move.counts[OPS] if move.counts[END] else 0):
-        for slot in range(feeds.out_start[move.ops[entry]], feeds.out_start[move.ops[entry] + 1]):
-            sort_incoming(feeds, draft, feeds.reader[feeds.outgoing[slot]])
+        for slot in range(reads.out_start[move.ops[entry]], reads.out_start[move.ops[entry] + 1]):
+            sort_incoming(reads, draft, reads.reader[reads.outgoing[slot]])
 
 
 @step

@@ -15,7 +15,7 @@ from laplacer.cost.compiled import routine, step
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.timing import Schedule, arrival, clear, duration, later, send
 from laplacer.problem.arrays import Bools, Floats
-from laplacer.search.feeds import Draft, Feeds, already_sent
+from laplacer.search.draft import CrossGroupReads, Draft, already_sent
 
 MAX_WINDOWS = 6
 _GRAIN = 8  # windows are made of stretches of this many positions
@@ -104,7 +104,7 @@ def cover(tables: Tables, draft: Draft, windows: Windows, begin: int, end: int, 
 
 
 @routine
-def mark_movable(tables: Tables, feeds: Feeds, draft: Draft, windows: Windows) -> None:
+def mark_movable(tables: Tables, reads: CrossGroupReads, draft: Draft, windows: Windows) -> None:
     """A group may change device if its ops, and the ops that they feed, are all in windows."""
     position = draft.ledger.position
     for group in range(len(windows.movable)):
@@ -112,8 +112,8 @@ def mark_movable(tables: Tables, feeds: Feeds, draft: Draft, windows: Windows) -
     for op in range(len(position)):
         if not windows.covered[position[op] // _GRAIN]:
             windows.movable[tables.group_of[op]] = False
-            for slot in range(feeds.in_start[op], feeds.in_start[op + 1]):
-                windows.movable[tables.group_of[feeds.producer[feeds.incoming[slot]]]] = False
+            for slot in range(reads.in_start[op], reads.in_start[op + 1]):
+                windows.movable[tables.group_of[reads.producer[reads.incoming[slot]]]] = False
 
 
 @routine
@@ -177,7 +177,7 @@ def record_exits(tables: Tables, draft: Draft, base: Schedule, windows: Windows,
 
 @routine
 def resimulate(
-    tables: Tables, feeds: Feeds, draft: Draft, base: Schedule, windows: Windows, window: int
+    tables: Tables, reads: CrossGroupReads, draft: Draft, base: Schedule, windows: Windows, window: int
 ) -> float:
     """The step time with this window as the draft now has it, and all else as in `base`."""
     device_free, link_free = windows.device_free[MAX_WINDOWS], windows.link_free[window]
@@ -187,11 +187,11 @@ def resimulate(
         op = draft.order[here]
         device = draft.device[op]
         start = device_free[device]
-        for slot in range(feeds.in_start[op], feeds.in_start[op + 1]):
-            feed = draft.incoming[slot]
-            producer = feeds.producer[feed]
+        for slot in range(reads.in_start[op], reads.in_start[op + 1]):
+            read = draft.incoming[slot]
+            producer = reads.producer[read]
             source = draft.device[producer]
-            if source != device and not already_sent(feeds, draft, feed, device, here):
+            if source != device and not already_sent(reads, draft, read, device, here):
                 produced = (
                     windows.finish[producer]
                     if draft.ledger.position[producer] >= begin
@@ -200,7 +200,7 @@ def resimulate(
                 link = tables.link_of[source, device]
                 windows.used_links[used], windows.used_from[used] = link, link_free[link]
                 used += 1
-                start = later(start, send(tables, link_free, source, device, feeds.size[feed], produced))
+                start = later(start, send(tables, link_free, source, device, reads.size[read], produced))
                 longest = later(longest, link_free[link] + windows.link_tail[window, link])
         windows.finish[op] = device_free[device] = start + duration(tables.times, op, device)
         longest = later(longest, windows.finish[op] + windows.send_tail[op])

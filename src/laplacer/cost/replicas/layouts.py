@@ -9,8 +9,9 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Floats, Ints, ints
 
-# A layout has a row of devices for each replica. A column is a seat: its devices hold the same ops.
-Layout = Ints
+# A layout has a row of devices for each replica. A column is a data-parallel group (`dp_group`), whose
+# devices hold the same ops.
+DeviceGrid = Ints
 
 
 def topology_order(cluster: Cluster, device_seconds: Floats) -> Ints:
@@ -25,11 +26,11 @@ def topology_order(cluster: Cluster, device_seconds: Floats) -> Ints:
     return ints(path)
 
 
-def layouts(line: Ints, replicas: int, seats: int) -> list[Layout]:
-    """Neighbours in one replica, for cheap activations; and neighbours in one seat, for cheap gradients."""
-    used = line[: replicas * seats]
-    packed, spread = used.reshape(replicas, seats), used.reshape(seats, replicas).T
-    return [ints(packed)] if 1 in (replicas, seats) else [ints(packed), ints(spread)]
+def layouts(line: Ints, replicas: int, dp_groups: int) -> list[DeviceGrid]:
+    """Neighbours in one row, for cheap activations; and neighbours in one column, for cheap gradients."""
+    used = line[: replicas * dp_groups]
+    packed, spread = used.reshape(replicas, dp_groups), used.reshape(dp_groups, replicas).T
+    return [ints(packed)] if 1 in (replicas, dp_groups) else [ints(packed), ints(spread)]
 
 
 def replica_graph(graph: Graph, replicas: int) -> Graph:
@@ -44,23 +45,28 @@ def replica_graph(graph: Graph, replicas: int) -> Graph:
     )
 
 
-def seat_rules(graph: Graph, layout: Layout) -> dict[str, Any]:
-    """The graph's pins and bars by seat. A rule on one device holds for all the devices of its seat."""
-    seat_of = {int(device): seat for row in layout for seat, device in enumerate(row)}
+def dp_group_rules(graph: Graph, layout: DeviceGrid) -> dict[str, Any]:
+    """The graph's pins and bars by data-parallel group. A rule on one of its devices holds for them all."""
+    dp_group_of = {int(device): dp_group for row in layout for dp_group, device in enumerate(row)}
     for name, device in graph.pinned.items():
-        if device not in seat_of:
+        if device not in dp_group_of:
             raise LaplacerError(
                 f"op {name!r} is pinned to device {device}, which none of the {len(layout)} replicas has. "
                 "Lift the pin, or choose replicas that divide the devices."
             )
     return {
-        "pinned": {name: seat_of[device] for name, device in graph.pinned.items()},
-        "barred": {name: tuple(seat_of[d] for d in ds if d in seat_of) for name, ds in graph.barred.items()},
+        "pinned": {name: dp_group_of[device] for name, device in graph.pinned.items()},
+        "barred": {
+            name: tuple(dp_group_of[d] for d in ds if d in dp_group_of) for name, ds in graph.barred.items()
+        },
     }
 
 
-def replica_cluster(cluster: Cluster, layout: Layout, device_seconds: Floats, memory: Floats) -> Cluster:
-    """One device per seat, as slow as the seat's slowest. Replicas that share a link split its bandwidth."""
+def replica_cluster(cluster: Cluster, layout: DeviceGrid, device_seconds: Floats, memory: Floats) -> Cluster:
+    """One device for each data-parallel group, as slow as its slowest.
+
+    Replicas that share a link split its bandwidth.
+    """
     slowest = layout[device_seconds[layout].argmax(axis=0), np.arange(layout.shape[1])]
     devices = [
         asdict(cluster.devices[device]) | {"memory": room, "host": cluster.devices[first].host}

@@ -12,7 +12,7 @@ from laplacer.cost.op_times import op_times
 from laplacer.cost.plans import check_rules, new_plan, overflow_error
 from laplacer.cost.replicas.checks import check_replicas
 from laplacer.cost.replicas.gradients import Gradients, HasTime, reserved_bytes
-from laplacer.cost.replicas.layouts import Layout, replica_cluster, replica_graph, seat_rules
+from laplacer.cost.replicas.layouts import DeviceGrid, dp_group_rules, replica_cluster, replica_graph
 from laplacer.cost.replicas.step import ReplicaStep, simulate_replicas
 from laplacer.cost.stream import Simulator
 from laplacer.cost.timeline import Timeline
@@ -28,18 +28,18 @@ _MOST_MESSAGES = 2**23
 class Replicas:
     """Copies of one placement on the rows of `layout`, each with an equal share of the batch.
 
-    Placers search `simulator`, the stream model of one replica with a device for each seat and
+    Placers search `simulator`, the stream model of one replica with a device for each data-parallel group and
     with room set aside for the reduction. The methods here take that replica's timeline.
     """
 
-    def __init__(self, graph: Graph, cluster: Cluster, layout: Layout, microbatches: int = 1) -> None:
+    def __init__(self, graph: Graph, cluster: Cluster, layout: DeviceGrid, microbatches: int = 1) -> None:
         check_replicas(graph, cluster, len(layout), microbatches)
         self.graph, self.cluster, self.layout = graph.whole, cluster, ints(layout)
         self.fabric, self._share = Fabric(cluster), replica_graph(graph, len(layout))
         self._device_seconds = op_times(self.graph, cluster).totals()
         memory = cluster.memory[self.layout].min(axis=0) - reserved_bytes(self.graph, self.layout)
         self.simulator = Simulator(
-            replace(self._share, **seat_rules(self.graph, self.layout)).split_batch(microbatches),
+            replace(self._share, **dp_group_rules(self.graph, self.layout)).split_batch(microbatches),
             replica_cluster(cluster, self.layout, self._device_seconds, np.maximum(memory, 1.0)),
         )
         self._times = op_times(self.simulator.graph, cluster)
@@ -76,9 +76,9 @@ class Replicas:
         check_rules(graph, self.simulator.tables.obeyed(_assignment(alone))[graph.group_of], device_of)
         if (peaks > cluster.memory).any():
             raise overflow_error(cluster, peaks)
-        by_seat, busy = np.argsort(alone.device, kind="stable"), np.zeros(layout.shape)
-        seats, starts = np.unique(alone.device[by_seat], return_index=True)
-        busy[:, seats] = self._times.of(by_seat).sums(starts, layout[:, seats])
+        by_dp_group, busy = np.argsort(alone.device, kind="stable"), np.zeros(layout.shape)
+        dp_groups, starts = np.unique(alone.device[by_dp_group], return_index=True)
+        busy[:, dp_groups] = self._times.of(by_dp_group).sums(starts, layout[:, dp_groups])
         plan = new_plan(
             graph,
             cluster,

@@ -11,14 +11,14 @@ from laplacer.collectives.costing import Fabric
 from laplacer.collectives.schedules import schedule
 from laplacer.collectives.tasks import Tasks
 from laplacer.cost.op_times import OpTimes
-from laplacer.cost.replicas.layouts import Layout
+from laplacer.cost.replicas.layouts import DeviceGrid
 from laplacer.cost.timeline import Timeline
 from laplacer.problem.arrays import Floats, Ints, ints
 from laplacer.problem.replication import Reduction
 
 
 class Bucket(NamedTuple):
-    seat: int
+    dp_group: int
     nbytes: float
     op: int  # the one that completes it
 
@@ -39,28 +39,30 @@ def algorithm_of(reduction: Reduction) -> Algorithm:
 
 
 def fill_buckets(alone: Timeline, bucket_bytes: float) -> list[Bucket]:
-    """Each seat's gradients, in the order that they are completed, cut every `bucket_bytes`."""
+    """Each data-parallel group's gradients, in the order of their completion, cut every `bucket_bytes`."""
     gradient_bytes, buckets = alone.graph.gradient_bytes, []
     # With micro-batches in any order, a gradient is final after whichever of them runs last.
     count = alone.graph.whole.num_ops
     last = np.zeros(count, int)
     np.maximum.at(last, alone.order % count, np.arange(len(alone.order)))
     ops = alone.order[np.sort(last[gradient_bytes[-count:] > 0])]
-    for seat in np.unique(alone.device[ops]).tolist():
-        own = ops[alone.device[ops] == seat]
+    for dp_group in np.unique(alone.device[ops]).tolist():
+        own = ops[alone.device[ops] == dp_group]
         filled = np.cumsum(gradient_bytes[-count:][own % count])
         ends = np.append(np.arange(bucket_bytes, filled[-1], bucket_bytes), filled[-1])
         sizes, closers = np.diff(ends, prepend=0), own[np.searchsorted(filled, ends)]
-        buckets += [Bucket(seat, size, op) for size, op in zip(sizes.tolist(), closers.tolist(), strict=True)]
+        buckets += [
+            Bucket(dp_group, size, op) for size, op in zip(sizes.tolist(), closers.tolist(), strict=True)
+        ]
     return buckets
 
 
 def simulate_replicas(
-    alone: Timeline, times: OpTimes, fabric: Fabric, layout: Layout, reduction: Reduction
+    alone: Timeline, times: OpTimes, fabric: Fabric, layout: DeviceGrid, reduction: Reduction
 ) -> ReplicaStep:
-    """`alone` is one replica by itself, by seat. `times` are on the whole cluster's devices.
+    """`alone` is one replica by itself, by data-parallel group. `times` are on the whole cluster's devices.
 
-    Within a replica, ops and activations keep the stream model's order. A seat all-reduces its
+    Within a replica, ops and activations keep the stream model's order. A data-parallel group all-reduces its
     buckets one after another. A link serves activations and gradients first come, first served.
     """
     tasks, cluster, moves, buckets = Tasks(), fabric.cluster, alone.transfers, []
@@ -76,9 +78,9 @@ def simulate_replicas(
     )
     run_of, firsts = np.empty(len(queue), int), np.flatnonzero(opens)
     run_of[queue] = np.cumsum(opens) - 1
-    run_seat = alone.device[queue[firsts]]
-    runs = tasks.add(times.of(queue).sums(firsts, layout[:, run_seat]))  # (replicas, runs)
-    _chain_equals(tasks, runs, np.broadcast_to(layout[:, run_seat], runs.shape))
+    run_dp_group = alone.device[queue[firsts]]
+    runs = tasks.add(times.of(queue).sums(firsts, layout[:, run_dp_group]))  # (replicas, runs)
+    _chain_equals(tasks, runs, np.broadcast_to(layout[:, run_dp_group], runs.shape))
 
     pairs, size = (layout[:, moves.source], layout[:, moves.target]), alone.graph.tensor_bytes[moves.tensor]
     carried, links = size > 0, cluster.link_of[pairs]
@@ -89,12 +91,12 @@ def simulate_replicas(
     _chain_equals(tasks, copies[:, carried], links[:, carried])
 
     enter, leave = np.zeros((2, len(buckets), len(layout)), np.int32)
-    for (seat, nbytes), equals in groupby(range(len(buckets)), key=lambda bucket: buckets[bucket][:2]):
-        rows, devices = list(equals), layout[:, seat]
+    for (dp_group, nbytes), equals in groupby(range(len(buckets)), key=lambda bucket: buckets[bucket][:2]):
+        rows, devices = list(equals), layout[:, dp_group]
         messages = schedule("all_reduce", nbytes, cluster.host_of[devices].tolist(), algorithm_of(reduction))
         enter[rows], leave[rows] = fabric.book(tasks, messages, nbytes, devices, len(rows))
     tasks.chain(runs[:, run_of[closers]].T, enter)
-    follows = np.flatnonzero(np.diff([bucket.seat for bucket in buckets]) == 0)
+    follows = np.flatnonzero(np.diff([bucket.dp_group for bucket in buckets]) == 0)
     tasks.chain(leave[follows], enter[follows + 1])
 
     start, finish = tasks.run()

@@ -11,7 +11,7 @@ from laplacer.errors import NoFitError
 from laplacer.placers.budget import Budget
 from laplacer.placers.options.batch_splits import most_parts
 from laplacer.placers.options.probing import Found, one_device, probe
-from laplacer.placers.options.spending import RESCUE_SHARE, Run, Spending, is_large, with_untried
+from laplacer.placers.options.spending import RESCUE_SHARE, RunPlacer, Spending, is_large, with_untried
 from laplacer.placers.protocol import despite_interrupt
 from laplacer.problem import Graph, Plan
 from laplacer.problem.graph import MAX_OPS
@@ -27,7 +27,7 @@ _step_time = attrgetter("step_time")
 
 
 def place_with_best_count(
-    graph: Graph, build: Callable[[Graph], CostModel], run: Run, budget: Budget
+    graph: Graph, build: Callable[[Graph], CostModel], run: RunPlacer, budget: Budget
 ) -> Plan:
     """Probe, then `run` the chosen count's model on what is left of the budget."""
     probes = _Probes(budget)
@@ -43,7 +43,7 @@ def place_with_best_count(
     return with_untried(plan, f"{probes.untried} or more micro-batches") if probes.untried else plan
 
 
-def _place_or_fall_back(probes: "_Probes", model: CostModel, run: Run, budget: Budget) -> Plan:
+def _place_or_fall_back(probes: "_Probes", model: CostModel, run: RunPlacer, budget: Budget) -> Plan:
     """The placer's plan, unless one device is faster, or the placer had no time to catch up with a probe."""
     chosen, rivals = probes.chosen, [probes.alone] if probes.alone else []
     probed = (

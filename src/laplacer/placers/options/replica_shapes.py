@@ -7,7 +7,7 @@ import numpy as np
 
 from laplacer.cost import Simulator
 from laplacer.cost.bounds import longest_paths
-from laplacer.cost.replicas.layouts import Layout, layouts, topology_order
+from laplacer.cost.replicas.layouts import DeviceGrid, layouts, topology_order
 from laplacer.cost.tables import index
 from laplacer.placers.options.batch_splits import most_parts
 from laplacer.placers.options.microbatches import counts_to_try
@@ -15,7 +15,7 @@ from laplacer.problem import Cluster, Graph
 
 
 class Shape(NamedTuple):
-    layout: Layout
+    layout: DeviceGrid
     microbatches: int
     floor: float  # no plan of this shape is faster
     guess: float  # only decides what is tried first
@@ -23,8 +23,8 @@ class Shape(NamedTuple):
     @property
     def kind(self) -> str:
         """A key of `replication.KINDS`."""
-        replicas, seats = self.layout.shape
-        return "placement" if replicas == 1 else "data_parallel" if seats == 1 else "mixed"
+        replicas, dp_groups = self.layout.shape
+        return "placement" if replicas == 1 else "data_parallel" if dp_groups == 1 else "mixed"
 
 
 def shapes(whole: Simulator, replicas: int | None, microbatches: int | None) -> list[Shape]:
@@ -48,12 +48,15 @@ def shapes(whole: Simulator, replicas: int | None, microbatches: int | None) -> 
         splits = [microbatches] if microbatches else _microbatch_counts(graph, count)
         widest = devices // count
         narrower = [] if replicas or count == 1 else [2**power for power in range((widest - 1).bit_length())]
-        for seats in (widest, *narrower):
-            for layout in layouts(line, count, seats):
+        for dp_groups in (widest, *narrower):
+            for layout in layouts(line, count, dp_groups):
                 reducing = _ring_seconds(cluster, layout, gradients)
                 for split in (m for m in splits if (batch or 0) % (count * m) == 0 and count * m <= most):
                     work, path = work_and_path(count * split)
-                    floor, pipeline = max(path, split * work / seats), work * (1 + (split - 1) / seats)
+                    floor, pipeline = (
+                        max(path, split * work / dp_groups),
+                        work * (1 + (split - 1) / dp_groups),
+                    )
                     computing = (floor + pipeline) / 2  # parallel branches beat a pipeline of stages
                     guess = max(computing, reducing) + min(computing, reducing) / 4
                     found.append(Shape(layout, split, floor, guess))
@@ -67,9 +70,9 @@ def _microbatch_counts(graph: Graph, replicas: int) -> list[int]:
     return sorted({*counts, share}) if share and share < counts[-1] else counts
 
 
-def _ring_seconds(cluster: Cluster, layout: Layout, gradients: float) -> float:
-    """The busiest link's time if every seat reduced an equal share of the gradients in a ring."""
-    (replicas, seats), pairs = layout.shape, (layout.ravel(), np.roll(layout, -1, axis=0).ravel())
-    carried = 2 * (replicas - 1) / replicas * gradients / seats
+def _ring_seconds(cluster: Cluster, layout: DeviceGrid, gradients: float) -> float:
+    """The busiest link's time if each data-parallel group reduced an equal share of gradients in a ring."""
+    (replicas, dp_groups), pairs = layout.shape, (layout.ravel(), np.roll(layout, -1, axis=0).ravel())
+    carried = 2 * (replicas - 1) / replicas * gradients / dp_groups
     links = np.unique(cluster.link_of[pairs], return_inverse=True)[1]
     return float(np.bincount(links, carried / cluster.bandwidth[pairs]).max())

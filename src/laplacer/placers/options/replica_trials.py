@@ -14,7 +14,7 @@ from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.budget import Budget
 from laplacer.placers.options.probing import Found, probe
 from laplacer.placers.options.replica_shapes import Shape
-from laplacer.placers.options.spending import Run, Spending, with_untried
+from laplacer.placers.options.spending import RunPlacer, Spending, with_untried
 from laplacer.placers.protocol import closing_seconds
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.plan import Progress
@@ -57,9 +57,9 @@ class Trials(Spending):
 
     def has_time_to_probe(self, shape: Shape, share: float) -> bool:
         """By a rough estimate of building the shape's models and making a plan on them."""
-        replicas, seats = shape.layout.shape
+        replicas, dp_groups = shape.layout.shape
         ops = shape.microbatches * (self.graph.num_ops + len(self.graph.read_op))
-        return self.has_time_for(2e-6 * ops + 1e-6 * seats**2 * (replicas > 1), share)
+        return self.has_time_for(2e-6 * ops + 1e-6 * dp_groups**2 * (replicas > 1), share)
 
     def open(self, shape: Shape) -> Trial | None:
         """None if counting bytes, or a pin, rules the shape out."""
@@ -94,7 +94,9 @@ class Trials(Spending):
             }
         )
 
-    def search(self, trial: Trial, run: Run, seconds: float, evaluations: float, thorough: bool) -> float:
+    def search(
+        self, trial: Trial, run: RunPlacer, seconds: float, evaluations: float, thorough: bool
+    ) -> float:
         """Run the placer within these limits, and return the step time; infinity if nothing fitted."""
         if trial.replicas and thorough:
             seconds *= 1 - _TUNING_SHARE

@@ -10,18 +10,20 @@ from laplacer.placers.budget import Budget
 from laplacer.placers.options.probing import one_device
 from laplacer.placers.options.replica_shapes import Shape, shapes
 from laplacer.placers.options.replica_trials import Trial, Trials
-from laplacer.placers.options.spending import RESCUE_SHARE, Run, is_auto, is_large
+from laplacer.placers.options.spending import RESCUE_SHARE, RunPlacer, is_auto, is_large
 from laplacer.placers.protocol import despite_interrupt
 from laplacer.problem import Plan
 
 _PROBE_SHARE = 0.2  # of the budget
 _MOST_PROBES = 96
-_ENTRANTS_OF_A_KIND, _WITHIN = 3, 1.5  # an entrant's probe is within this factor of the best entrant's
+_SHORTLISTED_OF_A_KIND, _WITHIN = 3, 1.5  # a shortlisted probe is within this factor of the best
 _MARGIN = 0.95
-_HEAT_SHARE, _FEWEST_EVALUATIONS = 0.3, 200  # the share is of what the probes leave
+_TRIAL_RUN_SHARE, _FEWEST_EVALUATIONS = 0.3, 200  # the share is of what the probes leave
 
 
-def place_replicas(model: CostModel, run: Run, budget: Budget, replicas: Any, microbatches: Any) -> Plan:
+def place_replicas(
+    model: CostModel, run: RunPlacer, budget: Budget, replicas: Any, microbatches: Any
+) -> Plan:
     """Each count is a number or "auto"."""
     graph, cluster = model.graph, model.cluster
     split = None if is_auto(microbatches) else graph.split_batch(microbatches).microbatches
@@ -31,8 +33,8 @@ def place_replicas(model: CostModel, run: Run, budget: Budget, replicas: Any, mi
     try:
         if trials.is_open:
             trials.alone = one_device(Simulator(graph, cluster, split) if (split or 1) > 1 else whole)
-        if entrants := _entrants(trials, _probe(trials, shapes(whole, count, split))):
-            _race(trials, entrants, run)
+        if shortlist := _shortlist(trials, _probe(trials, shapes(whole, count, split))):
+            _run_placer(trials, shortlist, run)
     except KeyboardInterrupt:
         if not (trials.best or trials.alone):
             raise
@@ -78,13 +80,13 @@ def _probe(trials: Trials, ranked: list[Shape]) -> list[Trial]:
         if shape.kind == "data_parallel" and trial.probe:
             settled.add(shape.layout.shape)
         rivals = sorted([*leaders[shape.kind], trial], key=lambda trial: trial.rank)
-        leaders[shape.kind] = rivals[:_ENTRANTS_OF_A_KIND]
+        leaders[shape.kind] = rivals[:_SHORTLISTED_OF_A_KIND]
     if left_out:
         trials.untried[f"{left_out} of {len(ranked)} choices of replicas and micro-batches"] = None
     return sorted(chain(*leaders.values()), key=lambda trial: trial.rank)
 
 
-def _entrants(trials: Trials, leaders: list[Trial]) -> list[Trial]:
+def _shortlist(trials: Trials, leaders: list[Trial]) -> list[Trial]:
     """The shapes on which the placer might beat what the probes found."""
     if not trials.best:
         return leaders[:1]
@@ -97,20 +99,23 @@ def _entrants(trials: Trials, leaders: list[Trial]) -> list[Trial]:
     return [trial for trial in placeable if trial.rank[1] <= _WITHIN * placeable[0].rank[1]]
 
 
-def _race(trials: Trials, entrants: list[Trial], run: Run) -> None:
-    """A probe says little about what a placer makes of a shape, so a heat picks the one for the long run."""
+def _run_placer(trials: Trials, shortlist: list[Trial], run: RunPlacer) -> None:
+    """A probe says little about what a placer makes of a shape, so trial runs pick one for the long run."""
     (seconds, evaluations), times = trials.left(), dict[Trial, float]()
-    if len(entrants) > 1 and evaluations >= _FEWEST_EVALUATIONS:
-        share, gain = _HEAT_SHARE / len(entrants), 1.0  # the lowest ratio of a heat's time to its probe's
-        for trial in entrants:
-            # An entrant runs if it could win by gaining twice what any has, and a little more.
+    if len(shortlist) > 1 and evaluations >= _FEWEST_EVALUATIONS:
+        share, gain = (
+            _TRIAL_RUN_SHARE / len(shortlist),
+            1.0,
+        )  # the lowest ratio of a trial run's time to its probe's
+        for trial in shortlist:
+            # A shape runs if it could win by gaining twice what any has, and a little more.
             has_hope = not times or _MARGIN * gain**2 * trial.rank[1] <= min(times.values())
             # A placer may overrun so small a budget. The long run still gets half.
             if has_hope and trials.left()[0] >= seconds / 2 > 0:
                 times[trial] = trials.search(trial, run, share * seconds, share * evaluations, thorough=False)
                 gain = min(1.0, *(time / (done.rank[1] or 1.0) for done, time in times.items()))
     if not (trials.is_spent() and (trials.best or trials.alone) and (trials.is_open or times)):
-        winner = min(times, key=times.__getitem__, default=entrants[0])
+        winner = min(times, key=times.__getitem__, default=shortlist[0])
         trials.search(winner, run, *trials.left(), thorough=True)
     elif not times:
         trials.untried["the placer"] = None

@@ -13,7 +13,7 @@ from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search import Search, clock
 from laplacer.search.tracker import BRIEF
 
-Run = Callable[[CostModel, Budget, Start | None], Plan]  # the placer, which may go on from the start
+RunPlacer = Callable[[CostModel, Budget, Start | None], Plan]  # the placer, which may go on from the start
 
 # Limits on micro-batches for speed's sake. They are lifted while nothing fits, and probing may take longer.
 _MOST_MICROBATCHES, _MOST_OPS = 64, 200_000

@@ -6,10 +6,10 @@ from typing import Any
 from laplacer.cost.max_load import MaxLoad
 from laplacer.cost.op_times import by_group
 from laplacer.cost.tables import Index, index
-from laplacer.search.exact.program import Program
+from laplacer.search.exact.program import Formulation
 
 
-class LoadProgram(Program):
+class LoadFormulation(Formulation):
     def __init__(self, model: MaxLoad, horizon: float) -> None:
         super().__init__(model.tables, range(model.graph.num_groups), horizon)
         loads, self.order = model._load_tables, index(model.order)

@@ -7,7 +7,7 @@ import numpy as np
 
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, index
-from laplacer.search.exact.stream import WholeProgram
+from laplacer.search.exact.stream import WholeFormulation
 
 MAX_ORDERED_OPS, _MAX_COPIES = 30, 160
 
@@ -18,7 +18,7 @@ def can_order(model: CostModel) -> bool:
     return graph.num_ops <= MAX_ORDERED_OPS and devices <= 8 and graph.num_tensors * devices <= _MAX_COPIES
 
 
-class OrderedProgram(WholeProgram):
+class OrderedFormulation(WholeFormulation):
     def __init__(self, model: CostModel, horizon: float) -> None:
         super().__init__(model, horizon)
         self.count = model.graph.num_ops

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     is_infeasible: bool = False
 
 
-class Program:
+class Formulation:
     """Minimise `span` over `on[group][device]`, among plans no slower than `horizon` seconds.
 
     Every time and size is rounded down. A true plan therefore stays feasible and gets no slower,

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from laplacer.cost.critical_path import CriticalPath
 from laplacer.cost.model import CostModel
-from laplacer.cost.spine import Spine
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import positions
-from laplacer.search.exact.program import TICKS, Program, cp_model
+from laplacer.search.exact.program import TICKS, Formulation, cp_model
 
 _MOST_LINK_INTERVALS = 3000  # past this, links are taken to be free whenever they are wanted
 
@@ -23,7 +23,7 @@ class Copy(NamedTuple):
     sent_by: dict[int, Any]  # by source: whether it is made, and from there
 
 
-class StreamProgram(Program):
+class StreamProgram(Formulation):
     """Each device runs one op at a time, in any order. Links are always free, and memory is unlimited.
 
     `ops` may be a part of the graph. The op `done` then takes no time: the clock starts as it ends.
@@ -91,7 +91,7 @@ class StreamProgram(Program):
         return int(self.tables.producer[tensor])
 
 
-class WholeProgram(StreamProgram):
+class WholeFormulation(StreamProgram):
     """All ops, with one transfer at a time on each link, and the memory that every order needs."""
 
     def __init__(self, model: CostModel, horizon: float) -> None:
@@ -128,7 +128,7 @@ class WholeProgram(StreamProgram):
             self.sat.add_no_overlap(on_one_link)
 
     def _add_least_memory(self, model: CostModel) -> None:
-        state, stash = model.tables.state, Spine.of(model.graph, model.tables).stash
+        state, stash = model.tables.state, CriticalPath.of(model.graph, model.tables).stash
         working = model._least_memory()[1] - state
         for device in self.devices:
             self.sat.add(self.held(state + stash, device) <= self.room(device))

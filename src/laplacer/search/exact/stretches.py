@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laplacer.cost.spine import Spine
+from laplacer.cost.critical_path import CriticalPath
 from laplacer.search.exact.stream import StreamProgram
 from laplacer.search.tracker import Search
 
@@ -10,15 +10,17 @@ MOST_OPS, _FEWEST_OPS = 80, 10  # in one stretch
 
 
 def bound_by_stretches(search: Search, horizon: float) -> None:
-    """From one station's end to a later one's, the ops that must run between them take their optimum."""
+    """From one milestone's end to a later one's, the ops that must run between them take their optimum."""
     model = search.model
-    spine = Spine.of(model.graph, model.tables)
-    finish = np.concatenate([[0.0], np.cumsum(spine.fastest[spine.path]), [spine.fastest[spine.path].sum()]])
+    critical = CriticalPath.of(model.graph, model.tables)
+    finish = np.concatenate(
+        [[0.0], np.cumsum(critical.fastest[critical.path]), [critical.fastest[critical.path].sum()]]
+    )
     stretches = []
-    for first, last in _cuts(spine):
-        inside = (spine.after >= first) & (spine.before <= last)
+    for first, last in _cuts(critical):
+        inside = (critical.after >= first) & (critical.before <= last)
         plain = finish[last] - finish[first]
-        if inside.sum() > inside[spine.path].sum():
+        if inside.sum() > inside[critical.path].sum():
             stretches.append((np.flatnonzero(inside).tolist(), first, plain))
     total = float(finish[-1])
     # Small ones go first: they leave time for the others.
@@ -26,20 +28,20 @@ def bound_by_stretches(search: Search, horizon: float) -> None:
         if search.exhausted:
             break
         with search.share(1 / (len(stretches) - done)):
-            program = StreamProgram(model, horizon, ops, int(spine.path[first - 1]) if first else None)
+            program = StreamProgram(model, horizon, ops, int(critical.path[first - 1]) if first else None)
             total += max(0.0, program.solve(search).bound - plain)
         search.proved_bound = max(search.proved_bound, total)
 
 
-def _cuts(spine: Spine) -> list[tuple[int, int]]:
-    """Cut at the stations that the least work bypasses, for the work that a stretch keeps.
+def _cuts(critical: CriticalPath) -> list[tuple[int, int]]:
+    """Cut at the milestones that the least work bypasses, for the work that a stretch keeps.
 
-    An op that bypasses a cut is in no stretch. Ops that no station waits for are not held against one.
+    An op that bypasses a cut is in no stretch. Ops that no milestone waits for are not held against one.
     """
-    end, first, cuts = len(spine.path) + 1, 0, []
+    end, first, cuts = len(critical.path) + 1, 0, []
     while first < end:
-        ahead = spine.after >= first
-        after, before, work = spine.after[ahead], spine.before[ahead], spine.fastest[ahead]
+        ahead = critical.after >= first
+        after, before, work = critical.after[ahead], critical.before[ahead], critical.fastest[ahead]
         count, kept = (np.cumsum(np.bincount(before, weights, end + 1)) for weights in (None, work))
         bypasses = work * (after < before) * (before < end)
         lost = np.cumsum(np.bincount(after + 1, bypasses, end + 2) - np.bincount(before, bypasses, end + 2))

@@ -15,7 +15,7 @@ from laplacer.search.walk import Walk
 UNPLACED = 2**32 - 1
 
 
-class Board(NamedTuple):
+class PartialSchedule(NamedTuple):
     gaps: Gaps
     finish: Floats  # (ops,)
     link_from: Floats  # (links,) each link's latest busy stretch
@@ -27,9 +27,9 @@ class Board(NamedTuple):
     peak: Floats  # (devices,) the most tensor bytes so far, or promised to a placed group
 
 
-def new_board(tables: Tables) -> Board:
+def new_partial_schedule(tables: Tables) -> PartialSchedule:
     devices, links = len(tables.capacity), int(tables.link_of.max()) + 1
-    return Board(
+    return PartialSchedule(
         gaps=new_gaps(devices),
         finish=np.zeros(len(tables.group_of)),
         link_from=np.zeros(links),
@@ -43,20 +43,20 @@ def new_board(tables: Tables) -> Board:
 
 
 @routine
-def reset_board(tables: Tables, board: Board, assignment: Index) -> None:
-    reset_gaps(board.gaps)
-    for levels in (board.link_from, board.link_until, board.state, board.live, board.peak):
+def reset_schedule(tables: Tables, schedule: PartialSchedule, assignment: Index) -> None:
+    reset_gaps(schedule.gaps)
+    for levels in (schedule.link_from, schedule.link_until, schedule.state, schedule.live, schedule.peak):
         clear(levels)
-    clear(board.present)
-    for tensor in range(len(board.unread)):
-        board.unread[tensor] = tables.reader_start[tensor + 1] - tables.reader_start[tensor]
+    clear(schedule.present)
+    for tensor in range(len(schedule.unread)):
+        schedule.unread[tensor] = tables.reader_start[tensor + 1] - tables.reader_start[tensor]
     for group in range(len(assignment)):
         assignment[group] = UNPLACED
 
 
 @step
 def inputs_ready(
-    tables: Tables, walk: Walk, board: Board, assignment: Index, op: int, device: int, book: bool
+    tables: Tables, walk: Walk, schedule: PartialSchedule, assignment: Index, op: int, device: int, book: bool
 ) -> tuple[float, float, float]:
     """When the op's inputs would be on the device, the seconds of new transfers, and the bytes already there.
 
@@ -67,71 +67,75 @@ def inputs_ready(
     for read in range(tables.input_start[op], tables.input_start[op + 1]):
         tensor = tables.inputs[read]
         producer, size = tables.producer[tensor], tables.size[tensor]
-        source, arrives = assignment[tables.group_of[producer]], board.finish[producer]
-        is_here = has_visited(board.present, tensor, device)
+        source, arrives = assignment[tables.group_of[producer]], schedule.finish[producer]
+        is_here = has_visited(schedule.present, tensor, device)
         local += is_here * size
         if source != device and size > 0:
             produced, link = arrives, tables.link_of[source, device]
             latency, per_byte = tables.latency[source, device], tables.seconds_per_byte[source, device]
             arrives = arrival(produced, 0.0, latency, size, per_byte)
             moving += (not is_here) * (arrives - produced)
-            if walk.contention and not is_here and arrives > board.link_from[link]:
-                arrives = arrival(produced, board.link_until[link], latency, size, per_byte)
+            if walk.contention and not is_here and arrives > schedule.link_from[link]:
+                arrives = arrival(produced, schedule.link_until[link], latency, size, per_byte)
                 if book:
-                    if produced > board.link_until[link]:
-                        board.link_from[link] = produced
-                    board.link_until[link] = arrives
+                    if produced > schedule.link_until[link]:
+                        schedule.link_from[link] = produced
+                    schedule.link_until[link] = arrives
         ready = later(ready, arrives)
     return ready, moving, local
 
 
 @step
-def tensor_peak(walk: Walk, board: Board, group: int, device: int, local: float) -> Any:
+def tensor_peak(walk: Walk, schedule: PartialSchedule, group: int, device: int, local: float) -> Any:
     """The device's peak of tensor bytes if it took the group, `local` bytes of whose inputs it holds."""
-    return later(board.peak[device], board.live[device] + walk.footprint[group] - local)
+    return later(schedule.peak[device], schedule.live[device] + walk.footprint[group] - local)
 
 
 @step
-def fill(tables: Tables, walk: Walk, board: Board, group: int, device: int, local: float) -> Any:
+def fill(tables: Tables, walk: Walk, schedule: PartialSchedule, group: int, device: int, local: float) -> Any:
     """The share of the device's memory that would be needed with the group on it."""
-    needed = board.state[device] + tables.state[group] + tensor_peak(walk, board, group, device, local)
+    needed = schedule.state[device] + tables.state[group] + tensor_peak(walk, schedule, group, device, local)
     return needed / walk.capacity[device]
 
 
 @step
-def _hold_tensors(tables: Tables, board: Board, assignment: Index, op: int, device: int) -> None:
+def _hold_tensors(tables: Tables, schedule: PartialSchedule, assignment: Index, op: int, device: int) -> None:
     """Outputs and copies appear; after its last read, a tensor leaves every device."""
     for output in range(tables.output_start[op], tables.output_start[op + 1]):
-        first_visit(board.present, tables.outputs[output], device)
-        board.live[device] += tables.size[tables.outputs[output]]
+        first_visit(schedule.present, tables.outputs[output], device)
+        schedule.live[device] += tables.size[tables.outputs[output]]
     for read in range(tables.input_start[op], tables.input_start[op + 1]):
-        board.live[device] += (
-            first_visit(board.present, tables.inputs[read], device) * tables.size[tables.inputs[read]]
+        schedule.live[device] += (
+            first_visit(schedule.present, tables.inputs[read], device) * tables.size[tables.inputs[read]]
         )
-    board.peak[device] = later(board.peak[device], board.live[device])
+    schedule.peak[device] = later(schedule.peak[device], schedule.live[device])
     for read in range(tables.input_start[op], tables.input_start[op + 1]):
         tensor = tables.inputs[read]
-        board.unread[tensor] -= 1
-        if not board.unread[tensor]:
-            for word in range(board.present.shape[1]):
-                if board.present[tensor, word]:
-                    for holder in range(64 * word, min(64 * word + 64, len(board.live))):
-                        board.live[holder] -= has_visited(board.present, tensor, holder) * tables.size[tensor]
+        schedule.unread[tensor] -= 1
+        if not schedule.unread[tensor]:
+            for word in range(schedule.present.shape[1]):
+                if schedule.present[tensor, word]:
+                    for holder in range(64 * word, min(64 * word + 64, len(schedule.live))):
+                        schedule.live[holder] -= (
+                            has_visited(schedule.present, tensor, holder) * tables.size[tensor]
+                        )
 
 
 @routine
-def put(tables: Tables, walk: Walk, board: Board, assignment: Index, op: int, device: int) -> float:
+def put(
+    tables: Tables, walk: Walk, schedule: PartialSchedule, assignment: Index, op: int, device: int
+) -> float:
     """Place the op as early as it can run. Returns its start, nudged so that ops of no time sort first."""
     group, seconds = tables.group_of[op], duration(tables.times, op, device)
-    start, _, local = inputs_ready(tables, walk, board, assignment, op, device, True)
+    start, _, local = inputs_ready(tables, walk, schedule, assignment, op, device, True)
     if assignment[group] == UNPLACED:
         assignment[group] = device
-        board.state[device] += tables.state[group]
-        board.peak[device] = tensor_peak(walk, board, group, device, local)
+        schedule.state[device] += tables.state[group]
+        schedule.peak[device] = tensor_peak(walk, schedule, group, device, local)
     if seconds > 0:
-        gap = find_gap(board.gaps, device, start, seconds, walk.insertion)
-        start = later(start, board.gaps.begin[device, gap])
-        occupy(board.gaps, device, gap, start, start + seconds)
-    board.finish[op] = start + seconds
-    _hold_tensors(tables, board, assignment, op, device)
+        gap = find_gap(schedule.gaps, device, start, seconds, walk.insertion)
+        start = later(start, schedule.gaps.begin[device, gap])
+        occupy(schedule.gaps, device, gap, start, start + seconds)
+    schedule.finish[op] = start + seconds
+    _hold_tensors(tables, schedule, assignment, op, device)
     return float(start + 1e-6 * seconds)

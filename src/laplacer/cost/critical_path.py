@@ -40,8 +40,8 @@ def extreme_seconds(tables: Tables) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Spine:
-    """The path's ops are stations 1, 2, ...; station 0 is the step's start, and one more is its end."""
+class CriticalPath:
+    """The path's ops are milestones 1, 2, ...; milestone 0 is the step's start, and one more is its end."""
 
     graph: Graph
     seconds: Floats  # (ops, columns), from `extreme_seconds`
@@ -49,11 +49,11 @@ class Spine:
     head: Floats  # (ops,) the least time before the op starts
     tail: Floats  # (ops,) the least time after it ends
     path: Ints
-    after: Ints  # (ops,) the last station that the op is, or waits for
-    before: Ints  # (ops,) the first station that the op is, or that waits for it
+    after: Ints  # (ops,) the last milestone that the op is, or waits for
+    before: Ints  # (ops,) the first milestone that the op is, or that waits for it
 
     @classmethod
-    def of(cls, graph: Graph, tables: Tables) -> "Spine":
+    def of(cls, graph: Graph, tables: Tables) -> "CriticalPath":
         seconds = extreme_seconds(tables)
         fastest, edges = floats(seconds.min(axis=1)), np.array(graph.edges)
         edges = edges[:, np.argsort(positions(graph.order)[edges[0]])]
@@ -67,27 +67,27 @@ class Spine:
         path, successor = [int((tail + fastest).argmax())], following.tolist()
         while successor[path[-1]] >= 0:
             path.append(successor[path[-1]])
-        stations = ints(path)
-        after[stations], before[stations] = np.arange(1, len(path) + 1), np.arange(len(path), 0, -1)
+        milestones = ints(path)
+        after[milestones], before[milestones] = np.arange(1, len(path) + 1), np.arange(len(path), 0, -1)
         _relax(*forwards, free, after)
         _relax(*backwards, free, before)
-        return cls(graph, seconds, fastest, head, tail, stations, ints(after), ints(len(path) + 1 - before))
+        return cls(graph, seconds, fastest, head, tail, milestones, ints(after), ints(len(path) + 1 - before))
 
     @cached_property
     def stash(self) -> Floats:
         """Bytes of tensors that each group's device must hold at one moment, whatever the order.
 
-        A tensor made before a station, and read in its own group after it, is alive as that station
-        runs. The station with the most such bytes is taken: in training, the turn to the backward pass.
+        A tensor made before a milestone, and read in its own group after it, is alive as that milestone
+        runs. The milestone with the most such bytes is taken: in training, the turn to the backward pass.
         """
         graph, (producers, readers) = self.graph, self.graph.edges
         local = graph.group_of[producers] == graph.group_of[readers]
         first = self.before[graph.tensor_producer]
         last = first - 1
         np.maximum.at(last, graph.read_tensor[local], self.after[readers[local]])
-        size, stations = graph.tensor_bytes, len(self.path) + 3
+        size, milestones = graph.tensor_bytes, len(self.path) + 3
         busiest = np.cumsum(
-            np.bincount(first, size, stations) - np.bincount(last + 1, size, stations)
+            np.bincount(first, size, milestones) - np.bincount(last + 1, size, milestones)
         ).argmax()
         alive = (first <= busiest) & (busiest <= last)
         return floats(np.bincount(graph.group_of[graph.tensor_producer], size * alive, graph.num_groups))

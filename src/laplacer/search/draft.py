@@ -11,19 +11,22 @@ from laplacer.cost.tables import Index, Tables, index
 from laplacer.problem.arrays import Bools, Floats, by_row, floats, row_starts
 
 
-class Feeds(NamedTuple):
-    """Reads between groups, sorted by tensor, less a backward op's of what its forward op has fetched."""
+class CrossGroupReads(NamedTuple):
+    """The reads that may need a transfer, sorted by tensor.
+
+    A backward op's read is left out if its forward op already fetched that tensor.
+    """
 
     producer: Index
     reader: Index
     size: Floats
-    first_peer: Index  # the feeds of one tensor are `first_peer[feed]` up to `last_peer[feed]`
+    first_peer: Index  # the reads of one tensor are `first_peer[read]` up to `last_peer[read]`
     last_peer: Index
-    linear: Bools  # the only feed out of its producer and the only one into its reader
+    linear: Bools  # the only read out of its producer and the only one into its reader
     in_start: Index
-    incoming: Index  # feeds, by reader
+    incoming: Index  # reads, by reader
     out_start: Index
-    outgoing: Index  # feeds, by producer
+    outgoing: Index  # reads, by producer
 
 
 class Draft(NamedTuple):
@@ -32,11 +35,11 @@ class Draft(NamedTuple):
     assignment: Index
     device: Index  # (ops,)
     order: Index
-    incoming: Index  # `Feeds.incoming`, each op's in the plan order of their producers
+    incoming: Index  # `CrossGroupReads.incoming`, each op's in the plan order of their producers
     ledger: Ledger
 
 
-def build_feeds(model: CostModel) -> Feeds:
+def cross_group_reads(model: CostModel) -> CrossGroupReads:
     graph = model.graph
     producers, readers = graph.edges
     keys = graph.read_tensor.astype(np.int64) * graph.num_groups + graph.group_of[readers]
@@ -46,7 +49,7 @@ def build_feeds(model: CostModel) -> Feeds:
     peers, numbers = row_starts(tensors, graph.num_tensors), np.arange(len(tensors))
     in_start, incoming = by_row(readers, numbers, graph.num_ops)
     out_start, outgoing = by_row(producers, numbers, graph.num_ops)
-    return Feeds(
+    return CrossGroupReads(
         producer=index(producers),
         reader=index(readers),
         size=floats(graph.tensor_bytes[tensors]),
@@ -60,47 +63,47 @@ def build_feeds(model: CostModel) -> Feeds:
     )
 
 
-def new_draft(tables: Tables, feeds: Feeds, assignment: Index, order: Index) -> Draft:
+def new_draft(tables: Tables, reads: CrossGroupReads, assignment: Index, order: Index) -> Draft:
     return Draft(
         index(assignment),
         assignment[tables.group_of],
         index(order),
-        index(feeds.incoming),
+        index(reads.incoming),
         new_ledger(tables),
     )
 
 
 @step
-def sort_incoming(feeds: Feeds, draft: Draft, op: int) -> None:
+def sort_incoming(reads: CrossGroupReads, draft: Draft, op: int) -> None:
     """Insertion sort, since an edit leaves the list almost sorted."""
-    position, first = draft.ledger.position, np.int64(feeds.in_start[op])
-    for slot in range(first + 1, feeds.in_start[op + 1]):
-        feed, hole = draft.incoming[slot], slot
+    position, first = draft.ledger.position, np.int64(reads.in_start[op])
+    for slot in range(first + 1, reads.in_start[op + 1]):
+        read, hole = draft.incoming[slot], slot
         while (
             hole > first
-            and position[feeds.producer[draft.incoming[hole - 1]]] > position[feeds.producer[feed]]
+            and position[reads.producer[draft.incoming[hole - 1]]] > position[reads.producer[read]]
         ):
             draft.incoming[hole] = draft.incoming[hole - 1]
             hole -= 1
-        draft.incoming[hole] = feed
+        draft.incoming[hole] = read
 
 
 @routine
-def reindex(tables: Tables, feeds: Feeds, draft: Draft) -> None:
+def reindex(tables: Tables, reads: CrossGroupReads, draft: Draft) -> None:
     """Derive the rest of the draft from its assignment and order."""
     for here in range(len(draft.order)):
         op = draft.order[here]
         draft.ledger.position[op], draft.device[op] = here, draft.assignment[tables.group_of[op]]
-        sort_incoming(feeds, draft, op)
+        sort_incoming(reads, draft, op)
 
 
 @step
-def already_sent(feeds: Feeds, draft: Draft, feed: int, device: int, here: int) -> bool:
+def already_sent(reads: CrossGroupReads, draft: Draft, read: int, device: int, here: int) -> bool:
     """Whether an earlier op on the device reads the same tensor. Near peers are the likeliest."""
-    for peer in range(np.int64(feed) - 1, np.int64(feeds.first_peer[feed]) - 1, -1):
-        if draft.device[feeds.reader[peer]] == device and draft.ledger.position[feeds.reader[peer]] < here:
+    for peer in range(np.int64(read) - 1, np.int64(reads.first_peer[read]) - 1, -1):
+        if draft.device[reads.reader[peer]] == device and draft.ledger.position[reads.reader[peer]] < here:
             return True
-    for peer in range(feed + 1, feeds.last_peer[feed] + 1):
-        if draft.device[feeds.reader[peer]] == device and draft.ledger.position[feeds.reader[peer]] < here:
+    for peer in range(read + 1, reads.last_peer[read] + 1):
+        if draft.device[reads.reader[peer]] == device and draft.ledger.position[reads.reader[peer]] < here:
             return True
     return False
