@@ -3,7 +3,6 @@
 from laplacer.problem.builder import GraphBuilder
 from laplacer.problem.cluster import Cluster, Device
 from laplacer.problem.graph import Graph
-from laplacer.problem.plan import Plan
-from laplacer.problem.plan_file import load_plan
+from laplacer.problem.plan import Plan, load_plan
 
 __all__ = ["Cluster", "Device", "Graph", "GraphBuilder", "Plan", "load_plan"]

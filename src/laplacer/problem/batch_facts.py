@@ -4,17 +4,15 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from laplacer.errors import LaplacerError, printable
+from laplacer.problem.plan_data import PlanData
 
-if TYPE_CHECKING:
-    from laplacer.problem.plan import Plan
-
-_warned_of: "WeakSet[Plan]" = WeakSet()
+_warned_of: WeakSet[PlanData] = WeakSet()
 
 
 class Split(StrEnum):
@@ -45,7 +43,7 @@ class BatchFacts:
                 "Place it with microbatches=1 and replicas=1."
             )
 
-    def warn_if_inexact(self, plan: "Plan") -> None:
+    def warn_if_inexact(self, plan: PlanData) -> None:
         """Once for each plan, whether it is being made or run."""
         if self.split is Split.ACCUMULATES and plan not in _warned_of:
             _warned_of.add(plan)
@@ -70,11 +68,11 @@ def batch_facts(info: Mapping[str, Any]) -> BatchFacts | None:
         raise LaplacerError(f"{place}: {first['msg']}. Trace the model again.") from None
 
 
-def is_split(plan: "Plan") -> bool:
+def is_split(plan: PlanData) -> bool:
     return plan.microbatches * len(plan.replica_devices or [0]) > 1
 
 
-def batch_notes(plan: "Plan") -> list[str]:
+def batch_notes(plan: PlanData) -> list[str]:
     """For the summary: why the batch is whole, or what its split does to the result."""
     facts = batch_facts(plan.graph_info)
     reason = printable(facts.reason) if facts and facts.split is not Split.EXACT else ""

@@ -8,30 +8,32 @@ from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-import networkx as nx
 import numpy as np
 
 from laplacer.errors import LaplacerError
-from laplacer.problem.builder import OP_COLUMNS, GraphBuilder, check_amount
-from laplacer.problem.graph import AMOUNT_COLUMNS, FLAG_COLUMNS, Graph
+from laplacer.problem.graph_data import AMOUNT_COLUMNS, FLAG_COLUMNS, GraphData, SomeGraph
+from laplacer.problem.graph_rows import OP_COLUMNS, GraphRows, build_graph, check_amount
 from laplacer.problem.networkx_attributes import GRAPH_ATTRIBUTES, Attributes, possible_size
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # both are slow to import, and most runs need neither
+    import networkx as nx
     from torch_geometric.data import Data
 
 _TIME_ATTRIBUTES = ("seconds", "flops", "bytes_moved", "kind_seconds")
 _Edges = list[tuple[Any, dict[Any, Any]]]  # a node's successors, each with the attributes of its edge
 
 
-def from_networkx(digraph: nx.DiGraph) -> Graph:
+def from_networkx(digraph: "nx.DiGraph", graph_class: type[SomeGraph]) -> SomeGraph:
     """Nodes carry `Op`'s fields and `output_bytes`, one tensor that all successors read.
 
     For several outputs, `output_bytes` is a list and each edge's `outputs` lists those it carries.
     Without `output_bytes`, each edge's `bytes` is a tensor of its own.
     """
+    import networkx as nx
+
     if not isinstance(digraph, nx.DiGraph):
         raise LaplacerError(f"a {type(digraph).__name__} has no directions. Give a networkx DiGraph.")
-    builder, by_kind, reader = GraphBuilder(), dict[str, Any](), Attributes(digraph.graph)
+    builder, by_kind, reader = GraphRows(), dict[str, Any](), Attributes(digraph.graph)
     for number, (node, given) in enumerate(digraph.nodes(data=True)):
         attributes = reader.read("node", f"node {node!r}", given)
         _add_op(builder, node, attributes)
@@ -53,7 +55,7 @@ def from_networkx(digraph: nx.DiGraph) -> Graph:
         else:
             _add_transfers(builder, node, edges)
     facts = reader.read("graph", "the graph", digraph.graph)
-    graph = builder.build(**{key: facts[key] for key in GRAPH_ATTRIBUTES if key in facts})
+    graph = build_graph(builder, graph_class, {key: facts[key] for key in GRAPH_ATTRIBUTES if key in facts})
     reader.warn_of_unread()
     for kind, times in graph.kind_seconds.items():  # from the nodes whose `seconds` is a dict
         by_kind[kind] = np.where(np.isnan(own := by_kind.get(kind, times)), times, own)
@@ -68,7 +70,7 @@ def _has_a_size(edge: dict[Any, Any]) -> bool:
     return "bytes" in edge or possible_size(edge) is not None
 
 
-def _add_op(builder: GraphBuilder, node: Any, attributes: dict[Any, Any]) -> None:
+def _add_op(builder: GraphRows, node: Any, attributes: dict[Any, Any]) -> None:
     if all(attributes.get(key) is None for key in _TIME_ATTRIBUTES):
         hint = f" It has {list(attributes)}." if attributes else ""
         raise LaplacerError(f"node {node!r} has no time.{hint} Give it `seconds` or `flops`.")
@@ -80,7 +82,7 @@ def _add_op(builder: GraphBuilder, node: Any, attributes: dict[Any, Any]) -> Non
     builder.add_op(str(node), **{key: attributes[key] for key in attributes.keys() & OP_COLUMNS})
 
 
-def _add_outputs(builder: GraphBuilder, node: Any, sizes: Any, edges: _Edges) -> None:
+def _add_outputs(builder: GraphRows, node: Any, sizes: Any, edges: _Edges) -> None:
     sizes = sizes if isinstance(sizes, list | tuple) else [sizes]
     for size in sizes:
         check_amount(str(node), "output bytes", size)
@@ -109,7 +111,7 @@ def _add_outputs(builder: GraphBuilder, node: Any, sizes: Any, edges: _Edges) ->
         builder.add_tensor(str(node), size, readers[output])
 
 
-def _add_transfers(builder: GraphBuilder, node: Any, edges: _Edges) -> None:
+def _add_transfers(builder: GraphRows, node: Any, edges: _Edges) -> None:
     """Sizes on edges, as in the task graphs of scheduling research: each edge is sent separately."""
     for successor, edge in edges:
         if "bytes" not in edge and (key := possible_size(edge)) is not None:
@@ -126,8 +128,10 @@ def _edge_bytes(node: Any, successor: Any, edge: dict[Any, Any]) -> float:
     return float(size)
 
 
-def to_networkx(graph: Graph) -> nx.DiGraph:
+def to_networkx(graph: GraphData) -> "nx.DiGraph":
     """The inverse of `from_networkx`. Each edge also has the `bytes` that it carries."""
+    import networkx as nx
+
     digraph = nx.DiGraph(**{key: getattr(graph, key) for key in GRAPH_ATTRIBUTES})
     sizes: list[list[float]] = [[] for _ in graph.op_names]
     slots = []
@@ -152,7 +156,7 @@ def to_networkx(graph: Graph) -> nx.DiGraph:
     return digraph
 
 
-def to_pyg(graph: Graph) -> "Data":
+def to_pyg(graph: GraphData) -> "Data":
     """`x`: log(1 + v) of microseconds, FLOPs, bytes moved, state and output bytes, then the backward flag.
 
     `edge_attr` is log(1 + bytes) of the tensor read, and `group` each op's group.

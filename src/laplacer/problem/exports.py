@@ -2,30 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import TYPE_CHECKING, Any
-
-from pydantic import ConfigDict, with_config
+from typing import Any
 
 from laplacer.errors import LaplacerError
-
-if TYPE_CHECKING:
-    from laplacer.problem.plan import Plan
+from laplacer.problem.plan_data import ModuleLayout, PlanData
 
 
-@with_config(ConfigDict(extra="forbid"))
-@dataclass(frozen=True)
-class ModuleLayout:
-    """What `granularity="module"` adds to a plan, so that exporting needs neither graph nor model."""
-
-    ops: dict[str, str]  # each module, or weight outside them, with an op that is on its device
-    calls: list[str]  # modules, as the forward pass enters them
-    ties: list[list[str]]  # modules that use one weight
-    hosts: list[int]  # of each device
-
-
-def check_layout(plan: "Plan") -> None:
+def check_layout(plan: PlanData) -> None:
     if (layout := plan.modules) is None:
         return
     named = {*layout.calls, *(module for tie in layout.ties for module in tie)}
@@ -35,7 +19,7 @@ def check_layout(plan: "Plan") -> None:
         raise LaplacerError(f"modules.hosts needs one entry for each of the {plan.num_devices} devices.")
 
 
-def _layout(plan: "Plan", wanted: str) -> tuple[ModuleLayout, dict[str, int]]:
+def _layout(plan: PlanData, wanted: str) -> tuple[ModuleLayout, dict[str, int]]:
     if plan.modules is None:
         raise LaplacerError(
             f"this plan places single ops, and {wanted} can only place whole modules. "
@@ -45,7 +29,7 @@ def _layout(plan: "Plan", wanted: str) -> tuple[ModuleLayout, dict[str, int]]:
     return plan.modules, {module: device_of[op] for module, op in plan.modules.ops.items()}
 
 
-def device_map(plan: "Plan", devices: Sequence[Any] | None) -> dict[str, Any]:
+def device_map(plan: PlanData, devices: Sequence[Any] | None) -> dict[str, Any]:
     layout, device_of = _layout(plan, "a device map")
     for is_used, feature, remedy in (
         (plan.replica_devices, "replicas", "Place again with replicas=1"),
@@ -63,7 +47,7 @@ def device_map(plan: "Plan", devices: Sequence[Any] | None) -> dict[str, Any]:
     return {module: device if devices is None else devices[device] for module, device in device_of.items()}
 
 
-def stages(plan: "Plan") -> dict[int, list[str]]:
+def stages(plan: PlanData) -> dict[int, list[str]]:
     """The device and the module calls of each pipeline stage, in order."""
     layout, device_of = _layout(plan, "a split spec")
     runs = [(device, list(run)) for device, run in groupby(layout.calls, device_of.__getitem__)]
@@ -85,7 +69,7 @@ def stages(plan: "Plan") -> dict[int, list[str]]:
     return by_device or {int(plan.devices[0]): []}
 
 
-def split_spec(plan: "Plan") -> dict[str, Any]:
+def split_spec(plan: PlanData) -> dict[str, Any]:
     runs = list(stages(plan).values())
     from torch.distributed.pipelining import SplitPoint
 

@@ -4,18 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from laplacer.problem.files import (
-    Column,
-    PathLike,
-    Record,
-    check_version,
-    located,
-    read_json,
-    to_json,
-    validate,
-    write_atomic,
-)
-from laplacer.problem.graph import Graph
+from laplacer.problem.files import Column, PathLike, Record, check_version, to_json, validate, write_atomic
+from laplacer.problem.graph_data import GraphData
 from laplacer.problem.units import Amount
 
 FORMAT, VERSION = "laplacer-graph", 1
@@ -47,18 +37,12 @@ class _GraphFile(Record):
     read_op: Column[_Index] = Field([])
 
 
-def graph_from_dict(data: Any) -> Graph:
-    """The graph in a graph file's parsed content."""
-    return Graph(**dict(validate(_GraphFile, check_version(data, FORMAT, VERSION))))
+def graph_fields(data: Any) -> dict[str, Any]:
+    """The arguments of `Graph`, from a graph file's parsed content."""
+    return dict(validate(_GraphFile, check_version(data, FORMAT, VERSION)))
 
 
-def read_graph(path: PathLike) -> Graph:
-    data = read_json(path)
-    with located(path):
-        return graph_from_dict(data)
-
-
-def write_graph(graph: Graph, path: PathLike) -> None:
+def write_graph(graph: GraphData, path: PathLike) -> None:
     content = {"format": FORMAT, "version": VERSION} | {
         key: getattr(graph, key) for key in _GraphFile.model_fields
     }

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from laplacer.errors import LaplacerError
-from laplacer.problem.graph import FLAG_COLUMNS, MAX_OPS, TEXT_COLUMNS, Graph
+from laplacer.problem.graph_data import FLAG_COLUMNS, MAX_OPS, TEXT_COLUMNS, SomeGraph
 
 # Times stay those of the whole batch: how they shrink depends on the device (`cost.op_times`).
 _REPEATED = ("seconds", "flops", "bytes_moved", "group_of", *FLAG_COLUMNS)
@@ -15,7 +15,7 @@ _RESIDENT = ("state_bytes", "weight_bytes")
 _NAMES = ("op_names", *TEXT_COLUMNS)
 
 
-def split_batch(graph: Graph, count: int) -> Graph:
+def split_batch(graph: SomeGraph, count: int) -> SomeGraph:
     if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
         raise LaplacerError(f"microbatches = {count!r}. Give a whole number from 1, or 'auto'.")
     if graph.batch_size and graph.batch_size % count:

@@ -11,8 +11,8 @@ from numbers import Real
 from typing import Any
 
 from laplacer.errors import LaplacerError
-from laplacer.problem.builder import OP_COLUMNS
-from laplacer.problem.graph import AMOUNT_COLUMNS
+from laplacer.problem.graph_data import AMOUNT_COLUMNS
+from laplacer.problem.graph_rows import OP_COLUMNS
 
 GRAPH_ATTRIBUTES = ("name", "batch_size", "info", "pinned", "barred")
 _NODE_AMOUNTS = ("seconds", "kind_seconds", "output_bytes", *AMOUNT_COLUMNS)

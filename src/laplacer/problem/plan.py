@@ -1,75 +1,28 @@
-"""A plan: every op's device, one order, and what the cost model says of them."""
+"""A plan: how it is matched to a graph, exported, saved and shown."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from laplacer.errors import LaplacerError, escape_controls
 from laplacer.problem.arrays import Ints, as_given, ints, positions
-from laplacer.problem.exports import ModuleLayout, device_map, split_spec, stages
+from laplacer.problem.exports import device_map, split_spec, stages
 from laplacer.problem.files import PathLike
 from laplacer.problem.graph import Graph
-from laplacer.problem.replication import Reduction
-
-
-class Progress(NamedTuple):
-    """One point of the search curve: the best fitting step time so far."""
-
-    seconds: float
-    evaluations: int
-    step_time: float
+from laplacer.problem.plan_data import PlanData
+from laplacer.problem.plan_data import Progress as Progress
+from laplacer.problem.plan_file import read_plan, write_plan
+from laplacer.problem.plan_summary import summarize
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Plan:
-    """`op_names`, `devices` and `microbatch` run in parallel, in the plan's order. Times are simulated."""
+class Plan(PlanData):
+    """`op_names`, `devices` and `microbatch` run in parallel, in the plan's order. Times are simulated.
 
-    op_names: tuple[str, ...]
-    devices: Ints
-    microbatch: Ints
-    step_time: float
-    lower_bound: float
-    peak_memory: list[float]
-    microbatches: int = 1
-    replica_devices: list[list[int]] | None = None  # `devices` are the first replica's
-    reduction: Reduction | None = None
-    modules: ModuleLayout | None = None  # with granularity="module"
-    # Per device, like `peak_memory`; empty if the plan's file did not have them.
-    timeline_peak_memory: list[float] = field(default_factory=list)
-    busy_seconds: list[float] = field(default_factory=list)
-    device_memory: list[float] = field(default_factory=list)
-    device_kinds: list[str] = field(default_factory=list)
-    single_device_time: float | None = None  # on the fastest device alone, memory aside
-    # How it was made.
-    cost_model: str = "stream"
-    placer: str = ""
-    seed: int | None = None
-    search_seconds: float = 0.0
-    evaluations: int = 0
-    interrupted: bool = False
-    curve: list[Progress] = field(default_factory=list)
-    details: Mapping[str, Any] = field(default_factory=dict)  # the placer's own figures
-    versions: Mapping[str, str] = field(default_factory=dict)
-    # What it was made for.
-    graph_name: str = ""
-    graph_fingerprint: str = ""
-    graph_info: Mapping[str, Any] = field(default_factory=dict)
-    cluster_name: str = ""
-    cluster_fingerprint: str = ""
-
-    @property
-    def num_devices(self) -> int:
-        return len(self.peak_memory)
-
-    @property
-    def gap(self) -> float:
-        """How far above the lower bound the step time is, as a fraction of it; infinite if it is 0."""
-        if self.lower_bound > 0:
-            return self.step_time / self.lower_bound - 1
-        return math.inf if self.step_time else 0.0
+    `PlanData` lists the fields.
+    """
 
     def resolve(self, graph: Graph) -> tuple[Ints, Ints]:
         """`(assignment, order)` for a cost model of `graph.split_batch(self.microbatches)`."""
@@ -104,13 +57,9 @@ class Plan:
         return list(stages(self))
 
     def save(self, path: PathLike) -> None:
-        from laplacer.problem.plan_file import write_plan
-
         write_plan(self, path)
 
     def __str__(self) -> str:
-        from laplacer.problem.plan_summary import summarize
-
         # The names go first, because afterwards a line break in one would pass for the summary's own.
         keys = ("graph_name", "cluster_name", "placer", "cost_model")
         names: dict[str, Any] = {key: escape_controls(str(getattr(self, key))) for key in keys}
@@ -120,6 +69,11 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"Plan({self.graph_name!r}, {self.num_devices} devices, step_time={self.step_time:.6g})"
+
+
+def load_plan(path: PathLike) -> Plan:
+    """Read a plan that `Plan.save` wrote."""
+    return Plan(**vars(read_plan(path)))
 
 
 def check_order(graph: Graph, order: Any) -> Ints:

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from laplacer.errors import LaplacerError
 from laplacer.problem.arrays import ints
 from laplacer.problem.cluster import MAX_DEVICES
-from laplacer.problem.exports import ModuleLayout, check_layout
+from laplacer.problem.exports import check_layout
 from laplacer.problem.files import (
     Column,
     PathLike,
@@ -22,9 +22,9 @@ from laplacer.problem.files import (
     validate,
     write_atomic,
 )
-from laplacer.problem.graph import MAX_OPS
-from laplacer.problem.plan import Plan, Progress
-from laplacer.problem.replication import Reduction, check_replica_devices
+from laplacer.problem.graph_data import MAX_OPS
+from laplacer.problem.plan_data import ModuleLayout, PlanData, Progress
+from laplacer.problem.replication import Reduction
 from laplacer.problem.units import Amount
 
 FORMAT, VERSION = "laplacer-plan", 1
@@ -69,8 +69,7 @@ class _PlanFile(Record):
     ops: Column[_PlacedOp] = Field(min_length=1)
 
 
-def load_plan(path: PathLike) -> Plan:
-    """Read a plan that `Plan.save` wrote."""
+def read_plan(path: PathLike) -> PlanData:
     data = read_json(path)
     with located(path):
         data = check_version(data, FORMAT, VERSION)
@@ -78,19 +77,19 @@ def load_plan(path: PathLike) -> Plan:
             raise LaplacerError(f"{len(ops):,} ops are past the limit of {MAX_OPS:,}. Plan a part of them.")
         content = dict(validate(_PlanFile, data))
         ops = content.pop("ops")
-        plan = Plan(
+        plan = PlanData(
             op_names=tuple(op["name"] for op in ops),
             devices=ints([op["device"] for op in ops]),
             microbatch=ints([op.get("microbatch", 0) for op in ops]),
             **content,
         )
         _check_consistent(plan)
-        check_replica_devices(plan)
+        _check_replica_devices(plan)
         check_layout(plan)
     return plan
 
 
-def _check_consistent(plan: Plan) -> None:
+def _check_consistent(plan: PlanData) -> None:
     for key in _PER_DEVICE:
         if len(getattr(plan, key)) not in (0, plan.num_devices):
             raise LaplacerError(f"{key} needs one entry for each of the {plan.num_devices} devices.")
@@ -107,7 +106,25 @@ def _check_consistent(plan: Plan) -> None:
         raise LaplacerError(f"some op is not listed {plan.microbatches} times. List it once per micro-batch.")
 
 
-def write_plan(plan: Plan, path: PathLike) -> None:
+def _check_replica_devices(plan: PlanData) -> None:
+    rows = plan.replica_devices
+    if rows is None:
+        return
+    if not rows or len({len(row) for row in rows}) > 1:
+        raise LaplacerError("replica_devices needs one list for each replica, all of one length.")
+    seen: set[int] = set()
+    for device in (device for row in rows for device in row):
+        if device in seen or device >= plan.num_devices:
+            raise LaplacerError(
+                f"replica_devices lists device {device}{' twice' * (device in seen)}. "
+                f"Use each of 0 to {plan.num_devices - 1} at most once."
+            )
+        seen.add(device)
+    if strangers := set(plan.devices.tolist()) - set(rows[0]):
+        raise LaplacerError(f"an op is on device {min(strangers)}. Use the first replica's: {rows[0]}.")
+
+
+def write_plan(plan: PlanData, path: PathLike) -> None:
     header = {"format": FORMAT, "version": VERSION}
     header |= {key: getattr(plan, key) for key in _PlanFile.model_fields if key != "ops"}
     header["reduction"] = plan.reduction and asdict(plan.reduction)

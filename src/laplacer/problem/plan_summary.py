@@ -4,14 +4,14 @@ import numpy as np
 
 from laplacer.errors import printable
 from laplacer.problem.batch_facts import batch_notes
-from laplacer.problem.plan import Plan
-from laplacer.problem.replication import replica_advice, replica_lines
+from laplacer.problem.plan_data import PlanData
+from laplacer.problem.replication import KINDS
 from laplacer.problem.units import format_bytes, format_seconds
 
 UNTRIED = "untried"  # the key in `plan.details` of what the budget did not allow, in words
 
 
-def summarize(plan: Plan) -> str:
+def summarize(plan: PlanData) -> str:
     lines = [
         f"{plan.graph_name or 'Plan'} on {plan.cluster_name or f'{plan.num_devices} devices'}",
         f"  step time    {format_seconds(plan.step_time)} (simulated, {plan.cost_model} model)",
@@ -24,20 +24,20 @@ def summarize(plan: Plan) -> str:
         )
     if plan.microbatches > 1:
         lines.append(f"  pipeline     {plan.microbatches} micro-batches")
-    lines += replica_lines(plan)
+    lines += _replica_lines(plan)
     if plan.placer:
         effort = f"{plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s"
         lines.append(f"  search       {plan.placer}, {effort}{', interrupted' * plan.interrupted}")
     return "\n".join([*lines, "", *_device_table(plan), *_advice(plan)])
 
 
-def describe_bound(plan: Plan) -> str:
+def describe_bound(plan: PlanData) -> str:
     return (
         f"{format_seconds(plan.lower_bound)} (gap {plan.gap:.1%})" if plan.gap < np.inf else "none is known"
     )
 
 
-def _device_table(plan: Plan) -> list[str]:
+def _device_table(plan: PlanData) -> list[str]:
     counts = np.bincount(plan.devices[plan.microbatch == 0], minlength=plan.num_devices)
     if plan.replica_devices:
         counts[np.array(plan.replica_devices)] = counts[plan.replica_devices[0]]
@@ -54,7 +54,7 @@ def _device_table(plan: Plan) -> list[str]:
     return rows
 
 
-def _advice(plan: Plan) -> list[str]:
+def _advice(plan: PlanData) -> list[str]:
     notes = [
         f"Warning: if every copy started as early as simulated, device {device} would peak at "
         f"{format_bytes(peak)}, over its {format_bytes(limit)}. `laplacer.apply` holds copies back "
@@ -71,7 +71,7 @@ def _advice(plan: Plan) -> list[str]:
         notes.append(
             "The devices are idle over half of the time. Try microbatches=auto to pipeline the batch."
         )
-    notes += replica_advice(plan)
+    notes += _replica_advice(plan)
     if isinstance(untried := plan.details.get(UNTRIED), list) and untried:
         steps = printable("; ".join(map(str, untried)))
         notes.append(
@@ -79,3 +79,35 @@ def _advice(plan: Plan) -> list[str]:
             "A larger budget (budget.seconds or budget.evaluations) may find a faster plan."
         )
     return ["", *notes] if notes else []
+
+
+def _replica_lines(plan: PlanData) -> list[str]:
+    rows = plan.replica_devices
+    if not rows:
+        return []
+    shown = ", ".join(map(str, rows[:8])) + ", ..." * (len(rows) > 8)
+    lines = [f"  replicas     {len(rows)}, on devices {shown}"]
+    if reduction := plan.reduction:
+        radix = f" of radix {reduction.radix}" * (reduction.algorithm in ("knomial", "hierarchical"))
+        cuts = f" and segments of {format_bytes(reduction.segment_bytes)}" if reduction.segment_bytes else ""
+        buckets = f"in buckets of {format_bytes(reduction.bucket_bytes)}{cuts}"
+        lines.append(f"  gradients    {reduction.algorithm} all-reduce{radix}, {buckets}")
+        if isinstance(tail := plan.details.get("reduction_tail_seconds"), float):
+            lines.append(f"               ends {format_seconds(tail)} after the last op")
+    return lines
+
+
+def _replica_advice(plan: PlanData) -> list[str]:
+    """After `replicas="auto"`: which kind of plan won, and by how much."""
+    found = plan.details.get("best_by_kind")
+    found = found if isinstance(found, dict) else {}
+    times = {KINDS[kind]: found[kind] for kind in KINDS if isinstance(found.get(kind), float)}
+    if not times:
+        return []
+    best, *others = sorted(times, key=times.__getitem__)
+    note = f"Best found: {best}." + "".join(
+        f" With {kind}: {format_seconds(times[kind])}." for kind in others
+    )
+    if best == KINDS["data_parallel"] and plan.reduction:
+        note += " The model needs no placement here: DistributedDataParallel does the same job."
+    return [note]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from laplacer.problem import Graph
-from laplacer.problem.graph_file import read_graph
+from laplacer.problem.graph import read_graph
 from laplacer.sources.example import Example
 from laplacer.sources.options import Options, facts_of, with_optimizer
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Graph
 from laplacer.problem.files import PathLike, as_path, is_json, located, read_json, read_text
-from laplacer.problem.graph_file import graph_from_dict
+from laplacer.problem.graph import graph_from_dict
 from laplacer.sources.bundle import bundled_example, bundled_graphs, load_bundled
 from laplacer.sources.example import Example
 from laplacer.sources.onnx_model import read_onnx

@@ -12,7 +12,7 @@ from laplacer.errors import LaplacerError, escape_controls
 from laplacer.problem import Graph, Plan, load_plan
 from laplacer.problem.arrays import Ints
 from laplacer.problem.files import as_path, located
-from laplacer.problem.graph_file import read_graph
+from laplacer.problem.graph import read_graph
 from laplacer.search.tracker import Search
 from laplacer.search.warm.sketch import Sketch, sketch
 from laplacer.similarity import placement_kernel

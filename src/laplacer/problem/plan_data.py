@@ -1,0 +1,79 @@
+"""What a plan holds: every op's device, one order, and what the cost model says of them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pydantic import ConfigDict, with_config
+
+from laplacer.problem.arrays import Ints
+from laplacer.problem.replication import Reduction
+
+
+class Progress(NamedTuple):
+    """One point of the search curve: the best fitting step time so far."""
+
+    seconds: float
+    evaluations: int
+    step_time: float
+
+
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True)
+class ModuleLayout:
+    """What `granularity="module"` adds to a plan, so that exporting needs neither graph nor model."""
+
+    ops: dict[str, str]  # each module, or weight outside them, with an op that is on its device
+    calls: list[str]  # modules, as the forward pass enters them
+    ties: list[list[str]]  # modules that use one weight
+    hosts: list[int]  # of each device
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PlanData:
+    """The fields of a `Plan`. The code behind its methods takes this, and so need not import it."""
+
+    op_names: tuple[str, ...]
+    devices: Ints
+    microbatch: Ints
+    step_time: float
+    lower_bound: float
+    peak_memory: list[float]
+    microbatches: int = 1
+    replica_devices: list[list[int]] | None = None  # `devices` are the first replica's
+    reduction: Reduction | None = None
+    modules: ModuleLayout | None = None  # with granularity="module"
+    # Per device, like `peak_memory`; empty if the plan's file did not have them.
+    timeline_peak_memory: list[float] = field(default_factory=list)
+    busy_seconds: list[float] = field(default_factory=list)
+    device_memory: list[float] = field(default_factory=list)
+    device_kinds: list[str] = field(default_factory=list)
+    single_device_time: float | None = None  # on the fastest device alone, memory aside
+    # How it was made.
+    cost_model: str = "stream"
+    placer: str = ""
+    seed: int | None = None
+    search_seconds: float = 0.0
+    evaluations: int = 0
+    interrupted: bool = False
+    curve: list[Progress] = field(default_factory=list)
+    details: Mapping[str, Any] = field(default_factory=dict)  # the placer's own figures
+    versions: Mapping[str, str] = field(default_factory=dict)
+    # What it was made for.
+    graph_name: str = ""
+    graph_fingerprint: str = ""
+    graph_info: Mapping[str, Any] = field(default_factory=dict)
+    cluster_name: str = ""
+    cluster_fingerprint: str = ""
+
+    @property
+    def num_devices(self) -> int:
+        return len(self.peak_memory)
+
+    @property
+    def gap(self) -> float:
+        """How far above the lower bound the step time is, as a fraction of it; infinite if it is 0."""
+        if self.lower_bound > 0:
+            return self.step_time / self.lower_bound - 1
+        return math.inf if self.step_time else 0.0

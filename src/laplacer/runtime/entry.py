@@ -1,0 +1,61 @@
+"""`apply`: from a model and a plan to a placed model, in one process or under `torchrun`."""
+
+from collections.abc import Sequence
+
+import torch
+
+from laplacer.errors import LaplacerError
+from laplacer.problem import Plan
+from laplacer.runtime import processes
+from laplacer.runtime.devices import DeviceLike, check_present, local_transport, parse_devices
+from laplacer.runtime.execution import Transport
+from laplacer.runtime.matching import state_devices
+from laplacer.runtime.placed import PlacedModel
+from laplacer.runtime.replicas import ReplicatedModel
+from laplacer.runtime.weights import Weights, place_state
+
+
+def apply(
+    model: torch.nn.Module,
+    plan: Plan,
+    devices: Sequence[DeviceLike] | None = None,
+    *,
+    weights: Weights | None = None,
+    distributed: bool | None = None,
+    timeout: float = 300.0,
+) -> PlacedModel:
+    """Move `model`'s weights to their planned devices, and return a module that runs it as planned.
+
+    `devices` names the torch device of each of the plan's; by default the GPUs in order.
+    `weights` is a safetensors file, a folder of them or a state dict, loaded straight onto the devices.
+    Under `torchrun`, unless `distributed` is false, rank `d` runs device `d` and keeps only its weights.
+    A rank that is silent for `timeout` seconds is taken for dead.
+    """
+    if not isinstance(plan, Plan):
+        raise LaplacerError(f"the plan is a {type(plan).__name__}. Give what `place` or `load_plan` returns.")
+    homes, count = state_devices(model, plan), plan.num_devices
+    if plan.replica_devices and (distributed is False or processes.world_size() != count):
+        raise LaplacerError(
+            f"a plan with replicas needs a process for each of its {count} devices. Start the script with "
+            f"torchrun --nproc-per-node={count} or its equal over several hosts, or place without replicas."
+        )
+    transport: Transport
+    if distributed or (distributed is None and processes.world_size() > 1):
+        if processes.world_size() != count or count == 1:
+            raise LaplacerError(
+                f"the plan has {count} devices, and this job {processes.world_size()} processes. Start one "
+                "per device with torchrun, or pass distributed=False to run all devices in this process."
+            )
+        chosen = parse_devices([processes.own_device()] * count if devices is None else devices, count)
+        check_present(chosen[processes.own_rank()])
+        transport = processes.ProcessTransport(chosen, range(count), timeout)
+        transport.check_same_plan(plan)
+        if plan.replica_devices:
+            return ReplicatedModel(model, plan, chosen, transport, weights, timeout)
+    else:
+        chosen = parse_devices(
+            [f"cuda:{index}" for index in range(count)] if devices is None else devices, count
+        )
+        transport = local_transport(chosen)
+    place_state(model, homes, [d if transport.holds(i) else None for i, d in enumerate(chosen)], weights)
+    return PlacedModel(model, plan, chosen, transport, homes)
