@@ -180,6 +180,8 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 def _wait_for_lock(descriptor: int, folder: Path) -> None:
     """This polls, because signals are held back while a result is saved, and must still end the wait."""
+    # The lock is on the folder itself, as in every release. `filelock.FileLock` can lock only a file, and its
+    # `lock_descriptor` would replace just the call of `flock`.
     import fcntl
 
     began, name = None, escape_controls(str(folder))

@@ -1,5 +1,8 @@
 """Long-lived worker processes. One that dies fails only its own cell, and is replaced."""
 
+# The pools of concurrent.futures and joblib fail all their work when one process dies. Pebble's does not, but
+# it drops unread results when it is stopped, and its new workers hear Ctrl-C until they have started.
+
 import multiprocessing
 import os
 import pickle

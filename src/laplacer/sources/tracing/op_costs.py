@@ -1,5 +1,8 @@
 """The work of one op: FLOPs (a multiply-add is two) and bytes read and written."""
 
+# torch.utils.flop_counter would give other figures. It counts a grouped convolution's weight gradient as if
+# it had one group, and causal attention in full. It has no formula for `mv`, `dot` or pointwise ops.
+
 import math
 from functools import cache
 
