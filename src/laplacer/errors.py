@@ -4,7 +4,8 @@ import difflib
 import errno
 import importlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from types import ModuleType
 
@@ -62,4 +63,16 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise LaplacerError(
             f"This needs {module}, which did not import ({error}). "
             f'In your clone of laplacer, run: pip install ".[{extra}]"'
+        ) from error
+
+
+@contextmanager
+def private_names_of(package: str, version: str, tried: str) -> Iterator[None]:
+    """Look up a library's private names inside. Any new version of it may have moved one."""
+    try:
+        yield
+    except (ImportError, AttributeError) as error:
+        raise LaplacerError(
+            f"{package} {version} lacks a private name that laplacer needs ({error}). "
+            f"laplacer was tried with {package} {tried}. Install one of those versions."
         ) from error

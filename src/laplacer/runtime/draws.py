@@ -7,13 +7,14 @@ from contextlib import contextmanager
 import torch
 
 from laplacer.sources.tracing.program import Op, Program
+from laplacer.sources.tracing.torch_internals import disable_dispatch_modes
 
 _one_draw = threading.Lock()  # CPU devices share a generator
 
 
 def call_seed() -> int:
     """One number from the default generator, which so stays in step on ranks that were seeded alike."""
-    with torch.utils._python_dispatch._disable_current_modes():
+    with disable_dispatch_modes():
         return int(torch.randint(2**62, (), device="cpu"))
 
 

@@ -4,12 +4,11 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from laplacer.runtime.portable_ops import PORTABLE
 from laplacer.sources.tracing.aten_calls import flat_results
 from laplacer.sources.tracing.program import Formula, Layout, Op, Ref, Value
+from laplacer.sources.tracing.torch_internals import evaluate
 
 Tensors = dict[Value, torch.Tensor]
 
@@ -74,5 +73,5 @@ def _argument(item: Any, tensors: Tensors) -> Any:
         return [part if type(part) is int else _argument(part, tensors) for part in item]
     if kind is Formula:
         numbers = {symbol: tensors[value].item() for symbol, value in item.items.items()}
-        return sympy_interp(PythonReferenceAnalysis, numbers, item.expression)
+        return evaluate(item.expression, numbers)
     return item

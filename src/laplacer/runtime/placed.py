@@ -13,9 +13,10 @@ from laplacer.runtime.matching import check_same_state
 from laplacer.runtime.traces import Traces
 from laplacer.sources.tracing.calls import Call, state_names
 from laplacer.sources.tracing.program import Layout, Value
+from laplacer.sources.tracing.torch_internals import TABLES, ImmovableModule
 
 
-class PlacedModel(torch.nn.Module):
+class PlacedModel(ImmovableModule):
     """What `apply` returns. It shares the model's parameters and buffers, under the same names."""
 
     def __init__(
@@ -30,7 +31,7 @@ class PlacedModel(torch.nn.Module):
         self.plan, self.devices, self.training = plan, devices, model.training
         self._transport, self._homes = transport, homes
         self._compiled = Traces()
-        for table in ("_modules", "_parameters", "_buffers"):
+        for table in TABLES:
             vars(self)[table] = vars(model)[table]
         self._model: torch.nn.Module
         vars(self)["_model"] = model  # as a submodule it would put a prefix on every name
@@ -89,12 +90,6 @@ class PlacedModel(torch.nn.Module):
             super().__setattr__(name, value)
         else:
             setattr(model, name, value)
-
-    def _apply(self, *_: Any, **__: Any) -> Self:
-        raise LaplacerError(
-            "the plan fixes each weight's device and dtype, so a placed model cannot be moved or cast. "
-            "Leave this call out, or cast the model before tracing it."
-        )
 
     def train(self, mode: bool = True) -> Self:
         self.training = self._model.train(mode).training

@@ -8,11 +8,11 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from laplacer.runtime.execution import Execution
 from laplacer.runtime.schedule import Copy, Instruction
 from laplacer.runtime.streams import StreamTransport
+from laplacer.sources.tracing.torch_internals import current_dispatch_mode
 
 _STOP = object()
 
@@ -42,7 +42,7 @@ class ThreadTransport(StreamTransport):
     def _run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
         count = len(self.devices)
         self._queues = {(a, b): SimpleQueue() for a in range(count) for b in range(count)}
-        if _get_current_dispatch_mode():  # such as fake tensors: a mode sees only its own thread
+        if current_dispatch_mode():  # such as fake tensors: a mode sees only its own thread
             execution.follow(instructions)
             return
         threads = torch.get_num_threads()

@@ -9,10 +9,18 @@ from typing import Any
 import torch
 
 from laplacer.runtime.compiled import CompiledCall
-from laplacer.sources.tracing.attribute_reads import TABLES, Reads, read_part
+from laplacer.sources.tracing.attribute_reads import Reads, read_part
 from laplacer.sources.tracing.calls import Call, mode_fingerprint
 from laplacer.sources.tracing.python_objects import ATOMS, contents, is_installed, summary
-from laplacer.sources.tracing.side_effects import global_hooks
+from laplacer.sources.tracing.torch_internals import (
+    BUFFERS,
+    PARAMETERS,
+    TABLES,
+    accumulation_hooks,
+    global_hooks,
+    gradient_hooks,
+    write_count,
+)
 
 MAX_KEPT = 32
 _OPERATORS = ("__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__bool__", "__float__")
@@ -105,7 +113,7 @@ class _Fingerprint:
 
     def _add_module(self, module: torch.nn.Module) -> None:
         own = dict(read_part(module, vars(module), self.reads))
-        weights = own["_parameters"].values(), own["_buffers"].values()
+        weights = own[PARAMETERS].values(), own[BUFFERS].values()
         self._state.update(*(map(id, table) for table in weights))
         for table in map(own.pop, TABLES):
             self.tokens.append(list(table))
@@ -127,5 +135,5 @@ class _Fingerprint:
         self.tokens += tensor.shape, tensor.dtype, tensor.layout == torch.strided and tensor.stride()
         if id(tensor) not in self._state:
             is_read_anew = tensor.is_inference() or isinstance(tensor, torch.nn.Parameter)
-            self.tokens += id(tensor), is_read_anew or tensor._version
-        self._objects += tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+            self.tokens += id(tensor), is_read_anew or write_count(tensor)
+        self._objects += gradient_hooks(tensor), accumulation_hooks(tensor)

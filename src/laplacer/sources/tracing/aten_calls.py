@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from laplacer.sources.tracing.torch_internals import schema
+
 aten = torch.ops.aten
 # Recurrent cells write into these pieces one by one, so each is made a value of its own.
 SPLITS = (aten.unsafe_split, aten.unsafe_split_with_sizes)
@@ -36,9 +38,9 @@ def map_tensors(function: Callable[[Any], Any], item: Any) -> Any:
 def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     if func is aten.native_batch_norm.default:  # its schema hides that it updates the running statistics
         return tensors_in(args[3:5]) if args[5] else []
-    if not func._schema.is_mutable or (torch.Tag.inplace_view in func.tags and "resize" not in func.__name__):
+    if not schema(func).is_mutable or (torch.Tag.inplace_view in func.tags and "resize" not in func.__name__):
         return []
-    formal = func._schema.arguments
+    formal = schema(func).arguments
     given = dict(zip((argument.name for argument in formal), args, strict=False)) | kwargs
     return tensors_in([given.get(a.name) for a in formal if a.alias_info and a.alias_info.is_write])
 
@@ -46,5 +48,5 @@ def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
 def needs_a_device(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """A call that names one, or that has no tensor to take one from and would make its result on the CPU."""
     return "device" in kwargs or (
-        not tensors_in(args) and any(a.name == "device" and a.kwarg_only for a in func._schema.arguments)
+        not tensors_in(args) and any(a.name == "device" and a.kwarg_only for a in schema(func).arguments)
     )

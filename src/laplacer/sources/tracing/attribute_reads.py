@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from laplacer.sources.tracing.torch_internals import TABLES
+
 EVERY = "__dict__"  # whoever reads this has read them all
-TABLES = ("_modules", "_parameters", "_buffers")  # torch reads these without asking for them by name
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # in a class's `__flags__`
 
 Reads = dict[int, dict[str, None]]  # names, by the identity of each object that was watched

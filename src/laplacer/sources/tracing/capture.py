@@ -5,9 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
 
 from laplacer.errors import LaplacerError
 from laplacer.sources.tracing.attribute_reads import Reads
@@ -20,6 +18,11 @@ from laplacer.sources.tracing.recorder import Recorder
 from laplacer.sources.tracing.side_effects import SideEffects
 from laplacer.sources.tracing.stand_ins import StandIns
 from laplacer.sources.tracing.symbolic import SymbolicRecorder
+from laplacer.sources.tracing.torch_internals import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    disable_dispatch_modes,
+)
 from laplacer.sources.tracing.trees import dotted, flatten
 
 
@@ -41,7 +44,7 @@ def _record(
     reads: Reads = {}
     with ExitStack() as stack:
         stack.callback(lambda: caveats.extend([*side_effects.undo(recorder, reads), *recorder.caveats]))
-        stack.enter_context(_disable_current_modes())
+        stack.enter_context(disable_dispatch_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(training))
         stack.enter_context(torch.random.fork_rng([]))

@@ -6,11 +6,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._ops import HigherOrderOperator
-from torch.utils import _pytree as pytree
 
 from laplacer.errors import LaplacerError
 from laplacer.sources.tracing.recorder import Recorder
+from laplacer.sources.tracing.torch_internals import COMPOSITE_KERNEL, HigherOrderOperator, tree_map
 
 BOTH_BRANCHES = "both branches of a torch.cond"
 ONE_PASS = "one pass of a while_loop whose length is data-dependent"
@@ -31,7 +30,7 @@ def inlined_control_flow(recorder: Recorder) -> Iterator[None]:
                 return _while_loop(recorder, *args)
             case "scan":
                 return _scan(*args, **kwargs)
-        if plain := op.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd):
+        if plain := op.py_kernels.get(COMPOSITE_KERNEL):
             return plain(*args, **kwargs)
         raise LaplacerError(f"the op {op.name()} holds a graph that cannot be opened. Use plain tensor ops.")
 
@@ -46,7 +45,7 @@ def _cond(recorder: Recorder, test: Any, if_true: Function, if_false: Function, 
     with recorder.assuming(BOTH_BRANCHES):
         test = test if isinstance(test, torch.Tensor) else torch.scalar_tensor(test, dtype=torch.bool)
         choice = test.bool().reshape(())
-        return pytree.tree_map(lambda a, b: _either(choice, a, b), if_true(*operands), if_false(*operands))
+        return tree_map(lambda a, b: _either(choice, a, b), if_true(*operands), if_false(*operands))
 
 
 def _either(choice: torch.Tensor, a: Any, b: Any) -> Any:

@@ -9,14 +9,18 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
 
 from laplacer.errors import LaplacerError
+from laplacer.sources.tracing.torch_internals import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+)
 
 # These print a traceback for each error that they raise.
-_NOISY_LOGS = (fake_tensor.__name__, symbolic_shapes.__name__, "torch.fx.experimental.recording")
-_NEEDS_A_VALUE = (fake_tensor.DataDependentOutputException, symbolic_shapes.GuardOnDataDependentSymNode)
+_NOISY_LOGS = (FakeTensor.__module__, symbolic_shapes.__name__, "torch.fx.experimental.recording")
+_NEEDS_A_VALUE = (DataDependentOutputException, symbolic_shapes.GuardOnDataDependentSymNode)
 _LIBRARIES = (*torch.__path__, *importlib.__path__, contextlib.__file__, str(Path(__file__).parents[1]))
 
 
@@ -39,7 +43,7 @@ def _reason(error: Exception) -> str:
             "plan holds one fixed list of ops. Use torch.where, state what holds with torch._check, or "
             "decide outside the model."
         )
-    if isinstance(error, fake_tensor.DynamicOutputShapeException):
+    if isinstance(error, DynamicOutputShapeException):
         return f"the size of {error.func}'s result is data-dependent. Use a mask of fixed size."
     if isinstance(error, LaplacerError):
         return str(error)

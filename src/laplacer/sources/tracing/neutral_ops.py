@@ -9,10 +9,17 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.nn.modules import transformer
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 from laplacer.sources.tracing.recorder import Recorder
+from laplacer.sources.tracing.torch_internals import (
+    FakeTensor,
+    constants_made_on_cpu,
+    scoped_library,
+    unsafe_view,
+    without_mkldnn,
+    without_value_checks,
+)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
@@ -66,11 +73,7 @@ def _linear(tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     if bias is None or (weight.dim(), bias.dim()) != (2, 1):
         return torch.ops.aten.linear.default.decompose(tensor, weight, bias)
     rows = tensor.reshape(-1, tensor.shape[-1])
-    return torch.ops.aten._unsafe_view(torch.addmm(bias, rows, weight.t()), (*tensor.shape[:-1], len(weight)))
-
-
-def _trust_the_hint(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
-    return is_causal is True
+    return unsafe_view(torch.addmm(bias, rows, weight.t()), (*tensor.shape[:-1], len(weight)))
 
 
 def _checkpoint(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
@@ -103,7 +106,7 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
         """Kernels are registered for the whole process, but other threads keep PyTorch's own."""
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
-            tracing = isinstance(args[0], torch._subclasses.FakeTensor)
+            tracing = isinstance(args[0], FakeTensor)
             return (replacement if tracing else getattr(torch.ops.aten, name).default.decompose)(
                 *args, **kwargs
             )
@@ -111,22 +114,15 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
         library.impl(name, kernel, "AutogradCPU")
 
     with ExitStack() as stack:
-        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        library = stack.enter_context(scoped_library("aten", "IMPL"))
         with warnings.catch_warnings(action="ignore"):
             only_when_tracing("scaled_dot_product_attention", traced_attention)
             only_when_tracing("dropout", _dropout)
             only_when_tracing("linear", _linear)
-        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-        torch._C._set_mkldnn_enabled(False)
+        stack.enter_context(without_mkldnn())
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        # `torch.tensor(..., device="cuda")` is then made on the CPU and moved, with a GPU as without.
-        stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
-        torch._C._set_only_lift_cpu_tensors(True)
-        # Without the hint, nn.TransformerEncoder looks at its mask's values. Applying the mask does as well.
-        stack.enter_context(patch.object(transformer, "_detect_is_causal_mask", _trust_the_hint))
+        stack.enter_context(constants_made_on_cpu())
+        stack.enter_context(without_value_checks())
         stack.enter_context(patch.object(CheckpointFunction, "apply", _checkpoint))
-        stack.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
-        # Libraries skip their checks of tensor values when they see that they are being exported.
-        stack.enter_context(patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
         yield

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from laplacer.sources.tracing.attribute_reads import Reads
+from laplacer.sources.tracing.torch_internals import schema
 from laplacer.sources.tracing.trees import Structure
 
 INPUT, RESIDENT, ACCUMULATE = "input", "resident", "accumulate_grad"  # kinds of op that call nothing
@@ -146,7 +147,7 @@ class Op:
 
 @cache
 def _parameters(function: Any) -> tuple[list[str], dict[str, Any]]:
-    formal = function._schema.arguments if hasattr(function, "_schema") else []
+    formal = signature.arguments if (signature := schema(function)) else []
     defaults = {each.name: each.default_value for each in formal if each.has_default_value()}
     return [each.name for each in formal], defaults
 

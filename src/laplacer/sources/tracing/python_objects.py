@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from laplacer.sources.tracing.torch_internals import accumulation_hooks, gradient_hooks
+
 ATOMS = frozenset((type(None), bool, int, float, complex, str, bytes))
 MISSING = object()
 _RECORDS = ("types", "argparse", "collections")
@@ -83,7 +85,7 @@ def _apart_from_attributes(item: Any) -> dict[Any, Any] | None:
         own = {name: getattr(item, name) for name in ("__code__", "__defaults__", "__kwdefaults__")}
         return own | {label: _read(place, name) for label, place, name in _variables(item)}
     if issubclass(kind, torch.Tensor):
-        return {"hooks": item._backward_hooks, "later hooks": item._post_accumulate_grad_hooks}
+        return {"hooks": gradient_hooks(item), "later hooks": accumulation_hooks(item)}
     return None
 
 

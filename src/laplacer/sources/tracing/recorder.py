@@ -5,9 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from laplacer.errors import LaplacerError
 from laplacer.sources.tracing.aten_calls import (
@@ -22,6 +20,14 @@ from laplacer.sources.tracing.aten_calls import (
 from laplacer.sources.tracing.effects import Effects
 from laplacer.sources.tracing.program import INPUT, Layout, Op, Program, Ref, Value
 from laplacer.sources.tracing.tidy import tidy
+from laplacer.sources.tracing.torch_internals import (
+    ITEM,
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    newest_autograd_node,
+    running_autograd_node,
+)
 from laplacer.sources.tracing.trees import ACCEPTED, PLAIN
 
 _CUDA_AUTOCAST = "a placed model ignores CUDA autocast inside `forward`. Cast those layers and their inputs."
@@ -121,7 +127,7 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):  # `torch.tensor(...)`
             return self.record("clone", aten.clone.default, args, {}, func(*args))
-        if func is aten._local_scalar_dense.default and self._is_never_true(args[0]):
+        if func is ITEM and self._is_never_true(args[0]):
             return False
         args, kwargs = map_tensors(self._fake, (args, kwargs))
         if needs_a_device(func, args, kwargs):
@@ -162,8 +168,8 @@ class Recorder(TorchDispatchMode):
         if isinstance(kwargs.get("generator"), torch.Generator):
             self.caveats[_OWN_GENERATOR] = None
         result = self._keep(op, result, written)
-        if node := torch._C._current_autograd_node():
-            op.follows = self._forward_of.get(node._sequence_nr())
+        if (node := running_autograd_node()) is not None:
+            op.follows = self._forward_of.get(node)
         self._own_autograd_node(op)
         self.ops.append(op)
         return result
@@ -229,4 +235,4 @@ class Recorder(TorchDispatchMode):
 
     def _own_autograd_node(self, owner: Op | Value) -> None:
         """Autograd makes an op's backward node just before the op reaches this mode."""
-        self._forward_of.setdefault(torch.autograd._get_sequence_nr() - 1, owner)
+        self._forward_of.setdefault(newest_autograd_node(), owner)

@@ -13,10 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._subclasses import FakeTensor
-from torch.nn.modules import module as modules
 
-from laplacer.sources.tracing.attribute_reads import TABLES, Reads, noting_reads, read_part
+from laplacer.sources.tracing.attribute_reads import Reads, noting_reads, read_part
 from laplacer.sources.tracing.python_objects import (
     ATOMS,
     MISSING,
@@ -27,6 +25,7 @@ from laplacer.sources.tracing.python_objects import (
     summary,
 )
 from laplacer.sources.tracing.recorder import Recorder
+from laplacer.sources.tracing.torch_internals import MODULES, PARAMETERS, TABLES, FakeTensor, global_hooks
 
 _OWN_TO_MODULES = frozenset(vars(torch.nn.Module())) - {"training"}  # the tables of weights and hooks
 _CHANGES = (
@@ -55,11 +54,6 @@ class _Held(NamedTuple):
     owner: _Owner
     is_users_code: bool  # a library's modules and objects may keep notes that change no result
     contents: dict[Any, Any] | None
-
-
-def global_hooks() -> list[dict[int, Any]]:
-    kinds = ("forward_pre", "forward", "backward_pre", "backward")
-    return [getattr(modules, f"_global_{kind}_hooks") for kind in kinds]
 
 
 class SideEffects:
@@ -154,7 +148,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _is_remade(module: torch.nn.Module, key: str) -> bool:
     """Weight norm, spectral norm and pruning make the weight anew before each call."""
-    return key in _OWN_TO_MODULES or not {f"{key}_orig", f"{key}_g"}.isdisjoint(module._parameters)
+    return key in _OWN_TO_MODULES or not {f"{key}_orig", f"{key}_g"}.isdisjoint(getattr(module, PARAMETERS))
 
 
 def _walk(roots: list[Any], skipped: Container[int] = ()) -> Iterator[_Held]:
@@ -174,7 +168,7 @@ def _walk(roots: list[Any], skipped: Container[int] = ()) -> Iterator[_Held]:
             owner = max(owner, _Owner.USER)
         is_users_code |= not is_installed(kind.__module__)
         yield (held := _Held(name, item, owner, is_users_code, contents(item)))
-        children = [*(item._modules.items() if is_module else ()), *(held.contents or {}).items()]
+        children = [*(getattr(item, MODULES).items() if is_module else ()), *(held.contents or {}).items()]
         queue += [
             (_name(held, key), child, owner, is_users_code)
             for key, child in children

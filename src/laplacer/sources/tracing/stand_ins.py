@@ -13,6 +13,7 @@ from laplacer.sources.tracing.calls import state_names
 from laplacer.sources.tracing.program import Value
 from laplacer.sources.tracing.recorder import Recorder
 from laplacer.sources.tracing.shared_memory import sharing_sets
+from laplacer.sources.tracing.torch_internals import BUFFERS, PARAMETERS, accumulation_hooks, gradient_hooks
 
 _LATE_HOOKS = (
     "a placed model does not call hooks from register_post_accumulate_grad_hook. Do that after `step`."
@@ -32,9 +33,9 @@ class StandIns:
             self._memory |= dict.fromkeys(names, fake.detach())
             if fake.requires_grad:
                 self.weights[fake] = recorder.state[-1]
-                for hook in (real._backward_hooks or {}).values():
+                for hook in (gradient_hooks(real) or {}).values():
                     fake.register_hook(hook)
-                if real._post_accumulate_grad_hooks:
+                if accumulation_hooks(real):
                     recorder.caveats[_LATE_HOOKS] = None
 
     @contextmanager
@@ -56,7 +57,7 @@ class StandIns:
         ):
             warnings.filterwarnings("ignore", ".*when there are global hooks")  # from compiled modules
             for module in self.model.modules():
-                for table in ("_parameters", "_buffers"):
+                for table in (PARAMETERS, BUFFERS):
                     vars(module)[table] = {
                         name: fakes.get(real) for name, real in vars(module)[table].items()
                     }

@@ -12,6 +12,7 @@ from laplacer.sources.tracing.aten_calls import aten, tensors_in
 from laplacer.sources.tracing.indexing import SymbolicIndices
 from laplacer.sources.tracing.program import SYMBOLIC, Formula, Layout, Op, Program, Ref, Value
 from laplacer.sources.tracing.recorder import Recorder
+from laplacer.sources.tracing.torch_internals import ITEM, assume, expression
 
 LARGEST_SIZE = "the largest possible size of each data-dependent tensor"
 _UNBOUNDED = "unbounded"
@@ -39,7 +40,7 @@ class SymbolicRecorder(Recorder):
             return result
         made = tensors_in(result)
         fresh = [symbol for symbol in _symbols([result]) if symbol not in self._sources]
-        if fresh and func is aten._local_scalar_dense.default:
+        if fresh and func is ITEM:
             self.record("item", aten.clone.default, args, {}, torch.empty(args[0].shape, dtype=args[0].dtype))
             self._sources[fresh[0]] = self.ops[-1].outputs()
             self._items[fresh[0]] = self.ops[-1].outputs()[0]
@@ -53,7 +54,7 @@ class SymbolicRecorder(Recorder):
             for piece in made:
                 for size, whole in zip(piece.shape, map(_largest, args[0].shape), strict=True):
                     if whole is not None and _largest(size) is None:
-                        torch._check(size <= whole)
+                        assume(size <= whole)
         return result
 
     def _own_storage(self, tensor: torch.Tensor, shared: bool) -> torch.Tensor:
@@ -108,7 +109,7 @@ class SymbolicRecorder(Recorder):
                 return item
             if is_sized:  # such an op is only ever timed, never run for its result
                 return (isinstance(item, torch.SymInt) and _largest(item)) or 1
-            return Formula(item.node._expr, {symbol: self._items[symbol] for symbol in _symbols([item])})
+            return Formula(expression(item), {symbol: self._items[symbol] for symbol in _symbols([item])})
 
         op.args, op.kwargs = resolved(op.args), {key: resolved(item) for key, item in op.kwargs.items()}
 
@@ -121,7 +122,7 @@ def _symbols(items: Any) -> dict[Any, None]:
     found: dict[Any, None] = {}
     for item in items:
         if isinstance(item, SYMBOLIC):
-            found |= dict.fromkeys(sorted(getattr(item.node._expr, "free_symbols", ()), key=str))
+            found |= dict.fromkeys(sorted(getattr(expression(item), "free_symbols", ()), key=str))
         elif isinstance(item, torch.Tensor):
             found |= _symbols([item.shape, item.stride(), item.storage_offset()])
         elif isinstance(item, Ref):

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
+
+from laplacer.sources.tracing.torch_internals import TreeSpec, tree_flatten, tree_is_leaf
 
 PLAIN = (Number, str, Enum, torch.Size, torch.dtype, torch.device, type(None))
 ACCEPTED = "tensors, numbers and strings, alone or in tuples, lists, mappings and dataclasses"
@@ -30,7 +31,7 @@ class Structure(NamedTuple):
         if self.kind is None:
             return next(leaves)
         values = [part.fill(leaves) for part in self.parts]
-        if isinstance(self.kind, pytree.TreeSpec):
+        if isinstance(self.kind, TreeSpec):
             return self.kind.unflatten(values)
         named = dict(zip(self.keys, values, strict=True))
         if issubclass(self.kind, Mapping):
@@ -61,8 +62,8 @@ def _open(node: Any) -> tuple[Any, Mapping[Any, Any]]:
     if not isinstance(node, Mapping) and dataclasses.is_dataclass(node):
         fields = {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
         return type(node), fields | getattr(node, "__dict__", {})
-    if not pytree.tree_is_leaf(node):
-        values, spec = pytree.tree_flatten(node, lambda child: child is not node)
+    if not tree_is_leaf(node):
+        values, spec = tree_flatten(node, lambda child: child is not node)
         keys = node if isinstance(node, Mapping) else getattr(node, "_fields", range(len(values)))
         return spec, dict(zip(keys, values, strict=True))
     if isinstance(node, Mapping):

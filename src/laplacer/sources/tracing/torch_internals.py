@@ -1,0 +1,150 @@
+"""All of torch's private names that tracing and the runtime need. No other file uses one.
+
+They are looked up on import, so a torch that lacks one is refused at once, and any other is accepted.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import Any, Self
+from unittest.mock import patch
+
+import torch
+
+from laplacer.errors import LaplacerError, private_names_of
+
+_of_torch = partial(private_names_of, "torch", torch.__version__, tried="2.11 to 2.14")
+
+# A module's own dicts, which torch reads without asking for them by name.
+MODULES, PARAMETERS, BUFFERS = TABLES = ("_modules", "_parameters", "_buffers")
+_GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward_pre", "forward", "backward_pre", "backward")]
+
+with _of_torch():
+    from torch._ops import HigherOrderOperator as HigherOrderOperator
+    from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
+    from torch._subclasses.fake_tensor import DynamicOutputShapeException as DynamicOutputShapeException
+    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+    from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+    from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
+    from torch.utils._pytree import TreeSpec as TreeSpec
+    from torch.utils._pytree import tree_flatten as tree_flatten
+    from torch.utils._pytree import tree_is_leaf as tree_is_leaf
+    from torch.utils._pytree import tree_map as tree_map
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    disable_dispatch_modes = _disable_current_modes
+    current_dispatch_mode = _get_current_dispatch_mode
+    scoped_library = torch.library._scoped_library
+    assume = torch._check
+    ITEM = torch.ops.aten._local_scalar_dense.default
+    unsafe_view = torch.ops.aten._unsafe_view
+    COMPOSITE_KERNEL = torch._C.DispatchKey.CompositeExplicitAutograd
+
+    # Those that the code below reads, patches or overrides only later.
+    attrgetter("_get_mkldnn_enabled", "_set_mkldnn_enabled", "_current_autograd_node")(torch._C)
+    attrgetter("_only_lift_cpu_tensors", "_set_only_lift_cpu_tensors")(torch._C)
+    attrgetter("_get_sequence_nr", "function.BackwardCFunction._sequence_nr")(torch.autograd)
+    attrgetter("_is_compiling_flag", "_is_exporting_flag")(torch.compiler)
+    attrgetter("_version", "_backward_hooks", "_post_accumulate_grad_hooks")(torch.Tensor)
+    attrgetter("_validate_args")(torch.distributions.Distribution)
+    attrgetter("_detect_is_causal_mask")(torch.nn.modules.transformer)
+    attrgetter("_schema")(ITEM)
+    attrgetter("_apply", *TABLES)(torch.nn.Module())
+    attrgetter(*_GLOBAL_HOOKS)(torch.nn.modules.module)
+
+
+class ImmovableModule(torch.nn.Module):
+    """Refuses `to`, `cuda`, `half` and the like, which all go through one private method."""
+
+    def _apply(self, *_: Any, **__: Any) -> Self:
+        raise LaplacerError(
+            "the plan fixes each weight's device and dtype, so a placed model cannot be moved or cast. "
+            "Leave this call out, or cast the model before tracing it."
+        )
+
+
+def global_hooks() -> list[dict[int, Any]]:
+    return [getattr(torch.nn.modules.module, name) for name in _GLOBAL_HOOKS]
+
+
+def gradient_hooks(tensor: torch.Tensor) -> Any:
+    """Those from `register_hook`, as a dict or `None`."""
+    return tensor._backward_hooks
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> Any:
+    """Those from `register_post_accumulate_grad_hook`, as a dict or `None`."""
+    return tensor._post_accumulate_grad_hooks
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def schema(function: Any) -> Any:
+    """The signature of an ATen op, or `None` for a Python function."""
+    return getattr(function, "_schema", None)
+
+
+def running_autograd_node() -> int | None:
+    """The sequence number of the backward node that is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return node._sequence_nr() if node else None
+
+
+def newest_autograd_node() -> int:
+    """The sequence number of the backward node that this thread made last."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def expression(number: Any) -> Any:
+    """A symbolic number in the symbols that it was made from, before torch substitutes any."""
+    with _of_torch():  # only an instance has this name, so it cannot be looked up on import
+        return number.node._expr
+
+
+def evaluate(formula: Any, numbers: dict[Any, Any]) -> Any:
+    """An `expression` with these numbers for its symbols, by Python's arithmetic."""
+    return sympy_interp(PythonReferenceAnalysis, numbers, formula)
+
+
+@contextmanager
+def _switched(read: Callable[[], bool], write: Callable[[bool], None], value: bool) -> Iterator[None]:
+    before = read()
+    write(value)
+    try:
+        yield
+    finally:
+        write(before)
+
+
+def without_mkldnn() -> AbstractContextManager[None]:
+    return _switched(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False)
+
+
+def constants_made_on_cpu() -> AbstractContextManager[None]:
+    """`torch.tensor(..., device="cuda")` is made on the CPU and moved, with a GPU as without."""
+    return _switched(torch._C._only_lift_cpu_tensors, torch._C._set_only_lift_cpu_tensors, True)
+
+
+@contextmanager
+def without_value_checks() -> Iterator[None]:
+    """Keep torch and other libraries from looking at the values of tensors, which a trace does not have."""
+    with ExitStack() as stack:
+        # Without the hint, nn.TransformerEncoder looks at its mask's values. Applying the mask does as well.
+        stack.enter_context(
+            patch.object(torch.nn.modules.transformer, "_detect_is_causal_mask", _trust_the_hint)
+        )
+        stack.enter_context(patch.object(torch.distributions.Distribution, "_validate_args", False))
+        # Libraries skip their checks of tensor values when they see that they are being exported.
+        stack.enter_context(patch.multiple(torch.compiler, _is_compiling_flag=True, _is_exporting_flag=True))
+        yield
+
+
+def _trust_the_hint(
+    mask: torch.Tensor | None, is_causal: bool | None = None, size: int | None = None
+) -> bool:
+    return is_causal is True
