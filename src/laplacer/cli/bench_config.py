@@ -6,7 +6,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
-from laplacer.cli.loader import config_named
+from laplacer.cli.hydra_internals import config_named
 from laplacer.cli.schema import BudgetKeys, group, key
 from laplacer.cli.targets import build, defaults_of
 from laplacer.errors import LaplacerError

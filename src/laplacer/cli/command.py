@@ -9,14 +9,15 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.hydra import Hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from laplacer.cli.folders import OutputFolder
+from laplacer.cli.hydra_internals import PRIMARY, run_job, run_sweep
 from laplacer.cli.quoting import quoted
 from laplacer.cli.running_jobs import RunningJobs
 from laplacer.cli.terminal import plain_messages
@@ -24,7 +25,6 @@ from laplacer.errors import LaplacerError
 from laplacer.interrupts import before_interrupt, interrupts_noticed
 from laplacer.problem.files import cannot_write
 
-PRIMARY = "laplacer"  # the name of the primary config
 SWEEP_FILE = "multirun.yaml"  # Hydra writes it to the folder of a sweep
 
 
@@ -60,27 +60,26 @@ class Command:
     """A parsed command line. A verb that defines `launch(command)` decides itself how to start it."""
 
     verb: str
-    hydra: Hydra
     overrides: list[str]
     multirun: bool
 
     def compose(self) -> DictConfig:
         mode = RunMode.MULTIRUN if self.multirun else RunMode.RUN
-        return self.hydra.compose_config(PRIMARY, self.overrides, mode)
+        return _compose(self.overrides, mode)
 
     def compose_job(self) -> DictConfig:
         """The verb's own keys, as a job would get them."""
         composed = self.compose()
         HydraConfig.instance().set_config(composed)
-        job: DictConfig = self.hydra.get_sanitized_cfg(deepcopy(composed), "job")
+        job = deepcopy(composed)
+        with open_dict(job), read_write(job):
+            del job["hydra"]
         return job
 
     def start(self) -> None:
         if self.multirun:
             self.sweep(Task(self.verb, own_folder=True))
-        elif refusal := self.hydra.run(
-            PRIMARY, Task(self.verb), [*self.overrides, "hydra.mode=RUN"]
-        ).return_value:
+        elif refusal := run_job(Task(self.verb), [*self.overrides, "hydra.mode=RUN"]):
             raise refusal
 
     def sweep(self, task: Task, *more: str) -> None:
@@ -93,18 +92,22 @@ class Command:
                 ) from None
             folder = f"hydra.sweep.dir={quoted(str(OutputFolder(out).path) if out else unwanted)}"
             overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
-            sweep_dir = self.hydra.compose_config(PRIMARY, overrides, RunMode.MULTIRUN).hydra.sweep.dir
+            sweep_dir = _compose(overrides, RunMode.MULTIRUN).hydra.sweep.dir
             OutputFolder(str(sweep_dir), [SWEEP_FILE])  # an override may have moved it
             running = RunningJobs(Path(marks))
             try:
                 with before_interrupt(running.stop):
-                    batches = self.hydra.multirun(PRIMARY, replace(task, running=running), overrides)
+                    batches = run_sweep(replace(task, running=running), overrides)
             except FileExistsError as error:  # a file stands where Hydra would make a job's folder
                 raise cannot_write(error.filename, error) from None
         if not (jobs := [job for batch in batches or () for job in batch]):
             raise LaplacerError("the sweep holds no job. Give each swept key at least one value.")
         if failed := [f"  job {n}: {job.return_value}" for n, job in enumerate(jobs) if job.return_value]:
             raise LaplacerError("\n".join([f"{len(failed)} of {len(jobs)} jobs failed.", *failed]))
+
+
+def _compose(overrides: list[str], mode: RunMode) -> DictConfig:
+    return GlobalHydra.instance().config_loader().load_configuration(PRIMARY, overrides, mode)
 
 
 def as_object(composed: DictConfig) -> Any:

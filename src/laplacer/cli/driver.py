@@ -8,19 +8,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from importlib import import_module
+from pathlib import Path
 from typing import Any, get_type_hints
 
 from hydra import version
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import MISSING
 
-from laplacer.cli.command import PRIMARY, Command, in_our_words
+from laplacer.cli.command import Command, in_our_words
+from laplacer.cli.hydra_internals import PRIMARY, get_args_parser, initialized, show
 from laplacer.cli.limits import count_values
-from laplacer.cli.loader import Loader
 from laplacer.cli.quoting import protect
 from laplacer.cli.schema import describe
 from laplacer.errors import NO_SPACE, LaplacerError
@@ -53,18 +52,14 @@ def drive(verb: str, arguments: Sequence[str]) -> None:
     with (
         _hydra_failures_explained(options),
         in_our_words(),
-        _hydra_for(verb, module.Config, options) as hydra,
+        _hydra_for(verb, module.Config, options),
     ):
         for override in overrides:
             _check_grammar(override)
-        if options.hydra_help:
-            hydra.hydra_help(None, parser, options)
-        elif options.cfg:
-            hydra.show_cfg(PRIMARY, overrides, options.cfg, options.package, options.resolve)
-        elif options.info:
-            hydra.show_info(options.info, PRIMARY, overrides)
+        if options.hydra_help or options.cfg or options.info:
+            show(parser, options, overrides)
         else:
-            getattr(module, "launch", Command.start)(Command(verb, hydra, overrides, multirun))
+            getattr(module, "launch", Command.start)(Command(verb, overrides, multirun))
 
 
 def _check_grammar(override: str) -> None:
@@ -107,7 +102,7 @@ def _is_from_hydra(error: Exception) -> bool:
 
 
 @contextmanager
-def _hydra_for(verb: str, schema: Any, options: Namespace) -> Iterator[Hydra]:
+def _hydra_for(verb: str, schema: Any, options: Namespace) -> Iterator[None]:
     """The primary config is the verb's schema, its groups, and the user's --config-name if any."""
     version.setbase("1.3")
     groups = {one.name: one.metadata["choice"] for one in fields(schema) if "choice" in one.metadata}
@@ -127,18 +122,16 @@ def _hydra_for(verb: str, schema: Any, options: Namespace) -> Iterator[Hydra]:
             "hydra": quiet,
         },
     )
-    search_path = create_config_search_path("pkg://laplacer.configs")
-    for folder in filter(None, (options.config_path, options.config_dir)):
-        if not (path := as_path(folder).resolve()).is_dir():
-            raise LaplacerError(f"--config-dir {folder} is no folder. Give the one that holds placer/, say.")
-        search_path.prepend("command-line", f"file://{path}")
-    hydra = Hydra(verb, Loader(search_path))
-    for name, choice in groups.items():
-        if choice == MISSING and name not in given and not (own or options.hydra_help):
-            known = ", ".join(hydra.config_loader.get_group_options(name))
-            raise LaplacerError(f"{name} is missing. Add {name}=..., one of: {known}.")
-    GlobalHydra.instance().initialize(hydra)
-    try:
-        yield hydra
-    finally:
-        GlobalHydra.instance().clear()
+    folders = [_config_folder(one) for one in (options.config_path, options.config_dir) if one]
+    with initialized(verb, folders):
+        for name, choice in groups.items():
+            if choice == MISSING and name not in given and not (own or options.hydra_help):
+                known = ", ".join(GlobalHydra.instance().config_loader().get_group_options(name))
+                raise LaplacerError(f"{name} is missing. Add {name}=..., one of: {known}.")
+        yield
+
+
+def _config_folder(folder: str) -> Path:
+    if not (path := as_path(folder).resolve()).is_dir():
+        raise LaplacerError(f"--config-dir {folder} is no folder. Give the one that holds placer/, say.")
+    return path

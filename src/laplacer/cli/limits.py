@@ -7,11 +7,10 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from hydra._internal.config_repository import CachingConfigRepository
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import Container, DictConfig, OmegaConf
 
 from laplacer.errors import LaplacerError
 from laplacer.problem.yaml_files import MAX_CHARACTERS
@@ -24,21 +23,20 @@ _REFERENCE = re.compile(r"\$\{(?:oc\.(?:select|dict\.\w+):)?\s*(\.*)([\w.\[\]-]+
 Key = tuple[str, ...]
 
 
-class CountingRepository(CachingConfigRepository):
+class LoadCounter:
     """Serves one composition. Files that include others through `defaults` multiply as aliases do."""
 
-    _loads = _values = 0
+    def __init__(self) -> None:
+        self._loads = self._values = 0
 
-    def load_config(self, config_path: str) -> Any:
-        if (loaded := super().load_config(config_path=config_path)) is not None:
-            self._loads += 1
-            self._values += len(_nodes(OmegaConf.to_container(loaded.config, resolve=False), ()))
+    def add(self, config_path: str, config: Container) -> None:
+        self._loads += 1
+        self._values += len(_nodes(OmegaConf.to_container(config, resolve=False), ()))
         if self._loads > _MOST_LOADS or self._values > _MOST_LOADED_VALUES:
             raise LaplacerError(
                 f"config {config_path!r}: with all that `defaults` includes, the config is past the limit of "
                 f"{_MOST_LOADS // 2} files or {MAX_CONFIG_VALUES:,} values. Include less."
             )
-        return loaded
 
 
 def count_values(override: Override) -> int:

@@ -12,7 +12,7 @@ from functools import partial
 
 from hydra.core.global_hydra import GlobalHydra
 
-from laplacer.cli.loader import config_named
+from laplacer.cli.hydra_internals import config_named
 from laplacer.cli.schema import key
 from laplacer.cli.targets import locate
 from laplacer.cli.terminal import show

@@ -1,15 +1,16 @@
 """From a config with a `_target_` to the object that it describes."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-from hydra._internal.utils import _locate
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
+from hydra.utils import get_object, instantiate
 
 from laplacer.errors import LaplacerError, suggest
 
@@ -23,7 +24,10 @@ def locate(target: object, where: str) -> Any:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     try:
-        found = _locate(str(target))
+        with patch.object(
+            logging.getLogger(get_object.__module__), "disabled", True
+        ):  # it logs what it raises
+            found = get_object(str(target))
     except (ImportError, ValueError) as error:
         parent, _, name = str(target).rpartition(".")
         if (module := sys.modules.get(parent)) and isinstance(error.__cause__, ModuleNotFoundError):
