@@ -7,7 +7,7 @@ from numba import uint64
 from numpy.typing import NDArray
 
 from laplacer.jit import cached_njit
-from laplacer.spmv.kernels import GATHER_AHEAD, LANES, TILE
+from laplacer.spmv.kernels import LANES, TILE
 from laplacer.spmv.matrix import Rows
 
 FORMATS = ("csr", "coo", "ell", "dia", "hyb")
@@ -31,7 +31,7 @@ def pack(rows: Rows, format: str, width: int) -> tuple[NDArray, ...]:
 def _sorted_rows(rows: Rows) -> tuple[NDArray, ...]:
     count = int(rows.starts[-1] - rows.starts[0])
     order = np.empty(len(rows.starts) - 1, rows.starts.dtype)
-    columns, values = np.zeros(count + GATHER_AHEAD, rows.columns.dtype), np.empty(count, rows.values.dtype)
+    columns, values = np.empty(count, rows.columns.dtype), np.empty(count, rows.values.dtype)
     out = Rows(np.zeros_like(rows.starts), columns, values)
     _order_by_length(rows.starts, order)
     _fill_in_order(rows, order, out)

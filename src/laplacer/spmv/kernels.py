@@ -17,7 +17,6 @@ from laplacer.spmv.prefetch import prefetch
 LANES = 4  # rows that CSR and ELL take in step, so that four sums are in flight
 TILE = 256  # rows of DIA whose sums stay in the first-level cache while the diagonals pass
 STREAM_AHEAD = 256  # entries: the hardware's own prefetching starts afresh at every page
-GATHER_AHEAD = 48  # entries by which CSR asks early for x
 
 # Nothing here allocates, and counting references to arrays would cost more than the arithmetic.
 _compile = cached_njit(nogil=True, _nrt=False)
@@ -32,7 +31,6 @@ def _stream(columns: NDArray, values: NDArray, k: int) -> None:
 
 @_inline
 def _term(columns: NDArray, values: NDArray, x: NDArray, k: int) -> Any:
-    prefetch(x, columns[k + uint64(GATHER_AHEAD)])
     return values[k] * x[columns[k]]
 
 
@@ -50,7 +48,6 @@ def csr(order: NDArray, starts: NDArray, columns: NDArray, values: NDArray, x: N
 
     Rows are stored with their like in length, so loops end predictably. Four rows' entries alternate for
     as long as all have some, and then come the rest of each: so the arrays are read straight through.
-    `columns` has `GATHER_AHEAD` spare zeros at its end.
     """
     zero, grouped = y.dtype.type(0), len(y) - len(y) % LANES
     for i in range(0, grouped, LANES):
@@ -113,7 +110,6 @@ def ell(columns: NDArray, values: NDArray, x: NDArray, y: NDArray) -> bool:
     for group in range(len(values)):
         a = b = c = d = y.dtype.type(0)
         for k in range(values.shape[1]):
-            _stream(columns, values, uint64((group * values.shape[1] + k) * LANES))
             a += values[group, k, 0] * x[columns[group, k, 0]]
             b += values[group, k, 1] * x[columns[group, k, 1]]
             c += values[group, k, 2] * x[columns[group, k, 2]]

@@ -1,4 +1,4 @@
-"""The processor's prefetch hint, which numba does not offer."""
+"""The processor's prefetch hint, which numba does not offer. benchmarks/results/spmv.md has its gain."""
 
 from typing import Any
 
