@@ -2,11 +2,11 @@
 
 Offsets count elements from the start of a C-contiguous array and are not checked. LLVM maps a vector
 to whatever registers the machine has. numba's cache does not notice edits here: delete `*.nb[ic]` after one.
+benchmarks/results/hifuse.md and graph_kernel.md show what this gains over plain numba.
 """
 
 import math
 import operator
-from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -76,37 +76,6 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
         builder.store(args[2], builder.bitcast(address, args[2].type.as_pointer()), align=4)
 
     return (types.void(array, offset, vector), emit) if vector.dtype == array.dtype else None
-
-
-def _masked(kind: Vector, storing: bool, context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """Load or store as many lanes as the third argument counts. The others' memory is not touched."""
-    vector, lanes = context.get_value_type(kind), ir.VectorType(_I32, kind.lanes)
-    count = builder.insert_element(
-        lanes(None), context.cast(builder, args[2], signature.args[2], types.int32), _I32(0)
-    )
-    mask = builder.icmp_signed(
-        "<", lanes(list(range(kind.lanes))), _shuffle(builder, count, [0] * kind.lanes)
-    )
-    place = [builder.bitcast(_address(context, builder, signature, args), vector.as_pointer()), _I32(4), mask]
-    operands = [args[3], *place] if storing else [*place, vector(None)]
-    name = f"llvm.masked.{'store' if storing else 'load'}.v{kind.lanes}f{kind.dtype.bitwidth}.p0"
-    function = ir.FunctionType(ir.VoidType() if storing else vector, [operand.type for operand in operands])
-    return builder.call(get_or_insert_function(builder.module, function, name), operands)
-
-
-@_literal
-def load_first(_: Any, array: Any, offset: Any, count: Any, lanes: Any) -> Any:
-    """`count` elements, then zeros."""
-    kind = Vector(array.dtype, lanes.literal_value)
-    return kind(array, offset, count, lanes), partial(_masked, kind, False)
-
-
-@intrinsic
-def store_first(_: Any, array: Any, offset: Any, count: Any, vector: Any) -> Any:
-    def emit(*call: Any) -> None:
-        _masked(vector, True, *call)
-
-    return (types.void(array, offset, count, vector), emit) if vector.dtype == array.dtype else None
 
 
 @_literal
@@ -179,7 +148,6 @@ def _splat(like: Any, value: float) -> Any:
     return ir.Constant(like.type, [like.type.element(value)] * like.type.count)
 
 
-maximum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 one_if_zero = _lanewise(  # 1 where a is 0, and b elsewhere
     lambda builder, a, b: builder.select(builder.fcmp_ordered("==", a, _splat(a, 0)), _splat(a, 1), b)
 )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from laplacer.nn.fused import kernels, products
+from laplacer.nn.fused import kernels
 from laplacer.nn.fused.index import HeteroIndex
 
 
@@ -17,8 +17,6 @@ def is_compiled(x: Tensor) -> bool:
 
 def project(x: Tensor, weight: Tensor, index: HeteroIndex) -> Tensor:
     """Each slot's message: its node's features times its relation's weight, (slots, out)."""
-    if is_compiled(x) and weight.dtype == x.dtype and _suits_own_product(*weight.shape[1:]):
-        return _Project.apply(x, weight, index)
     rows = x.index_select(0, index.slot_node).view(-1, index.chunk_size, x.shape[1])
     return torch.bmm(rows, weight.index_select(0, index.chunk_relation)).flatten(0, 1)
 
@@ -59,11 +57,6 @@ def attend(index: HeteroIndex, slope: float, dropout: float, *operands: Tensor) 
     weight = weight / blank.index_add(0, segment, weight).index_select(0, segment)
     weighted = (torch.nn.functional.dropout(weight, dropout)[..., None] * sent).flatten(1)
     return weighted.new_zeros(len(x), heads * channels).index_add(0, index.segment_node[segment], weighted)
-
-
-def _suits_own_product(*widths: int) -> bool:
-    """It is serial, so wide layers are left to BLAS where that has several threads."""
-    return torch.get_num_threads() == 1 or max(widths) <= 128
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -118,27 +111,3 @@ class _Attend(torch.autograd.Function):
             None,
             *(torch.from_numpy(g) if keep else None for g, keep in zip(grads, wanted, strict=True)),
         )
-
-
-class _Project(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, index: HeteroIndex) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.nodes, ctx.relation = index.slot_node.numpy(), index.chunk_relation.numpy()
-        rows, slots = _array(x), np.arange(len(ctx.nodes))
-        out = np.zeros((len(slots), weight.shape[2]), rows.dtype)
-        products.multiply(out, slots, rows, ctx.nodes, _array(weight), ctx.relation)
-        return torch.from_numpy(out)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight, rows = map(_array, (*ctx.saved_tensors, grad))
-        d_x, d_weight = np.zeros(x.shape, x.dtype), np.zeros(weight.shape, x.dtype)
-        if ctx.needs_input_grad[0]:
-            products.multiply(
-                d_x, ctx.nodes, rows, np.arange(len(rows)), weight, ctx.relation, transposed=True
-            )
-        if ctx.needs_input_grad[1]:
-            products.add_outer_products(d_weight, ctx.relation, x, ctx.nodes, rows)
-        return torch.from_numpy(d_x), torch.from_numpy(d_weight), None
