@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import networkx as nx
 import numpy as np
+import plain_numba
 from common import best_seconds, options, table, write_result
 
 from laplacer.similarity import MarginalizedGraphKernel
@@ -113,16 +114,43 @@ def gram_row(name, *lists):
     return [name, f"{time.perf_counter() - start:.1f}"]
 
 
+def llvm_cell(graphs, **settings):
+    kernel = MarginalizedGraphKernel(n_jobs=1, **settings)
+    variant, expected = patch("laplacer.similarity.cpu.solve_pairs", plain_numba.solve_pairs), kernel(graphs)
+    with variant:
+        np.testing.assert_allclose(kernel(graphs), expected, rtol=1e-6)
+    ours, theirs = plain_numba.best_cpu_seconds(lambda: kernel(graphs), variant, 5)
+    return f"{theirs / ours:.2f}×"
+
+
+def llvm_section():
+    rows = []
+    for name, family in FAMILIES.items():
+        graphs = labelled_graphs(family, 16)
+        rows.append([name, llvm_cell(graphs), llvm_cell(graphs, edge_kernel={})])
+    return (
+        plain_numba.HEADING,
+        "The speed-up of a Gram matrix of 16 graphs with `simd.py`, over conjugate gradients in plain numba. "
+        "Without edge features, the plain solver multiplies by each graph in turn, which is less work. "
+        "CSR layout, CPU time on one thread, best of 5. `--llvm-only` measures this section alone.",
+        table(["graphs", "node labels and edge `x`", "node labels"], rows),
+    )
+
+
 def main():
     parser = options(__doc__)
     parser.add_argument("--grakel-python", default=sys.executable, help="an interpreter that has GraKeL")
-    python = parser.parse_args().grakel_python
+    parser.add_argument("--llvm-only", **plain_numba.OPTION)
+    arguments = parser.parse_args()
+    if arguments.llvm_only:
+        plain_numba.replace_section("graph_kernel", *llvm_section())
+        return
     graphs = labelled_graphs(FAMILIES["random, p = 0.1"], 400)
     write_result(
         "graph_kernel",
         "Marginalized graph kernel",
         f"Random graphs of {NODES} nodes (p = 0.1) with {LABELS} labels; default settings, float64.",
-        *against_grakel(python, graphs[:40]),
+        *against_grakel(arguments.grakel_python, graphs[:40]),
         "A 200 × 200 Gram matrix with node labels and edge `x`, on 2 threads. Target: 20 s.",
         table(
             ["matrix", "seconds"],
@@ -137,6 +165,7 @@ def main():
             ["graphs", "edges", "tiles", "CSR", "tiles", "reordered tiles"],
             [layout_row(*item) for item in FAMILIES.items()],
         ),
+        *llvm_section(),
     )
 
 

@@ -1,5 +1,8 @@
 """The fused layers against PyG's: aten calls and the time of a training step, on one CPU thread."""
 
+from unittest.mock import patch
+
+import plain_numba
 import torch
 from common import best_seconds, options, table, write_result
 from torch_geometric.nn import GATConv, HeteroConv, RGCNConv
@@ -100,10 +103,43 @@ def encoder_rows():
         yield [name, f"{1e3 * theirs:.1f}", f"{1e3 * ours:.1f}", f"{theirs / ours:.1f}×"]
 
 
+def llvm_row(name, sizes, edges, width, plain):
+    layer = FusedHeteroGAT.from_pyg(hetero_conv(edges, width))
+    inputs = torch.randn(sum(sizes.values()), width, requires_grad=True), layer.prepare(sizes, edges)
+    expected = layer(*inputs)
+    with plain:
+        torch.testing.assert_close(layer(*inputs), expected)
+    jobs = (lambda: layer(*inputs), training_step(layer, *inputs))
+    times = [plain_numba.best_cpu_seconds(job, plain, 25) for job in jobs]
+    return [name, width, *(f"{theirs / ours:.2f}×" for ours, theirs in times)]
+
+
+def llvm_section():
+    plain, rows = patch("laplacer.nn.fused.ops.kernels", plain_numba.attention_kernels()), []
+    for count in (150, 1500):
+        sizes = {"a": count, "b": count * 2 // 3}
+        name = f"{sum(sizes.values()):,} nodes, 8 relations"
+        rows.append(llvm_row(name, sizes, random_edges(sizes, [count] * 8), 32, plain))
+    edges = random_edges(UNEQUAL, uneven_counts(16))
+    rows += [llvm_row("3,500 nodes, 16 relations", UNEQUAL, edges, width, plain) for width in (12, 68, 256)]
+    return (
+        plain_numba.HEADING,
+        "The speed-up of the whole GAT layer from `simd.py`, over plain loops that numba vectorises itself. "
+        "The index is prepared. CPU time on one thread, best of 25. "
+        "`--llvm-only` measures this section alone.",
+        table(["graph", "width", "forward", "training step"], rows),
+    )
+
+
 def main():
-    options(__doc__).parse_args()
+    parser = options(__doc__)
+    parser.add_argument("--llvm-only", **plain_numba.OPTION)
+    arguments = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    if arguments.llvm_only:
+        plain_numba.replace_section("hifuse", *llvm_section())
+        return
     layers = [("GAT", gat_steps, width) for width in (12, 32, 68, 100, 256, 520)] + [("RGCN", rgcn_steps, 32)]
     rows = [compare(*layer, relations) for layer in layers for relations in (4, 16, 64)]
     times = ["PyG, ms", "fused, ms", "speed-up"]
@@ -119,6 +155,7 @@ def main():
         "At the placement encoder's size, with a prepared index and the contiguous matrix: 2,500 nodes of "
         "2 types, 12,000 random edges in 8 relations, 2 edge features, width 32, 4 heads. Best of 20.",
         table(["call", *times], list(encoder_rows())),
+        *llvm_section(),
     )
 
 

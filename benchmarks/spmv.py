@@ -5,15 +5,20 @@ import tempfile
 import time
 from contextlib import suppress
 from functools import partial
+from unittest.mock import patch
 
 import numba
 import numpy as np
+import plain_numba
 from common import options, table, write_result
 from scipy import sparse
 from scipy.spatial import KDTree
 
 from laplacer import spmv
 from laplacer.errors import LaplacerError
+from laplacer.spmv import kernels
+from laplacer.spmv.formats import pack
+from laplacer.spmv.matrix import Rows
 from laplacer.spmv.threads import run_together
 
 TWO = ["cpu", "cpu"]
@@ -202,10 +207,36 @@ def format_table(results):
     return table(["matrix", "choice", "chosen", *map(str.upper, spmv.FORMATS), "choice against best"], rows)
 
 
+def prefetch_gain(matrix, name, plain):
+    """The time of one format's kernel without prefetch hints, over its time with them."""
+    arrays = *pack(Rows.of(matrix), name, 0), np.ones(matrix.shape[1]), np.empty(matrix.shape[0])
+    variant = patch.dict(kernels.PRODUCTS, plain.PRODUCTS)
+    ours, theirs = plain_numba.best_cpu_seconds(lambda: kernels.PRODUCTS[name](*arrays), variant, 15)
+    return f"{theirs / ours:.2f}×"
+
+
+def llvm_section(seed):
+    rng, plain, rows = np.random.default_rng(seed), plain_numba.spmv_kernels(), []
+    formats = ("csr", "coo")
+    for label, make in MATRICES.items():
+        matrix = with_narrow_indices(make(rng))
+        rows.append([label, *(prefetch_gain(matrix, name, plain) for name in formats)])
+    return (
+        plain_numba.HEADING,
+        "The speed-up from the hints of `spmv/prefetch.py`, over the same kernels without them. ELL and DIA "
+        "have none. CPU time on one thread, best of 15. `--llvm-only` measures this section alone.",
+        table(["matrix", *map(str.upper, formats)], rows),
+    )
+
+
 def main():
     parser = options(__doc__)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--llvm-only", **plain_numba.OPTION)
     arguments = parser.parse_args()
+    if arguments.llvm_only:
+        plain_numba.replace_section("spmv", *llvm_section(arguments.seed))
+        return
     for name in spmv.FORMATS:  # compile before the fit is timed
         spmv.optimize(sparse.eye_array(9), formats=[name]) @ np.ones(9)
     began = time.perf_counter()
@@ -232,6 +263,7 @@ def main():
         format_table(results),
         "## Small matrices",
         small_matrices(arguments.data / "suitesparse"),
+        *llvm_section(arguments.seed),
     )
 
 
