@@ -24,9 +24,8 @@ def locate(target: object, where: str) -> Any:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     try:
-        with patch.object(
-            logging.getLogger(get_object.__module__), "disabled", True
-        ):  # it logs what it raises
+        # Hydra logs the error that it raises, which the user would then see twice.
+        with patch.object(logging.getLogger(get_object.__module__), "disabled", True):
             found = get_object(str(target))
     except (ImportError, ValueError) as error:
         parent, _, name = str(target).rpartition(".")

@@ -15,7 +15,7 @@ from laplacer.problem.graph_data import AMOUNT_COLUMNS, FLAG_COLUMNS, GraphData,
 from laplacer.problem.graph_rows import OP_COLUMNS, GraphRows, build_graph, check_amount
 from laplacer.problem.networkx_attributes import GRAPH_ATTRIBUTES, Attributes, possible_size
 
-if TYPE_CHECKING:  # both are slow to import, and most runs need neither
+if TYPE_CHECKING:  # both are slow to import, so only the functions that need them do
     import networkx as nx
     from torch_geometric.data import Data
 
