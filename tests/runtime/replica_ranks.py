@@ -71,9 +71,9 @@ def run_case(rank, devices, plan, planned_buckets, original, batch):
         return all(close(own[name].grad, reference.get_parameter(name).grad) for name in trained)
 
     report |= {"holds": sorted(own), "loss": close(loss, expected.detach()), "gradients": gradients_agree()}
-    seat = next((row.index(rank) for row in rows if rank in row), None)
+    dp_group = next((row.index(rank) for row in rows if rank in row), None)
     sizes = [call.args[0].nbytes for call in calls.call_args_list]
-    report["buckets as simulated"] = sizes == [b.nbytes for b in planned_buckets if b.seat == seat]
+    report["buckets as simulated"] = sizes == [b.nbytes for b in planned_buckets if b.dp_group == dp_group]
 
     placed.step(*(2 * tensor for tensor in batch))
     reference(*(2 * tensor for tensor in batch)).backward()

@@ -30,7 +30,7 @@ def test_replicas_give_the_single_process_results(reports, case):
         assert [name for name, passed in checks.items() if not passed] == []
 
 
-def test_each_rank_holds_only_its_seats_weights(reports):
+def test_each_rank_holds_only_its_own_weights(reports):
     first, second, third, fourth = (set(report["two of two"]["holds"]) for report in reports)
     assert first and second and (first, second) == (third, fourth)
     assert not first & second and len(first | second) == 6

@@ -125,9 +125,15 @@ def test_what_a_plan_cannot_follow_is_warned_of(function, message):
         placed.step(X)
 
 
-def test_a_cache_that_an_earlier_trace_filled_is_named():
+def test_a_cache_keeps_no_tensor_of_a_trace():
     ramp = functools.cache(lambda: torch.arange(4.0))
-    placed = place(Model(lambda m, x: plain(m, x + ramp())), X)
+    model = Model(lambda m, x: plain(m, x + ramp()))
+    torch.testing.assert_close(place(model, X).step(X), model(X))
+
+
+def test_a_cache_out_of_reach_that_an_earlier_trace_filled_is_named(monkeypatch):
+    monkeypatch.setattr(random, "ramp", functools.cache(lambda: torch.arange(4.0)), raising=False)
+    placed = place(Model(lambda m, x: plain(m, x + random.ramp())), X)
     with pytest.raises(lp.LaplacerError, match="an earlier trace left in a cache"):
         placed.step(X)
 

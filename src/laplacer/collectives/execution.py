@@ -112,11 +112,11 @@ def _run(
     found = rank_hosts(group, wire)
     if hosts is not None and len(hosts) != len(members):
         raise LaplacerError(f"hosts has {len(hosts)} entries. Give one for each of the {len(members)} ranks.")
-    seat = 0 if root is None else members.index(root)
+    group_root = 0 if root is None else members.index(root)
     labels = tuple(found) if hosts is None else host_labels(hosts)
-    pieces, steps = _own_steps(collective, tensor.nbytes, labels, algorithm, seat, rank)
+    pieces, steps = _own_steps(collective, tensor.nbytes, labels, algorithm, group_root, rank)
 
-    gets_result = collective != "reduce" or rank == seat
+    gets_result = collective != "reduce" or rank == group_root
     work = tensor.to(wire, copy=not gets_result).contiguous()
     parts = work.view(-1).tensor_split(pieces)
     for messages in steps:

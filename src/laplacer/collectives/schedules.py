@@ -104,19 +104,19 @@ def _along_tree(collective: str, parents: Ints, segments: int) -> Schedule:
 
 
 def _along_ring(collective: str, ring: Ints, segments: int) -> Schedule:
-    """Two halves. After the first, seat i holds the final chunk i; the second hands the chunks out."""
+    """Two halves. After the first, rank i holds the final chunk i; the second hands the chunks out."""
     size = len(ring)
-    turn, seat, segment = np.ogrid[: size - 1, :size, :segments]
-    here, following, others = ring[seat], ring[(seat + 1) % size], seat[:, 1:]
+    turn, position, segment = np.ogrid[: size - 1, :size, :segments]
+    here, following, others = ring[position], ring[(position + 1) % size], position[:, 1:]
 
     def pieces(chunk: Any) -> Any:
         return chunk % size * segments + segment
 
     scatter = (0, ring[0], ring[others], pieces(others), False)
-    reduce_scatter = (turn, here, following, pieces(seat - turn - 1), True)
+    reduce_scatter = (turn, here, following, pieces(position - turn - 1), True)
     first, steps = (scatter, 1) if collective == "broadcast" else (reduce_scatter, size - 1)
     gather = (steps, ring[others], ring[0], pieces(others), False)
-    all_gather = (steps + turn, here, following, pieces(seat - turn), False)
+    all_gather = (steps + turn, here, following, pieces(position - turn), False)
     return _assemble(size, size * segments, [first, gather if collective == "reduce" else all_gather])
 
 

@@ -20,15 +20,15 @@ class GradientBuckets:
     so that every rank issues its communication in one order.
     """
 
-    def __init__(self, seat: ProcessTransport, reduction: Reduction) -> None:
-        self.seat, self.bucket_bytes = seat, reduction.bucket_bytes
+    def __init__(self, dp_group: ProcessTransport, reduction: Reduction) -> None:
+        self.dp_group, self.bucket_bytes = dp_group, reduction.bucket_bytes
         self.algorithm = Algorithm(reduction.algorithm, reduction.radix, reduction.segment_bytes)
-        self._stream = torch.cuda.Stream(seat.wire) if seat.wire.type == "cuda" else None
+        self._stream = torch.cuda.Stream(dp_group.wire) if dp_group.wire.type == "cuda" else None
         self._worker = ThreadPoolExecutor(1, "laplacer-reduce")
         self._slices: list[torch.Tensor] = []
         self._filled = 0
         self._running: list[Future[None]] = []
-        rank_hosts(seat.group, seat.wire)  # now, so that no step waits for it
+        rank_hosts(dp_group.group, dp_group.wire)  # now, so that no step waits for it
 
     def __deepcopy__(self, memo: Any) -> Self:
         """Empty between steps, so copies of a model can share it."""
@@ -43,7 +43,7 @@ class GradientBuckets:
             for future in self._running:
                 future.result()
             if self._stream:
-                torch.cuda.current_stream(self.seat.wire).wait_stream(self._stream)
+                torch.cuda.current_stream(self.dp_group.wire).wait_stream(self._stream)
         finally:
             for future in self._running:
                 future.cancel()
@@ -65,7 +65,7 @@ class GradientBuckets:
     def _launch(self) -> None:
         slices, self._slices, self._filled = self._slices, [], 0
         if slices and self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self.seat.wire))
+            self._stream.wait_stream(torch.cuda.current_stream(self.dp_group.wire))
             with torch.cuda.stream(self._stream):
                 self._average(slices)
         elif slices:
@@ -73,9 +73,9 @@ class GradientBuckets:
 
     def _average(self, slices: list[torch.Tensor]) -> None:
         # Divided first, so that a sum of 16-bit gradients cannot overflow.
-        bucket = torch.cat(slices).div_(len(self.seat.ranks)).to(self.seat.wire)
-        with self.seat.watching("while reducing gradients"):
-            all_reduce(bucket, group=self.seat.group, algorithm=self.algorithm)
+        bucket = torch.cat(slices).div_(len(self.dp_group.ranks)).to(self.dp_group.wire)
+        with self.dp_group.watching("while reducing gradients"):
+            all_reduce(bucket, group=self.dp_group.group, algorithm=self.algorithm)
         for own, mean in zip(slices, bucket.split([len(part) for part in slices]), strict=True):
             own.copy_(mean)
 

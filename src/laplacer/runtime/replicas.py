@@ -39,13 +39,13 @@ class ReplicatedModel(PlacedModel):
     ) -> None:
         assert plan.replica_devices
         rows, rank = plan.replica_devices, world.index
-        # A device of no replica joins the last as a seat without ops, so that it gets the results too.
+        # A device of no replica joins the last without ops, so that it gets the results too.
         idle = sorted(set(world.ranks).difference(*rows))
         teams = [*rows[:-1], rows[-1] + idle]
-        seats = [*map(list, zip(*rows, strict=True)), *([device] for device in idle)]
-        team, seat = (next(ranks for ranks in groups if rank in ranks) for groups in (teams, seats))
+        dp_groups = [*map(list, zip(*rows, strict=True)), *([device] for device in idle)]
+        team, dp_group = (next(ranks for ranks in groups if rank in ranks) for groups in (teams, dp_groups))
         inside = ProcessTransport([devices[r] for r in team], team, timeout, teams, world.backend)
-        across = ProcessTransport([devices[r] for r in seat], seat, timeout, seats, world.backend)
+        across = ProcessTransport([devices[r] for r in dp_group], dp_group, timeout, dp_groups, world.backend)
 
         own_plan = _one_replica(plan, team)
         homes = state_devices(model, own_plan)
@@ -61,7 +61,7 @@ class ReplicatedModel(PlacedModel):
     @property
     def state_devices(self) -> dict[str, int]:
         """In this rank's replica."""
-        return {name: self._team[seat] for name, seat in self._homes.items()}
+        return {name: self._team[home] for name, home in self._homes.items()}
 
     def _compile(self, call: Call, training: bool) -> CompiledCall:
         replicas = len(self._leaders)
@@ -115,7 +115,7 @@ class ReplicatedModel(PlacedModel):
 
 
 def _one_replica(plan: Plan, team: Sequence[int]) -> Plan:
-    """The plan of the replica on `team`, by seat, with the reduction's buffers out of its memory."""
+    """The plan of the replica on `team`, numbered from 0, with the reduction's buffers out of its memory."""
     assert plan.replica_devices
     buffers = 2 * plan.reduction.bucket_bytes if plan.reduction else 0
     return replace(

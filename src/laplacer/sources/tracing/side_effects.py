@@ -1,5 +1,7 @@
 """What a traced call did to the Python objects around the model, which a plan cannot do again."""
 
+import functools
+import gc
 import io
 import random
 import weakref
@@ -28,6 +30,7 @@ from laplacer.sources.tracing.recorder import Recorder
 from laplacer.sources.tracing.torch_internals import MODULES, PARAMETERS, TABLES, FakeTensor, global_hooks
 
 _OWN_TO_MODULES = frozenset(vars(torch.nn.Module())) - {"training"}  # the tables of weights and hooks
+_CACHE = type(functools.cache(len))  # its entries can be seen only by the garbage collector
 _CHANGES = (
     "`forward` changes {}, which a placed model does not do. "
     "If it matters, make it a buffer or change it between steps."
@@ -76,6 +79,8 @@ class SideEffects:
         for key, held in self._held.items():
             if key in written or (key in reached and self._has_moved_on(held)):
                 changed.append(held.name)
+            if type(held.item) is _CACHE and self._fakes_in(gc.get_referents(held.item)):
+                held.item.cache_clear()
             differences = list(_differences(held))
             fakes = [self._fakes_in(new) for _, _, new in differences]
             if not differences or not (key in reached or any(fakes)):  # else it was another thread's doing
