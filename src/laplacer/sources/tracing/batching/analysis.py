@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from laplacer.sources.tracing.batching import linearity
 from laplacer.sources.tracing.batching.labels import can_count_labels, counts_labels
 from laplacer.sources.tracing.batching.positions import given_positions
-from laplacer.sources.tracing.batching.samples import Samples, Slot
+from laplacer.sources.tracing.batching.samples import Axis, Samples, Slot
+from laplacer.sources.tracing.batching.signatures import Signature
 from laplacer.sources.tracing.program import INPUT, Op, Program, Ref, Value
 
 _HEAVY = ("mm", "addmm", "bmm", "baddbmm", "convolution", "attention")
@@ -107,15 +108,12 @@ class Analysis:
                 yield Obstacle(Kind.NEEDS_TOTAL, op.name, op)
 
     def _passes_sums(self, op: Op) -> bool:
-        """A product in place would leave the rest of its tensor no sum."""
-        partly = any(
-            ref.value in op.rewrites and not (ref.is_whole or self._is_sum(ref)) for ref in op.refs()
-        )
-        is_needed_as_number = not self.sums.isdisjoint(op.needs)
-        return (
-            linearity.is_linear(op, self._is_sum)
-            and not is_needed_as_number
-            and not (partly and op.kind == "mul_")
+        if not self.sums.isdisjoint(op.needs):  # a sum that Python uses as a number
+            return False
+        # A product into a part of a tensor would leave the rest of that tensor no sum.
+        written = [ref for ref in op.refs() if ref.value in op.rewrites] if op.kind == "mul_" else []
+        return all(ref.is_whole or self._is_sum(ref) for ref in written) and linearity.is_linear(
+            op, self._is_sum
         )
 
     def _is_by_channel(self, op: Op) -> bool:
@@ -133,27 +131,26 @@ class Analysis:
             return
         if op in self.samples.by_position:
             yield Obstacle(Kind.BY_POSITION, op.name, op)
-        labels = set()
-        for slot in self.samples.wiring.of_op[op]:
-            for axis in self.samples.axes(slot):
-                labels.add(label := slot.label(axis.dim))
-                if slot.ref.value.is_state and slot.ref.layout.stride[axis.dim]:
-                    yield _rows_in_state(slot)
-                elif label in signature.indexed:
-                    given = given_positions(signature.indexed[label], self._known)
-                    yield (
-                        Obstacle(Kind.POINTS_INTO, given.name, op)
-                        if given
-                        else Obstacle(Kind.BY_POSITION, op.name, op)
-                    )
-                elif (label is None and slot.is_result) or _counts_samples(
-                    slot, signature.ranges, self.samples
-                ):
-                    yield Obstacle(Kind.BY_POSITION, op.name, op)
-                elif label is None or label in signature.mixed or len(self.samples.axes(slot)) > 1:
-                    yield Obstacle(Kind.MIXES, op.name, op)
-        if len(labels) > 1:
+        held = [(slot, axis) for slot in self.samples.wiring.of_op[op] for axis in self.samples.axes(slot)]
+        yield from filter(None, (self._obstacle_at(slot, axis, signature) for slot, axis in held))
+        if len({slot.label(axis.dim) for slot, axis in held}) > 1:  # every sample meets every other
             yield Obstacle(Kind.MIXES, op.name, op)
+
+    def _obstacle_at(self, slot: Slot, axis: Axis, signature: Signature) -> Obstacle | None:
+        """For one dimension that holds the batch."""
+        op, label = slot.op, slot.label(axis.dim)
+        if slot.ref.value.is_state and slot.ref.layout.stride[axis.dim]:
+            return _rows_in_state(slot)
+        if label in signature.indexed:
+            if given := given_positions(signature.indexed[label], self._known):
+                return Obstacle(Kind.POINTS_INTO, given.name, op)
+            return Obstacle(Kind.BY_POSITION, op.name, op)
+        is_stacked = label is None and slot.is_result
+        if is_stacked or _counts_samples(slot, signature.ranges, self.samples):
+            return Obstacle(Kind.BY_POSITION, op.name, op)
+        if label is None or label in signature.mixed or len(self.samples.axes(slot)) > 1:
+            return Obstacle(Kind.MIXES, op.name, op)
+        return None
 
     def _at_the_ends(self) -> Iterator[Obstacle]:
         strides = self.samples.strides
