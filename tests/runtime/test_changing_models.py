@@ -308,3 +308,9 @@ def test_a_hooks_own_notes_stay_and_outdate_no_trace():
         for _ in range(3):
             placed.step(X), placed(X[:2])
     assert shapes == [(4, 4), (4, 4), (2, 4)]
+
+
+def test_plain_tensors_that_share_memory_with_no_weight_are_placed():
+    table = torch.arange(8.0)
+    model = Model(lambda m, h: h * m.held[0][4:] + m.held[1], [table, table[:4]])
+    torch.testing.assert_close(place(model).step(X), model(X))

@@ -42,8 +42,8 @@ def state_devices(model: torch.nn.Module, plan: Plan) -> dict[str, int]:
         raise LaplacerError(f"the plan lacks op {min(missing)!r}. {PLAN_AGAIN}")
     homes = {name: device_of[op] for name, op in info["state"].items()}
     for tensors in sharing_sets(model):  # they may have come to share their memory since the trace
-        shared = [name for tensor in tensors for name in names.get(tensor, ())]
-        homes |= dict.fromkeys(shared, homes[shared[0]])
+        if shared := [name for tensor in tensors for name in names.get(tensor, ())]:
+            homes |= dict.fromkeys(shared, homes[shared[0]])
     return homes
 
 
