@@ -7,7 +7,7 @@ from instances import chain, fork_join, uniform_cluster
 
 import laplacer as lp
 from laplacer.cost import COST_MODELS
-from laplacer.cost.compiled import num_threads
+from laplacer.cost.threads import num_threads
 from laplacer.placers import PLACERS, SearchPlacer
 from laplacer.problem.hardware import usable_cores
 from laplacer.report import Report

@@ -10,7 +10,7 @@ import pytest
 from laplacer import Cluster, LaplacerError, load_cluster
 from laplacer.collectives import Algorithm, choose, cost
 from laplacer.collectives.schedules import schedule
-from laplacer.collectives.tasks import Tasks
+from laplacer.timing import TaskGraph
 
 LATENCY, PER_BYTE, OVERHEAD, ARITHMETIC = 7e-6, 1e-9, 1e-6, 2e-10
 LINK = {"bandwidth": 1 / PER_BYTE, "latency": LATENCY}
@@ -117,7 +117,7 @@ def test_bad_arguments_are_refused(options, words):
 
 
 def test_the_event_kernel_matches_its_plain_twin():
-    rng, count, tasks = np.random.default_rng(0), 120, Tasks()
+    rng, count, tasks = np.random.default_rng(0), 120, TaskGraph()
     hold, delay, held = rng.random(count), rng.random(count), rng.integers(-1, 9, (3, count))
     waits = [sorted(rng.choice(count, 2, replace=False)) for _ in range(200)]
     tasks.add(hold, *held, delay=delay)

@@ -5,8 +5,8 @@ import pytest
 from instances import chain, uniform_cluster
 
 import laplacer as lp
-from laplacer.cost.compiled import num_threads
 from laplacer.cost.replicas import rescore_replicas
+from laplacer.cost.threads import num_threads
 from laplacer.placers import SearchPlacer
 from laplacer.search import observing
 from laplacer.search.anneal import score_classical

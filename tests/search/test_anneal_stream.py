@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from instances import chain, fork_join, random_cluster, random_graph, uniform_cluster
 
 import laplacer as lp
-from laplacer.cost.compiled import kernel, using_threads
 from laplacer.cost.memory import settle
 from laplacer.cost.tables import index
+from laplacer.cost.threads import using_threads
+from laplacer.jit import kernel
 from laplacer.problem.plan import check_order
 from laplacer.search import Candidate, Search, moves, windows
 from laplacer.search.anneal import search_blocks

@@ -3,7 +3,7 @@ from instances import uniform_cluster
 
 import laplacer as lp
 from laplacer.search.heft import heft_schedule
-from laplacer.search.walk import upward_ranks
+from laplacer.search.ranks import upward_ranks
 
 # The ten-task example of Topcuoglu, Hariri and Wu (2002): times on three processors, and edge costs.
 TIMES = [(14, 16, 9), (13, 19, 18), (11, 13, 19), (13, 8, 17), (12, 13, 10)]

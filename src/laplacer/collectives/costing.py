@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from laplacer.collectives.schedules import Algorithm, Schedule, amount, schedule
-from laplacer.collectives.tasks import Tasks
 from laplacer.collectives.trees import whole_number
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster
 from laplacer.problem.arrays import Floats, Ints, floats, ints
+from laplacer.timing import TaskGraph
 
 _TOUCHES = 3  # adding two buffers reads both and writes one
 # A device's resources: its processor, then a local and a network port out, then the same two in.
@@ -61,7 +61,9 @@ class Fabric:
             raise LaplacerError(f"devices = {named}. Give each rank a device of its own.")
         return ints(named)
 
-    def book(self, tasks: Tasks, messages: Schedule, nbytes: float, devices: Ints, times: int = 1) -> Booking:
+    def book(
+        self, tasks: TaskGraph, messages: Schedule, nbytes: float, devices: Ints, times: int = 1
+    ) -> Booking:
         """Add `times` such collectives. Nothing orders them yet."""
         cluster, step, size = self.cluster, messages.step, nbytes / messages.pieces
         source, target, each = devices[messages.source], devices[messages.target], np.ones((times, 1))
@@ -90,7 +92,7 @@ class Fabric:
     def seconds(
         self, collective: str, nbytes: float, devices: Ints, algorithm: Algorithm | str, root: int
     ) -> float:
-        tasks, hosts = Tasks(), self.cluster.host_of[devices].tolist()
+        tasks, hosts = TaskGraph(), self.cluster.host_of[devices].tolist()
         self.book(tasks, schedule(collective, nbytes, hosts, algorithm, root), nbytes, devices)
         return float(tasks.run()[1].max())
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from laplacer.collectives.tasks import rows_of
 from laplacer.collectives.trees import hierarchical_tree, knomial_tree, ranks_by_host, whole_number
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.arrays import Bools, Ints, ints
+from laplacer.timing import rows_of
 
 COLLECTIVES = ("reduce", "broadcast", "all_reduce")
 ALGORITHMS = ("binomial", "knomial", "hierarchical", "ring")

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel
 from laplacer.cost.critical_path import CriticalPath
 from laplacer.cost.op_times import OpTimes, by_group
 from laplacer.cost.tables import Index, Tables, index
-from laplacer.cost.timing import later
+from laplacer.jit import kernel
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Bools, Floats, by_row, floats
+from laplacer.timing import later
 
 
 @kernel

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel
 from laplacer.cost.tables import Index, Tables, index
-from laplacer.cost.timing import later
+from laplacer.jit import kernel
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Floats, Ints, floats, ints, positions
+from laplacer.timing import later
 
 
 @kernel

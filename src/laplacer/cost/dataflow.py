@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from laplacer.cost import bounds
-from laplacer.cost.compiled import over_rows
 from laplacer.cost.dataflow_events import Rules, new_event_state, simulate_each, to_microseconds
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, index
+from laplacer.cost.threads import over_rows
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Floats, positions, row_starts

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.compiled import kernel, routine, step
 from laplacer.cost.memory import NOBODY
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.timing import duration, later
+from laplacer.cost.walk import duration
+from laplacer.jit import kernel, routine, step
 from laplacer.problem.arrays import Bools, Floats
+from laplacer.timing import later
 
 
 class Rules(NamedTuple):

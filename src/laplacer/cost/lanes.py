@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.compiled import kernel, over_rows, step
 from laplacer.cost.op_times import OpTimes
 from laplacer.cost.tables import Index, Tables, index
-from laplacer.cost.timing import arrival, clear, duration, later
+from laplacer.cost.threads import over_rows
+from laplacer.cost.walk import arrival, clear, duration
+from laplacer.jit import kernel, step
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Floats, Ints, floats, positions, row_starts
+from laplacer.timing import later
 
 LANES = 16
 

@@ -8,15 +8,17 @@ from numpy.typing import ArrayLike
 
 from laplacer.cost.answers import checked
 from laplacer.cost.bounds import work_bound
-from laplacer.cost.compiled import kernel, over_rows, step
 from laplacer.cost.critical_path import extreme_seconds
 from laplacer.cost.model import CostModel
 from laplacer.cost.op_times import OpTimes, by_group
 from laplacer.cost.tables import Index, Tables, index
-from laplacer.cost.timing import clear, duration, later
+from laplacer.cost.threads import over_rows
+from laplacer.cost.walk import clear, duration
+from laplacer.jit import kernel, step
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Bools, Floats, floats, row_starts
 from laplacer.problem.hardware import fold_kind
+from laplacer.timing import later
 
 
 class LoadTables(NamedTuple):

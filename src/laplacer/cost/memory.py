@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel, routine, step
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.timing import clear, later
+from laplacer.cost.walk import clear
+from laplacer.jit import kernel, routine, step
 from laplacer.problem.arrays import Bools, Floats
+from laplacer.timing import later
 
 NOBODY = 2**32 - 1
 

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from laplacer.cost.answers import ask, checked, checked_bound
-from laplacer.cost.compiled import over_rows
 from laplacer.cost.memory import new_ledger, peaks_of_each
 from laplacer.cost.op_times import OpTimes
 from laplacer.cost.overrides import Overrides
 from laplacer.cost.plans import check_rules, new_plan, overflow_error
 from laplacer.cost.tables import Index, Tables, build_tables, index
+from laplacer.cost.threads import over_rows
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Bools, Floats, Ints, as_given

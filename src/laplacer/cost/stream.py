@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from laplacer.cost import bounds, lanes
-from laplacer.cost.compiled import over_rows
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables
+from laplacer.cost.threads import over_rows
 from laplacer.cost.timeline import Timeline, build_timeline
-from laplacer.cost.timing import new_schedule, simulate_each
+from laplacer.cost.walk import new_schedule, simulate_each
 from laplacer.problem.arrays import Floats, ints
 
 _FEWEST_FOR_LANES = 4

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from laplacer.cost.compiled import step
 from laplacer.cost.op_times import OpTimes, op_times
 from laplacer.errors import LaplacerError
+from laplacer.jit import step
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Bools, Floats, by_row, floats, row_starts
 

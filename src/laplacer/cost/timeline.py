@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.timing import new_schedule, simulate
+from laplacer.cost.walk import new_schedule, simulate
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Floats, Ints, by_row, ints, positions
 

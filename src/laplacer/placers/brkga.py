@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from laplacer.cost.compiled import kernel, over_rows
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, index
+from laplacer.cost.threads import over_rows
+from laplacer.jit import kernel
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.settings import Share
 from laplacer.problem.arrays import Floats, Ints, floats, positions

@@ -10,8 +10,8 @@ from typing import cast
 
 from laplacer.cost import COST_MODELS
 from laplacer.cost.adapter import Scorer, as_cost_model
-from laplacer.cost.compiled import using_threads
 from laplacer.cost.model import CostModel
+from laplacer.cost.threads import using_threads
 from laplacer.errors import LaplacerError, NoFitError, suggest
 from laplacer.placers.budget import Budget
 from laplacer.placers.catalog import placer_named

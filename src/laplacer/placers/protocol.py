@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
 
 from laplacer.cost.adapter import as_cost_model
-from laplacer.cost.compiled import using_threads
 from laplacer.cost.model import CostModel
+from laplacer.cost.threads import using_threads
 from laplacer.placers.budget import Budget
 from laplacer.placers.settings import check_settings
 from laplacer.problem import Cluster, Graph, Plan

@@ -1,4 +1,4 @@
-"""Splitting a graph's batch into micro-batches."""
+"""A graph on a part of its batch: one replica's share, and micro-batches."""
 
 from dataclasses import replace
 from numbers import Integral
@@ -13,6 +13,18 @@ from laplacer.problem.graph_data import FLAG_COLUMNS, MAX_OPS, TEXT_COLUMNS, Som
 _REPEATED = ("seconds", "flops", "bytes_moved", "group_of", *FLAG_COLUMNS)
 _RESIDENT = ("state_bytes", "weight_bytes")
 _NAMES = ("op_names", *TEXT_COLUMNS)
+
+
+def replica_share(graph: SomeGraph, replicas: int) -> SomeGraph:
+    """The unsplit graph on one replica's share of the batch, without pins and bars."""
+    return replace(
+        graph,
+        tensor_bytes=graph.tensor_bytes / replicas,
+        batch_size=graph.batch_size and graph.batch_size // replicas,
+        replicas=replicas,
+        pinned={},
+        barred={},
+    )
 
 
 def split_batch(graph: SomeGraph, count: int) -> SomeGraph:

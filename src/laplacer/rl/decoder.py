@@ -11,16 +11,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.compiled import kernel, step
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.timing import clear, later
+from laplacer.cost.walk import clear
+from laplacer.jit import kernel, step
 from laplacer.problem.arrays import Floats
 from laplacer.rl.features import FEATURES, Outlook, describe, note_choice, reset_outlook
 from laplacer.rl.hints import Hints
 from laplacer.rl.softmax import draw
 from laplacer.search.partial_schedule import UNPLACED, PartialSchedule, put, reset_schedule
 from laplacer.search.random_state import RandomState
-from laplacer.search.walk import Walk
+from laplacer.search.ranks import Walk
+from laplacer.timing import later
 
 Singles = NDArray[np.float32]
 

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.compiled import routine, step
 from laplacer.cost.tables import Index, Tables, is_allowed
-from laplacer.cost.timing import arrival, clear, duration, later
+from laplacer.cost.walk import arrival, clear, duration
+from laplacer.jit import routine, step
 from laplacer.problem.arrays import Bools, Floats
 from laplacer.rl.hints import Hints
 from laplacer.rl.softmax import squash
 from laplacer.search.gaps import find_gap
 from laplacer.search.partial_schedule import UNPLACED, PartialSchedule, fill, inputs_ready
-from laplacer.search.walk import Walk
+from laplacer.search.ranks import Walk
+from laplacer.timing import later
 
 # Each feature, with the weight that it has before any training: close to earliest finish.
 FEATURES = {

@@ -10,7 +10,7 @@ from laplacer.cost.op_times import by_group
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import Bools, Floats, Ints, floats
 from laplacer.search.partial_schedule import UNPLACED
-from laplacer.search.walk import mean_op_seconds, mean_transfer_seconds
+from laplacer.search.ranks import mean_op_seconds, mean_transfer_seconds
 
 
 class Hints(NamedTuple):

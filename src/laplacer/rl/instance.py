@@ -8,8 +8,8 @@ import torch
 from torch_geometric.data import Data
 
 from laplacer.cost import CostModel
-from laplacer.cost.compiled import in_threads, num_threads
 from laplacer.cost.tables import Index
+from laplacer.cost.threads import in_threads, num_threads
 from laplacer.nn.spectral import Reading, laplacian_pca
 from laplacer.problem.arrays import Floats, ints, number_by_first, positions
 from laplacer.rl.decoder import Guide, Samples, Singles, decode, new_samples
@@ -21,7 +21,7 @@ from laplacer.rl.sequencer import Sequences, new_queues, sequence
 from laplacer.search.coarsen import coarse_labels
 from laplacer.search.partial_schedule import new_partial_schedule
 from laplacer.search.random_state import RandomState, new_random_state
-from laplacer.search.walk import Walk, order_by_start, thrifty_ranks, upward_ranks, walk_by
+from laplacer.search.ranks import Walk, order_by_start, thrifty_ranks, upward_ranks, walk_by
 
 MAX_ENCODED_GROUPS = 3000  # beyond this, neighbouring groups share a node, and with it their weights
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from laplacer.cost import CostModel
-from laplacer.cost.compiled import kernel
 from laplacer.cost.tables import Index, Tables, index
-from laplacer.cost.timing import later
+from laplacer.jit import kernel
 from laplacer.problem.arrays import Floats, Ints, ints
-from laplacer.search.walk import mean_op_seconds, mean_transfer_seconds, upward_ranks
+from laplacer.search.ranks import mean_op_seconds, mean_transfer_seconds, upward_ranks
+from laplacer.timing import later
 
 RELATIONS = ("activation", "gradient", "colocation")
 NODE_FEATURES, EDGE_FEATURES = 24, 1

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.compiled import routine, step
 from laplacer.cost.tables import Index, Tables, device_bits
-from laplacer.cost.timing import arrival, duration, has_visited, later
+from laplacer.cost.walk import arrival, duration, has_visited
+from laplacer.jit import routine, step
 from laplacer.problem.arrays import Floats
 from laplacer.rl.softmax import squash
+from laplacer.timing import later
 
 # Each feature, with the weight that it has before any training: the longest path first, without waiting.
 ORDER_FEATURES = {

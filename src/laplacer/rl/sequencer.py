@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel, routine, step
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.timing import clear, duration, first_visit, has_visited, later, send
+from laplacer.cost.walk import clear, duration, first_visit, has_visited, send
+from laplacer.jit import kernel, routine, step
 from laplacer.rl.decoder import Singles
 from laplacer.rl.order_features import MAX_RIVALS, Agenda, describe_rivals, free_transfer, trace_paths
 from laplacer.rl.softmax import draw
 from laplacer.search.event_heap import Heaps, new_heaps, pop, push
 from laplacer.search.random_state import RandomState
+from laplacer.timing import later
 
 
 class Sequences(NamedTuple):

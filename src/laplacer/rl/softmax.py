@@ -2,7 +2,7 @@
 
 import math
 
-from laplacer.cost.compiled import step
+from laplacer.jit import step
 from laplacer.problem.arrays import Floats
 from laplacer.search.random_state import RandomState, uniform
 

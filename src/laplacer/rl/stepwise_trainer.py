@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from laplacer.cost.compiled import num_threads
 from laplacer.cost.tables import Index
+from laplacer.cost.threads import num_threads
 from laplacer.problem.arrays import Floats
 from laplacer.rl.episodes import Episodes, NodeGraph
 from laplacer.rl.stepwise_policy import EncoderFactory, StepwisePolicy

@@ -15,8 +15,8 @@ from laplacer.rl.policy import Policy
 from laplacer.rl.reinforce import Emphasis, as_guide, as_singles, cost_gradients, order_gradient
 from laplacer.search import Candidate, Search
 from laplacer.search.heft import MEMORY_SHARES
+from laplacer.search.ranks import reads_on_all_devices
 from laplacer.search.tracker import score_batch
-from laplacer.search.walk import reads_on_all_devices
 
 _BATCH = 16
 _TABLE_LEARNING_RATE, _ORDER_LEARNING_RATE = 0.1, 0.4

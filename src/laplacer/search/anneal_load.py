@@ -2,8 +2,8 @@
 
 from typing import cast
 
-from laplacer.cost.compiled import in_threads, num_threads
 from laplacer.cost.max_load import MaxLoad
+from laplacer.cost.threads import in_threads, num_threads
 from laplacer.search.load_moves import LoadChain, LoadProblem, load_problem, new_load_chain
 from laplacer.search.load_walk import walk
 from laplacer.search.tracker import Candidate, Search

@@ -4,17 +4,17 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from laplacer.cost.compiled import in_threads, num_threads
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, index
-from laplacer.cost.timing import new_schedule
+from laplacer.cost.threads import in_threads, num_threads
+from laplacer.cost.walk import new_schedule
 from laplacer.search.draft import CrossGroupReads, cross_group_reads, new_draft
 from laplacer.search.moves import new_move
 from laplacer.search.pipeline import score_partition
 from laplacer.search.random_state import new_random_state
+from laplacer.search.ranks import mean_op_seconds, mean_transfer_seconds
 from laplacer.search.rounds import AnnealingSettings, ChainState, run_rounds
 from laplacer.search.tracker import Candidate, Search
-from laplacer.search.walk import mean_op_seconds, mean_transfer_seconds
 from laplacer.search.windows import new_windows
 
 # First and last temperature, in mean op times. Moving a pipeline's cut upsets every micro-batch

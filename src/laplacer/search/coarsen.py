@@ -3,11 +3,11 @@
 import numpy as np
 
 from laplacer.cost import CostModel, Simulator
-from laplacer.cost.compiled import kernel
 from laplacer.errors import LaplacerError
+from laplacer.jit import kernel
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Floats, Ints, floats, ints, number_by_first
-from laplacer.search.walk import mean_op_seconds, mean_transfer_seconds
+from laplacer.search.ranks import mean_op_seconds, mean_transfer_seconds
 
 _SHRINK_PER_LEVEL = 0.7
 _MEMORY_SHARE = 0.25  # of the smallest device: larger groups would pack badly

@@ -6,8 +6,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel
 from laplacer.cost.tables import Index, index
+from laplacer.jit import kernel
 from laplacer.problem.arrays import Floats, Ints
 from laplacer.search.dispatch import critical_first_order
 from laplacer.search.levels import Levels

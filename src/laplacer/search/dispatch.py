@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laplacer.cost.bounds import longest_paths
-from laplacer.cost.compiled import kernel, step
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, device_bits, index
-from laplacer.cost.timing import duration, first_visit, later, send
+from laplacer.cost.walk import duration, first_visit, send
+from laplacer.jit import kernel, step
 from laplacer.problem.arrays import Bools, Floats, floats
 from laplacer.search.event_heap import Heaps, least_key, new_heaps, pop, push
+from laplacer.timing import later
 
 
 class _State(NamedTuple):

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import routine, step
 from laplacer.cost.memory import Ledger, new_ledger
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, index
+from laplacer.jit import routine, step
 from laplacer.problem.arrays import Bools, Floats, by_row, floats, row_starts
 
 

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.compiled import kernel, routine, step
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, device_bits, index, is_allowed
-from laplacer.cost.timing import arrival, duration, first_visit, has_visited, later, send
+from laplacer.cost.walk import arrival, duration, first_visit, has_visited, send
+from laplacer.jit import kernel, routine, step
 from laplacer.problem.arrays import Floats
 from laplacer.search.balancing import lasting_bytes, saved_for_backward, share_in_flight
 from laplacer.search.dispatch import remaining_paths
 from laplacer.search.event_heap import Heaps, least_key, new_heaps, pop, push
+from laplacer.timing import later
 
 
 class _State(NamedTuple):

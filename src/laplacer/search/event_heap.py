@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from laplacer.cost.compiled import routine, step
 from laplacer.cost.tables import Index, index
+from laplacer.jit import routine, step
 from laplacer.problem.arrays import Floats
 
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import step
 from laplacer.cost.tables import Index
-from laplacer.cost.timing import later
+from laplacer.jit import step
 from laplacer.problem.arrays import Floats
+from laplacer.timing import later
 
 MAX_GAPS = 512  # per device; forgetting the oldest keeps wide graphs linear
 

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, is_allowed
-from laplacer.cost.timing import duration, later
+from laplacer.cost.walk import duration
+from laplacer.jit import kernel
 from laplacer.problem.arrays import Floats
 from laplacer.search.gaps import find_gap
 from laplacer.search.partial_schedule import (
@@ -20,8 +20,7 @@ from laplacer.search.partial_schedule import (
     reset_schedule,
 )
 from laplacer.search.pipeline import score_schedules
-from laplacer.search.tracker import Search
-from laplacer.search.walk import (
+from laplacer.search.ranks import (
     Walk,
     order_by_start,
     reads_on_all_devices,
@@ -29,6 +28,8 @@ from laplacer.search.walk import (
     upward_ranks,
     walk_by,
 )
+from laplacer.search.tracker import Search
+from laplacer.timing import later
 
 # A partial schedule only estimates memory, so one that overflows is tried again with less of it.
 MEMORY_SHARES = (1.0, 0.97, 0.93, 0.88, 0.8, 0.7, 0.55, 0.01)

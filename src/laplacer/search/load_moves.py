@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import step
 from laplacer.cost.max_load import LoadTables, MaxLoad
 from laplacer.cost.tables import Index, index
+from laplacer.jit import step
 from laplacer.problem.arrays import Bools, Floats, by_row
 from laplacer.search.random_state import RandomState, below, new_random_state, uniform
 

@@ -2,12 +2,12 @@
 
 import math
 
-from laplacer.cost.compiled import kernel, routine, step
 from laplacer.cost.max_load import charge, group_duration
-from laplacer.cost.timing import later
+from laplacer.jit import kernel, routine, step
 from laplacer.problem.arrays import Floats
 from laplacer.search.load_moves import TRIES, LoadChain, LoadProblem, propose
 from laplacer.search.random_state import exponential
+from laplacer.timing import later
 
 _WORK_PER_CALL = 2_000_000  # pins and devices visited: some tens of milliseconds
 

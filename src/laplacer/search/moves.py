@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import routine, step
 from laplacer.cost.memory import book
 from laplacer.cost.tables import Index, Tables, is_allowed
+from laplacer.jit import routine, step
 from laplacer.problem.arrays import Bools
 from laplacer.search.draft import CrossGroupReads, Draft, sort_incoming
 from laplacer.search.random_state import RandomState, below, log_uniform, uniform

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.compiled import routine, step
 from laplacer.cost.tables import Index, Tables, device_bits
-from laplacer.cost.timing import arrival, clear, duration, first_visit, has_visited, later
+from laplacer.cost.walk import arrival, clear, duration, first_visit, has_visited
+from laplacer.jit import routine, step
 from laplacer.problem.arrays import Floats
 from laplacer.search.gaps import Gaps, find_gap, new_gaps, occupy, reset_gaps
-from laplacer.search.walk import Walk
+from laplacer.search.ranks import Walk
+from laplacer.timing import later
 
 UNPLACED = 2**32 - 1
 

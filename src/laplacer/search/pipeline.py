@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, index
+from laplacer.jit import kernel
 from laplacer.problem.arrays import Bools, Floats, positions
 from laplacer.search.dispatch import assigned_seconds, critical_first_order, dispatch_order, remaining_paths
 from laplacer.search.tracker import Search

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.compiled import step
+from laplacer.jit import step
 
 RandomState = NDArray[np.uint64]
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel, routine, step
 from laplacer.cost.memory import open_ledger, settle
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.timing import Schedule, simulate
+from laplacer.cost.walk import Schedule, simulate
+from laplacer.jit import kernel, routine, step
 from laplacer.search import moves
 from laplacer.search.draft import CrossGroupReads, Draft, reindex
 from laplacer.search.moves import Move

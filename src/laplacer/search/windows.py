@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import routine, step
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.timing import Schedule, arrival, clear, duration, later, send
+from laplacer.cost.walk import Schedule, arrival, clear, duration, send
+from laplacer.jit import routine, step
 from laplacer.problem.arrays import Bools, Floats
 from laplacer.search.draft import CrossGroupReads, Draft, already_sent
+from laplacer.timing import later
 
 MAX_WINDOWS = 6
 _GRAIN = 8  # windows are made of stretches of this many positions

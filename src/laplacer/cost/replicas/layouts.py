@@ -1,6 +1,6 @@
 """Dividing a cluster among replicas, and the graph and cluster that one replica sees."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -31,18 +31,6 @@ def layouts(line: Ints, replicas: int, dp_groups: int) -> list[DeviceGrid]:
     used = line[: replicas * dp_groups]
     packed, spread = used.reshape(replicas, dp_groups), used.reshape(dp_groups, replicas).T
     return [ints(packed)] if 1 in (replicas, dp_groups) else [ints(packed), ints(spread)]
-
-
-def replica_graph(graph: Graph, replicas: int) -> Graph:
-    """The graph on one replica's share of the batch, without pins and bars."""
-    return replace(
-        graph.whole,
-        tensor_bytes=graph.whole.tensor_bytes / replicas,
-        batch_size=graph.batch_size and graph.batch_size // replicas,
-        replicas=replicas,
-        pinned={},
-        barred={},
-    )
 
 
 def dp_group_rules(graph: Graph, layout: DeviceGrid) -> dict[str, Any]:

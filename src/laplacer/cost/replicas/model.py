@@ -12,13 +12,14 @@ from laplacer.cost.op_times import op_times
 from laplacer.cost.plans import check_rules, new_plan, overflow_error
 from laplacer.cost.replicas.checks import check_replicas
 from laplacer.cost.replicas.gradients import Gradients, HasTime, reserved_bytes
-from laplacer.cost.replicas.layouts import DeviceGrid, dp_group_rules, replica_cluster, replica_graph
+from laplacer.cost.replicas.layouts import DeviceGrid, dp_group_rules, replica_cluster
 from laplacer.cost.replicas.step import ReplicaStep, simulate_replicas
 from laplacer.cost.stream import Simulator
 from laplacer.cost.timeline import Timeline
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Floats, Ints, ints
+from laplacer.problem.microbatches import replica_share
 from laplacer.problem.replication import Reduction
 from laplacer.problem.units import format_bytes
 
@@ -35,7 +36,7 @@ class Replicas:
     def __init__(self, graph: Graph, cluster: Cluster, layout: DeviceGrid, microbatches: int = 1) -> None:
         check_replicas(graph, cluster, len(layout), microbatches)
         self.graph, self.cluster, self.layout = graph.whole, cluster, ints(layout)
-        self.fabric, self._share = Fabric(cluster), replica_graph(graph, len(layout))
+        self.fabric, self._share = Fabric(cluster), replica_share(graph.whole, len(layout))
         self._device_seconds = op_times(self.graph, cluster).totals()
         memory = cluster.memory[self.layout].min(axis=0) - reserved_bytes(self.graph, self.layout)
         self.simulator = Simulator(

@@ -9,12 +9,12 @@ import numpy as np
 from laplacer.collectives import Algorithm
 from laplacer.collectives.costing import Fabric
 from laplacer.collectives.schedules import schedule
-from laplacer.collectives.tasks import Tasks
 from laplacer.cost.op_times import OpTimes
 from laplacer.cost.replicas.layouts import DeviceGrid
 from laplacer.cost.timeline import Timeline
 from laplacer.problem.arrays import Floats, Ints, ints
 from laplacer.problem.replication import Reduction
+from laplacer.timing import TaskGraph
 
 
 class Bucket(NamedTuple):
@@ -65,7 +65,7 @@ def simulate_replicas(
     Within a replica, ops and activations keep the stream model's order. A data-parallel group all-reduces its
     buckets one after another. A link serves activations and gradients first come, first served.
     """
-    tasks, cluster, moves, buckets = Tasks(), fabric.cluster, alone.transfers, []
+    tasks, cluster, moves, buckets = TaskGraph(), fabric.cluster, alone.transfers, []
     if len(layout) > 1:
         buckets = fill_buckets(alone, reduction.bucket_bytes)
     producer, closers = alone.graph.tensor_producer[moves.tensor], ints([bucket.op for bucket in buckets])
@@ -122,7 +122,7 @@ def simulate_replicas(
     )
 
 
-def _chain_equals(tasks: Tasks, rows: Ints, keys: Ints) -> None:
+def _chain_equals(tasks: TaskGraph, rows: Ints, keys: Ints) -> None:
     """In each row, make every task wait for the previous one with the same key."""
     order = np.argsort(keys, axis=1, kind="stable")
     rows, keys = np.take_along_axis(rows, order, 1), np.take_along_axis(keys, order, 1)

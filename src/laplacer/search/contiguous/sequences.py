@@ -6,9 +6,9 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from laplacer.cost.bounds import longest_paths
-from laplacer.cost.compiled import kernel
 from laplacer.cost.model import CostModel
 from laplacer.cost.tables import Index, Tables, index
+from laplacer.jit import kernel
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Floats, Ints, ints, positions
 

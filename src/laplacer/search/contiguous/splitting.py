@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel, step
 from laplacer.cost.max_load import MaxLoad
 from laplacer.cost.model import CostModel
-from laplacer.cost.timing import later
+from laplacer.jit import kernel, step
 from laplacer.problem.arrays import Floats, Ints, floats, ints
 from laplacer.search.contiguous.stages import Stages
+from laplacer.timing import later
 
 _LONGEST_SKIP = 16  # unused devices between two used ones
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel, step
 from laplacer.cost.model import CostModel
-from laplacer.cost.timing import clear, later
+from laplacer.cost.walk import clear
+from laplacer.jit import kernel, step
 from laplacer.problem.arrays import Bools, Floats, Ints, floats, ints, positions, row_starts
+from laplacer.timing import later
 
 _BEYOND_ANY_DEVICE = 1.5  # stages this much larger than the largest device are not measured
 

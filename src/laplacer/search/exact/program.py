@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import num_threads
 from laplacer.cost.tables import Index, Tables, index
+from laplacer.cost.threads import num_threads
 from laplacer.errors import import_extra
 from laplacer.problem.arrays import Floats, number_by_first
 from laplacer.search.tracker import Candidate, Search

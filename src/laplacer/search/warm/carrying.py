@@ -13,8 +13,8 @@ from laplacer.problem.ordering import topological_order
 from laplacer.search.anneal import anneal
 from laplacer.search.dispatch import dispatch_order
 from laplacer.search.pipeline import score_partition
+from laplacer.search.ranks import mean_op_seconds
 from laplacer.search.tracker import Search
-from laplacer.search.walk import mean_op_seconds
 from laplacer.search.warm.alignment import Lineup, at_equal_work, counterparts, same_wiring
 from laplacer.search.warm.refitting import refit
 from laplacer.search.warm.sketch import sketch

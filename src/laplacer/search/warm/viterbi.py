@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.compiled import kernel
+from laplacer.jit import kernel
 from laplacer.problem.arrays import Bools, Floats, Ints
 
 # Costs, where a group of another kind costs 1.

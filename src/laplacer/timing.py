@@ -7,13 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from laplacer.jit import cached_njit
+from laplacer.jit import cached_njit, step
 from laplacer.problem.arrays import Floats, Ints
 
 _MOST_RESOURCES = 3  # of one task
 
 
-class Tasks:
+@step
+def later(first: float, second: float) -> float:
+    """`max` without its care for NaN, which makes it one instruction."""
+    return first if first > second else second
+
+
+class TaskGraph:
     """Tasks and their dependencies, added an array at a time. Arguments broadcast against each other."""
 
     def __init__(self) -> None:

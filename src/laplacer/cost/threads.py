@@ -1,4 +1,4 @@
-"""How kernels are compiled, and how they are spread over threads."""
+"""How kernels are spread over threads."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -6,27 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numba
 
-from laplacer.jit import cached_njit
 from laplacer.problem.hardware import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-
-# Kernels take their scratch arrays as arguments and never allocate. That lets numba drop
-# reference counting (`_nrt`), which otherwise costs more than the work on a tuple of arrays.
-kernel: Callable[[Callable[..., Any]], Any] = cached_njit(nogil=True, error_model="numpy", _nrt=False)
-# A part of other kernels: never called from Python, so it needs no wrapper and no cache entry.
-step: Callable[[Callable[..., Any]], Any] = numba.njit(
-    error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
-# The same, for a part too large to copy into each of its callers.
-routine: Callable[[Callable[..., Any]], Any] = numba.njit(
-    error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
 
 _thread_limit: ContextVar[int | None] = ContextVar("thread_limit", default=None)
 _WORTH_A_THREAD = 100_000  # ops simulated; handing work to a thread costs about as much as a fifth of that

@@ -5,16 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.compiled import kernel, step
 from laplacer.cost.op_times import OpTimes
 from laplacer.cost.tables import Index, Tables, device_bits
+from laplacer.jit import kernel, step
 from laplacer.problem.arrays import Floats
-
-
-@step
-def later(first: float, second: float) -> float:
-    """`max` without its care for NaN, which makes it one instruction."""
-    return first if first > second else second
+from laplacer.timing import later
 
 
 @step
