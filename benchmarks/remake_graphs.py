@@ -9,11 +9,13 @@ from laplacer.sources.options import Options
 
 
 def check_other_batch_size(name, training):
-    """The shipped pair of batch sizes must predict a trace at a third."""
+    """The shipped file must predict a trace at another batch size."""
     options = Options(batch_size=6, training=training)
     predicted, (traced, _) = load_bundled(name, options), bundled_example(name, options).trace()
     assert predicted.fingerprint == traced.fingerprint, f"{name}: sizes are not linear in the batch"
     np.testing.assert_allclose(predicted.flops, traced.flops)
+    np.testing.assert_allclose(predicted.bytes_moved, traced.bytes_moved)
+    assert predicted.op_sizes == traced.op_sizes, f"{name}: resizing does not give the traced sizes"
 
 
 def main():

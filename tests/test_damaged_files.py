@@ -15,7 +15,7 @@ from laplacer.experiments.reduce_report import read_reduce_results
 from laplacer.experiments.tables import make_tables
 from laplacer.spmv import DeviceModel, read_matrix
 
-V1 = Path(__file__).parent / "fixtures/v1"
+V1, V2 = Path(__file__).parent / "fixtures/v1", Path(__file__).parent / "fixtures/v2"
 TRIES = 100
 ODD = [
     *("", "0", "-1", "1", "2", "0.5", "1e308", "1e-320", "9" * 30, "0x" + "f" * 4300, "NaN", ".inf", "null"),
@@ -72,7 +72,12 @@ ring,5e-06,block,16,8.0,2,4.0,9e-05,-0.5
 def use_graph(path):
     graph = lp.load_graph(path)
     graph.save(path.with_name("again.json"))
-    assert lp.load_graph(path.with_name("again.json")).fingerprint == graph.fingerprint
+    again = lp.load_graph(path.with_name("again.json"))
+    assert again.fingerprint == graph.fingerprint
+    for row in graph.sizes_of[graph.sizes_of >= 0]:
+        assert (sizes := graph.op_sizes[row]) == again.op_sizes[row]
+        assert (sizes.resized(2) or sizes).bytes_moved <= sizes.bytes_moved
+    assert sum(block.ops.size for block in graph.repeated_blocks) <= graph.num_ops
 
 
 def use_cluster(path):
@@ -89,6 +94,7 @@ def use_plan(path):
 
 SAMPLES = {
     "graph.json": ((V1 / "graph.json").read_text(), use_graph),
+    "graph-sizes.json": ((V2 / "graph-sizes.json").read_text(), use_graph),
     "plan.json": ((V1 / "plan.json").read_text(), use_plan),
     "cluster.yaml": ((V1 / "cluster.yaml").read_text(), use_cluster),
     "model.json": ((V1 / "spmv-model.json").read_text(), DeviceModel.load),

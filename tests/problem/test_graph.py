@@ -102,7 +102,7 @@ def test_mistyped_names_get_the_nearest():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2 is newer"),
+        ({"version": 3}, "version 3 is newer"),
         ({"read_op": [9]}, r"read_op\[0\] is 9"),
         ({"seconds": [1, -2]}, r"seconds\[1\] = -2"),
         ({"flops": [1]}, "flops has 1 entries"),

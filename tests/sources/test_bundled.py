@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import laplacer as lp
+from laplacer.problem.op_sizes import UNKNOWN_BATCH
 from laplacer.sources import bundled_graphs
 from laplacer.sources.bundle import bundled_example
 from laplacer.sources.options import Options
@@ -97,3 +98,13 @@ def test_what_cannot_be_loaded_says_why(monkeypatch, tmp_path):
     ]:
         with pytest.raises(lp.LaplacerError, match=message):
             lp.load_graph(source, **options)
+
+
+@pytest.mark.parametrize("name", bundled_graphs())
+def test_every_bundled_graph_has_sizes_that_give_its_work_and_can_be_resized(name):
+    graph = lp.load_graph(name, **{"batch_size": 3} if name in IMAGE_MODELS else {})
+    rows = [graph.op_sizes[row] for row in graph.sizes_of[graph.sizes_of >= 0]]
+    assert sum(row.flops for row in rows) == graph.flops.sum()
+    assert sum(row.bytes_moved for row in rows) == graph.bytes_moved.sum()
+    assert len(graph.op_sizes) < 300 and all(row.is_resizable for row in graph.op_sizes)
+    assert (graph.tensor_batch_dim != UNKNOWN_BATCH).all()

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -130,3 +132,25 @@ def test_a_damaged_or_missing_file_is_refused(tmp_path):
         lp.load_graph(path)
     with pytest.raises(lp.LaplacerError, match="cannot be read"):
         lp.load_graph(tmp_path / "absent.onnx")
+
+
+def test_forward_ops_have_sizes(tmp_path):
+    lp.load_graph(convnet(tmp_path / "net.onnx"), training=True).save(tmp_path / "net.json")
+    graph = lp.load_graph(tmp_path / "net.json")
+    assert graph.sizes_of.tolist() == [-1, 0, 1, 2, -1, -1, -1]
+    conv, _, head = graph.op_sizes
+    assert [(each.shape, each.is_weight) for each in conv.operands] == [
+        ((2, 3, 8, 8), False),
+        ((4, 3, 3, 3), True),
+    ]
+    assert (conv.attribute("pads"), conv.results[0].dtype) == ((1, 1, 1, 1), "float32")
+    assert (head.operands[0].shape, head.attribute("transB")) == ((2, 256), 1)
+    assert conv.resized(2) is None
+
+
+def test_repeated_blocks_are_found_without_names(tmp_path):
+    nodes, names = [], ["x", "a", "b", "c", "y"]
+    for layer, (source, result) in enumerate(pairwise(names)):
+        nodes += [node("MatMul", [source, f"w{layer}"], [f"p{layer}"]), node("Relu", [f"p{layer}"], [result])]
+    graph = lp.load_graph(save(tmp_path / "net.onnx", nodes, [2, 4], {f"w{n}": (4, 4) for n in range(4)}))
+    assert [block.ops.tolist() for block in graph.repeated_blocks] == [[[1, 2], [3, 4], [5, 6], [7, 8]]]

@@ -62,8 +62,19 @@ def frozen_column(column: str, values: ArrayLike, dtype: type, length: int, defa
     return array
 
 
-def index_column(column: str, values: ArrayLike, length: int, limit: int) -> Any:
+def index_column(column: str, values: ArrayLike, length: int, limit: int, first: int = 0) -> Any:
     array = np.ravel(values)
-    if (bad := ~((array >= 0) & (array < limit))).any():
-        raise LaplacerError(f"{column}[{bad.argmax()}] is {array[bad.argmax()]}. Use 0 to {limit - 1}.")
+    if (bad := ~((array >= first) & (array < limit))).any():
+        raise LaplacerError(f"{column}[{bad.argmax()}] is {array[bad.argmax()]}. Use {first} to {limit - 1}.")
     return frozen_column(column, array, np.int32, length)
+
+
+def is_given(values: Any, length: int) -> bool:
+    """False for an empty column, and for another graph's column that has another length.
+
+    `dataclasses.replace` hands on every column that its caller did not name, although the ops or tensors that
+    it described may have been replaced.
+    """
+    if isinstance(values, np.ndarray) and not values.flags.writeable:
+        return values.size == length
+    return not isinstance(values, list | tuple) or len(values) > 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from laplacer.problem.graph_data import MAX_OPS as MAX_OPS
 from laplacer.problem.graph_data import GraphData
 from laplacer.problem.graph_file import graph_fields, write_graph
 from laplacer.problem.microbatches import split_batch
+from laplacer.problem.repeated_blocks import RepeatedBlock, find_repeated_blocks
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -53,6 +55,11 @@ class Graph(GraphData):
     def split_batch(self, microbatches: int) -> "Graph":
         """Every op and tensor once per micro-batch; op `i` of micro-batch `m` is `m * num_ops + i`."""
         return split_batch(self.whole, microbatches)
+
+    @cached_property
+    def repeated_blocks(self) -> tuple[RepeatedBlock, ...]:
+        """The blocks that occur several times, such as a transformer's layers, as ops of `whole`."""
+        return self.split_from.repeated_blocks if self.split_from else find_repeated_blocks(self)
 
     def save(self, path: PathLike) -> None:
         """Write a graph file: JSON, packed if the name ends in `.gz`."""

@@ -21,8 +21,10 @@ from laplacer.problem.columns import (
     device_number,
     frozen_column,
     index_column,
+    is_given,
     text_column,
 )
+from laplacer.problem.op_sizes import MAX_DIMS, NO_SIZES, UNKNOWN_BATCH, OpSizes
 from laplacer.problem.ordering import topological_order
 from laplacer.problem.units import LARGEST, SMALLEST
 
@@ -60,6 +62,11 @@ class GraphData:
     backward: Bools = _UNSET
     op_types: tuple[str, ...] = ()
     modules: tuple[str, ...] = ()
+    # The distinct sizes of ops, and each op's row or `NO_SIZES`. Like `flops`, they are the whole batch's.
+    op_sizes: tuple[OpSizes, ...] = ()
+    sizes_of: Ints = _UNSET
+    tensor_batch_dim: Ints = _UNSET  # or `NO_BATCH`, or by default `UNKNOWN_BATCH`
+    mixes_samples: Bools = _UNSET  # on a part of the batch, this op may give another result
     pinned: Mapping[str, int] = field(default_factory=dict)  # op name -> its group's device
     barred: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     name: str = "graph"
@@ -94,6 +101,7 @@ class GraphData:
         self._set("tensor_producer", index_column("tensor_producer", self.tensor_producer, tensors, count))
         self._set("tensor_bytes", self._amounts("output bytes", self.tensor_bytes, 0.0, self.tensor_producer))
         self._set_reads()
+        self._set_sizes()
         self._set_rules()
         self._set_facts()
         order = self._gpipe_order() if self.split_from else topological_order(self.op_names, *self.edges)
@@ -111,15 +119,37 @@ class GraphData:
         object.__setattr__(self, column, value)
 
     def _amounts(self, column: str, values: ArrayLike, default: float, owners: Ints | None = None) -> Floats:
-        amounts = frozen_column(
+        amounts: Floats = frozen_column(
             column, values, np.float64, self.num_ops if owners is None else len(owners), default
         )
+        if values is _UNSET:
+            return amounts
         bad = (amounts < 0) | (amounts > LARGEST) | (np.isnan(amounts) & ~np.isnan(default))
         if bad.any():
             row = int(bad.argmax())
             op = self.op_names[row if owners is None else owners[row]]
             raise bad_amount(op, column, float(amounts[row]))
-        return frozen_column(column, np.where(amounts < SMALLEST, 0, amounts), np.float64, len(amounts))
+        # Negative zero counts as tiny, so that it cannot change the fingerprint.
+        if (tiny := (amounts < SMALLEST) & ((amounts > 0) | np.signbit(amounts))).any():
+            return frozen_column(column, np.where(tiny, 0, amounts), np.float64, len(amounts))
+        return amounts
+
+    def _set_sizes(self) -> None:
+        rows = self.op_sizes
+        if not (isinstance(rows, list | tuple) and set(map(type, rows)) <= {OpSizes}):
+            raise LaplacerError(f"op_sizes = {reprlib.repr(rows)}. Give a tuple of `OpSizes`.")
+        self._set("op_sizes", tuple(rows))
+        for column, length, unknown, limit in (
+            ("sizes_of", self.num_ops, NO_SIZES, len(rows)),
+            ("tensor_batch_dim", self.num_tensors, UNKNOWN_BATCH, MAX_DIMS),
+        ):
+            if is_given(values := getattr(self, column), length):
+                values = frozen_column(column, values, np.int64, length)
+                self._set(column, index_column(column, values, length, limit, unknown))
+            else:
+                self._set(column, frozen_column(column, (), np.int32, length, unknown))
+        mixes = self.mixes_samples if is_given(self.mixes_samples, self.num_ops) else ()
+        self._set("mixes_samples", frozen_column("mixes_samples", mixes, np.bool_, self.num_ops, False))
 
     def _set_rules(self) -> None:
         for column in ("pinned", "barred"):

@@ -7,19 +7,26 @@ from typing import Any
 import numpy as np
 
 from laplacer.errors import LaplacerError
-from laplacer.problem.graph_data import FLAG_COLUMNS, MAX_OPS, TEXT_COLUMNS, SomeGraph
+from laplacer.problem.arrays import Floats
+from laplacer.problem.graph_data import FLAG_COLUMNS, MAX_OPS, TEXT_COLUMNS, GraphData, SomeGraph
+from laplacer.problem.op_sizes import NO_BATCH
 
-# Times stay those of the whole batch: how they shrink depends on the device (`cost.op_times`).
-_REPEATED = ("seconds", "flops", "bytes_moved", "group_of", *FLAG_COLUMNS)
+# Times and op sizes stay those of the whole batch: how they shrink depends on the device (`cost.op_times`).
+_REPEATED = ("seconds", "flops", "bytes_moved", "sizes_of", "mixes_samples", "group_of", *FLAG_COLUMNS)
 _RESIDENT = ("state_bytes", "weight_bytes")
 _NAMES = ("op_names", *TEXT_COLUMNS)
+
+
+def part_bytes(graph: GraphData, parts: int) -> Floats:
+    """Each tensor's size on 1 / `parts` of the batch. One that is known not to hold the batch stays whole."""
+    return np.where(graph.tensor_batch_dim == NO_BATCH, graph.tensor_bytes, graph.tensor_bytes / parts)
 
 
 def replica_share(graph: SomeGraph, replicas: int) -> SomeGraph:
     """The unsplit graph on one replica's share of the batch, without pins and bars."""
     return replace(
         graph,
-        tensor_bytes=graph.tensor_bytes / replicas,
+        tensor_bytes=part_bytes(graph, replicas),
         batch_size=graph.batch_size and graph.batch_size // replicas,
         replicas=replicas,
         pinned={},
@@ -53,7 +60,8 @@ def split_batch(graph: SomeGraph, count: int) -> SomeGraph:
         gradient_bytes=np.pad(graph.gradient_bytes, (others, 0)),
         kind_seconds={kind: np.tile(times, count) for kind, times in graph.kind_seconds.items()},
         tensor_producer=shifted(graph.tensor_producer, graph.num_ops),
-        tensor_bytes=np.tile(graph.tensor_bytes / count, count),
+        tensor_bytes=np.tile(part_bytes(graph, count), count),
+        tensor_batch_dim=np.tile(graph.tensor_batch_dim, count),
         read_tensor=shifted(graph.read_tensor, graph.num_tensors),
         read_op=shifted(graph.read_op, graph.num_ops),
         split_from=graph,

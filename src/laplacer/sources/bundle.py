@@ -1,11 +1,16 @@
 """The graphs that ship with laplacer, and their variants for other options."""
 
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from laplacer.problem import Graph
+from laplacer.problem.arrays import floats
 from laplacer.problem.graph import read_graph
+from laplacer.problem.op_sizes import NO_BATCH, NO_SIZES
 from laplacer.sources.example import Example
 from laplacer.sources.options import Options, facts_of, with_optimizer
 
@@ -21,8 +26,8 @@ DEFAULTS = {
     "gpt2": Options(8, 512, "float32", training=True),
     "llama7b": Options(8, 1024, "float16", training=False),
 }
-# timm is awkward to install, so these ship for training and for inference, each at two batch sizes.
-# Every size and FLOP count is linear in the batch, which gives all the other batch sizes exactly.
+# timm is awkward to install, so these ship for training and for inference.
+# It is known where each of their tensors holds the batch, which gives all other batch sizes exactly.
 IMAGE_MODELS = ("resnet50", "vgg16", "inception_v3", "nasnet", "pnasnet")
 
 
@@ -36,10 +41,7 @@ def files_of(name: str) -> dict[Path, Options]:
     default = DEFAULTS[name]
     files = {FOLDER / f"{name}.json.gz": default}
     if name in IMAGE_MODELS:
-        doubled = replace(default, batch_size=2 * (default.batch_size or 1))
-        files[FOLDER / "variants" / f"{name}-doubled.json.gz"] = doubled
         files[FOLDER / "variants" / f"{name}-inference.json.gz"] = replace(default, training=False)
-        files[FOLDER / "variants" / f"{name}-inference-doubled.json.gz"] = replace(doubled, training=False)
     return files
 
 
@@ -59,8 +61,8 @@ def load_bundled(name: str, options: Options) -> Graph:
     ]
     if paths:
         graph = read_graph(paths[0])
-        if len(paths) == 2 and wanted.batch_size != graph.batch_size:
-            graph = _at_batch_size(graph, read_graph(paths[1]), wanted.batch_size or 1)
+        if name in IMAGE_MODELS and wanted.batch_size != graph.batch_size:
+            graph = _at_batch_size(graph, wanted.batch_size or 1)
         graph = with_optimizer(graph, wanted.optimizer)
         if not wanted.unlike(facts_of(graph)):
             return graph
@@ -74,11 +76,24 @@ def _filled(name: str, options: Options) -> Options:
     return replace(DEFAULTS[name], **implied | options.given())
 
 
-def _at_batch_size(graph: Graph, doubled: Graph, size: int) -> Graph:
+def _at_batch_size(graph: Graph, size: int) -> Graph:
+    """For a graph in which the batch dimension of every tensor is known."""
     batch = graph.batch_size or 1
-    columns = {
-        key: getattr(graph, key) + (getattr(doubled, key) - getattr(graph, key)) * (size - batch) / batch
-        for key in ("flops", "bytes_moved", "tensor_bytes")
+    rows = [row.resized(Fraction(batch, size)) or row for row in graph.op_sizes]
+    work: dict[str, Any] = {
+        key: np.where(
+            graph.sizes_of == NO_SIZES, 0, floats([getattr(row, key) for row in rows])[graph.sizes_of]
+        )
+        for key in ("flops", "bytes_moved")
     }
     inputs = {name: {**one, "shape": [size, *one["shape"][1:]]} for name, one in graph.info["inputs"].items()}
-    return replace(graph, **columns, batch_size=size, info={**graph.info, "inputs": inputs})
+    return replace(
+        graph,
+        **work,
+        op_sizes=tuple(rows),
+        tensor_bytes=np.where(
+            graph.tensor_batch_dim == NO_BATCH, graph.tensor_bytes, graph.tensor_bytes / batch * size
+        ),
+        batch_size=size,
+        info={**graph.info, "inputs": inputs},
+    )

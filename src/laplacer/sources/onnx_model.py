@@ -10,6 +10,7 @@ from networkx.utils import UnionFind
 from laplacer.errors import LaplacerError, import_extra
 from laplacer.problem import Graph, GraphBuilder
 from laplacer.problem.files import located
+from laplacer.problem.op_sizes import size_columns
 from laplacer.sources import onnx_costs
 from laplacer.sources.onnx_inputs import fix_inputs
 from laplacer.sources.onnx_nodes import Node, working_nodes
@@ -42,7 +43,9 @@ def read_onnx(path: Path, options: Options) -> Graph:
             raise LaplacerError(f"not a valid ONNX model ({error}). Export it again.") from None
         info["ops_without_formula"] = dict(Counter(node.kind for node in nodes if node.flops is None))
         info["dimensions"] = named
-        return builder.build(name=path.stem, batch_size=sizes.get("batch_size"), info=info)
+        of_node = {node.name: node.sizes for node in nodes}  # backward ops are estimates, and have none
+        columns = size_columns(of_node.get(op.name) for op in builder.ops)
+        return builder.build(name=path.stem, batch_size=sizes.get("batch_size"), info=info, **columns)
 
 
 def _read_model(path: Path) -> Any:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from laplacer.errors import LaplacerError
+from laplacer.problem.op_sizes import MAX_DIMS, Operand, OpSizes
+from laplacer.problem.op_sizes_file import stored_attributes
 from laplacer.sources import onnx_costs
 from laplacer.sources.onnx_shapes import Tensor, initializer_names, label
 
@@ -26,6 +28,7 @@ class Node:
     flops: float | None = 0.0
     bytes_moved: float = 0.0
     half: bool = False
+    sizes: OpSizes | None = None
 
     @property
     def backward_name(self) -> str:
@@ -63,12 +66,20 @@ def working_nodes(
         if unknown := [name for name in (*given, *writes) if name not in tensors]:
             raise _unknown_shape(unknown[0], running, tensors)
         under |= {name: name for name in writes}
-        read, written = [tensors[name] for name in given], sum(tensors[name].nbytes for name in writes)
-        sizes = [tensor.nbytes for tensor in read]
-        if kind in onnx_costs.LOOKUPS:
-            sizes[0] = min(sizes[0], written)
+        read = [tensors[name] for name in given]
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         shapes = [tensor.shape for tensor in read], [tensors[name].shape for name in writes]
+        flops = None if node.domain else onnx_costs.flops(kind, *shapes, attributes)
+        operands = [_operand(tensors[name], under.get(name) in weights) for name in given]
+        if kind in onnx_costs.LOOKUPS:
+            operands[0] = operands[0]._replace(is_looked_up=True)
+        results = tuple(_operand(tensors[name], False) for name in writes)
+        texts = {
+            key: text.decode(errors="replace") for key, text in attributes.items() if type(text) is bytes
+        }
+        sizes = OpSizes(
+            kind, tuple(operands), results, stored_attributes(attributes | texts), float(flops or 0)
+        )
         stored = list(dict.fromkeys(under[name] for name in live))
         learned = {under.get(name) for name in node.input[: _TRAINED_INPUTS.get(kind)]}
         nodes.append(
@@ -79,13 +90,18 @@ def working_nodes(
                 weights=[name for name in stored if name in weights],
                 trained=[name for name in stored if name in weights & learned and tensors[name].is_float],
                 writes=writes,
-                flops=None if node.domain else onnx_costs.flops(kind, *shapes, attributes),
-                bytes_moved=sum(sizes) + written,
+                flops=flops,
+                bytes_moved=sizes.bytes_moved,
                 half=next((tensor.bits <= 16 for tensor in read if tensor.is_float), False),
+                sizes=sizes if all(len(each.shape) <= MAX_DIMS for each in (*operands, *results)) else None,
             )
         )
         names[title] += 1
     return nodes, [under[value.name] for value in graph.output if value.name in under]
+
+
+def _operand(tensor: Tensor, is_weight: bool) -> Operand:
+    return Operand(tensor.shape, tensor.dtype, tensor.bits, is_weight=is_weight)
 
 
 def _weights(

@@ -35,6 +35,7 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     bits: int
     is_float: bool
+    dtype: str  # by PyTorch's name, where it has one
 
     @property
     def nbytes(self) -> float:
@@ -221,7 +222,8 @@ class _Inference:
             element = self.onnx.TensorProto.DataType.Name(tensor.elem_type)
             digits = element.lstrip("ABCDEFGHIJKLMNOPQRSTUVWXYZ").partition("E")[0]
             is_float = "FLOAT" in element or element == "DOUBLE"
-            self.tensors[name] = Tensor(shape, _BITS.get(element) or int(digits), is_float)
+            dtype = {"FLOAT": "float32", "DOUBLE": "float64"}.get(element, element.lower())
+            self.tensors[name] = Tensor(shape, _BITS.get(element) or int(digits), is_float, dtype)
 
     def _mismatch(self, node: Any, fault: str) -> LaplacerError:
         shapes = ", ".join(str(self.tensors[name].shape) for name in node.input if name in self.tensors)

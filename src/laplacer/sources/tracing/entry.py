@@ -73,4 +73,5 @@ def trace_program(
         )
     size = batch.size if batch else call.batch_size
     copies = OPTIMIZER_COPIES[optimizer]
-    return graph_of(program, copies, name=name or type(model).__name__, batch_size=size, info=info), program
+    name = name or type(model).__name__
+    return graph_of(program, batch, copies, name=name, batch_size=size, info=info), program

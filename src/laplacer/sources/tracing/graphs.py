@@ -6,20 +6,40 @@ from typing import Any
 from networkx.utils import UnionFind
 
 from laplacer.problem import Graph, GraphBuilder
+from laplacer.problem.op_sizes import NO_BATCH, OpSizes, size_columns
 from laplacer.sources.tracing import op_costs
+from laplacer.sources.tracing.batching.batch import Batch
+from laplacer.sources.tracing.batching.dims import BatchDims
 from laplacer.sources.tracing.program import INPUT, RESIDENT, Op, Program, Value
+from laplacer.sources.tracing.sizes import sizes_of
 
 
 def graph_of(
-    program: Program, copies: int, *, name: str, batch_size: int | None, info: dict[str, Any]
+    program: Program,
+    batch: Batch | None,
+    copies: int,
+    *,
+    name: str,
+    batch_size: int | None,
+    info: dict[str, Any],
 ) -> Graph:
     """`copies` of each trained weight stay resident: itself, its gradient and the optimizer's slots."""
-    holders, builder = _holders(program), GraphBuilder()
-    uncosted = _add_ops(builder, program, holders, copies)
-    _add_tensors(builder, program)
+    holders, builder, dims = _holders(program), GraphBuilder(), BatchDims(batch)
+    flops = {op: op_costs.flops(op) for op in program.ops if op.kind != INPUT}
+    sizes = {op: sizes_of(op, count or 0, dims) for op, count in flops.items()}
+    ops = _add_ops(builder, program, holders, copies, sizes)
+    tensor_batch_dim = _add_tensors(builder, program, dims)
+    uncosted = dict(Counter(op.kind for op, count in flops.items() if count is None))
     state = {name: op.name for value, op in holders.items() for name in value.names}
     info = info | {"ops_without_formula": uncosted, "state": state}
-    return builder.build(name=name, batch_size=batch_size, info=info)
+    return builder.build(
+        name=name,
+        batch_size=batch_size,
+        info=info,
+        **size_columns(map(sizes.get, ops)),
+        tensor_batch_dim=tensor_batch_dim,
+        mixes_samples=[op in dims.mixing_ops for op in ops],
+    )
 
 
 def _holders(program: Program) -> dict[Value, Op]:
@@ -41,9 +61,9 @@ def _holders(program: Program) -> dict[Value, Op]:
 
 
 def _add_ops(
-    builder: GraphBuilder, program: Program, holders: dict[Value, Op], copies: int
-) -> dict[str, int]:
-    """Returns how often each kind of op without a FLOP formula occurs."""
+    builder: GraphBuilder, program: Program, holders: dict[Value, Op], copies: int, sizes: dict[Op, OpSizes]
+) -> list[Op]:
+    """Returns the ops in the graph's order. Those without `sizes` call nothing, and take no time."""
     completed_by = {weight: op for op in program.ops for weight, _ in op.gradients}
     weights, state, gradients = Counter[Op](), Counter[Op](), Counter[Op]()
     for value, op in holders.items():
@@ -51,18 +71,17 @@ def _add_ops(
         state[op] += value.layout.nbytes * (copies if value in completed_by else 1)
     for weight, op in completed_by.items():
         gradients[op] += weight.layout.nbytes
-    uncosted, groups = Counter[str](), UnionFind()
+    groups = UnionFind()
     for value in holders:  # tensors that share their memory share a device
         groups.union(*(_group_of(holders[each]) for each in (value, *value.aliases) if each in holders))
-    for op in dict.fromkeys([*(op for op in holders.values() if op.kind == RESIDENT), *program.ops]):
-        free = op.kind in (INPUT, RESIDENT)
-        flops = 0 if free else op_costs.flops(op)
-        uncosted[op.kind] += flops is None
+    ops = list(dict.fromkeys([*(op for op in holders.values() if op.kind == RESIDENT), *program.ops]))
+    for op in ops:
+        work = sizes.get(op)
         builder.add_op(
             op.name,
-            seconds=0.0 if free else None,
-            flops=flops or 0,
-            bytes_moved=0 if free else op_costs.bytes_moved(op),
+            seconds=None if work else 0.0,
+            flops=work.flops if work else 0,
+            bytes_moved=work.bytes_moved if work else 0,
             half=op_costs.is_half(op),
             state_bytes=state[op],
             weight_bytes=weights[op],
@@ -72,24 +91,29 @@ def _add_ops(
             op_type=op.kind,
             module=op.module,
         )
-    return dict(+uncosted)
+    return ops
 
 
 def _group_of(op: Op) -> int | str:
     return op.name if op.kind == RESIDENT else op.group
 
 
-def _add_tensors(builder: GraphBuilder, program: Program) -> None:
+def _add_tensors(builder: GraphBuilder, program: Program, dims: BatchDims) -> list[int]:
+    """Returns each tensor's batch dimension."""
     readers: dict[object, list[str]] = {}
     for op in program.ops:
         for source in (*op.reads(), *op.after):
             readers.setdefault(source, []).append(op.name)
-    returned = program.returned()
+    returned, batch_dims = program.returned(), []
     for op in program.ops:
         for value in op.outputs():
             if value in readers:
                 builder.add_tensor(op.name, value.layout.nbytes, readers[value])
+                batch_dims.append(dims.of_value(value))
             if value in returned:  # a tensor that nothing reads lives to the end, as an output must
                 builder.add_tensor(op.name, value.layout.nbytes)
+                batch_dims.append(dims.of_value(value))
         if op in readers:
             builder.add_tensor(op.name, 0, readers[op])
+            batch_dims.append(NO_BATCH)
+    return batch_dims

@@ -1,4 +1,4 @@
-"""The work of one op: FLOPs (a multiply-add is two) and bytes read and written."""
+"""The FLOPs of one op. A multiply-add is two."""
 
 # torch.utils.flop_counter would give other figures. It counts a grouped convolution's weight gradient as if
 # it had one group, and causal attention in full. It has no formula for `mv`, `dot` or pointwise ops.
@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from laplacer.sources.tracing.program import ACCUMULATE, Op, Ref
+from laplacer.sources.tracing.program import ACCUMULATE, Op
 
 
 def _words(text: str) -> set[str]:
@@ -17,8 +17,8 @@ def _words(text: str) -> set[str]:
 
 _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addbmm", "addmv", "_int_mm", "_scaled_mm"}
 # These read only the entries that they return.
-_LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss2d_forward"}
-_MOVES = _LOOKUPS | _words(
+LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward", "nll_loss2d_forward"}
+_MOVES = LOOKUPS | _words(
     "_to_copy clone copy cat stack repeat flip roll tril triu constant_pad_nd slice_backward select_backward "
     "unsafe_split unsafe_split_with_sizes arange linspace eye full zeros ones empty empty_strided fill zero "
     "scalar_tensor empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones "
@@ -77,21 +77,6 @@ def _attention(shapes: list[tuple[int, ...]], is_causal: bool) -> float:
     query, key, value = shapes
     scores = math.prod(query[:-1]) * key[-2]
     return 2 * scores * (query[-1] + value[-1]) / (2 if is_causal else 1)
-
-
-def bytes_moved(op: Op) -> float:
-    written = sum(value.layout.nbytes for value in op.results if value)
-    written += sum(_bytes_seen(ref) for ref in op.refs() if ref.value in op.rewrites)
-    reads = [_bytes_seen(ref) for ref in op.refs()]
-    if op.kind in _LOOKUPS:
-        reads[0] = min(reads[0], written)
-    return sum(reads) + written
-
-
-def _bytes_seen(ref: Ref) -> int:
-    """A broadcast dimension is read once."""
-    shape, stride, dtype = ref.layout
-    return math.prod(size for size, step in zip(shape, stride, strict=True) if step) * dtype.itemsize
 
 
 def is_half(op: Op) -> bool:
