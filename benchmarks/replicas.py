@@ -12,7 +12,6 @@ from laplacer.experiments.markup import to_markdown
 from laplacer.experiments.reduce_report import make_tables
 from laplacer.experiments.reduce_trees import ReduceExperiment, simulate
 from laplacer.problem.files import validate
-from laplacer.problem.hardware import _switched_machines
 from laplacer.problem.yaml_files import read_yaml
 from laplacer.sources import bundled_graphs
 
@@ -79,7 +78,7 @@ def auto(args):
 
 
 def scale(args):
-    cluster, rows = lp.Cluster(**_switched_machines("A100", 8, 12, hosts=8)), []
+    cluster, rows = lp.load_cluster("64xA100", network="12 GB/s"), []
     warm_up(args.placer)
     for name in args.graphs or bundled_graphs():
         graph, began = lp.load_graph(name), time.perf_counter()

@@ -72,8 +72,11 @@ def test_files_as_people_type_them_read_like_the_clean_one(load, old, new):
         (CLEAN.replace("2,", "2000,"), "1024"),
         (CLEAN.partition("link")[0], "no link leads from device 0 to device 1"),
         (CLEAN + "links: [{from: 0, to: 2, bandwidth: 1}]", "names device 2"),
+        (CLEAN.replace("16 GiB", "16 GiB, reserve: 16 GiB"), "a reserve of 16.00 GiB leaves nothing"),
+        (CLEAN.replace("16 GiB", "16 GiB, reserve: -1"), "reserve = -1"),
+        (CLEAN + "network: {bandwidth: 1 GB/s, cards: 2, shared: false}", "Drop `shared`"),
         (CLEAN + "link: {bandwidth: 1}", "'link' is given twice"),
-        (CLEAN + "version: 2", "newer"),
+        (CLEAN + "version: 3", "newer"),
         (CLEAN[:30], "line 2: not valid YAML"),
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
         ("", "key: value"),
@@ -103,6 +106,42 @@ def test_a_known_kind_brings_its_datasheet():
     assert (device.kind, device.memory, device.flops) == ("RTX4090", 20 * 2**30, 82.6e12)
 
 
+@pytest.mark.parametrize(
+    ("entry", "usable_mebibytes", "reserve_mebibytes"),
+    [
+        ({"kind": "T4"}, 13824, 1536),
+        ({"kind": "V100-32GB"}, 30362, 2406),
+        ({"kind": "T4", "reserve": 0}, 15360, 0),
+        ({"kind": "T4", "reserve": "1 GiB"}, 14336, 1024),
+        ({"kind": "T4", "memory": "15 GiB"}, 15360, 0),
+        ({"memory": "15 GiB", "reserve": "1 GiB"}, 14336, 1024),
+    ],
+)
+def test_only_a_kinds_own_memory_has_a_reserve_unasked(tmp_path, entry, usable_mebibytes, reserve_mebibytes):
+    (made := lp.Cluster([entry])).save(tmp_path / "c.yaml")
+    for cluster in (made, lp.load_cluster(tmp_path / "c.yaml")):
+        assert (cluster.memory[0] / 2**20, cluster.reserve[0] / 2**20) == (
+            usable_mebibytes,
+            reserve_mebibytes,
+        )
+        assert cluster.devices[0].memory == cluster.memory[0]
+    assert made.with_memory("1 GiB").memory[0] == 2**30
+
+
+@pytest.mark.parametrize("rates", ["", ", flops: 9.0e+13, memory_bandwidth: 8.0e+11"])
+def test_a_kind_of_ones_own_in_version_1_gains_nothing_now_that_it_is_known(load, tmp_path, rates):
+    text = f"devices: [{{kind: l40s, memory: 48 GB{rates}}}]"
+    (old := load(f"version: 1\n{text}")).save(tmp_path / "again.yaml")
+    for (device,) in (old.devices, lp.load_cluster(tmp_path / "again.yaml").devices):
+        assert (device.kind, device.memory, device.half_flops, device.launch_overhead) == (
+            "l40s",
+            48e9,
+            None,
+            0,
+        )
+    assert load(text).devices[0].half_flops == 362e12
+
+
 def test_letter_case_makes_no_other_kind_or_host():
     devices = [{"kind": "Generic", "memory": 1, "host": "Big"}, {"memory": 1, "host": "big"}]
     cluster = lp.Cluster(devices, {"bandwidth": 2}, network={"bandwidth": 1})
@@ -114,6 +153,7 @@ def test_letter_case_makes_no_other_kind_or_host():
     [
         ("12.5 GB/s", "25", "link.bandwidth = 25 has no unit, .* `25 GB/s`"),
         ("16 GiB", "'81920'", r"devices\[0\].memory = 81920 has no unit"),
+        ("16 GiB", "16 GiB, reserve: 2", "reserve = 2 has no unit"),
         ("10 us", "10", "link.latency = 10 has no unit, .* `10 us`"),
         ("16 GiB", "16 GiB, flops: 312", "flops = 312 has no unit"),
         ("16 GiB", "16 GiB, half_flops: 19.5", "half_flops = 19.5 has no unit"),

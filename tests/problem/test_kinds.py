@@ -17,15 +17,21 @@ def device_named(request, tmp_path):
         "gpu": lambda name: lp.load_cluster(path, gpu=name),
         "preset": lambda name: lp.load_cluster(f"1x{name}"),
     }[request.param]
-    return lambda name: read(name).devices[0]
+
+    def with_whole_memory(name):
+        cluster = read(name)
+        assert 0 < cluster.reserve[0] < 0.2 * cluster.memory[0]
+        return replace(cluster.devices[0], memory=cluster.memory[0] + cluster.reserve[0])
+
+    return with_whole_memory
 
 
 @pytest.mark.parametrize(
     ("name", "kind", "gibibytes", "gigabytes_per_second"),
     [
-        ("NVIDIA H100 80GB HBM3", "H100", 80, 3350),
-        ("NVIDIA H100 PCIe", "H100-PCIe", 80, 2000),
-        ("h100_sxm5", "H100", 80, 3350),
+        ("NVIDIA H100 80GB HBM3", "H100", 81559 / 1024, 3350),
+        ("NVIDIA H100 PCIe", "H100-PCIe", 81559 / 1024, 2000),
+        ("h100_sxm5", "H100", 81559 / 1024, 3350),
         ("NVIDIA A100-SXM4-40GB", "A100", 40, 1555),
         ("NVIDIA A100-SXM4-80GB", "A100-80GB", 80, 2039),
         ("NVIDIA A100-PCIE-40GB", "A100-PCIe", 40, 1555),
@@ -41,11 +47,32 @@ def device_named(request, tmp_path):
         ("NVIDIA A100-PG509-200", "A100", 40, 1555),
         ("NVIDIA Ampere A100", "A100", 40, 1555),
         ("gpu:a100", "A100", 40, 1555),
-        ("HGX H100", "H100", 80, 3350),
-        ("RTX 4090 Founders Edition", "RTX4090", 24, 1008),
+        ("HGX H100", "H100", 81559 / 1024, 3350),
+        ("RTX 4090 Founders Edition", "RTX4090", 24564 / 1024, 1008),
         ("32GB V100", "V100", 32, 900),
-        ("Tesla T4", "T4", 16, 320),
-        ("NVIDIA GeForce RTX 4090", "RTX4090", 24, 1008),
+        ("Tesla T4", "T4", 15, 320),
+        ("T4 16GB", "T4", 15, 320),
+        ("NVIDIA H200", "H200", 143771 / 1024, 4800),
+        ("H200 SXM 141GB HBM3e", "H200", 143771 / 1024, 4800),
+        ("NVIDIA B200", "B200", 183359 / 1024, 8000),
+        ("NVIDIA H100 NVL", "H100-NVL", 95830 / 1024, 3900),
+        ("NVIDIA GH200 480GB", "GH200", 97871 / 1024, 4000),
+        ("NVIDIA L4", "L4", 23034 / 1024, 300),
+        ("NVIDIA L40S", "L40S", 46068 / 1024, 864),
+        ("NVIDIA A10G", "A10G", 23028 / 1024, 600),
+        ("NVIDIA A40", "A40", 46068 / 1024, 696),
+        ("NVIDIA RTX A6000", "A6000", 49140 / 1024, 768),
+        ("NVIDIA GeForce RTX 5090", "RTX5090", 32607 / 1024, 1792),
+        ("NVIDIA GeForce RTX 2080 Ti", "RTX2080Ti", 11, 616),
+        ("NVIDIA GeForce RTX 3080 Ti Laptop GPU", "RTX3080Ti-Laptop", 16, 512),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "RTX-PRO-6000", 97887 / 1024, 1792),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX-PRO-6000-MaxQ", 97887 / 1024, 1792),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX-PRO-6000-Server", 97887 / 1024, 1597),
+        ("NVIDIA TITAN RTX", "TITAN-RTX", 24, 672),
+        ("NVIDIA TITAN Xp", "TITAN-Xp", 12, 548),
+        ("Tesla P100-PCIE-16GB", "P100-PCIe", 16, 732),
+        ("AMD Instinct MI300X", "MI300X", 196592 / 1024, 5300),
+        ("NVIDIA GeForce RTX 4090", "RTX4090", 24564 / 1024, 1008),
         ("3090", "RTX3090", 24, 936),
         ("ＲＴＸ ３０９０", "RTX3090", 24, 936),
     ],
@@ -59,9 +86,10 @@ def test_known_names(device_named, name, kind, gibibytes, gigabytes_per_second):
 @pytest.mark.parametrize(
     "name",
     [
-        *("NVIDIA GeForce RTX 3090 Ti", "RTX3090Ti", "RTX 4090 Laptop GPU", "RTX4090D", "RTX 5090"),
+        *("NVIDIA GeForce RTX 3090 Ti", "RTX3090Ti", "RTX 4090 Laptop GPU", "RTX4090D", "RTX 5090 D"),
         *("NVIDIA A10", "NVIDIA A800-SXM4-80GB", "NVIDIA RTX A1000", "GRID A100-4C"),
-        *("NVIDIA H100 NVL", "H200", "GH200", "T400 4GB", "T4G", "Tesla V100S-PCIE-32GB", "P100", "L40S"),
+        *("NVIDIA H200 NVL", "GB200", "H20", "T400 4GB", "T4G", "Tesla V100S-PCIE-32GB", "NVIDIA L40"),
+        *("Tesla P100-SXM2-16GB", "RTX 3080 Ti", "RTX 6000 Ada", "MI250X", "MI300A", "TITAN V", "RTX A4000"),
     ],
 )
 def test_another_gpu_is_neither_taken_for_a_known_one_nor_offered_one(device_named, name):
@@ -112,11 +140,11 @@ def test_a_preset_under_a_long_name_is_the_same_cluster(name, preset):
 
 def test_a_preset_takes_a_size_and_an_odd_count():
     cluster = lp.load_cluster("3xV100-32G-pcie")
-    assert cluster.memory.tolist() == [32 * 2**30] * 3
+    assert (cluster.memory + cluster.reserve).tolist() == [32 * 2**30] * 3
     assert (cluster.devices[2].kind, cluster.bandwidth[2, 0]) == ("V100-PCIe", 12e9)
 
 
-@pytest.mark.parametrize("name", ["8xV100-nvlink", "4xT4-nvlink", "4xH100-PCIe-nvlink"])
-def test_a_preset_invents_no_nvlink_wiring(name):
-    with pytest.raises(lp.LaplacerError, match="not known how NVLink joins"):
+@pytest.mark.parametrize("name", ["4xT4-nvlink", "2xRTX4090-nvlink", "4xV100-PCIe-nvlink"])
+def test_a_preset_invents_no_nvlink(name):
+    with pytest.raises(lp.LaplacerError, match="has no NVLink"):
         lp.load_cluster(name)

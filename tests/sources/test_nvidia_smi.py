@@ -60,7 +60,7 @@ def test_rates_and_shared_links(load, text):
 @pytest.mark.parametrize(
     ("name", "gpu", "count", "pairs"),
     [
-        ("cubemesh_8xv100_tabs", "V100", 8, {(0, 1): 20, (0, 3): 40, (0, 5): 10}),
+        ("cubemesh_8xv100_tabs", "V100", 8, {(0, 1): 22.5, (0, 3): 45, (0, 5): 10}),
         ("nv12_2gpu_mlx5_tabs", "A100", 2, {(0, 1): 240}),
         ("nv12_pairs_4xa100_ansi_restored", "A100", 4, {(2, 3): 240, (1, 2): 20}),
         ("nv3_2gpu_header_unindented", "RTX 3090", 2, {(1, 0): 36}),
@@ -126,8 +126,9 @@ def test_a_part_of_the_paste_that_is_not_used_gets_a_warning(load, text, gpu, me
 
 
 def test_driver_names():
-    assert device_entry("Tesla V100-PCIE-32GB") == {"kind": "V100-PCIe", "memory": 32 * 2**30}
-    assert device_entry("NVIDIA H100 80GB HBM3") == {"kind": "H100", "memory": 80 * 2**30}
+    larger = {"kind": "V100-PCIe", "memory": 32 * 2**30, "reserve": 2406 * 2**20}
+    assert device_entry("Tesla V100-PCIE-32GB") == larger
+    assert device_entry("NVIDIA H100 80GB HBM3") == {"kind": "H100"}
     assert device_entry("NVIDIA GeForce RTX 4090") == {"kind": "RTX4090"}
 
 
@@ -135,10 +136,12 @@ def test_driver_names():
 def driver(tmp_path, monkeypatch):
     """Puts a stand-in for nvidia-smi first on the path."""
 
-    def install(name="NVIDIA A100-SXM4-40GB", status=0):
+    def install(name="NVIDIA A100-SXM4-40GB", status=0, lanes="16 16 16 16"):
+        (tmp_path / "lanes").write_text(lanes.replace(" ", "\n"))
         (tmp_path / "topo").write_text(MATRIX)
         (tmp_path / "query").write_text("".join(f"GPU-a{n}, {40000 + n}, 4, {name}\n" for n in range(4)))
-        script = f'#!/bin/sh\ncd "{tmp_path}"\n[ "$1" = topo ] && cat topo || cat query\nexit {status}\n'
+        answer = "case $1 in topo) cat topo;; *width*) cat lanes;; *) cat query;; esac"
+        script = f'#!/bin/sh\ncd "{tmp_path}"\n{answer}\nexit {status}\n'
         (tmp_path / "nvidia-smi").write_text(script)
         (tmp_path / "nvidia-smi").chmod(0o755)
 
@@ -152,28 +155,35 @@ def test_local_gpus_follow_cuda_visible_devices(driver, monkeypatch):
     assert (lp.load_cluster("Local").bandwidth / 1e9).tolist() == GIGABYTES
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a1, 0")
     cluster = lp.load_cluster("local")
-    assert (cluster.memory / 2**20).tolist() == [40001, 40000] and cluster.bandwidth[0, 1] == 80e9
+    assert (cluster.reserve / 2**20).tolist() == [2768, 2768]
+    assert (cluster.memory / 2**20).tolist() == [37233, 37232] and cluster.bandwidth[0, 1] == 80e9
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     with pytest.raises(lp.LaplacerError, match="names '7'"):
         lp.load_cluster("local")
 
 
+def test_a_narrow_slot_slows_its_gpus_pcie_links_only(driver):
+    driver(lanes="16 4 [N/A] 8")
+    rates = lp.load_cluster("local").bandwidth / 1e9
+    assert (rates[0, 1], rates[0, 2], rates[2, 1], rates[1, 2], rates[0, 3]) == (80, 24, 6, 6, 12)
+
+
 def test_an_unknown_local_gpu_warns_and_a_failing_driver_is_reported(driver):
-    driver("NVIDIA L40S")
-    with pytest.warns(UserWarning, match="L40S is not known"):
-        assert lp.load_cluster("local").devices[0].kind == "NVIDIA L40S"
+    driver("NVIDIA L20")
+    with pytest.warns(UserWarning, match="L20 is not known"):
+        assert lp.load_cluster("local").devices[0].kind == "NVIDIA L20"
     driver(status=9)
     with pytest.raises(lp.LaplacerError, match="failed"):
         lp.load_cluster("local")
 
 
 def test_a_local_gpu_that_only_resembles_a_known_one_warns(driver):
-    driver("NVIDIA H100 NVL")
-    with pytest.warns(UserWarning, match="H100 NVL is not known, so a H100's is assumed"):
+    driver("NVIDIA H200 NVL")
+    with pytest.warns(UserWarning, match="H200 NVL is not known, so a H200's is assumed"):
         device = lp.load_cluster("local").devices[0]
-    assert (device.kind, device.flops) == ("NVIDIA H100 NVL", 67e12)
+    assert (device.kind, device.flops) == ("NVIDIA H200 NVL", 67e12)
     with pytest.warns(UserWarning, match="size in gpu = 'A100-80G' is not used"):
-        assert lp.load_cluster("local", gpu="A100-80G").memory[0] == 40000 * 2**20
+        assert lp.load_cluster("local", gpu="A100-80G").memory[0] == 37232 * 2**20
 
 
 def test_without_gpus_local_is_the_cores(monkeypatch):

@@ -110,7 +110,7 @@ def _warn_if_figures_differ(plan: Plan, saved: Plan, path: Path) -> None:
 def _load_cluster(
     given: Config, config: Config, plan: Plan, path: Path, snapshot: Snapshot | None
 ) -> Cluster:
-    if given.cluster or given.gpu:
+    if given.cluster or given.gpu or given.network:
         return config.load_cluster()
     if snapshot:
         return Cluster.from_dict(snapshot.cluster, plan.cluster_name)
@@ -169,7 +169,7 @@ def _completed(config: Config, plan: Plan, path: Path, snapshot: Snapshot | None
         earlier |= {"graph": str(copy), "cluster": earlier.get("cluster") or workload}
     names = [entry.name for entry in fields(ProblemKeys)] + ["cost_model"]
     if config.cluster:
-        names.remove("gpu")  # it belongs to the earlier cluster
+        names = [name for name in names if name not in ("gpu", "network")]  # those of the earlier cluster
     config = replace(config, **{n: earlier.get(n) for n in names if getattr(config, n) in (None, "")})
     if not config.graph:
         raise LaplacerError(f"{path} does not name its graph. Add graph=...")

@@ -17,7 +17,7 @@ from laplacer.cli.schema import key
 from laplacer.cli.targets import locate
 from laplacer.cli.terminal import show
 from laplacer.errors import LaplacerError, suggest
-from laplacer.problem.hardware import PRESETS
+from laplacer.problem.hardware import KINDS, PRESETS
 from laplacer.problem.units import format_bytes
 from laplacer.sources import bundled_graphs, load_cluster, load_graph
 
@@ -43,6 +43,7 @@ def _clusters() -> Rows:
         kinds = Counter(f"{device.kind} ({format_bytes(device.memory)})" for device in cluster.devices)
         devices = " + ".join(f"{count} x {kind}" for kind, count in kinds.items())
         yield name, f"{devices}, slowest link {cluster.bandwidth.min() / 1e9:.0f} GB/s"
+    yield "<count>x<kind>", f"any count of {', '.join(KINDS)}"
 
 
 def _group(name: str) -> Rows:

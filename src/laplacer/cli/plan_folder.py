@@ -11,6 +11,7 @@ from laplacer.cli.folders import OutputFolder
 from laplacer.cli.terminal import show
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph, Plan
+from laplacer.problem.cluster_file import from_version_1
 from laplacer.problem.files import (
     Record,
     as_path,
@@ -27,7 +28,7 @@ from laplacer.report.step import MAX_OPS
 PLAN, GRAPH, PAGE, TRACE = "plan.json", "graph.json.gz", "report.html", "trace.json"
 # For `evaluate`. It cannot rely on GRAPH and CONFIG_FILE, which may be the user's or a later verb's.
 GRAPH_SNAPSHOT, _SNAPSHOT = ".laplacer-graph.json.gz", ".laplacer-snapshot"
-FORMAT, VERSION = "laplacer-snapshot", 1
+FORMAT, VERSION = "laplacer-snapshot", 2
 _FILES, _REPORT_FILES = (PLAN, CONFIG_FILE, GRAPH, GRAPH_SNAPSHOT, _SNAPSHOT), (PAGE, TRACE)
 
 
@@ -51,6 +52,8 @@ def read_snapshot(plan: Plan, path: Path) -> Snapshot | None:
     data = read_json(beside)
     with located(beside):
         snapshot = validate(Snapshot, check_version(data, FORMAT, VERSION))
+    if data["version"] == 1:
+        snapshot = snapshot.model_copy(update={"cluster": from_version_1(snapshot.cluster)})
     return snapshot if snapshot.plan == _identity(plan) else None
 
 

@@ -70,12 +70,13 @@ class GraphKeys:
 class ProblemKeys(GraphKeys):
     cluster: str | None = key("a preset, a file or local; needed unless the graph's file holds one", None)
     gpu: str | None = key("the kind of GPU, if the cluster is pasted `nvidia-smi topo -m` output", None)
+    network: str | None = key("one host's total rate in a preset of over eight GPUs, as in 800Gbit/s", None)
 
     def load_cluster(self) -> Cluster:
         if self.cluster is not None:
-            return load_cluster(self.cluster, gpu=self.gpu)
+            return load_cluster(self.cluster, gpu=self.gpu, network=self.network)
         remedy = "Add cluster=<preset or file>, such as cluster=4xV100-pcie; `laplacer list` shows them all."
-        if self.gpu or not is_json(Path(self.graph)):
+        if self.gpu or self.network or not is_json(Path(self.graph)):
             raise LaplacerError(f"cluster is missing. {remedy}")
         try:
             return load_cluster(self.graph)

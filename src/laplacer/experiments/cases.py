@@ -66,9 +66,9 @@ def load_cases(experiment: Experiment, data: str | None, only: Collection[str] |
 
 def _cluster(label: str, entry: str | dict[str, Any]) -> Cluster:
     with located(f"clusters.{label}"):
-        if isinstance(entry, dict) and entry.keys() & {"source", "gpu"}:
+        if isinstance(entry, dict) and (entry.keys() & {"source", "gpu"} or entry.keys() == {"network"}):
             named = validate(ClusterSource, entry)
-            return load_cluster(named.source or label, gpu=named.gpu)
+            return load_cluster(named.source or label, gpu=named.gpu, network=named.network)
         if entry and isinstance(entry, dict):
             return Cluster.from_dict(entry, name=label)
         return load_cluster(str(entry or label))

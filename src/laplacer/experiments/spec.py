@@ -56,6 +56,7 @@ class GraphEntry(Record):
 class ClusterSource(Record):
     source: str | None = None  # as for `load_cluster`; the label if not given
     gpu: str | None = None
+    network: str | float | None = None
 
 
 class Method(Record):

@@ -1,7 +1,8 @@
 """The problem and its answer: graphs, clusters, plans and their files."""
 
 from laplacer.problem.builder import GraphBuilder
-from laplacer.problem.cluster import Cluster, Device
+from laplacer.problem.cluster import Cluster
+from laplacer.problem.device import Device
 from laplacer.problem.graph import Graph
 from laplacer.problem.plan import Plan, load_plan
 

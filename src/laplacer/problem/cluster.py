@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,24 +12,12 @@ from laplacer.errors import LaplacerError, printable
 from laplacer.problem.arrays import Floats, Ints, floats, number_by_first
 from laplacer.problem.cluster_description import Description, wire
 from laplacer.problem.cluster_warnings import is_called_by_user, slips, unitless_figures, warn
+from laplacer.problem.device import Device
 from laplacer.problem.files import PathLike, validate, write_atomic
-from laplacer.problem.hardware import KINDS, MAX_DEVICES
+from laplacer.problem.hardware import MAX_DEVICES
+from laplacer.problem.kinds import read_gpu_name
 
-FORMAT, VERSION = "laplacer-cluster", 1
-
-
-@dataclass(frozen=True)
-class Device:
-    """One device. `speed` divides every op time; the three rates make its roofline."""
-
-    kind: str
-    memory: float
-    speed: float
-    host: str
-    flops: float | None
-    half_flops: float | None
-    memory_bandwidth: float | None
-    launch_overhead: float
+FORMAT, VERSION = "laplacer-cluster", 2
 
 
 class Cluster:
@@ -41,6 +28,7 @@ class Cluster:
     `link` joins every ordered pair, `network` replaces it between hosts, and each entry of
     `links` replaces both for the pairs that it names. The result is three square arrays:
     `latency`, `bandwidth`, and `link_of`, in which pairs that share a physical link have one number.
+    `memory` is what a plan may use of each device, after its `reserve`.
     """
 
     def __init__(
@@ -65,13 +53,16 @@ class Cluster:
         if (count := sum(entry.count for entry in entries)) > MAX_DEVICES:
             raise LaplacerError(f"{count} devices are past the limit of {MAX_DEVICES}. Plan a part of them.")
         self.name = self._description.name or f"{count} device{'s' * (count > 1)}"
-        self.devices = tuple(
-            Device(**entry.model_dump(exclude={"count"})) for entry in entries for _ in range(entry.count)
-        )
+        devices = list[Device]()
+        for entry in entries:
+            figures = entry.model_dump(exclude={"count", "memory", "reserve", "datasheet"})
+            devices += [Device(memory=entry.memory - entry.reserve, **figures)] * entry.count
+        self.devices = tuple(devices)
+        self.reserve: Floats = floats([entry.reserve for entry in entries for _ in range(entry.count)])
         self.memory: Floats = floats([device.memory for device in self.devices])
         self.host_of: Ints = number_by_first(np.array([device.host.casefold() for device in self.devices]))
         self.latency, self.bandwidth, self.link_of, unused_routes = wire(self._description, self.host_of)
-        for array in (self.memory, self.host_of, self.latency, self.bandwidth, self.link_of):
+        for array in (self.memory, self.reserve, self.host_of, self.latency, self.bandwidth, self.link_of):
             array.flags.writeable = False
         if warn_as:
             warn(warn_as, slips(given, self._description, unused_routes))
@@ -90,7 +81,7 @@ class Cluster:
     def to_dict(self) -> dict[str, Any]:
         content = self._description.model_dump(by_alias=True, exclude_defaults=True)
         for entry in content["devices"]:
-            if entry.get("kind") in KINDS:  # left out, a zero would be read back as the kind's own
+            if read_gpu_name(entry.get("kind", "")):  # left out, a zero would be read back as the kind's own
                 entry.setdefault("launch_overhead", 0.0)
         return content
 
@@ -99,9 +90,9 @@ class Cluster:
         write_atomic(path, yaml.safe_dump(content, sort_keys=False, default_flow_style=None))
 
     def with_memory(self, memory: float | str) -> "Cluster":
-        """The same cluster with this much memory on every device."""
+        """The same cluster with this much memory on every device, all of it usable."""
         content = self.to_dict()
-        content["devices"] = [entry | {"memory": memory} for entry in content["devices"]]
+        content["devices"] = [entry | {"memory": memory, "reserve": 0} for entry in content["devices"]]
         cluster = Cluster(**content)
         if is_called_by_user():
             warn("with_memory", unitless_figures("", {"memory": memory}))

@@ -11,15 +11,23 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 from laplacer.errors import LaplacerError
 from laplacer.problem.arrays import Floats, Ints, number_by_first
 from laplacer.problem.files import Column, Record
-from laplacer.problem.hardware import GENERIC, GENERIC_RATES, KINDS, MAX_DEVICES, fold_kind
+from laplacer.problem.hardware import GENERIC, GENERIC_RATES, KINDS, MAX_DEVICES, fold_kind, usual_reserve
 from laplacer.problem.kinds import read_gpu_name, suggest_kind
-from laplacer.problem.units import Bytes, BytesPerSecond, FlopsPerSecond, Positive, Seconds
+from laplacer.problem.units import (
+    Bytes,
+    BytesOrZero,
+    BytesPerSecond,
+    FlopsPerSecond,
+    Positive,
+    Seconds,
+    format_bytes,
+)
 
 _MOST_PAIRS = 8 * MAX_DEVICES**2  # that the entries of `links` name, repeats included
 _LONGEST_NAME = 1000  # characters; each device of an entry holds a copy
 _KEY_IN_TEXT = re.compile(
-    r"[\s,;](count|kind|memory|speed|host|flops|half_flops|memory_bandwidth|launch_overhead"
-    r"|bandwidth|latency|shared|from|to|both_ways)\s*[:=]"
+    r"[\s,;](count|kind|memory|reserve|speed|host|flops|half_flops|memory_bandwidth|launch_overhead"
+    r"|datasheet|bandwidth|latency|shared|cards|from|to|both_ways)\s*[:=]"
 )
 _TRUTH_OF = {
     **dict.fromkeys(("true", "t", "yes", "y", "on"), True),
@@ -82,12 +90,14 @@ class _DeviceEntry(_Entry):
     count: Annotated[_Whole, Field(ge=1, le=MAX_DEVICES)] = 1
     kind: _Name = GENERIC
     memory: Bytes
+    reserve: BytesOrZero = 0.0  # taken off `memory`
     speed: Annotated[Positive, BeforeValidator(_refuse_truth_value)] = 1.0
     host: _Name = "host0"
     flops: FlopsPerSecond | None = None
     half_flops: FlopsPerSecond | None = None
     memory_bandwidth: BytesPerSecond | None = None
     launch_overhead: Seconds = 0.0
+    datasheet: bool = True  # whether a known kind fills in what is not stated
 
     @model_validator(mode="before")
     @classmethod
@@ -98,6 +108,8 @@ class _DeviceEntry(_Entry):
         kind = str(data.get("kind", GENERIC))
         if fold_kind(kind) == GENERIC:
             return {**({} if "flops" in data else GENERIC_RATES), **data, "kind": GENERIC}
+        if _TRUTH_OF.get(str(data.get("datasheet")).casefold(), data.get("datasheet")) in (False, "0"):
+            return data
         if (gpu := read_gpu_name(kind)) is None:
             if "memory" not in data and not _KEY_IN_TEXT.search(kind[:_LONGEST_NAME]):
                 raise ValueError(
@@ -105,11 +117,21 @@ class _DeviceEntry(_Entry):
                     f"`memory_bandwidth` unless op times are measured. {suggest_kind(kind)}"
                 )
             return data
-        if fold_kind(kind) == fold_kind(gpu.kind) or "memory" not in data:
-            return KINDS[gpu.kind] | gpu.figures | data | {"kind": gpu.kind}
+        listed = KINDS[gpu.kind].device_keys() | gpu.figures
+        if "memory" not in data:
+            return listed | {"reserve": usual_reserve(listed["memory"])} | data | {"kind": gpu.kind}
+        if fold_kind(kind) == fold_kind(gpu.kind):
+            return listed | data | {"kind": gpu.kind}
         # A longer name with its own memory is kept, since times may have been measured under it.
         has_own_rates = data.keys() >= {"flops", "memory_bandwidth"}
-        return data if has_own_rates else KINDS[gpu.kind] | gpu.figures | data
+        return data if has_own_rates else listed | data
+
+    @model_validator(mode="after")
+    def _leave_some_memory(self) -> "_DeviceEntry":
+        if self.reserve >= self.memory:
+            reserve, memory = format_bytes(self.reserve), format_bytes(self.memory)
+            raise ValueError(f"a reserve of {reserve} leaves nothing of the memory of {memory}. Lower it.")
+        return self
 
 
 class _Link(_Entry):
@@ -120,6 +142,13 @@ class _Link(_Entry):
 
 class _Network(_Link):
     shared: _Shared = True
+    cards: Annotated[_Whole, Field(ge=1, le=MAX_DEVICES)] = 1  # they split a host's rate and its devices
+
+    @model_validator(mode="after")
+    def _refuse_unshared_cards(self) -> "_Network":
+        if self.cards > 1 and self.shared is not True:
+            raise ValueError(f"cards = {self.cards} divides each host's own link. Drop `shared`.")
+        return self
 
 
 class _Route(_Link):
@@ -173,8 +202,10 @@ def wire(description: Description, host_of: Ints) -> Wiring:
         inside, outside = np.flatnonzero(host_of == host), np.flatnonzero(host_of != host)
         if description.link:
             connect(inside, np.arange(count), description.link)
-        if description.network:
-            connect(inside, outside, description.network)
+        if network := description.network:
+            card = network.model_copy(update={"bandwidth": network.bandwidth / network.cards})
+            for behind_card in np.array_split(inside, min(network.cards, len(inside))):
+                connect(behind_card, outside, card)
     route_of = np.full((count, count), -1)
     for index, route in enumerate(description.links):
         if unknown := [d for d in route.senders + route.receivers if not 0 <= d < count]:
@@ -191,5 +222,5 @@ def wire(description: Description, host_of: Ints) -> Wiring:
             f"no link leads from device {sender} to device {receiver}. "
             "Add one for all pairs, such as `link: {bandwidth: 12 GB/s, latency: 10 us}`."
         )
-    unused = np.setdiff1d(np.arange(len(description.links)), route_of).tolist()
-    return Wiring(latency, bandwidth, number_by_first(link_of.ravel()).reshape(count, count), unused)
+    unused = np.flatnonzero(np.bincount(route_of.ravel() + 1, minlength=len(description.links) + 1)[1:] == 0)
+    return Wiring(latency, bandwidth, number_by_first(link_of.ravel()).reshape(count, count), unused.tolist())

@@ -7,36 +7,39 @@ from typing import Any
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.cluster import FORMAT, VERSION, Cluster
 from laplacer.problem.files import PathLike, as_path, check_version, located
-from laplacer.problem.hardware import KINDS, PORTS, PRESETS, pcie_machine
+from laplacer.problem.hardware import KINDS, MAX_DEVICES, PRESETS, fold_kind
 from laplacer.problem.kinds import is_other_gpu, nearest_family, read_gpu_name, without_brand
+from laplacer.problem.machines import Content, equal_gpus, mixed_pcie, two_hosts
 
-_MOST_IN_ONE_MACHINE = 8
-_MACHINE = re.compile(r"(\d{1,9})\s*[x×]\s*(.{1,200}?)(?:[\s_-]+(pcie|nvlink))?", re.IGNORECASE)
-_OWN_CLUSTER = "Write a cluster file, or paste `nvidia-smi topo -m` into one."
+_EQUAL_GPUS = re.compile(r"(\d{1,9})\s*[x×]\s*(.{1,200}?)(?:[\s_-]+(pcie|nvlink))?", re.IGNORECASE)
+_FOLDED_KINDS_OF_VERSION_1 = (
+    *("v100", "v100pcie", "a100", "a100pcie", "a10080gb"),
+    *("h100", "h100pcie", "t4", "rtx3090", "rtx4090"),
+)
 
 
-def preset_unless_file(source: PathLike) -> Cluster | None:
-    """`None` if `source` is meant as a file's name."""
+def preset_unless_file(source: PathLike, network: float | None = None) -> Cluster | None:
+    """`None` if `source` is meant as a file's name. `network` is one host's bytes per second."""
     typed = str(source).strip()
-    for name, preset in PRESETS.items():
-        if typed.casefold() == name.casefold():
-            return Cluster(**preset, name=name)
-    if (path := as_path(source)).suffix or path.exists():
+    listed = next((name for name in PRESETS if typed.casefold() == name.casefold()), None)
+    if listed in ("mixed-pcie", "two-host"):
+        return Cluster(**(mixed_pcie() if listed == "mixed-pcie" else two_hosts(network)), name=listed)
+    if not listed and ((path := as_path(source)).suffix or path.exists()):
         return None
-    name, presets = path.name, list(PRESETS)
-    if machine := _MACHINE.fullmatch(typed):
-        count, gpu_name, wiring = int(machine[1]), machine[2], (machine[3] or "").casefold()
+    name, presets = as_path(source).name, list(PRESETS)
+    if parts := _EQUAL_GPUS.fullmatch(typed):
+        count, gpu_name, wiring = int(parts[1]), parts[2], (parts[3] or "").casefold()
         with located(f"cluster {typed!r}"):
-            if content := _machine(count, gpu_name, wiring):
-                return Cluster(**content, name=typed)
+            if content := _named_gpus(count, gpu_name, wiring, network):
+                return Cluster(**content, name=listed or typed)
         if family := nearest_family(gpu_name):
-            presets = [one for one in PRESETS if family in one] or [f"{count}x{family}-pcie"]
+            presets = [one for one in PRESETS if f"x{family}-" in one] or [f"{count}x{family}-pcie"]
             name = f"{count}x{without_brand(gpu_name)}-{wiring}"
     raise LaplacerError(f"cluster {str(source)!r} is no preset and no file. {suggest(name, presets)}")
 
 
-def _machine(count: int, gpu_name: str, wiring: str) -> dict[str, Any] | None:
-    """`count` equal GPUs, wired as the presets are. `None` if their name seems mistyped."""
+def _named_gpus(count: int, gpu_name: str, wiring: str, network: float | None) -> Content | None:
+    """`None` if the GPUs' name seems mistyped."""
     # `-pcie` names the card too, unless the name says that it is the SXM part.
     gpu = (read_gpu_name(f"{gpu_name} PCIe") if wiring == "pcie" else None) or read_gpu_name(gpu_name)
     if gpu is None:
@@ -46,25 +49,28 @@ def _machine(count: int, gpu_name: str, wiring: str) -> dict[str, Any] | None:
                 "Write a cluster file with its `memory`, `flops` and `memory_bandwidth`."
             )
         return None
-    if not 1 <= count <= _MOST_IN_ONE_MACHINE:
-        raise LaplacerError(f"a preset is one machine of 1 to {_MOST_IN_ONE_MACHINE} GPUs. {_OWN_CLUSTER}")
-    ports = PORTS[gpu.family]
-    is_card = gpu.is_pcie or f"{gpu.family}-PCIe" not in KINDS
-    if count == 1 or wiring == "pcie" or (is_card and not wiring):
-        content = pcie_machine([gpu.kind] * count, ports.pcie_generation)
-    elif not is_card and (name := f"{count}x{gpu.family}-nvlink") in PRESETS:
-        content = PRESETS[name]
-    else:
-        raise LaplacerError(
-            f"it is not known how NVLink joins {count} of {gpu_name}. {_OWN_CLUSTER} "
-            f"For PCIe alone, use {count}x{gpu_name}-pcie."
-        )
-    return content | {"devices": [entry | {"kind": gpu.kind} | gpu.figures for entry in content["devices"]]}
+    if not 1 <= count <= MAX_DEVICES:
+        raise LaplacerError(f"{count:,} GPUs are past the limits. Give 1 to {MAX_DEVICES:,}.")
+    is_card = gpu.is_pcie or KINDS[gpu.kind].is_card
+    return equal_gpus(gpu, count, count > 1 and (wiring == "nvlink" or not (wiring or is_card)), network)
 
 
 def cluster_from_dict(data: Any, path: Path) -> Cluster:
     """The cluster in a file's parsed content, which may leave out its format and version."""
     if not isinstance(data, dict):
         raise LaplacerError("expected `key: value` entries, such as `devices: [{count: 4, kind: A100}]`.")
-    content = check_version({"format": FORMAT, "version": 1} | data, FORMAT, VERSION)
+    content = check_version({"format": FORMAT, "version": VERSION} | data, FORMAT, VERSION)
+    content = from_version_1(content) if data.get("version") == 1 else content
     return Cluster._from_source(content, path.stem, str(path))
+
+
+def from_version_1(content: dict[str, Any]) -> dict[str, Any]:
+    """A kind that version 1 did not know was the user's own, and must not gain a datasheet's figures."""
+
+    def migrated(entry: Any) -> Any:
+        kind = str(entry.get("kind")) if isinstance(entry, dict) and "memory" in entry else ""
+        is_new = read_gpu_name(kind) and fold_kind(kind) not in _FOLDED_KINDS_OF_VERSION_1
+        return entry | {"datasheet": False} if is_new else entry
+
+    devices = content.get("devices")
+    return content | {"devices": list(map(migrated, devices))} if isinstance(devices, list) else content

@@ -24,7 +24,9 @@ class _Plausible(NamedTuple):
 
 _PLAUSIBLE = {
     "memory": _Plausible(1e6, math.inf, "bytes", "GiB"),
+    "reserve": _Plausible(1e6, math.inf, "bytes", "GiB"),
     "bandwidth": _Plausible(1e6, math.inf, "bytes per second", "GB/s"),
+    "network": _Plausible(1e6, math.inf, "bytes per second", "Gbit/s"),
     "memory_bandwidth": _Plausible(1e7, math.inf, "bytes per second", "GB/s"),
     "flops": _Plausible(1e7, math.inf, "FLOPs per second", "TFLOPS"),
     "half_flops": _Plausible(1e7, math.inf, "FLOPs per second", "TFLOPS"),
@@ -57,7 +59,12 @@ def slips(given: Mapping[str, Any], description: Description, unused_routes: lis
 def unitless_figures(place: str, entry: Mapping[str, Any]) -> Iterator[str]:
     for key, (least, most, unit, likely_unit) in _PLAUSIBLE.items():
         value = entry.get(key)
-        if value is not None and not has_unit(value) and not least <= (number := float(value)) <= most:
+        if (
+            value is not None
+            and not has_unit(value)
+            and float(value)
+            and not least <= (number := float(value)) <= most
+        ):
             yield (
                 f"{place}{key} = {number:g} has no unit, so it is read as {number:g} {unit}. "
                 f"Write the unit, as in `{number:g} {likely_unit}`."

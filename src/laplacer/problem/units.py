@@ -96,6 +96,7 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Quantity = Annotated[Amount, AfterValidator(_within_limits)]  # an amount that others are computed from
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), AfterValidator(_within_limits)]
 Bytes = Annotated[Positive, BeforeValidator(partial(_parse, _bytes, "16 GiB or 16GB"))]
+BytesOrZero = Annotated[Quantity, BeforeValidator(partial(_parse, _bytes, "2 GiB or 0"))]
 BytesPerSecond = Annotated[
     Positive, BeforeValidator(partial(_parse, _bytes_per_second, "12 GB/s or 100 Gbit/s"))
 ]

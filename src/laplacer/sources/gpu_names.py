@@ -13,4 +13,4 @@ def device_entry(name: str) -> dict[str, Any]:
             f"the GPU kind {name[:80]!r} is not known. {suggest_kind(name)} For another GPU, give gpu= the "
             "nearest known kind with your GPU's memory, as in gpu=A100-48GB."
         )
-    return {"kind": gpu.kind, **gpu.figures}
+    return gpu.device_entry()

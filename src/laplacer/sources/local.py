@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster
 from laplacer.problem.cluster import MAX_DEVICES
 from laplacer.problem.files import located
-from laplacer.problem.hardware import KINDS, PCIE_BANDWIDTH, usable_cores
-from laplacer.problem.kinds import nearest_family, read_gpu_name
+from laplacer.problem.hardware import FAMILIES, PCIE_BANDWIDTH, PCIE_LANES, usable_cores, usual_reserve
+from laplacer.problem.kinds import named_size, nearest_family, read_gpu_name
 from laplacer.problem.units import format_bytes
 from laplacer.sources.gpu_names import device_entry
 from laplacer.sources.nvidia_smi import parse_topology, routes
@@ -24,6 +25,8 @@ _CORE = {"kind": "cpu", "flops": 50e9, "memory_bandwidth": 10e9, "launch_overhea
 _BETWEEN_CORES = {"bandwidth": 10e9, "latency": 50e-6}
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _QUERY = ("--query-gpu=uuid,memory.total,pcie.link.gen.max,name", "--format=csv,noheader,nounits")
+# The widest link that a GPU could have says nothing of its slot.
+_LANES_QUERY = ("--query-gpu=pcie.link.width.current", _QUERY[1])
 _REMEDY = "Describe the machine in a cluster file, or set CUDA_VISIBLE_DEVICES= to plan for its CPU cores."
 
 
@@ -67,14 +70,23 @@ def _gpus(visible: str | None, kind: str | None) -> Cluster:
     numbers = (
         [_find(name.strip(), present) for name in visible.split(",")] if visible else range(len(present))
     )
-    gpus = [present[number] for number in dict.fromkeys(numbers)]
+    numbers = list(dict.fromkeys(numbers))
+    gpus = [present[number] for number in numbers]
     devices = [_device(kind, gpu) for gpu in gpus]
     if len(gpus) == 1:
         return Cluster(devices, name="local")
-    topology = parse_topology(_nvidia_smi("topo", "-m")).among(list(dict.fromkeys(numbers)))
+    topology = parse_topology(_nvidia_smi("topo", "-m")).among(numbers)
     generation = min(int(gpu.generation) if gpu.generation.isdigit() else 0 for gpu in gpus)
     generation = min(PCIE_BANDWIDTH, key=lambda known: abs(known - generation))
-    return Cluster(devices, links=routes(topology, [gpu.name for gpu in gpus], generation), name="local")
+    links = routes(topology, [gpu.name for gpu in gpus], generation, _lanes(numbers))
+    return Cluster(devices, links=links, name="local")
+
+
+def _lanes(numbers: Sequence[int]) -> list[int]:
+    """The width of these GPUs' PCIe links. Some virtual machines do not tell it."""
+    lines = enumerate(_nvidia_smi(*_LANES_QUERY).strip().splitlines())
+    told = {number: int(line) for number, line in lines if line.strip().isdigit()}
+    return [min(told.get(number) or PCIE_LANES, PCIE_LANES) for number in numbers]
 
 
 def _find(name: str, present: list[_Gpu]) -> int:
@@ -95,14 +107,14 @@ def _device(kind: str | None, gpu: _Gpu) -> dict[str, Any]:
             "gpu=, or measure the ops with `laplacer profile`.",
             stacklevel=2,
         )
-        entry = KINDS[assumed] | {"kind": gpu.name}
-    if kind and not math.isclose(entry.get("memory", memory), memory, rel_tol=0.1):
+        entry = FAMILIES[assumed].device_keys() | {"kind": gpu.name}
+    if kind and not math.isclose(named_size(kind) or memory, memory, rel_tol=0.1):
         warnings.warn(
             f"The size in gpu = {kind!r} is not used: the driver reports {format_bytes(memory)}. "
             "Leave the size out, or set `memory` in a cluster file.",
             stacklevel=2,
         )
-    return entry | {"memory": memory}
+    return entry | {"memory": memory, "reserve": usual_reserve(memory)}
 
 
 def _cores() -> Cluster:

@@ -10,12 +10,12 @@ from laplacer.problem import Cluster
 from laplacer.problem.cluster import MAX_DEVICES
 from laplacer.problem.cluster_warnings import warn
 from laplacer.problem.hardware import (
+    FAMILIES,
     KINDS,
-    NVLINK_BANDWIDTH,
     NVLINK_LATENCY,
     PCIE_BANDWIDTH,
+    PCIE_LANES,
     PCIE_LATENCY,
-    PORTS,
 )
 from laplacer.problem.kinds import nearest_family, read_gpu_name
 from laplacer.sources.gpu_names import device_entry
@@ -47,13 +47,13 @@ def topology_cluster(text: str, gpu: str | None, path: Path) -> Cluster:
     if len(listed) > len(names):
         count = f"{len(listed)} GPUs are listed, but only the matrix's {len(names)} are used."
         warn(str(path), [f"{count} {PASTE_IT_ALL}"])
-    generation = min(PORTS[str(nearest_family(one))].pcie_generation for one in names)
+    generation = min(FAMILIES[str(nearest_family(one))].pcie_generation for one in names)
     return Cluster(devices, links=routes(topology, names, generation), name=path.stem)
 
 
 def _is_other_known_gpu(name: str, other: str) -> bool:
     gpus = [read_gpu_name(name), read_gpu_name(other)]
-    return len({(gpu.kind, (KINDS[gpu.kind] | gpu.figures)["memory"]) for gpu in gpus if gpu}) > 1
+    return len({(gpu.kind, gpu.figures.get("memory", KINDS[gpu.kind].memory)) for gpu in gpus if gpu}) > 1
 
 
 def parse_topology(text: str, source: str = "nvidia-smi") -> Topology:
@@ -101,15 +101,20 @@ def _nvlinks(codes: list[str]) -> list[int]:
 
 def _check_nvlinks(topology: Topology, names: list[str]) -> None:
     for gpu, (codes, name) in enumerate(zip(topology.codes, names, strict=True)):
-        if (links := max(_nvlinks(codes), default=0)) > (most := PORTS[str(nearest_family(name))].nvlinks):
+        if (links := max(_nvlinks(codes), default=0)) > (most := FAMILIES[str(nearest_family(name))].nvlinks):
             raise LaplacerError(
                 f"GPU{gpu} shows NV{links}, but a {name} has {most} NVLinks. Check the GPU kind."
             )
 
 
-def routes(topology: Topology, names: Sequence[str], generation: int) -> list[dict[str, Any]]:
-    """A cluster file's `links`. A pair has one link, so it shares the one most likely to be contended."""
-    codes, pcie = topology.codes, PCIE_BANDWIDTH[generation]
+def routes(
+    topology: Topology, names: Sequence[str], generation: int, lanes: Sequence[int] = ()
+) -> list[dict[str, Any]]:
+    """A cluster file's `links`. A pair has one link, so it shares the one most likely to be contended.
+
+    `lanes` is the width of each GPU's PCIe link, if that is known. The narrower end sets a pair's rate.
+    """
+    codes, lanes = topology.codes, lanes or [PCIE_LANES] * len(names)
     switch = [min(b for b, code in enumerate(row) if code in ("X", "PIX", "PXB")) for row in codes]
     near = [min(b for b, code in enumerate(row) if code != "SYS") for row in codes]
     socket = [cpus or f"near GPU{first}" for cpus, first in zip(topology.cpus, near, strict=True)]
@@ -117,21 +122,20 @@ def routes(topology: Topology, names: Sequence[str], generation: int) -> list[di
     for sender, row in enumerate(codes):
         family, links = nearest_family(names[sender]), _nvlinks(row)
         # Behind an NVSwitch every peer shows all of a GPU's links, which adds up to more than it has.
-        is_switched = len(links) > 1 and sum(links) > PORTS[family or "H100"].nvlinks
+        is_switched = len(links) > 1 and sum(links) > FAMILIES[family or "H100"].nvlinks
+        nvlink = FAMILIES[family or "A100"].nvlink_bandwidth or FAMILIES["A100"].nvlink_bandwidth
         receivers: dict[tuple[float, float, str | bool], list[int]] = {}
         for receiver, code in enumerate(row):
             link: tuple[float, float, str | bool]
+            pcie = PCIE_BANDWIDTH[generation] * min(lanes[sender], lanes[receiver]) / PCIE_LANES
+            across_sockets = min(SOCKET_BANDWIDTH[generation], pcie)
             if code.startswith("NV"):
-                bandwidth = int(code[2:]) * NVLINK_BANDWIDTH.get(str(family), NVLINK_BANDWIDTH["A100"])
+                bandwidth = int(code[2:]) * nvlink
                 link = bandwidth, NVLINK_LATENCY, is_switched and f"NVLinks of GPU{sender}"
             elif code == "SYS" and socket[sender] != socket[receiver]:
-                link = (
-                    SOCKET_BANDWIDTH[generation],
-                    PCIE_LATENCY,
-                    f"CPUs {socket[sender]} to {socket[receiver]}",
-                )
+                link = across_sockets, PCIE_LATENCY, f"CPUs {socket[sender]} to {socket[receiver]}"
             else:
-                bandwidth = SOCKET_BANDWIDTH[generation] if code == "SYS" else pcie
+                bandwidth = across_sockets if code == "SYS" else pcie
                 link = (
                     bandwidth,
                     PCIE_LATENCY,
