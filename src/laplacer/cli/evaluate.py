@@ -32,6 +32,7 @@ from laplacer.placers.entry import CostModelFactory, build_cost_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
 from laplacer.problem.batch_facts import batch_facts
 from laplacer.problem.files import as_path, is_json, located
+from laplacer.problem.plan_cluster import check_made_for
 from laplacer.problem.units import format_seconds
 from laplacer.problem.yaml_files import read_yaml
 from laplacer.sources.options import OPTIMIZER_COPIES, facts_of, with_optimizer
@@ -60,7 +61,8 @@ def run(given: Config) -> None:
     cost_model = build(config.cost_model, "cost_model", _partial_=True) if config.cost_model else None
     with located(path):
         plan = rescore(saved, graph, cluster, cost_model or saved.cost_model)
-    if given == Config(plan=given.plan, out=given.out):
+    is_same_cluster = saved.cluster_fingerprint in ("", cluster.fingerprint)
+    if is_same_cluster and given == Config(plan=given.plan, out=given.out):
         _warn_if_figures_differ(plan, saved, path)
     change = f" ({plan.step_time / saved.step_time - 1:+.1%} now)" if saved.step_time else ""
     origin = f"{saved.cost_model} model, on {saved.cluster_name or 'its own cluster'}"
@@ -116,7 +118,7 @@ def _load_cluster(
         return Cluster.from_dict(snapshot.cluster, plan.cluster_name)
     with located(f"{path} has no copy of its cluster"):
         cluster = config.load_cluster()
-        if plan.cluster_fingerprint not in ("", cluster.fingerprint):
+        if plan.cluster_fingerprint and not check_made_for(plan, cluster):
             raise LaplacerError(
                 f"{config.cluster} is not the {plan.cluster_name or 'one'} that it was made for, or has "
                 f"changed since. Add cluster=<that one>, or cluster={config.cluster} to score on it as it is."

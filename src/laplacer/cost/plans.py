@@ -8,6 +8,7 @@ import numpy as np
 from laplacer.errors import NoFitError
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Bools, Floats, ints
+from laplacer.problem.plan_cluster import reserve_remedy
 from laplacer.problem.units import format_bytes
 
 
@@ -30,6 +31,7 @@ def new_plan(
         step_time=step_time,
         lower_bound=sound_bound(bound, step_time),
         device_memory=cluster.memory.tolist(),
+        device_reserve=cluster.reserve.tolist(),
         device_kinds=[device.kind for device in cluster.devices],
         graph_name=graph.name,
         graph_fingerprint=graph.fingerprint,
@@ -71,4 +73,5 @@ def overflow_error(cluster: Cluster, peaks: Floats) -> NoFitError:
     if peaks[device] <= cluster.memory[device]:
         return NoFitError("the plan does not fit, by its cost model's `fits`. Choose other devices.")
     need, have = format_bytes(peaks[device]), format_bytes(cluster.memory[device])
-    return NoFitError(f"the plan does not fit: device {device} needs {need} and has {have}. Move ops off it.")
+    remedy = reserve_remedy(cluster, peaks) or "Move ops off it."
+    return NoFitError(f"the plan does not fit: device {device} needs {need} and has {have}. {remedy}")

@@ -48,6 +48,7 @@ class PlanData:
     timeline_peak_memory: list[float] = field(default_factory=list)
     busy_seconds: list[float] = field(default_factory=list)
     device_memory: list[float] = field(default_factory=list)
+    device_reserve: list[float] = field(default_factory=list)  # beyond `device_memory`, and not for plans
     device_kinds: list[str] = field(default_factory=list)
     single_device_time: float | None = None  # on the fastest device alone, memory aside
     # How it was made.

@@ -27,9 +27,9 @@ from laplacer.problem.plan_data import ModuleLayout, PlanData, Progress
 from laplacer.problem.replication import Reduction
 from laplacer.problem.units import Amount
 
-FORMAT, VERSION = "laplacer-plan", 1
+FORMAT, VERSION = "laplacer-plan", 2
 _Device = Annotated[int, Field(ge=0, lt=MAX_DEVICES)]
-_PER_DEVICE = ("timeline_peak_memory", "busy_seconds", "device_memory", "device_kinds")
+_PER_DEVICE = ("timeline_peak_memory", "busy_seconds", "device_memory", "device_reserve", "device_kinds")
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -50,6 +50,7 @@ class _PlanFile(Record):
     timeline_peak_memory: Column[Amount] = Field([])
     busy_seconds: Column[Amount] = Field([])
     device_memory: Column[Amount] = Field([])
+    device_reserve: Column[Amount] = Field([])
     device_kinds: Column[str] = Field([])
     single_device_time: Amount | None = None
     cost_model: str = "stream"

@@ -50,6 +50,8 @@ def _device_table(plan: PlanData) -> list[str]:
             else "-"
         )
         limit = f" of {format_bytes(plan.device_memory[device])}" if plan.device_memory else ""
+        if plan.device_reserve and plan.device_reserve[device]:
+            limit += f" (+ {format_bytes(plan.device_reserve[device])} reserve)"
         rows.append(f"  {label:<16}{counts[device]:>8,}{load:>7}   {format_bytes(peak)}{limit}")
     return rows
 

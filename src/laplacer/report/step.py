@@ -12,6 +12,7 @@ from laplacer.cost.tables import Tables
 from laplacer.errors import LaplacerError, escape_controls
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Bools, Floats, Ints, ints
+from laplacer.problem.plan_cluster import check_made_for
 from laplacer.problem.units import format_seconds
 
 MAX_OPS = 500_000
@@ -116,7 +117,7 @@ def replay_step(plan: Plan, graph: Graph, cluster: Cluster) -> Step:
         raise LaplacerError(
             f"the plan's {len(plan.op_names):,} ops are past a report's limit of {MAX_OPS:,}."
         )
-    if plan.num_devices != cluster.num_devices or plan.cluster_fingerprint not in ("", cluster.fingerprint):
+    if not check_made_for(plan, cluster):
         raise LaplacerError(
             f"the plan is for another cluster ({plan.cluster_name or 'unnamed'}) than this "
             f"{cluster.name}. Give that one, or score the plan on this one first with `laplacer evaluate`."
