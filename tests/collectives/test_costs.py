@@ -85,7 +85,8 @@ def test_the_chooser_follows_the_message_and_the_cluster():
     small = choose("reduce", 8, uniform(64), **RATES).algorithm
     assert small.name == "knomial" and small.radix > 2
     assert choose("all_reduce", 2**26, uniform(16), **RATES).algorithm.name == "ring"
-    across = choose("all_reduce", 2**26, load_cluster("two-host"), devices=[0, 4, 1, 5, 2, 6, 3, 7]).algorithm
+    dealt = [0, 4, 1, 5, 2, 6, 3, 7]
+    across = choose("all_reduce", 2**26, load_cluster("two-host"), devices=dealt, overhead=5e-6).algorithm
     assert across.name == "hierarchical" and across.segment_bytes < 2**26
 
 

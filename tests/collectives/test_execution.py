@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from laplacer import LaplacerError, collectives
 
@@ -29,6 +31,22 @@ def test_every_rank_agrees_with_torch(reports, topic):
     for report in reports:
         assert report[topic], "no case ran"
         assert [case for case, passed in report[topic].items() if not passed] == []
+
+
+@pytest.mark.parametrize(
+    ("backend", "algorithm", "is_left_to_it"),
+    [("nccl", "ring", True), ("nccl", "binomial", False), ("gloo", "ring", False)],
+)
+def test_over_nccl_the_ring_is_nccls_own(monkeypatch, backend, algorithm, is_left_to_it):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        monkeypatch.setattr(dist, "get_backend_config", lambda group: f"cpu:{backend}")
+        monkeypatch.setattr(dist, "all_reduce", lambda tensor, op, group: tensor.add_(1))
+        collectives.all_reduce(strided := torch.zeros(2, 3).T, algorithm=algorithm)
+    finally:
+        dist.destroy_process_group()
+    assert (strided == is_left_to_it).all()
 
 
 def test_a_missing_process_group_is_named():

@@ -1,10 +1,10 @@
-"""Reduce, broadcast and all-reduce: trees and rings, what they cost, and running them."""
+"""Reduce, broadcast and all-reduce: trees and rings, what they cost, and running them. NCCL's times too."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from laplacer.collectives.chooser import Choice, choose
-from laplacer.collectives.costing import cost
+from laplacer.collectives.costing import cost, nccl_seconds
 from laplacer.collectives.schedules import Algorithm
 from laplacer.collectives.trees import binomial_tree, hierarchical_tree, knomial_tree
 
@@ -21,6 +21,7 @@ __all__ = [
     "cost",
     "hierarchical_tree",
     "knomial_tree",
+    "nccl_seconds",
     "reduce",
 ]
 

@@ -40,6 +40,7 @@ def choose(
     """The cheapest by `cost`, whose arguments these are. A tie goes to the simpler algorithm.
 
     Each shape is cut into ever more segments, until that has failed to help twice running.
+    Where the ring is NCCL's, no other shape can beat it.
     """
     fabric = Fabric(cluster, overhead, arithmetic)
     ranks = fabric.checked(devices)
@@ -47,7 +48,10 @@ def choose(
     radices = [
         whole_number("radix", radix, 2) for radix in (radices if isinstance(radices, Iterable) else [radices])
     ]
-    for shape in _shapes([among] if isinstance(among, str) else among, radices, cluster.host_of[ranks]):
+    shapes = list(_shapes([among] if isinstance(among, str) else among, radices, cluster.host_of[ranks]))
+    if fabric.uses_nccl and collective == "all_reduce" and (ring := Algorithm("ring")) in shapes:
+        return Choice(ring, fabric.seconds(collective, nbytes, ranks, ring, root))
+    for shape in shapes:
         if best and shape.name == "ring" and _ring_floor(fabric, ranks) >= best.seconds:
             continue
         chunks, times = size if shape.name == "ring" else 1, list[float]()

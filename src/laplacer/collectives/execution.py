@@ -29,6 +29,14 @@ _COMBINERS: list[tuple[Any, Callable[..., torch.Tensor]]] = [
     (dist.ReduceOp.BOR, torch.bitwise_or),
     (dist.ReduceOp.BXOR, torch.bitwise_xor),
 ]
+_NCCL_OPS = (
+    dist.ReduceOp.SUM,
+    dist.ReduceOp.AVG,
+    dist.ReduceOp.PRODUCT,
+    dist.ReduceOp.MIN,
+    dist.ReduceOp.MAX,
+)
+_NCCL_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64)
 _known_hosts: WeakKeyDictionary[Any, dict[str, list[int]]] = WeakKeyDictionary()
 
 
@@ -68,7 +76,7 @@ def all_reduce(
     algorithm: Algorithm | str = "hierarchical",
     hosts: Hosts = None,
 ) -> None:
-    """As `dist.all_reduce`. Every rank ends with the same bits."""
+    """As `dist.all_reduce`. Every rank ends with the same bits. Over NCCL, the ring is NCCL's own."""
     _run("all_reduce", tensor, None, op, group, algorithm, hosts)
 
 
@@ -114,6 +122,12 @@ def _run(
         raise LaplacerError(f"hosts has {len(hosts)} entries. Give one for each of the {len(members)} ranks.")
     group_root = 0 if root is None else members.index(root)
     labels = tuple(found) if hosts is None else host_labels(hosts)
+    if collective == "all_reduce" and _is_left_to_nccl(tensor, op, group, algorithm):
+        work = tensor.contiguous()
+        dist.all_reduce(work, op, group)
+        if work is not tensor:
+            tensor.copy_(work)
+        return
     pieces, steps = _own_steps(collective, tensor.nbytes, labels, algorithm, group_root, rank)
 
     gets_result = collective != "reduce" or rank == group_root
@@ -125,6 +139,13 @@ def _run(
         work /= len(members)
     if gets_result and work is not tensor:
         tensor.copy_(work)
+
+
+def _is_left_to_nccl(tensor: torch.Tensor, op: Any, group: Any, algorithm: Any) -> bool:
+    """The time that a plan counts for a ring is that of NCCL's kernel, which single messages do not reach."""
+    name = algorithm.name if isinstance(algorithm, Algorithm) else algorithm
+    over_nccl = f"{tensor.device.type}:nccl" in dist.get_backend_config(group)
+    return name == "ring" and over_nccl and tensor.dtype in _NCCL_DTYPES and op in _NCCL_OPS
 
 
 def _combiner(op: Any, tensor: torch.Tensor) -> Callable[..., torch.Tensor]:

@@ -1,7 +1,7 @@
 """Each algorithm as a schedule of messages: the one description that is both costed and executed."""
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -22,6 +22,11 @@ def amount(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise LaplacerError(f"{name} = {value!r}. Give a finite number, 0 or more.")
     return float(value)
+
+
+def check_collective(collective: str, choices: Sequence[str]) -> None:
+    if collective not in choices:
+        raise LaplacerError(f"there is no collective {collective!r}. {suggest(str(collective), choices)}")
 
 
 @dataclass(frozen=True)
@@ -56,13 +61,22 @@ class Schedule(NamedTuple):
     piece: Ints
     combines: Bools
 
+    @property
+    def is_all_reduce(self) -> bool:
+        """Only there does every piece both come from and go to all other ranks."""
+        return 0 < len(self.step) == 2 * (self.ranks - 1) * self.pieces
+
+    @property
+    def starts_on_all_ranks(self) -> bool:
+        """That tells a ring's all-reduce from a tree's, whose root begins by waiting."""
+        return len(np.unique(self.source[self.step == 0])) == self.ranks
+
 
 def schedule(
     collective: str, nbytes: float, hosts: Iterable[Hashable], algorithm: Algorithm | str, root: int = 0
 ) -> Schedule:
     """The messages of one collective over ranks whose hosts are `hosts`."""
-    if collective not in COLLECTIVES:
-        raise LaplacerError(f"there is no collective {collective!r}. {suggest(str(collective), COLLECTIVES)}")
+    check_collective(collective, COLLECTIVES)
     algorithm = algorithm if isinstance(algorithm, Algorithm) else Algorithm(algorithm)
     hosts, nbytes = list(hosts), amount("nbytes", nbytes)
     ring = [rank for team in ranks_by_host(hosts, root) for rank in team]

@@ -1,0 +1,116 @@
+"""The few figures of a cluster's links that decide how fast a group of devices can run a collective."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from laplacer.problem import Cluster
+from laplacer.problem.arrays import Floats, Ints, ints
+from laplacer.problem.hardware import KINDS, PCIE_SIGNALLING, Datasheet
+
+_LARGEST_MESH = 16
+_SWITCHES_THAT_ADD = ("Hopper", "Blackwell")  # their NVSwitch has NVLink SHARP
+
+
+class Local(NamedTuple):
+    """The ranks of one host."""
+
+    rate: float  # at which all of them can send at once, each
+    latency: float
+    medium: str  # nvlink or pcie
+    pcie_hops: int  # of a ring through them
+    switch_adds: bool
+    links: Ints  # the physical links that they use
+
+
+class Wires(NamedTuple):
+    """A group of devices, by its slowest host."""
+
+    ranks: int
+    hosts: int
+    most_on_a_host: int
+    architecture: str  # empty if it is not known, or mixed
+    local: Local  # but with the links of all hosts
+    network_rate: float  # at which the ranks of one host can send to another, together
+    network_latency: float
+    network_links: Ints
+
+
+@lru_cache(maxsize=256)
+def wires_of(cluster: Cluster, devices: tuple[int, ...]) -> Wires:
+    by_host = dict[int, list[int]]()
+    for device in sorted(devices):
+        by_host.setdefault(int(cluster.host_of[device]), []).append(device)
+    teams = [ints(team) for team in by_host.values()]
+    kinds = {cluster.devices[device].known_kind for device in devices}
+    sheets = [KINDS[kind] for kind in kinds if kind] if None not in kinds else []
+    architectures = {sheet.architecture for sheet in sheets}
+    hosts = [_local(cluster, team) for team in teams]
+    slowest = min(hosts, key=lambda host: host.rate)
+    local = slowest._replace(
+        latency=max(host.latency for host in hosts),
+        links=np.unique(np.hstack([host.links for host in hosts])),
+    )
+    architecture = architectures.pop() if len(architectures) == 1 else ""
+    return Wires(
+        len(devices), len(teams), max(map(len, teams)), architecture, local, *_network(cluster, teams)
+    )
+
+
+def _local(cluster: Cluster, team: Ints) -> Local:
+    if len(team) == 1:
+        return Local(math.inf, 0.0, "nvlink", 0, False, ints([]))
+    kind = cluster.devices[team[0]].known_kind
+    sheet, hops = KINDS[kind] if kind else None, (team, np.roll(team, -1))
+    if sheet and (mesh := _mesh(cluster, team, sheet)):
+        return mesh
+    links, rates = cluster.link_of[hops], _shares(cluster.link_of[hops], cluster.bandwidth[hops])
+    fastest_pcie = PCIE_SIGNALLING[sheet.pcie_generation] if sheet else max(PCIE_SIGNALLING.values())
+    pcie_hops = int((cluster.bandwidth[hops] <= fastest_pcie).sum())
+    # Behind a switch, all that a device sends takes one link.
+    is_switched = len(team) > 2 and len(set(cluster.link_of[team[0], team[1:]])) == 1 and not pcie_hops
+    switch_adds = is_switched and sheet is not None and sheet.architecture in _SWITCHES_THAT_ADD
+    medium = "pcie" if pcie_hops else "nvlink"
+    return Local(
+        float(rates.min()), float(cluster.latency[hops].max()), medium, pcie_hops, switch_adds, links
+    )
+
+
+def _mesh(cluster: Cluster, team: Ints, sheet: Datasheet) -> Local | None:
+    """Where pairs have NVLinks of their own, NCCL runs several rings at once, and so fills all of them."""
+    if not sheet.nvlinks or len(team) > _LARGEST_MESH:
+        return None
+    pairs = np.ix_(team, team)
+    links, rates = cluster.link_of[pairs], cluster.bandwidth[pairs]
+    np.fill_diagonal(rates, 0)
+    counts = rates / sheet.nvlink_bandwidth
+    is_own = (links[:, :, None] == links[:, None, :]).sum(axis=2) == 1
+    is_nvlink = is_own & (counts > 0) & (abs(counts - counts.round()) < 1e-6)
+    if sheet.is_card:  # a PCIe link may have the rate of a few NVLinks by chance
+        is_nvlink &= rates > PCIE_SIGNALLING[sheet.pcie_generation]
+    is_connected = np.linalg.matrix_power(is_nvlink | np.eye(len(team), dtype=bool), len(team)).all()
+    if not is_connected or (counts.round() * is_nvlink).sum(axis=1).max() > sheet.nvlinks:
+        return None
+    rate, latency = (rates * is_nvlink).sum(axis=1).min(), cluster.latency[pairs][is_nvlink].max()
+    return Local(float(rate), float(latency), "nvlink", 0, False, links[is_nvlink])
+
+
+def _network(cluster: Cluster, teams: list[Ints]) -> tuple[float, float, Ints]:
+    """Each host sends to the next through all the network cards that its ranks have."""
+    if len(teams) == 1:
+        return math.inf, 0.0, ints([])
+    receivers = [
+        np.resize(after, len(team)) for team, after in zip(teams, [*teams[1:], teams[0]], strict=True)
+    ]
+    hops = np.hstack(teams), np.hstack(receivers)
+    links, rates = cluster.link_of[hops], _shares(cluster.link_of[hops], cluster.bandwidth[hops])
+    by_host = np.add.reduceat(rates, np.cumsum([0, *map(len, teams[:-1])]))
+    return float(by_host.min()), float(cluster.latency[hops].max()), np.unique(links)
+
+
+def _shares(links: Ints, rates: Floats) -> Floats:
+    """What each hop gets of its link, when all send at once."""
+    _, which, users = np.unique(links, return_inverse=True, return_counts=True)
+    return rates / users[which]

@@ -1,0 +1,1 @@
+"""Predicted against measured figures, from a folder of public measurements."""
