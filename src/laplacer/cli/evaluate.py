@@ -31,11 +31,12 @@ from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.entry import CostModelFactory, build_cost_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
 from laplacer.problem.batch_facts import batch_facts
+from laplacer.problem.earlier_plans import carried_over
 from laplacer.problem.files import as_path, is_json, located
 from laplacer.problem.plan_cluster import check_made_for
 from laplacer.problem.units import format_seconds
 from laplacer.problem.yaml_files import read_yaml
-from laplacer.sources.options import OPTIMIZER_COPIES, facts_of, with_optimizer
+from laplacer.sources.options import KERNEL_OPTIONS, OPTIMIZER_COPIES, facts_of, with_optimizer
 
 
 @dataclass
@@ -60,9 +61,14 @@ def run(given: Config) -> None:
     out = plan_folder(config, report=False, revised=[PLAN] if in_place else []) if config.out else None
     cost_model = build(config.cost_model, "cost_model", _partial_=True) if config.cost_model else None
     with located(path):
-        plan = rescore(saved, graph, cluster, cost_model or saved.cost_model)
+        carried = carried_over(saved, graph)
+        plan = rescore(carried, graph, cluster, cost_model or saved.cost_model)
     is_same_cluster = saved.cluster_fingerprint in ("", cluster.fingerprint)
-    if is_same_cluster and given == Config(plan=given.plan, out=given.out):
+    if carried is not saved:
+        show(
+            "The model now traces to other ops. Weights keep their devices, and new ops go with their inputs."
+        )
+    elif is_same_cluster and given == Config(plan=given.plan, out=given.out):
         _warn_if_figures_differ(plan, saved, path)
     change = f" ({plan.step_time / saved.step_time - 1:+.1%} now)" if saved.step_time else ""
     origin = f"{saved.cost_model} model, on {saved.cluster_name or 'its own cluster'}"
@@ -132,7 +138,9 @@ def _load_graph(given: Config, config: Config, plan: Plan, path: Path, snapshot:
     graph, planned = config.load_graph(), str(plan.graph_info.get("optimizer"))
     if graph.fingerprint != plan.graph_fingerprint and not as_path(config.graph).is_file():
         graph = _traced_as_planned(graph, config, plan)
-    # The optimizer is the one option that leaves a graph's fingerprint as it is.
+    # These options leave a graph's fingerprint as it is.
+    unset = [key for key in KERNEL_OPTIONS if getattr(given, key) is None and key in plan.graph_info]
+    graph = replace(graph, info={**graph.info, **{key: plan.graph_info[key] for key in unset}})
     return graph if given.optimizer or planned not in OPTIMIZER_COPIES else with_optimizer(graph, planned)
 
 
@@ -141,7 +149,7 @@ def _traced_as_planned(graph: Graph, config: Config, plan: Plan) -> Graph:
     recorded, present = {**plan.graph_info, "batch_size": _batch_size(plan)}, facts_of(graph)
     options = {
         name: recorded[name]
-        for name in ("batch_size", "sequence_length", "dtype", "training")
+        for name in ("batch_size", "sequence_length", "dtype", "training", "autocast")
         if getattr(config, name) is None and recorded.get(name) not in (None, present.get(name))
     }
     return replace(config, **options).load_graph() if options else graph

@@ -53,11 +53,14 @@ class BudgetKeys:
 @dataclass
 class GraphKeys:
     graph: str = key("a bundled name, a file, hf:<model id> or <module>:<factory>")
-    batch_size: int | None = key("this and the next four are the graph's own if not given", None)
+    batch_size: int | None = key("this and the next seven are the graph's own if not given", None)
     sequence_length: int | None = key("tokens per sample", None)
-    dtype: str | None = key("float32, float16, bfloat16 or float64", None)
+    dtype: str | None = key("float32, float16, bfloat16, float64, or for hf: auto, the config's", None)
     optimizer: str | None = key("whose slots count as state: sgd, momentum, adam, ...", None)
     training: bool | None = key("false for inference", None)
+    autocast: str | None = key("bfloat16 or float16: mixed precision, by CUDA's rules", None)
+    tf32: bool | None = key("TF32 for products and convolutions; unset is for convolutions only", None)
+    compiled: bool | None = key("true counts pointwise ops as fused, as under torch.compile", None)
 
     def graph_options(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(GraphKeys) if entry.name != "graph"}

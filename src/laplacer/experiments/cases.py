@@ -34,6 +34,9 @@ class Case:
         for column in fields(self.graph):
             if column.name not in ("name", "info"):
                 digest.update(_content(getattr(self.graph, column.name)))
+        info = self.graph.info
+        if info.get("tf32") is not None or info.get("compiled"):  # they change times, but no column
+            digest.update(_content([info.get("tf32"), bool(info.get("compiled"))]))
         return digest.hexdigest()
 
 

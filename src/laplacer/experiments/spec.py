@@ -48,6 +48,9 @@ class GraphEntry(Record):
     dtype: str | None = None
     optimizer: str | None = None
     training: bool | None = None
+    autocast: str | None = None
+    tf32: bool | None = None
+    compiled: bool | None = None
     microbatches: Count = 1
     memory_share: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None  # of its one-device peak
     clusters: list[str] | None = None  # only on these

@@ -8,6 +8,7 @@ import numpy as np
 
 from laplacer.errors import LaplacerError, escape_controls
 from laplacer.problem.arrays import Ints, as_given, ints, positions
+from laplacer.problem.earlier_plans import carried_over
 from laplacer.problem.exports import device_map, split_spec, stages
 from laplacer.problem.files import PathLike
 from laplacer.problem.graph import Graph
@@ -27,6 +28,8 @@ class Plan(PlanData):
     def resolve(self, graph: Graph) -> tuple[Ints, Ints]:
         """`(assignment, order)` for a cost model of `graph.split_batch(self.microbatches)`."""
         graph = graph.split_batch(self.microbatches)
+        if (carried := carried_over(self, graph)) is not self:
+            return carried.resolve(graph)
         whole, remedy = graph.whole, "Place this graph again, or give the graph that the plan was made for."
         if strangers := set(self.op_names) ^ whole.op_index.keys():
             raise LaplacerError(

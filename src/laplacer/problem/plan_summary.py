@@ -5,6 +5,7 @@ import numpy as np
 from laplacer.errors import printable
 from laplacer.problem.batch_facts import batch_notes
 from laplacer.problem.plan_data import PlanData
+from laplacer.problem.precision_summary import precision_lines
 from laplacer.problem.replication import KINDS
 from laplacer.problem.units import format_bytes, format_seconds
 
@@ -22,6 +23,7 @@ def summarize(plan: PlanData) -> str:
         lines.append(
             f"  one device   {format_seconds(plan.single_device_time)} if it fitted (speed-up {speedup:.2f}x)"
         )
+    lines += precision_lines(plan.graph_info)
     if plan.microbatches > 1:
         lines.append(f"  pipeline     {plan.microbatches} micro-batches")
     lines += _replica_lines(plan)

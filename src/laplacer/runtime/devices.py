@@ -1,5 +1,6 @@
 """Torch devices as users name them, and how one process drives them."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -31,11 +32,21 @@ def parse_device(device: DeviceLike) -> torch.device:
 
 
 def check_present(device: torch.device) -> None:
-    if device.type == "cuda" and device.index >= torch.cuda.device_count():
+    if device.type != "cuda":
+        return
+    if device.index >= torch.cuda.device_count():
         raise LaplacerError(
             f"there is no {device}: this machine has {torch.cuda.device_count()} GPUs. "
             "Name other devices; 'cpu' can stand in for any of them."
         )
+    built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    if built:
+        major, minor = torch.cuda.get_device_capability(device)
+        if 10 * major + minor < min(built):
+            raise LaplacerError(
+                f"{device} has compute capability {major}.{minor}, and this torch has kernels only from "
+                f"{min(built) / 10} on. Install a build for an older CUDA, such as 12.6 for a V100."
+            )
 
 
 def local_transport(devices: Sequence[torch.device]) -> Transport:

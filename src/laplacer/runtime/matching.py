@@ -7,9 +7,9 @@ import torch
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Plan
-from laplacer.runtime.portable_ops import with_wide_statistics
+from laplacer.problem.earlier_plans import is_from_earlier_trace
 from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
-from laplacer.sources.tracing.capture import capture
+from laplacer.sources.tracing.capture import LOSS_SCALE, capture
 from laplacer.sources.tracing.program import Program
 from laplacer.sources.tracing.shared_memory import sharing_sets
 
@@ -57,10 +57,12 @@ def checked_trace(model: torch.nn.Module, call: Call, training: bool, plan: Plan
     """Trace the whole call, and refuse it unless the plan can run it."""
     info = plan.graph_info
     _check_inputs(call, plan)
-    program = with_wide_statistics(capture(model, call, training, info.get("loss_index", 0)))
+    program = capture(model, call, training, info.get("loss_index", 0))
     _check_can_run(model, program.assumptions())
+    checked = {name for check in program.mask_checks for name in check.inputs}
     for name, op in program.inputs.items():
-        if name not in info["inputs"] and op.outputs():  # one that the model ignores does no harm
+        # One that the model ignores does no harm.
+        if name not in info["inputs"] and (op.outputs() or name in checked):
             raise LaplacerError(
                 f"the plan has no input {name!r}. {suggest(name, info['inputs'])} Or trace with it."
             )
@@ -71,8 +73,9 @@ def checked_trace(model: torch.nn.Module, call: Call, training: bool, plan: Plan
             f"{type(model).__name__} returns no scalar loss, so there is nothing to train on. Wrap it in "
             "a module whose forward takes the targets and returns the loss, and trace that."
         )
-    conditions = training, call.describe(), mode_fingerprint(model)
-    if conditions == (info["training"], info["inputs"], info["mode_fingerprint"]):
+    conditions = training, call.describe(), mode_fingerprint(model, call.autocast), program.mask_answers()
+    planned = info["training"], info["inputs"], info["mode_fingerprint"], info.get("mask_answers", [])
+    if conditions == planned and not is_from_earlier_trace(info):
         _check_same_ops(program, plan)
     if training and (wanting := [name for name, tensor in call.tensors.items() if tensor.requires_grad]):
         program.caveats.append(
@@ -110,14 +113,14 @@ def _check_inputs(call: Call, plan: Plan) -> None:
 
 def _check_same_ops(program: Program, plan: Plan) -> None:
     """For a trace under the planned conditions. It may do less than planned, as merged adapters do."""
-    device_of = devices_by_name(plan)
-    if strangers := {op.name for op in program.ops} - device_of.keys():
+    device_of, ops = devices_by_name(plan), [op for op in program.ops if op.name != LOSS_SCALE]
+    if strangers := {op.name for op in ops} - device_of.keys():
         raise LaplacerError(
             f"the plan is for another model, other settings, hooks or arguments, or another torch than "
             f"{plan.graph_info['torch']}: op {min(strangers)!r} is in only one of them. {PLAN_AGAIN}"
         )
     groups: dict[int, int] = {}
-    for op in program.ops:
+    for op in ops:
         if groups.setdefault(op.group, device_of[op.name]) != device_of[op.name]:
             raise LaplacerError(f"op {op.name!r} is not with the rest of its group. Put them on one device.")
 

@@ -1,5 +1,7 @@
 """A model that runs as its plan says."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,6 +13,7 @@ from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.execution import Transport
 from laplacer.runtime.matching import check_same_state
 from laplacer.runtime.traces import Traces
+from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.calls import Call, state_names
 from laplacer.sources.tracing.program import Layout, Value
 from laplacer.sources.tracing.torch_internals import TABLES, ImmovableModule
@@ -18,6 +21,9 @@ from laplacer.sources.tracing.torch_internals import TABLES, ImmovableModule
 
 class PlacedModel(ImmovableModule):
     """What `apply` returns. It shares the model's parameters and buffers, under the same names."""
+
+    grad_scaler: torch.amp.GradScaler | None
+    """If set, `step` gives the gradients that `grad_scaler.scale(loss).backward()` would."""
 
     def __init__(
         self,
@@ -31,6 +37,8 @@ class PlacedModel(ImmovableModule):
         self.plan, self.devices, self.training = plan, devices, model.training
         self._transport, self._homes = transport, homes
         self._compiled = Traces()
+        vars(self)["grad_scaler"] = None  # this object's own, even if the model has one
+        self._loss_scale = torch.ones((), dtype=torch.float32, device="cpu")
         for table in TABLES:
             vars(self)[table] = vars(model)[table]
         self._model: torch.nn.Module
@@ -49,16 +57,37 @@ class PlacedModel(ImmovableModule):
         """Run forward and backward, add to each weight's `.grad`, and return the loss."""
         if not self.plan.graph_info["training"]:
             raise LaplacerError("this plan is for inference. Trace with training=True and place again.")
-        return self._call(args, kwargs, training=True)
+        if self.grad_scaler is None:
+            return self._call(args, kwargs, training=True)
+        if not isinstance(self.grad_scaler, torch.amp.GradScaler):
+            raise LaplacerError(f"grad_scaler = {self.grad_scaler!r}. Give a torch.amp.GradScaler, or None.")
+        own = next((weight.device for weight in self.parameters() if not weight.is_meta), "cpu")
+        self._loss_scale.copy_(self.grad_scaler.scale(torch.ones((), dtype=torch.float32, device=own)))
+        loss = self._call(args, kwargs, training=True)
+        if self._elsewhere():
+            self._share_overflow()
+        return loss
+
+    def _share_overflow(self) -> None:
+        """Each rank's scaler sees only that rank's gradients, and all must skip the same updates."""
+        gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
+        overflows = torch.nn.utils.get_total_norm(gradients, math.inf).isfinite().logical_not().float()
+        if self._transport.total_norm(overflows, 1.0):
+            for gradient in gradients:
+                gradient.fill_(math.inf)
 
     def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
-        if torch.is_autocast_enabled("cuda"):
-            raise LaplacerError("a plan cannot run under CUDA autocast. Cast the model, then trace it.")
-        call = Call.of(self._model, args, kwargs)
-        compiled = self._compiled.get(self._model, call, training, partial(self._compile, call, training))
-        if compiled.split.facts:
-            compiled.split.facts.warn_if_inexact(self.plan)
-        return compiled.outputs(self._run(compiled, call))
+        call = replace(
+            Call.of(self._model, args, kwargs),
+            autocast=Autocast.for_plan(self.plan.graph_info),
+            loss_scale=self._loss_scale if training and self.grad_scaler is not None else None,
+        )
+        # The trace holds every cast, so the caller's autocast must add none.
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            compiled = self._compiled.get(self._model, call, training, partial(self._compile, call, training))
+            if compiled.split.facts:
+                compiled.split.facts.warn_if_inexact(self.plan)
+            return compiled.outputs(self._run(compiled, call))
 
     def _compile(self, call: Call, training: bool) -> CompiledCall:
         return CompiledCall(self._model, call, training, self.plan, self._homes)

@@ -1,32 +1,13 @@
-"""Ops whose CPU and CUDA kernels disagree, called so that any device can take any other's results."""
+"""Ops whose CPU and CUDA kernels disagree, called so that each device gives and takes what was traced."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from laplacer.sources.tracing.aten_calls import aten
-from laplacer.sources.tracing.program import Program, Ref
-
-_NORMS = ("native_layer_norm", "native_batch_norm")
-
-
-def with_wide_statistics(program: Program) -> Program:
-    """CUDA keeps a 16-bit norm's statistics in float32. The trace, like the CPU, may not."""
-    results = (value for op in program.ops if op.kind in _NORMS for value in op.results[1:])
-    narrow = {value for value in results if value and value.layout.dtype.itemsize == 2}
-    for value in narrow:
-        value.layout = value.layout._replace(dtype=torch.float32)
-
-    def widened(item: Any) -> Any:
-        is_narrow = isinstance(item, Ref) and item.value in narrow
-        return replace(item, layout=item.layout._replace(dtype=torch.float32)) if is_narrow else item
-
-    for op in program.ops if narrow else ():
-        op.args = tuple(map(widened, op.args))
-    return program
+from laplacer.sources.tracing.aten_calls import aten, aten_op
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -63,20 +44,34 @@ def _batch_norm_backward(*args: Any) -> Any:
     return aten.native_batch_norm_backward.default(*args[:5], *statistics, *args[7:])
 
 
-def _in_rows_on_cuda(function: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """Only the CPU's group norm takes its first `count` tensors with the channels last."""
+def _rms_norm_backward(*args: Any) -> Any:
+    """Only CUDA has this kernel."""
+    gradient, values, shape, inverse_rms, weight, _ = args
+    if values.is_cuda:
+        return aten_op("_fused_rms_norm_backward")(*args)
+    normalized, scaled = values * inverse_rms, _wide(gradient) * (1 if weight is None else weight)
+    along_output = (scaled * normalized).mean(tuple(range(-len(shape), 0)), keepdim=True)
+    for_values = (scaled - normalized * along_output) * inverse_rms
+    return for_values.to(values.dtype), (gradient * normalized).sum_to_size(shape).to(values.dtype)
 
-    def call(*args: Any) -> Any:
-        leading = (tensor.contiguous() if tensor.is_cuda else tensor for tensor in args[:count])
-        return function(*leading, *args[count:])
 
-    return call
+def _log_sigmoid_backward(gradient: Tensor, values: Tensor, _: None) -> Tensor:
+    """Only the CPU's kernel reads a buffer from the forward pass, so the trace keeps none."""
+    buffer = values.new_empty(0) if values.is_cuda else values.abs().neg_().exp_()
+    return aten.log_sigmoid_backward.default(gradient, values, buffer)
 
 
-def _log_sigmoid(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The CPU's backward pass needs this buffer, which CUDA leaves empty."""
-    output, buffer = aten.log_sigmoid_forward.default(values)
-    return output, values.abs().neg_().exp_() if values.is_cuda else buffer
+def _softmax(function: Any, values: Tensor, dim: int, widens: bool) -> Tensor:
+    """Only CUDA's kernels go from float16 to float32, and back in the backward pass."""
+    if widens and not values.is_cuda:
+        return function(values.float(), dim, False)
+    return function(values, dim, widens)
+
+
+def _softmax_backward(
+    function: Any, gradient: Tensor, output: Tensor, dim: int, dtype: torch.dtype
+) -> Tensor:
+    return function(gradient, output, dim, dtype if output.is_cuda else output.dtype).to(dtype)
 
 
 PORTABLE: dict[str, Callable[..., Any]] = {  # by the op's kind
@@ -84,7 +79,11 @@ PORTABLE: dict[str, Callable[..., Any]] = {  # by the op's kind
     "native_layer_norm_backward": _layer_norm_backward,
     "native_batch_norm": _batch_norm,
     "native_batch_norm_backward": _batch_norm_backward,
-    "native_group_norm": _in_rows_on_cuda(aten.native_group_norm.default, 1),
-    "native_group_norm_backward": _in_rows_on_cuda(aten.native_group_norm_backward.default, 2),
-    "log_sigmoid_forward": _log_sigmoid,
+    "_fused_rms_norm_backward": _rms_norm_backward,
+    "log_sigmoid_backward": _log_sigmoid_backward,
+    **{kind: partial(_softmax, aten_op(kind)) for kind in ("_softmax", "_log_softmax")},
+    **{
+        kind: partial(_softmax_backward, aten_op(kind))
+        for kind in ("_softmax_backward_data", "_log_softmax_backward_data")
+    },
 }

@@ -2,19 +2,21 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Graph
 from laplacer.runtime.devices import DeviceLike
-from laplacer.runtime.invoke import Tensors
+from laplacer.runtime.invoke import Tensors, view
 from laplacer.runtime.schedule import Run
 from laplacer.runtime.stopwatch import Stopwatch
 from laplacer.sources.tracing import trace_program
+from laplacer.sources.tracing.attention_kernels import attention
 from laplacer.sources.tracing.program import INPUT, Layout, Op, Program, Ref, Value
 
 _PAST_THE_CACHE_BYTES = 2**27  # more than the last cache of a GPU, or of a group of cores
@@ -31,13 +33,17 @@ def profile(
     device: DeviceLike | Sequence[DeviceLike] = "cpu",
     kind: str | None = None,
     repeats: int = 5,
+    autocast: str | torch.dtype | None = None,
+    tf32: bool | None = None,
 ) -> Graph:
     """`trace`, with each op's time measured on `device`. The model may be on the meta device.
 
     Devices that slow each other down, as the cores of one CPU do, are given as a list and all work at once.
     The times hold for every device of a cluster, or with `kind` only for the devices of that kind.
     """
-    graph, program = trace_program(model, args, kwargs, training=training, optimizer=optimizer)
+    graph, program = trace_program(
+        model, args, kwargs, training=training, optimizer=optimizer, autocast=autocast, tf32=tf32
+    )
     return with_measured_times(graph, program, device, kind, repeats)
 
 
@@ -55,13 +61,17 @@ def with_measured_times(
         raise LaplacerError(
             f"the devices are of several kinds, {sorted(names)}. Profile each with its `kind`."
         )
+    if graph.info.get("compiled"):
+        raise LaplacerError(
+            "cannot honour compiled = True: ops are timed one by one, so none is fused. Leave that out."
+        )
     shared = _shared_values(program)
     alike: dict[Hashable, list[Op]] = {}
     for op in program.ops:
         if op.kind != INPUT:
             alike.setdefault(_signature(op, shared), []).append(op)
     seconds, failures = graph.seconds.copy(), {}
-    with torch.random.fork_rng(watch.gpus):
+    with torch.random.fork_rng(watch.gpus), _kernels_as_traced(graph.info.get("tf32")):
         for ops in track(list(alike.values())):
             try:
                 seconds[[graph.op_index[op.name] for op in ops]] = _time_ops(ops, shared, watch)
@@ -77,6 +87,17 @@ def with_measured_times(
     facts |= {} if watch.gpus else {"threads": max(torch.get_num_threads() // len(watch.devices), 1)}
     times: dict[str, Any] = {"kind_seconds": {kind: seconds}} if kind else {"seconds": seconds}
     return replace(graph, **times, info={**graph.info, "profile": facts})
+
+
+@contextmanager
+def _kernels_as_traced(tf32: bool | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        for device in ("cuda", "cpu"):  # the trace holds every cast
+            stack.enter_context(torch.autocast(device, enabled=False))
+        for backend in () if tf32 is None else (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "tf32" if tf32 else "ieee"
+        yield
 
 
 def _device_name(device: torch.device) -> str:
@@ -122,7 +143,12 @@ def _time_ops(ops: list[Op], shared: set[Value], watch: Stopwatch) -> float:
 def _operands(op: Op, device: torch.device, count: int) -> list[Tensors]:
     lowest = 1.0 if op.rewrites else 0.5  # repeated in place, a smaller factor ends in slow subnormal numbers
     first = {value: _sample(value.layout, device, lowest) for value in (*op.reads(), *op.state())}
-    return [first, *({value: tensor.clone() for value, tensor in first.items()} for _ in range(count - 1))]
+    sets = [first, *({value: tensor.clone() for value, tensor in first.items()} for _ in range(count - 1))]
+    for tensors in sets if op.kind == "attention_backward" else ():
+        # Without what a real forward pass saved, it would run that pass again.
+        inputs = [ref and view(ref, tensors) for ref in op.args[1:5]]
+        tensors[op.args[-1].value] = cast(torch.Tensor, attention(*inputs, **op.kwargs)[1])
+    return sets
 
 
 def _sample(layout: Layout, device: torch.device, lowest: float) -> torch.Tensor:

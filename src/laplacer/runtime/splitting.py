@@ -1,5 +1,6 @@
 """The programs for the parts of a batch, and each part's weight: exact, or as in gradient accumulation."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,6 @@ from laplacer.problem.batch_facts import BatchFacts, batch_facts
 from laplacer.runtime.batch_parts import BatchParts, Feed, Rows, share_out
 from laplacer.runtime.invoke import Tensors
 from laplacer.runtime.loss_terms import Evaluated, Term, Terms, part_weights
-from laplacer.runtime.portable_ops import with_wide_statistics
 from laplacer.runtime.totals import Fetch, Totals
 from laplacer.sources.tracing.batching.batch import Batch, Seed, find_batch
 from laplacer.sources.tracing.batching.labels import counts_labels, zero_without_labels
@@ -82,9 +82,15 @@ class _Accumulation(BatchParts):
             loss.function = partial(zero_without_labels, loss.function)
 
     def _trace(self, model: torch.nn.Module, call: Call, training: bool, size: int) -> Program:
-        part = call.with_tensors(self.cut(call.tensors, range(size)))
+        # One program serves all parts of a size, so it takes the whole batch's path through mask checks.
+        checked = {name for check in self.whole.mask_checks for name in check.inputs} - self.input_axes.keys()
+        masks = {
+            n: t[:size] for n, t in call.tensors.items() if n in checked and t.shape[:1] == (sum(self.sizes),)
+        }
+        part = call.with_tensors({**self.cut(call.tensors, range(size)), **masks})
+        part = replace(part, mask_answers=self.whole.mask_answers())
         try:
-            return with_wide_statistics(capture(model, part, training, self.whole.loss_index))
+            return capture(model, part, training, self.whole.loss_index)
         except LaplacerError as error:
             raise LaplacerError(
                 f"the model takes the whole batch, but not a part of it, with {', '.join(self.input_axes)} "

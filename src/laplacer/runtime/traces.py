@@ -11,6 +11,7 @@ import torch
 from laplacer.runtime.compiled import CompiledCall
 from laplacer.sources.tracing.attribute_reads import Reads, read_part
 from laplacer.sources.tracing.calls import Call, mode_fingerprint
+from laplacer.sources.tracing.mask_checks import evaluate
 from laplacer.sources.tracing.python_objects import ATOMS, contents, is_installed, summary
 from laplacer.sources.tracing.torch_internals import (
     BUFFERS,
@@ -47,9 +48,14 @@ class Traces:
         self, model: torch.nn.Module, call: Call, training: bool, make: Callable[[], CompiledCall]
     ) -> CompiledCall:
         leaves = tuple(map(_kind, call.leaves.values()))
-        kind = training, call.structure, leaves, mode_fingerprint(model), torch.get_default_dtype()
+        precision = call.autocast, call.loss_scale is None, torch.get_default_dtype()
+        kind = training, call.structure, leaves, mode_fingerprint(model, call.autocast), precision
         for index, kept in enumerate(self._kept):
-            if kept.kind == kind and kept.fingerprint.holds_for(model):
+            if (
+                kept.kind == kind
+                and _takes_same_path(kept.traced, call)
+                and kept.fingerprint.holds_for(model)
+            ):
                 self._kept.insert(0, self._kept.pop(index))
                 return kept.traced
         current = [kept for kept in self._kept if kept.fingerprint.holds_for(model)]
@@ -67,6 +73,11 @@ class Traces:
                 stacklevel=1,
             )
         return traced
+
+
+def _takes_same_path(traced: CompiledCall, call: Call) -> bool:
+    """A padded or packed batch needs a mask, which a plain one of the same shape does without."""
+    return all(evaluate(check, call.tensors) == check.answer for check in traced.split.whole.mask_checks)
 
 
 def _kind(leaf: Any) -> Hashable:

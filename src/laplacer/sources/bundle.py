@@ -12,7 +12,7 @@ from laplacer.problem.arrays import floats
 from laplacer.problem.graph import read_graph
 from laplacer.problem.op_sizes import NO_BATCH, NO_SIZES
 from laplacer.sources.example import Example
-from laplacer.sources.options import Options, facts_of, with_optimizer
+from laplacer.sources.options import Options, facts_of, with_kernels, with_optimizer
 
 FOLDER = Path(__file__).parent / "bundled"
 DEFAULTS = {
@@ -57,19 +57,20 @@ def load_bundled(name: str, options: Options) -> Graph:
     paths = [
         path
         for path, traced in files_of(name).items()
-        if replace(wanted, batch_size=traced.batch_size, optimizer=None) == traced
+        if replace(wanted.for_ops(), batch_size=traced.batch_size, optimizer=None) == traced
     ]
     if paths:
         graph = read_graph(paths[0])
         if name in IMAGE_MODELS and wanted.batch_size != graph.batch_size:
             graph = _at_batch_size(graph, wanted.batch_size or 1)
         graph = with_optimizer(graph, wanted.optimizer)
-        if not wanted.unlike(facts_of(graph)):
-            return graph
+        if not wanted.for_ops().unlike(facts_of(graph)):
+            return with_kernels(graph, wanted)
     return bundled_example(name, options).trace()[0]
 
 
 def _filled(name: str, options: Options) -> Options:
+    options.refuse_auto_dtype()
     if name in IMAGE_MODELS:
         options.refuse_unless(options.given() | {"sequence_length": None}, "it reads images. Leave that out.")
     implied: dict[str, Any] = {"training": True} if options.optimizer else {}

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from laplacer.problem import Graph
+from laplacer.sources.options import Options
 
 if TYPE_CHECKING:
     import torch
@@ -20,6 +21,12 @@ class Example:
     training: bool = True
     optimizer: str | None = None
     info: dict[str, Any] = field(default_factory=dict)  # added to the graph's
+    autocast: str | None = None
+    tf32: bool | None = None
+    compiled: bool | None = None
+
+    def with_precision(self, options: Options) -> "Example":
+        return replace(self, autocast=options.autocast, tf32=options.tf32, compiled=options.compiled)
 
     def trace(self) -> tuple[Graph, "Program"]:
         from laplacer.sources.tracing import trace_program
@@ -31,5 +38,8 @@ class Example:
             training=self.training,
             optimizer=self.optimizer,
             name=self.name,
+            autocast=self.autocast,
+            tf32=self.tf32,
+            compiled=self.compiled,
         )
         return replace(graph, info={**graph.info, **self.info}), program

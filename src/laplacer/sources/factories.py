@@ -6,6 +6,7 @@ import runpy
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from laplacer.errors import LaplacerError, suggest
 from laplacer.sources.example import Example
 from laplacer.sources.options import Options
+from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.batching.batch import find_batch
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.capture import capture
@@ -24,6 +26,7 @@ _RETURNS = "Return (model, args) or (model, args, kwargs)."
 
 def from_factory(module_name: str, function_name: str, options: Options) -> Example:
     """Options that the function names are passed to it. Batch size and dtype work without that."""
+    options.refuse_auto_dtype()
     file = Path(module_name).expanduser().resolve() if module_name.endswith(".py") else None
     training = options.training is not False
     with _importable(file.parent if file else Path.cwd()), _users_code():
@@ -53,9 +56,11 @@ def from_factory(module_name: str, function_name: str, options: Options) -> Exam
     if not training:
         model.eval()
     if options.batch_size and "batch_size" not in passed:
+        call = replace(call, autocast=Autocast.for_trace(options.autocast))
         call = _with_batch_size(model, call, options.batch_size)
     info = {"sequence_length": options.sequence_length}
-    return Example(function_name, model, *call.arguments(), training, options.optimizer, info)
+    example = Example(function_name, model, *call.arguments(), training, options.optimizer, info)
+    return example.with_precision(options)
 
 
 def _unpack(result: Any) -> tuple[torch.nn.Module, Call]:

@@ -11,7 +11,7 @@ from laplacer.problem.graph import graph_from_dict
 from laplacer.sources.bundle import bundled_example, bundled_graphs, load_bundled
 from laplacer.sources.example import Example
 from laplacer.sources.onnx_model import read_onnx
-from laplacer.sources.options import Options, adapt
+from laplacer.sources.options import Options, adapt, with_kernels
 from laplacer.sources.partitioning import is_workload, workload_graph
 from laplacer.sources.pipedream import parse_pipedream
 
@@ -26,12 +26,15 @@ def load_graph(
     dtype: str | None = None,
     optimizer: str | None = None,
     training: bool | None = None,
+    autocast: str | None = None,
+    tf32: bool | None = None,
+    compiled: bool | None = None,
 ) -> Graph:
     """A bundled name, a graph file, a PipeDream profile, `hf:<model id>` or `<module>:<factory>`.
 
     An option left at `None` is the source's own choice. One that it cannot honour is refused.
     """
-    options = Options(batch_size, sequence_length, dtype, optimizer, training)
+    options = Options(batch_size, sequence_length, dtype, optimizer, training, autocast, tf32, compiled)
     if name := _bundled_name(source):
         with located(name):
             return load_bundled(name, options)
@@ -41,7 +44,9 @@ def load_graph(
             return example.trace()[0]
     path = as_path(source)
     if path.suffix or os.path.lexists(path):
-        return _read_file(path, options)
+        graph = _read_file(path, options.for_ops())
+        with located(path):
+            return with_kernels(graph, options)
     raise LaplacerError(
         f"graph {str(source)!r} is no bundled graph and no file. {suggest(path.name, bundled_graphs())} "
         "A model is given as hf:<model id> or <module>:<factory>."

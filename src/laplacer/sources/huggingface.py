@@ -3,14 +3,16 @@
 import inspect
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from laplacer.errors import LaplacerError, import_extra
+from laplacer.problem.files import located
 from laplacer.sources.example import Example
 from laplacer.sources.huggingface_weights import untie_as_loaded, warn_of_float32_layers
-from laplacer.sources.options import Options
+from laplacer.sources.options import AUTO, Options
 
 BATCH_SIZE, SEQUENCE_LENGTH, IMAGE_SIZE = 8, 512, 224
 _IMAGE_CONFIGS = ("vision_config", "encoder", "encoder_config", "backbone_config")
@@ -36,7 +38,12 @@ def from_hub(model_id: str, options: Options) -> Example:
             f"its config did not load: {first_line}\nCheck the id, or give a folder with a config.json. "
             "A model that needs remote code is never run: build it yourself and use <module>:<factory>."
         ) from error
+    named = _config_dtype(config)
+    if options.dtype == AUTO:
+        with located("its config"):
+            options = replace(options, dtype=named)
     example = from_config(config, model_id, options)
+    example.info["config_dtype"] = named
     untie_as_loaded(example.model, written, model_id)
     if quantization := written.get("quantization_config"):
         warnings.warn(
@@ -46,6 +53,12 @@ def from_hub(model_id: str, options: Options) -> Example:
         )
     example.kwargs |= _from_the_tokenizer(example.model, example.kwargs)
     return example
+
+
+def _config_dtype(config: Any) -> str | None:
+    """Read it before the model is built, which overwrites it."""
+    named = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
+    return str(named).removeprefix("torch.") if isinstance(named, str | torch.dtype) else None
 
 
 def from_config(config: Any, name: str, options: Options) -> Example:
@@ -59,7 +72,8 @@ def from_config(config: Any, name: str, options: Options) -> Example:
         inputs, length = _inputs(model, options, dtype)
         if training:
             inputs |= _labels(model, inputs)
-    return Example(name, model, (), inputs, training, options.optimizer, {"sequence_length": length})
+    info = {"sequence_length": length}
+    return Example(name, model, (), inputs, training, options.optimizer, info).with_precision(options)
 
 
 def _build(config: Any, dtype: torch.dtype) -> Any:

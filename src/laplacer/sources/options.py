@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Graph
 
@@ -12,6 +14,8 @@ from laplacer.problem import Graph
 OPTIMIZER_COPIES = {"sgd": 2, "momentum": 3, "rmsprop": 3, "adagrad": 3, "adam": 4, "adamw": 4}
 DEFAULT_OPTIMIZER = "adam"
 MAX_DIMENSION = 2**24
+AUTO = "auto"  # as a dtype: the one that a Hugging Face config names
+KERNEL_OPTIONS = ("tf32", "compiled")  # these change op times, but no op
 _DTYPES = {name: name for name in ("float16", "bfloat16", "float32", "float64")}
 _DTYPES |= {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
@@ -23,11 +27,21 @@ def optimizer_name(optimizer: object) -> str:
     return name
 
 
+def _plain(dtype: object) -> str:
+    return str(dtype).strip().casefold().removeprefix("torch.")
+
+
 def dtype_name(dtype: object) -> str:
-    name = str(dtype).strip().casefold().removeprefix("torch.")
-    if name not in _DTYPES:
-        raise LaplacerError(f"dtype {dtype!r} is not a floating-point type. {suggest(name, _DTYPES)}")
-    return _DTYPES[name]
+    known = _DTYPES | {AUTO: AUTO}
+    if (name := _plain(dtype)) not in known:
+        raise LaplacerError(f"dtype {dtype!r} is not a floating-point type. {suggest(name, known)}")
+    return known[name]
+
+
+def autocast_name(dtype: object) -> str:
+    if (name := _DTYPES.get(_plain(dtype))) not in ("bfloat16", "float16"):
+        raise LaplacerError(f"autocast = {dtype!r}. Give bfloat16 or float16, or leave it out for none.")
+    return name
 
 
 @dataclass
@@ -39,6 +53,9 @@ class Options:
     dtype: str | None = None
     optimizer: str | None = None
     training: bool | None = None
+    autocast: str | None = None
+    tf32: bool | None = None
+    compiled: bool | None = None
 
     def __post_init__(self) -> None:
         for key in ("batch_size", "sequence_length"):
@@ -47,8 +64,10 @@ class Options:
             if value is not None and not (whole and 1 <= value <= MAX_DIMENSION):
                 raise LaplacerError(f"{key} = {value!r}. Give a whole number from 1 to {MAX_DIMENSION:,}.")
             setattr(self, key, value and int(value))
-        if not isinstance(self.training, bool | None):
-            raise LaplacerError(f"training = {self.training!r}. Give true or false.")
+        for key in ("training", *KERNEL_OPTIONS):
+            if not isinstance(getattr(self, key), bool | None):
+                raise LaplacerError(f"{key} = {getattr(self, key)!r}. Give true or false.")
+        self.autocast = None if self.autocast is None else autocast_name(self.autocast)
         self.dtype = None if self.dtype is None else dtype_name(self.dtype)
         self.optimizer = None if self.optimizer is None else optimizer_name(self.optimizer)
         if self.optimizer and self.training is False:
@@ -56,6 +75,17 @@ class Options:
 
     def given(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
+
+    def for_ops(self) -> "Options":
+        """Without those that `with_kernels` sets on a finished graph."""
+        return replace(self, tf32=None, compiled=None)
+
+    def refuse_auto_dtype(self) -> None:
+        if self.dtype == AUTO:
+            raise LaplacerError(
+                "cannot honour dtype = auto: only an hf: model has a config that names one. "
+                "Give the dtype, or leave it out."
+            )
 
     def unlike(self, facts: Mapping[str, Any]) -> dict[str, Any]:
         """The given options that differ from what a source is."""
@@ -82,8 +112,19 @@ def with_optimizer(graph: Graph, optimizer: str | None) -> Graph:
     return replace(graph, state_bytes=state_bytes, info={**graph.info, "optimizer": optimizer})
 
 
+def with_kernels(graph: Graph, options: Options) -> Graph:
+    """Set `tf32` and `compiled`, where they are given."""
+    present = {"compiled": False, **graph.info}
+    changed = {key: value for key, value in options.unlike(present).items() if key in KERNEL_OPTIONS}
+    if changed and ("profile" in present or not np.isnan(graph.seconds).any()):
+        Options(**changed).refuse_unless(present, "its op times are measured, not estimated. Leave that out.")
+    return replace(graph, info={**graph.info, **changed}) if changed else graph
+
+
 def adapt(graph: Graph, options: Options) -> Graph:
-    """A graph from a file, with the one option that needs no new trace; the others must match."""
+    """A graph from a file, with another optimizer if wanted. What would need a new trace must match."""
+    if options.dtype == AUTO and "config_dtype" in graph.info:
+        options = replace(options, dtype=graph.info["config_dtype"] or "float32")
     graph = with_optimizer(graph, options.optimizer)
     options.refuse_unless(
         facts_of(graph), "the file's ops and sizes are fixed. Leave that out, or trace the model again."

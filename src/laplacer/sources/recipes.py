@@ -56,4 +56,5 @@ def build(name: str, options: Options) -> Example:
         else:
             model, args = Translator(), (torch.zeros(batch, length or 1, dtype=torch.long),) * 3
     model = model.to(dtype).train(training)
-    return Example(name, model, args, {}, training, options.optimizer, {"sequence_length": length})
+    info = {"sequence_length": length}
+    return Example(name, model, args, {}, training, options.optimizer, info).with_precision(options)

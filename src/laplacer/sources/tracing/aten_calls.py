@@ -16,6 +16,12 @@ SHAPE_ONLY = (
 )
 
 
+def aten_op(name: str) -> Any:
+    """By `name` or `name.overload`."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
 def flat_results(result: Any) -> list[Any]:
     """An op's results by position. One device may return `None` where another returns a tensor."""
     if isinstance(result, list | tuple):

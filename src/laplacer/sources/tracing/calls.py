@@ -3,12 +3,13 @@
 import hashlib
 import inspect
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from laplacer.errors import LaplacerError
+from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.trees import ACCEPTED, PLAIN, Structure, dotted, flatten
 
 
@@ -18,6 +19,9 @@ class Call:
 
     leaves: dict[str, Any]
     structure: Structure
+    autocast: Autocast = Autocast()  # noqa: RUF009
+    loss_scale: torch.Tensor | None = None  # multiplies the loss for the backward pass; read at every call
+    mask_answers: list[bool] | None = None  # instead of those that the inputs' values give
 
     @classmethod
     def of(cls, model: torch.nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> "Call":
@@ -65,7 +69,7 @@ class Call:
         return [name for name in found if not any(other.startswith(f"{name}.") for other in others)]
 
     def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> "Call":
-        return Call({**self.leaves, **tensors}, self.structure)
+        return replace(self, leaves={**self.leaves, **tensors})
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = self.structure.fill(self.leaves.values())
@@ -102,8 +106,8 @@ def model_fingerprint(model: torch.nn.Module) -> str:
     return hashlib.sha256(repr((state, kinds)).encode()).hexdigest()[:16]
 
 
-def mode_fingerprint(model: torch.nn.Module) -> str:
-    """Identifies what else changes a trace: `train()` or `eval()`, frozen weights and autocast."""
-    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+def mode_fingerprint(model: torch.nn.Module, autocast: Autocast) -> str:
+    """Identifies what else changes a trace: `train()` or `eval()`, frozen weights and CPU autocast."""
+    on_cpu = (autocast.rules == "cpu" and autocast.dtype) or False
     modes = [module.training for module in model.modules()], [p.requires_grad for p in model.parameters()]
-    return hashlib.sha256(repr((modes, autocast)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((modes, on_cpu)).encode()).hexdigest()[:16]

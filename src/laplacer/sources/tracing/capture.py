@@ -9,9 +9,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from laplacer.errors import LaplacerError
 from laplacer.sources.tracing.attribute_reads import Reads
+from laplacer.sources.tracing.autocast import autocast_rules
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.control_flow import inlined_control_flow
 from laplacer.sources.tracing.failures import explained
+from laplacer.sources.tracing.mask_checks import answering_mask_checks
 from laplacer.sources.tracing.neutral_ops import neutral_ops
 from laplacer.sources.tracing.program import Program, Ref, Value
 from laplacer.sources.tracing.recorder import Recorder
@@ -24,6 +26,12 @@ from laplacer.sources.tracing.torch_internals import (
     disable_dispatch_modes,
 )
 from laplacer.sources.tracing.trees import dotted, flatten
+
+LOSS_SCALE = "loss_scale"  # the name of the op that applies it, which no plan has
+_UNSCALED = (
+    "under float16 autocast, small gradients underflow unless the loss is scaled. "
+    'Set `placed.grad_scaler` to a torch.amp.GradScaler, or trace with autocast="bfloat16".'
+)
 
 
 def capture(model: torch.nn.Module, call: Call, training: bool, loss_index: int | None = None) -> Program:
@@ -42,6 +50,11 @@ def _record(
 ) -> Program:
     caveats, side_effects = list[str](), SideEffects(model)
     reads: Reads = {}
+
+    def on_lower_precision(dtype: torch.dtype) -> None:
+        if dtype == torch.float16 and training and call.loss_scale is None:
+            recorder.caveats[_UNSCALED] = None
+
     with ExitStack() as stack:
         stack.callback(lambda: caveats.extend([*side_effects.undo(recorder, reads), *recorder.caveats]))
         stack.enter_context(disable_dispatch_modes())
@@ -55,18 +68,23 @@ def _record(
         args, kwargs = call.with_tensors({name: fake for name, (_, fake) in inputs.items()}).arguments()
         stack.enter_context(stand_ins.swapped_in())
         stack.enter_context(neutral_ops(recorder))
+        stack.enter_context(autocast_rules(call.autocast.rules, on_lower_precision, recorder.caveats))
+        checks = stack.enter_context(answering_mask_checks(recorder, call.tensors, call.mask_answers))
         reads = stack.enter_context(side_effects.noting_reads())
         stack.enter_context(recorder)
 
-        output, gradients = model(*args, **kwargs), []
+        with call.autocast.region():
+            output, gradients = model(*args, **kwargs), []
         if training:
             output, loss_index = _find_loss(output, loss_index, caveats)
-            gradients = _run_backward(output, stand_ins.weights, recorder)
+            gradients = _run_backward(output, call.loss_scale, stand_ins.weights, recorder)
         leaves, structure = flatten(output)
         outputs = [recorder.output(leaf) for _, leaf in leaves]
         stand_ins.store_reassigned()
     input_ops = {name: op for name, (op, _) in inputs.items()}
-    program = Program(recorder.ops, input_ops, recorder.state, outputs, structure, loss_index, caveats, reads)
+    program = Program(
+        recorder.ops, input_ops, recorder.state, outputs, structure, loss_index, caveats, reads, checks
+    )
     recorder.finish(program, gradients)
     return program
 
@@ -96,13 +114,17 @@ def _find_loss(output: Any, expected: int | None, caveats: list[str]) -> tuple[t
 
 
 def _run_backward(
-    loss: torch.Tensor, weights: dict[torch.Tensor, Value], recorder: Recorder
+    loss: torch.Tensor, scale: torch.Tensor | None, weights: dict[torch.Tensor, Value], recorder: Recorder
 ) -> list[tuple[Value, Ref]]:
     # A weight that the model also holds in a plain list reaches autograd as itself.
     fakes = {real: recorder.stand_ins[real] for real in recorder.met}
     weights = weights | {real: weights[fake] for real, fake in fakes.items() if fake in weights}
     recorder.backward = True
-    gradients = torch.autograd.grad(loss, list(weights), allow_unused=True)
+    start = torch.ones_like(loss)
+    if scale is not None:
+        start.mul_(scale)
+        recorder.ops[-1].name = LOSS_SCALE
+    gradients = torch.autograd.grad(loss, list(weights), start, allow_unused=True)
     recorder.backward = False
     pairs = zip(weights.values(), gradients, strict=True)
     return [(weight, recorder.ref(gradient)) for weight, gradient in pairs if gradient is not None]

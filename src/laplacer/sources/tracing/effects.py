@@ -16,7 +16,7 @@ class Effects:
     def note(self, op: Op) -> None:
         for value in dict.fromkeys([*op.state(), *op.changes]):
             self._note_use(op, value)
-        if op.is_random:
+        if op.is_random and not op.replays:
             self._note_draw(op)
 
     def _note_use(self, op: Op, value: Value) -> None:

@@ -3,12 +3,17 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from laplacer.errors import LaplacerError
 from laplacer.problem import Graph
-from laplacer.sources.options import DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Options
+from laplacer.problem.earlier_plans import TRACE_VERSION
+from laplacer.sources.options import AUTO, DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Options
+from laplacer.sources.tracing.attention import has_grouped_heads_without_flash
+from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.batching.batch import find_batch
 from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
 from laplacer.sources.tracing.capture import capture
@@ -24,14 +29,24 @@ def trace(
     training: bool = False,
     optimizer: str | None = None,
     name: str | None = None,
+    dtype: str | torch.dtype | None = None,
+    autocast: str | torch.dtype | None = None,
+    tf32: bool | None = None,
+    compiled: bool | None = None,
 ) -> Graph:
     """The graph of `model(*args, **kwargs)`, and with `training` of its backward pass too.
 
     Only shapes and dtypes are used, so the model and its arguments may be on the meta device.
     The model is traced in its present `train()` or `eval()` mode. The loss is the output called
     `loss`, or else the first scalar. `optimizer` (Adam by default) sets the state kept per weight.
+
+    `autocast` is "bfloat16" or "float16", by CUDA's rules. `tf32` and `compiled` change only op times.
+    The weights keep the model's own dtype, so `dtype` is "auto" or that one.
     """
-    return trace_program(model, args, kwargs, training=training, optimizer=optimizer, name=name)[0]
+    precision: dict[str, Any] = {"dtype": dtype, "autocast": autocast, "tf32": tf32, "compiled": compiled}
+    return trace_program(model, args, kwargs, training=training, optimizer=optimizer, name=name, **precision)[
+        0
+    ]
 
 
 def trace_program(
@@ -42,26 +57,42 @@ def trace_program(
     training: bool,
     optimizer: str | None = None,
     name: str | None = None,
+    **precision: Any,
 ) -> tuple[Graph, Program]:
     """`trace`, with the program whose ops the graph describes."""
-    optimizer = Options(optimizer=optimizer, training=training).optimizer or DEFAULT_OPTIMIZER
+    options = Options(optimizer=optimizer, training=training, **precision)
+    optimizer = options.optimizer or DEFAULT_OPTIMIZER
     parameters = [tensor for tensor in state_names(model) if isinstance(tensor, torch.nn.Parameter)]
-    call = Call.of(model, args, kwargs)
-    program = capture(model, call, training)
     dtypes = Counter(str(tensor.dtype).removeprefix("torch.") for tensor in parameters)
+    dtype = max(dtypes, key=dtypes.__getitem__, default=None)
+    if options.dtype not in (None, AUTO, dtype):
+        raise LaplacerError(
+            f"cannot honour dtype = {options.dtype}: the model's weights are {dtype}. "
+            f"Cast it first, with `model.to(torch.{options.dtype})`."
+        )
+    call = replace(Call.of(model, args, kwargs), autocast=Autocast.for_trace(options.autocast))
+    program = capture(model, call, training)
     info = {
         "source": "trace",
+        "trace_version": TRACE_VERSION,
         "training": training,
         "optimizer": optimizer if training else None,
-        "dtype": max(dtypes, key=dtypes.__getitem__, default=None),
+        "dtype": dtype,
+        **call.autocast.as_info(),
+        "tf32": options.tf32,
+        "compiled": bool(options.compiled),
         "inputs": call.describe(),
         "parameters": sum(tensor.numel() for tensor in parameters),
         "torch": str(torch.__version__),
         "model_fingerprint": model_fingerprint(model),
-        "mode_fingerprint": mode_fingerprint(model),
+        "mode_fingerprint": mode_fingerprint(model, call.autocast),
     }
     if batch := find_batch(program, call):
         info["batch"] = batch.facts(training).as_info()
+    if program.mask_checks:
+        info["mask_answers"] = program.mask_answers()
+    if has_grouped_heads_without_flash(program):
+        info["grouped_heads_without_flash"] = True
     if program.loss_index:
         info["loss_index"] = program.loss_index
     if assumptions := program.assumptions():

@@ -109,9 +109,9 @@ class Op:
     returns_views: bool = False  # its results must be copied to become values of their own
     gradients: list[tuple[Value, Ref]] = field(default_factory=list)  # added to these weights' `.grad`
     after: list["Op"] = field(default_factory=list, repr=False)  # dependencies that carry no data
-    follows: "Op | Value | None" = field(default=None, repr=False)  # a backward op's forward op
+    follows: "Op | Value | None" = field(default=None, repr=False)  # such as a backward op's forward op
     needs: list[Value] = field(default_factory=list)  # read for a number or a size, not as a tensor
-    replays: "Op | None" = field(default=None, repr=False)  # draws its random numbers again, in checkpointing
+    replays: "Op | None" = field(default=None, repr=False)  # draws that op's random numbers again
     has_rows: bool = True  # false in a part of a batch for an op that does the same in every part
     assumes: str = ""  # what stands in for something that only real values decide; such an op cannot run
     backward: bool = False
@@ -121,7 +121,8 @@ class Op:
 
     @property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in getattr(self.function, "tags", ())
+        is_seeded = torch.Tag.nondeterministic_seeded in getattr(self.function, "tags", ())
+        return is_seeded or bool(self.kwargs.get("dropout_p"))
 
     def arguments(self) -> dict[str, Any]:
         """By name and in the order of the op's schema, with its defaults."""
@@ -153,6 +154,16 @@ def _parameters(function: Any) -> tuple[list[str], dict[str, Any]]:
 
 
 @dataclass
+class MaskCheck:
+    """A condition on the inputs' values that the model branched on, and the ops that work it out."""
+
+    condition: Ref
+    ops: list[Op] = field(default_factory=list)
+    inputs: dict[str, Value] = field(default_factory=dict)
+    answer: bool = True
+
+
+@dataclass
 class Program:
     """Ops in the order in which the model ran them."""
 
@@ -164,6 +175,10 @@ class Program:
     loss_index: int | None  # among the model's outputs; `None` if a stand-in loss drove the backward pass
     caveats: list[str]  # where running these ops may not be what the model's author meant
     reads: Reads  # the attributes that `forward` read
+    mask_checks: list[MaskCheck]  # the program holds for the calls that give the same answers
+
+    def mask_answers(self) -> list[bool]:
+        return [check.answer for check in self.mask_checks]
 
     def assumptions(self) -> list[str]:
         return sorted({op.assumes for op in self.ops if op.assumes})

@@ -1,6 +1,6 @@
 """Recording the ATen calls that a model makes on fake tensors, below autograd."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from laplacer.sources.tracing.aten_calls import (
     tensors_in,
     written_tensors,
 )
+from laplacer.sources.tracing.cuda_results import arguments_read_on_cuda, results_on_cuda
 from laplacer.sources.tracing.effects import Effects
 from laplacer.sources.tracing.program import INPUT, Layout, Op, Program, Ref, Value
 from laplacer.sources.tracing.tidy import tidy
@@ -30,7 +31,6 @@ from laplacer.sources.tracing.torch_internals import (
 )
 from laplacer.sources.tracing.trees import ACCEPTED, PLAIN
 
-_CUDA_AUTOCAST = "a placed model ignores CUDA autocast inside `forward`. Cast those layers and their inputs."
 _OWN_GENERATOR = (
     "`forward` draws from a torch.Generator of its own. A placed model does not seed it again, and its "
     "devices draw from it in no fixed order. Leave `generator` out, and seed with torch.manual_seed."
@@ -55,6 +55,7 @@ class Recorder(TorchDispatchMode):
         self.met: dict[torch.Tensor, None] = {}  # real tensors that reached an op
         self.sharing: dict[torch.Tensor, list[torch.Tensor]] = {}  # real tensors, with those in their memory
         self.caveats: dict[str, None] = {}
+        self.decide: Callable[[torch.Tensor], bool] | None = None  # while set, conditions get real answers
         self._values: dict[torch.UntypedStorage, Value] = {}
         self._forward_of: dict[int, Op | Value] = {}  # by autograd's sequence number
         self._effects = Effects()
@@ -129,6 +130,8 @@ class Recorder(TorchDispatchMode):
             return self.record("clone", aten.clone.default, args, {}, func(*args))
         if func is ITEM and self._is_never_true(args[0]):
             return False
+        if func is ITEM and self.decide and args[0].dtype == torch.bool:
+            return self.decide(args[0])
         args, kwargs = map_tensors(self._fake, (args, kwargs))
         if needs_a_device(func, args, kwargs):
             kwargs["device"] = torch.device("cpu")
@@ -145,16 +148,23 @@ class Recorder(TorchDispatchMode):
                 value = self.ref(made[0]).value
                 self._own_autograd_node(value.producer or value)
             return result
-        if func is aten.native_batch_norm_backward.default and args[7]:
-            args = (*args[:3], None, None, *args[5:])  # in training it ignores the running statistics
+        with self.paused():
+            args, result = arguments_read_on_cuda(func, args), results_on_cuda(func, result)
         return self.record(func.overloadpacket.__name__, func, args, kwargs, result, written)
 
     def record(
-        self, kind: str, function: Any, args: Any, kwargs: Any, result: Any, written: Sequence[Any] = ()
+        self,
+        kind: str,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        written: Sequence[Any] = (),
+        replays: Op | None = None,
     ) -> Any:
         """Note one call, and return its result with each new tensor in a storage of its own."""
         args, kwargs = map_tensors(self.ref, (tuple(args), kwargs))
-        op = Op(kind, function, args, kwargs, backward=self.backward)
+        op = Op(kind, function, args, kwargs, backward=self.backward, replays=replays)
         op.module, op.returns_views = self.modules[-1], getattr(function, "is_view", False)
         if getattr(function, "overloadpacket", None) in SHAPE_ONLY:
             model = op.args[0]
@@ -163,8 +173,6 @@ class Recorder(TorchDispatchMode):
         for tensor in written:
             self._write(op, tensor)
         self._effects.note(op)
-        if torch.is_autocast_enabled("cuda"):
-            self.caveats[_CUDA_AUTOCAST] = None
         if isinstance(kwargs.get("generator"), torch.Generator):
             self.caveats[_OWN_GENERATOR] = None
         result = self._keep(op, result, written)

@@ -5,7 +5,7 @@ They are looked up on import, so a torch that lacks one is refused at once, and 
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any, Self
 from unittest.mock import patch
@@ -42,15 +42,18 @@ with _of_torch():
     ITEM = torch.ops.aten._local_scalar_dense.default
     unsafe_view = torch.ops.aten._unsafe_view
     COMPOSITE_KERNEL = torch._C.DispatchKey.CompositeExplicitAutograd
+    AUTOCAST_KEY = torch._C.DispatchKey.AutocastCPU
 
     # Those that the code below reads, patches or overrides only later.
     attrgetter("_get_mkldnn_enabled", "_set_mkldnn_enabled", "_current_autograd_node")(torch._C)
     attrgetter("_only_lift_cpu_tensors", "_set_only_lift_cpu_tensors")(torch._C)
     attrgetter("_get_sequence_nr", "function.BackwardCFunction._sequence_nr")(torch.autograd)
     attrgetter("_is_compiling_flag", "_is_exporting_flag")(torch.compiler)
-    attrgetter("_version", "_backward_hooks", "_post_accumulate_grad_hooks")(torch.Tensor)
+    attrgetter("_version", "_is_view", "_backward_hooks", "_post_accumulate_grad_hooks")(torch.Tensor)
     attrgetter("_validate_args")(torch.distributions.Distribution)
     attrgetter("_detect_is_causal_mask")(torch.nn.modules.transformer)
+    attrgetter("_dispatch_get_registrations_for_dispatch_key", "_ExcludeDispatchKeyGuard")(torch._C)
+    attrgetter("_cast")(torch.amp.autocast_mode)
     attrgetter("_schema")(ITEM)
     attrgetter("_apply", *TABLES)(torch.nn.Module())
     attrgetter(*_GLOBAL_HOOKS)(torch.nn.modules.module)
@@ -87,6 +90,31 @@ def write_count(tensor: torch.Tensor) -> int:
 def schema(function: Any) -> Any:
     """The signature of an ATen op, or `None` for a Python function."""
     return getattr(function, "_schema", None)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+@cache
+def ops_with_kernel(key: str) -> frozenset[str]:
+    """The ATen ops, as `name` or `name.overload`, that torch itself has a kernel for under a dispatch key."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    return frozenset(name.removeprefix("aten::") for name in names if name.startswith("aten::"))
+
+
+def without_autocast_kernels() -> AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(AUTOCAST_KEY))
+
+
+def custom_functions_cast_on_cpu(applies: Callable[[str], bool]) -> AbstractContextManager[Any]:
+    """`torch.amp.custom_fwd(cast_inputs=...)` casts only the tensors on its own type of device."""
+    cast = torch.amp.autocast_mode._cast
+
+    def on_cpu(value: Any, device_type: str, dtype: torch.dtype) -> Any:
+        return cast(value, "cpu" if applies(device_type) else device_type, dtype)
+
+    return patch.object(torch.amp.autocast_mode, "_cast", on_cpu)
 
 
 def running_autograd_node() -> int | None:

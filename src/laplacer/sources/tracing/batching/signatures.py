@@ -139,12 +139,15 @@ def _batch_norm(call: _Call) -> Signature:
 
 
 def _attention(call: _Call) -> Signature:
-    shapes = [shape for _, shape in call.operands]
-    count = 4 if "backward" in call.op.kind else 3  # the tensors before the mask
-    heads = "heads" if len({shape[1] for shape in shapes[:count]}) == 1 else None
+    """The backward op takes a gradient, then the forward op's arguments, then its results."""
+    is_backward = "backward" in call.op.kind
+    queries, keys, _, mask = call.op.args[is_backward : is_backward + 4]
+    heads = "heads" if queries.layout.shape[1] == keys.layout.shape[1] else None
     query, key = ["batch", heads, "queries"], ["batch", heads, "keys"]
-    mask = [_broadcast(shape, [*query, "keys"]) for shape in shapes[count:]]
-    return Signature([*[query] * (count - 2), key, key, *mask], [query, key, key], {"queries", "keys"})
+    inputs = [query, key, key, *([_broadcast(mask.layout.shape, [*query, "keys"])] if mask else [])]
+    if is_backward:
+        return Signature([query, *inputs, query, query], inputs, {"queries", "keys"})
+    return Signature(inputs, [query, query], {"queries", "keys"})
 
 
 def _nll_loss(call: _Call) -> Signature:
@@ -314,6 +317,7 @@ _RULES: dict[str, Callable[[_Call], Signature | None]] = {
     **_each("tril triu col2im", _all_but_last, count=2),
     **_each("pixel_shuffle pixel_unshuffle im2col", _all_but_last, count=3),
     **_each("native_layer_norm native_layer_norm_backward", _layer_norm),
+    **_each("_fused_rms_norm _fused_rms_norm_backward", _layer_norm),
     **_each("native_batch_norm native_batch_norm_backward", _batch_norm),
     **_each("attention attention_backward", _attention),
     **_each("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward", _nll_loss),

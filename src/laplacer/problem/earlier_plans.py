@@ -1,0 +1,99 @@
+"""Plans made from an earlier version of the trace, in which the same model had other ops."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from laplacer.problem.arrays import Ints, ints, positions
+from laplacer.problem.graph import Graph
+from laplacer.problem.ordering import topological_order
+from laplacer.problem.plan_data import PlanData
+
+# Raise it whenever a model's ops or their sizes change. Version 1 stated none: it unfused attention with
+# dropout, always built transformers' masks, and followed the CPU's autocast.
+TRACE_VERSION = 2
+
+SomePlan = TypeVar("SomePlan", bound=PlanData)
+
+
+def is_from_earlier_trace(info: Mapping[str, Any]) -> bool:
+    """`info` is a graph's, or a plan's copy of that."""
+    version = info.get("trace_version", 1)
+    return "model_fingerprint" in info and isinstance(version, int) and version < TRACE_VERSION
+
+
+def carried_over(plan: SomePlan, graph: Graph) -> SomePlan:
+    """The plan with the ops of `graph`, if that is a newer trace of the planned call. Else the plan itself.
+
+    Weights stay where they were, and so do ops that kept their names. A new op goes with its first input.
+    The plan's figures are left as they were.
+    """
+    then, now = plan.graph_info, graph.info
+    is_newer = is_from_earlier_trace(then) and not is_from_earlier_trace(now)
+    if not is_newer or _call(then) != _call(now):
+        return plan
+    graph, whole = graph.split_batch(plan.microbatches), graph.whole
+    device_of = dict(zip(plan.op_names, plan.devices.tolist(), strict=True))
+    devices = _group_devices(device_of, then, whole)[whole.group_of]
+    is_unmoved = device_of == dict(zip(whole.op_names, devices.tolist(), strict=True))
+    if is_unmoved and plan.graph_fingerprint == graph.fingerprint:
+        return plan
+    order = _order(plan, graph)
+    ops = order % whole.num_ops
+    modules = plan.modules
+    if modules:  # each module names one op on its device
+        some_op = dict(zip(devices.tolist(), whole.op_names, strict=True))
+        named = {module: some_op.get(device_of.get(op), op) for module, op in modules.ops.items()}
+        modules = replace(modules, ops=named)
+    return replace(
+        plan,
+        op_names=tuple(whole.op_names[op] for op in ops),
+        devices=ints(devices[ops]),
+        microbatch=ints(order // whole.num_ops),
+        modules=modules,
+        graph_fingerprint=graph.fingerprint,
+        graph_info=now,
+    )
+
+
+def _call(info: Mapping[str, Any]) -> list[Any]:
+    """The model and how it was called. The CPU's autocast is part of the mode's fingerprint."""
+    autocast = None if info.get("autocast_rules") == "cpu" else info.get("autocast")
+    return [autocast, *map(info.get, ("model_fingerprint", "mode_fingerprint", "training", "inputs"))]
+
+
+def _group_devices(device_of: dict[str, int], planned: Mapping[str, Any], graph: Graph) -> Ints:
+    holders = [graph.info.get("state"), planned.get("state")]
+    now, then = (each if isinstance(each, dict) else {} for each in holders)
+    same_ops = [(op, then.get(name)) for name, op in now.items()] + [(op, op) for op in graph.op_names]
+    devices: dict[int, int] = {}
+    for new, old in same_ops:
+        if str(new) in graph.op_index and str(old) in device_of:
+            devices.setdefault(int(graph.group_of[graph.op_index[str(new)]]), device_of[str(old)])
+    first_input: dict[int, int] = {}
+    for producer, reader in zip(*(ends.tolist() for ends in graph.edges), strict=True):
+        first_input.setdefault(reader, producer)
+    # An op without inputs goes with the op before it, and so stays on the devices of its replica.
+    device = next(iter(device_of.values()))
+    for op in graph.order.tolist():
+        device = devices[int(graph.group_of[first_input[op]])] if op in first_input else device
+        device = devices.setdefault(int(graph.group_of[op]), device)
+    return ints([devices[group] for group in range(graph.num_groups)])
+
+
+def _order(plan: PlanData, graph: Graph) -> Ints:
+    """As near to the plan's as the graph allows. A new op follows the op that was traced before it."""
+    whole = graph.whole
+    place_of = {
+        key: place for place, key in enumerate(zip(plan.op_names, plan.microbatch.tolist(), strict=True))
+    }
+    places = np.zeros(graph.num_ops, np.int64)
+    for part in range(plan.microbatches):
+        place = -1
+        for op in whole.order.tolist():
+            places[part * whole.num_ops + op] = place = place_of.get((whole.op_names[op], part), place)
+    wanted = ints(np.argsort(places, kind="stable"))
+    producers, readers = (positions(wanted)[ends] for ends in graph.edges)
+    return wanted[topological_order(graph.op_names, producers, readers)]

@@ -1,0 +1,28 @@
+"""The precision that a plan assumes, in words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from laplacer.errors import escape_controls
+
+_TF32 = {None: "TF32 for convolutions only", True: "TF32", False: "no TF32"}
+
+
+def precision_lines(info: Mapping[str, Any]) -> list[str]:
+    """For the summary. `info` is the graph's, which may hold anything."""
+    dtype, autocast, named = (info.get(key) for key in ("dtype", "autocast", "config_dtype"))
+    tf32 = info["tf32"] if isinstance(info.get("tf32"), bool) else None
+    parts = [f"{dtype} weights"] if dtype else []
+    if autocast:
+        parts.append(f"{autocast} autocast" + " by the CPU's rules" * (info.get("autocast_rules") == "cpu"))
+    if tf32 is not None or (dtype == "float32" and not autocast and "profile" not in info):
+        parts.append(_TF32[tf32])
+    parts += ["compiled"] * bool(info.get("compiled"))
+    lines = [", ".join(parts)] if parts else []
+    if dtype == "float32" and named and named != dtype:
+        lines.append(f"float32 is the default, though the config names {named}: dtype=auto takes that")
+    if info.get("grouped_heads_without_flash"):
+        lines.append("grouped-query attention is fused as under `apply`; plain PyTorch may need more memory")
+    return [
+        f"  {'' if index else 'precision':<13}{escape_controls(line)}" for index, line in enumerate(lines)
+    ]

@@ -1,0 +1,57 @@
+"""The functions that the ops `attention` and `attention_backward` call when a plan runs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+_FORWARD_PASS = "laplacer_forward_pass"  # an attribute of the tensor that stands for the log-sum-exp
+
+
+class _ForwardPass(NamedTuple):
+    output: Tensor  # with autograd's record of the kernel that made it
+    inputs: list[Tensor]  # those that get gradients
+    is_lean: bool  # whether that record holds no more than the plan counts
+
+
+def attention(*inputs: Any, gradients: int = 0, **options: Any) -> tuple[Tensor, Tensor | None]:
+    """Of query, key, value and mask, the first `gradients` of which the backward op differentiates.
+
+    Each device's kernel saves something else, so autograd's record of it travels with the second result.
+    That has the size of the log-sum-exp which CUDA's kernels save, and no values.
+    """
+    forward = _forward_pass(inputs, gradients, options)
+    if not gradients:
+        return forward.output, None
+    saved = inputs[0].new_empty(inputs[0].shape[:-1], dtype=torch.float32)
+    if forward.is_lean:
+        setattr(saved, _FORWARD_PASS, forward)
+    return forward.output.detach(), saved
+
+
+def attention_backward(gradient: Tensor, *inputs: Any, gradients: int, **options: Any) -> tuple[Tensor, ...]:
+    """`inputs` are the forward op's, then its results. Without its record, it runs again on the same seed."""
+    forward = getattr(inputs[-1], _FORWARD_PASS, None) or _forward_pass(inputs[:4], gradients, options)
+    return torch.autograd.grad(forward.output, forward.inputs, gradient, retain_graph=forward.is_lean)
+
+
+def _forward_pass(inputs: tuple[Any, ...], gradients: int, options: dict[str, Any]) -> _ForwardPass:
+    with torch.set_grad_enabled(bool(gradients)):
+        trained = [tensor.detach().requires_grad_() for tensor in inputs[:gradients]]
+        query, key, value, mask = *trained, *(t if t is None else t.detach() for t in inputs[gradients:])
+        if repeats := _needs_repeated_heads(query, key, value, mask, options):
+            key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+        output = scaled_dot_product_attention(query, key, value, mask, **options)
+    # The CPU has no fused kernel for dropout or a trained mask, and would keep all the scores.
+    is_fused = output.grad_fn is not None and "ScaledDotProduct" in output.grad_fn.name()
+    return _ForwardPass(output, trained, is_fused and not repeats)
+
+
+def _needs_repeated_heads(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> bool:
+    """In torch 2.13, CUDA's memory-efficient kernel takes no grouped heads."""
+    if not query.is_cuda or query.shape[1] == key.shape[1]:
+        return False
+    settings = options["dropout_p"], options["is_causal"], True
+    return not can_use_flash_attention(SDPAParams(query, key, value, mask, *settings))

@@ -1,0 +1,65 @@
+"""Calling one traced op on real tensors."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from laplacer.sources.tracing.aten_calls import flat_results
+from laplacer.sources.tracing.program import Formula, Layout, Op, Ref, Value
+from laplacer.sources.tracing.torch_internals import evaluate
+
+Tensors = dict[Value, torch.Tensor]
+
+
+def view(ref: Ref, tensors: Tensors) -> torch.Tensor:
+    base = tensors[ref.value]
+    if ref.is_whole:
+        return base
+    return base.as_strided(ref.layout.shape, ref.layout.stride, base.storage_offset() + ref.offset)
+
+
+def conform(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Views were worked out on the traced strides, and a device's kernel may have chosen others."""
+    if tensor.stride() == layout.stride or tensor.shape != layout.shape:
+        return tensor
+    if all(
+        size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), layout.stride, strict=True)
+    ):
+        return tensor
+    return layout._replace(dtype=tensor.dtype).empty(tensor.device).copy_(tensor)
+
+
+def run_op(
+    op: Op, function: Any, tensors: Tensors, device: torch.device, reuses: Collection[Value] = ()
+) -> None:
+    """Call `function` on the op's arguments, and add its results to `tensors`."""
+    seen = tensors
+    if op.rewrites:
+        seen = {value: tensors[value] for value in op.reads()}
+        for old, new in op.rewrites.items():
+            seen[old] = tensors[new] = tensors[old] if old in reuses else tensors[old].clone()
+    args = [_argument(item, seen) for item in op.args]
+    kwargs = {key: _argument(item, seen) for key, item in op.kwargs.items()}
+    if "device" in kwargs or (op.args and type(op.args[0]) is Layout):
+        kwargs["device"] = device
+    result = function(*args, **kwargs)
+    for value, tensor in zip(op.results, flat_results(result), strict=False):
+        if value and op.returns_views:
+            tensors[value] = value.layout.empty(device).copy_(tensor)
+        elif value:
+            tensors[value] = conform(tensor, value.layout)
+
+
+def _argument(item: Any, tensors: Tensors) -> Any:
+    kind = type(item)
+    if kind is Ref:
+        return view(item, tensors)
+    if kind is Layout:  # only its shape is used, as by `zeros_like`
+        return item.empty("meta")
+    if kind is list or kind is tuple:
+        return [part if type(part) is int else _argument(part, tensors) for part in item]
+    if kind is Formula:
+        numbers = {symbol: tensors[value].item() for symbol, value in item.items.items()}
+        return evaluate(item.expression, numbers)
+    return item
