@@ -12,6 +12,15 @@ import laplacer as lp
 BATCH = 4
 
 
+class Function(nn.Module):
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleDict(modules)
+
+    def forward(self, x):
+        return self.function(x, **self.parts)
+
+
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()

@@ -32,7 +32,26 @@ def train(device_type):
     plan = random_plan(graph, 2, microbatches=2)
     plan.device_memory[:] = plan.peak_memory  # no room to spare: copies are held back and waited for
     torch.testing.assert_close(lp.apply(model, plan, devices)(x), expected, check_device=False)
+    skip_updates_together(devices)
     print(f"rank {dist.get_rank()} matches")
+
+
+def skip_updates_together(devices):
+    """One rank's gradient overflows, and both ranks' scalers must see it."""
+    model, draw = build("resnet")
+    args, _ = draw()
+    placed = lp.apply(model, random_plan(lp.trace(model, args, training=True), 2), devices)
+    own = [weight for weight in placed.parameters() if not weight.is_meta]
+    placed.grad_scaler = scaler = torch.amp.GradScaler(own[0].device.type, init_scale=8.0)
+    optimizer = torch.optim.SGD(placed.parameters(), lr=0.1)
+    for overflows, scale in ((False, 8.0), (True, 4.0)):
+        optimizer.zero_grad()
+        if overflows and dist.get_rank() == 0:
+            own[0].grad = torch.full_like(own[0], torch.inf)
+        placed.step(*args)
+        scaler.step(optimizer)
+        scaler.update()
+        assert scaler.get_scale() == scale and all(weight.isfinite().all() for weight in own)
 
 
 def lose_a_rank(store):

@@ -8,22 +8,13 @@ import pytest
 import torch
 import torchgen
 import yaml
-from small_models import MODELS, build
+from small_models import MODELS, Function, build
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import laplacer as lp
 from laplacer.sources.tracing import trace_program
-
-
-class Function(nn.Module):
-    def __init__(self, function, **modules):
-        super().__init__()
-        self.function, self.parts = function, nn.ModuleDict(modules)
-
-    def forward(self, x):
-        return self.function(x, **self.parts)
 
 
 def group_of(graph, name):

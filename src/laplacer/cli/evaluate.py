@@ -65,9 +65,7 @@ def run(given: Config) -> None:
         plan = rescore(carried, graph, cluster, cost_model or saved.cost_model)
     is_same_cluster = saved.cluster_fingerprint in ("", cluster.fingerprint)
     if carried is not saved:
-        show(
-            "The model now traces to other ops. Weights keep their devices, and new ops go with their inputs."
-        )
+        show("The model now traces to other ops. Each goes with its weights, its namesake or its input.")
     elif is_same_cluster and given == Config(plan=given.plan, out=given.out):
         _warn_if_figures_differ(plan, saved, path)
     change = f" ({plan.step_time / saved.step_time - 1:+.1%} now)" if saved.step_time else ""

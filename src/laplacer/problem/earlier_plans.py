@@ -27,7 +27,7 @@ def is_from_earlier_trace(info: Mapping[str, Any]) -> bool:
 def carried_over(plan: SomePlan, graph: Graph) -> SomePlan:
     """The plan with the ops of `graph`, if that is a newer trace of the planned call. Else the plan itself.
 
-    Weights stay where they were, and so do ops that kept their names. A new op goes with its first input.
+    A group goes where its first weight was, else where an op of the same name was, else with its first input.
     The plan's figures are left as they were.
     """
     then, now = plan.graph_info, graph.info

@@ -74,6 +74,8 @@ def _add_ops(
     groups = UnionFind()
     for value in holders:  # tensors that share their memory share a device
         groups.union(*(_group_of(holders[each]) for each in (value, *value.aliases) if each in holders))
+    for op in program.ops:  # apart from its weight's cast, an op would fetch that weight at each step
+        groups.union(op.group, *(cast.group for cast in op.weight_casts()))
     ops = list(dict.fromkeys([*(op for op in holders.values() if op.kind == RESIDENT), *program.ops]))
     for op in ops:
         work = sizes.get(op)

@@ -142,6 +142,11 @@ class Op:
     def outputs(self) -> list[Value]:
         return [value for value in (*self.results, *self.rewrites.values()) if value]
 
+    def weight_casts(self) -> list["Op"]:
+        """The ops whose copies of a weight it reads, as under autocast."""
+        makers = (value.producer for value in self.reads())
+        return [op for op in makers if op and op.kind == "_to_copy" and op.args[0].value.is_parameter]
+
     def state(self) -> list[Value]:
         return [value for value in self.reads() if value.is_state] + [weight for weight, _ in self.gradients]
 

@@ -47,14 +47,8 @@ def _group(ops: list[Op]) -> UnionFind:
     for op in ops:
         if op.backward and op.follows is None:  # such as the loss's own gradient: stay with the input
             op.follows = next((value.producer or value for value in op.reads()), next(iter(op.after), None))
-        groups.union(op, *op.state(), *filter(None, (op.follows, op.replays)), *_weight_casts(op))
+        groups.union(op, *op.state(), *filter(None, (op.follows, op.replays)))
     return groups
-
-
-def _weight_casts(op: Op) -> list[Op]:
-    """The ops whose copies of a weight it reads. Apart from them, it would fetch the weight at each step."""
-    casts = (value.producer for value in op.reads() if value.producer and value.producer.kind == "_to_copy")
-    return [cast for cast in casts if cast.args[0].value.is_parameter]
 
 
 def _alive(ops: list[Op], returned: set[Value]) -> list[Op]:
