@@ -5,7 +5,8 @@ import copy
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import cross_entropy, mse_loss, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 import laplacer as lp
 
@@ -79,6 +80,39 @@ class Untidy(nn.Module):
         self.calls += 1
         self.average = 0.5 * self.average + 0.5 * out.detach().mean((0, 1))
         return {"hidden": hidden.transpose(1, 2), "loss": mse_loss(out, batch["y"]), "note": None}
+
+
+class Attention(nn.Module):
+    """Linear in `values`' weight, so that weight times its gradient is the loss if the masks agree."""
+
+    def __init__(self, mask=None, shared_heads=4, width=8, recomputes=False, **options):
+        super().__init__()
+        self.queries, self.keys = nn.Linear(3, 4 * width), nn.Linear(3, shared_heads * width)
+        self.values = nn.Linear(3, shared_heads * width, bias=False)
+        self.bias = nn.Parameter(torch.randn(4, 6, 6)) if mask == "trained" else None
+        self.mask, self.width, self.recomputes = mask, width, recomputes
+        self.options = options | {"enable_gqa": shared_heads != 4}
+
+    def attend(self, x):
+        layers = self.queries, self.keys, self.values
+        heads = [layer(x).unflatten(-1, (-1, self.width)).transpose(1, 2) for layer in layers]
+        scores = x[:, None, None, :, 0].contiguous()
+        mask = {"bool": scores > scores.mean(-1, True), "added": scores, "trained": self.bias}.get(self.mask)
+        return scaled_dot_product_attention(*heads, mask, **self.options)
+
+    def forward(self, x):
+        mixed = checkpoint(self.attend, x, use_reentrant=False) if self.recomputes else self.attend(x)
+        return (mixed * x[:, None, :, :1]).sum()
+
+
+ATTENTION_CASES = {
+    "causal": {"is_causal": True, "scale": 0.3},
+    "padding": {"mask": "bool"},
+    "added mask": {"mask": "added"},
+    "trained mask": {"mask": "trained"},
+    "grouped heads": {"shared_heads": 2, "mask": "bool"},
+    "checkpointed": {"recomputes": True, "mask": "bool"},
+}
 
 
 def _tokens():

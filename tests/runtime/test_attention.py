@@ -4,11 +4,9 @@ import copy
 
 import pytest
 import torch
-from small_models import Function, random_plan
-from torch import nn
+from small_models import ATTENTION_CASES, Attention, Function, random_plan
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
 import laplacer as lp
 from laplacer.sources.tracing import attention_kernels, trace_program
@@ -17,48 +15,15 @@ from laplacer.sources.tracing.program import Layout
 CORES = ["cpu:0", "cpu:1", "cpu:2"]
 
 
-class Attention(nn.Module):
-    """Linear in `values`' weight, so that weight times its gradient is the loss if the masks agree."""
-
-    def __init__(self, mask=None, shared_heads=4, width=8, recomputes=False, **options):
-        super().__init__()
-        self.queries, self.keys = nn.Linear(3, 4 * width), nn.Linear(3, shared_heads * width)
-        self.values = nn.Linear(3, shared_heads * width, bias=False)
-        self.bias = nn.Parameter(torch.randn(4, 6, 6)) if mask == "trained" else None
-        self.mask, self.width, self.recomputes = mask, width, recomputes
-        self.options = options | {"enable_gqa": shared_heads != 4}
-
-    def attend(self, x):
-        layers = self.queries, self.keys, self.values
-        heads = [layer(x).unflatten(-1, (-1, self.width)).transpose(1, 2) for layer in layers]
-        scores = x[:, None, None, :, 0].contiguous()
-        mask = {"bool": scores > scores.mean(-1, True), "added": scores, "trained": self.bias}.get(self.mask)
-        return scaled_dot_product_attention(*heads, mask, **self.options)
-
-    def forward(self, x):
-        mixed = checkpoint(self.attend, x, use_reentrant=False) if self.recomputes else self.attend(x)
-        return (mixed * x[:, None, :, :1]).sum()
-
-
-CASES = {
-    "causal": {"is_causal": True, "scale": 0.3},
-    "padding": {"mask": "bool"},
-    "added mask": {"mask": "added"},
-    "trained mask": {"mask": "trained"},
-    "grouped heads": {"shared_heads": 2, "mask": "bool"},
-    "checkpointed": {"recomputes": True, "mask": "bool"},
-}
-
-
 def attention_ops(model, x):
     return [op for op in trace_program(model, x, None, training=True)[1].ops if "attention" in op.kind]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ATTENTION_CASES)
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_gradients_match_and_both_passes_drop_the_same_scores(case, microbatches):
     torch.manual_seed(0)
-    model, x = Attention(**CASES[case], dropout_p=0.5), torch.randn(4, 6, 3)
+    model, x = Attention(**ATTENTION_CASES[case], dropout_p=0.5), torch.randn(4, 6, 3)
     graph = lp.trace(model, x, training=True)
     assert "attention_backward" in graph.op_types and "bmm" not in graph.op_types
     assert graph.info["batch"]["split"] == "exact"

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from small_models import MODELS, assert_trains_alike, build, random_plan
+from small_models import ATTENTION_CASES, MODELS, Attention, assert_trains_alike, build, random_plan
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -63,6 +63,31 @@ def test_dropout_follows_the_seed_and_a_checkpoint_sees_its_mask_again():
             (model[1].weight * model[1].weight.grad).sum(), losses[-1], check_device=False
         )
     assert losses[0] == losses[1] != losses[2]
+
+
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+@pytest.mark.parametrize("autocast", [None, "float16"])
+def test_both_passes_of_fused_attention_drop_the_same_scores(case, autocast):
+    torch.manual_seed(0)
+    model, x = Attention(**ATTENTION_CASES[case], dropout_p=0.5), torch.randn(4, 6, 3)
+    graph = lp.trace(model, x, training=True, autocast=autocast)
+    loss = lp.apply(model, random_plan(graph, 3, 0, 2), gpus(3)).step(x)
+    weight = model.values.weight
+    torch.testing.assert_close((weight * weight.grad).sum(), loss, rtol=0.01, atol=0.1, check_device=False)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5", "resnet"])
+def test_autocast_matches_cudas_own(name):
+    model, draw = build(name)
+    args, kwargs = torch.utils._pytree.tree_map(torch.Tensor.cuda, draw())
+    reference = copy.deepcopy(model).cuda()
+    with torch.autocast("cuda", torch.float16):
+        output = reference(*args, **kwargs)
+        graph = lp.trace(model, args, kwargs, training=True)
+    (expected := getattr(output, "loss", output)).backward()
+    loss = lp.apply(model, random_plan(graph, 3), gpus(3)).step(*args, **kwargs)
+    found, plain = ([weight.grad for weight in each.parameters()] for each in (model, reference))
+    torch.testing.assert_close([loss, *found], [expected, *plain], rtol=0.02, atol=5e-3, check_device=False)
 
 
 @pytest.mark.parametrize("name", MODELS)

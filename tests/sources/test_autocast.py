@@ -102,7 +102,7 @@ def test_autocast_inside_forward_follows_cudas_rules(device_type, around):
                 seen.append((x @ x).dtype)
         return x @ x
 
-    model = Function(lambda x: forward(x))
+    model = Function(forward)
     output = trace_program(model, torch.zeros(4, 4), None, training=False, autocast=around)[1].outputs[0]
     lower = BF16 if around else FP16
     assert seen == [lower, FP32, FP32, True, lower, FP32] and output.layout.dtype == (

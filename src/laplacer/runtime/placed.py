@@ -1,6 +1,5 @@
 """A model that runs as its plan says."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -11,6 +10,7 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
 from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.execution import Transport
+from laplacer.runtime.loss_scaling import loss_scale, share_overflow
 from laplacer.runtime.matching import check_same_state
 from laplacer.runtime.traces import Traces
 from laplacer.sources.tracing.autocast import Autocast
@@ -59,22 +59,11 @@ class PlacedModel(ImmovableModule):
             raise LaplacerError("this plan is for inference. Trace with training=True and place again.")
         if self.grad_scaler is None:
             return self._call(args, kwargs, training=True)
-        if not isinstance(self.grad_scaler, torch.amp.GradScaler):
-            raise LaplacerError(f"grad_scaler = {self.grad_scaler!r}. Give a torch.amp.GradScaler, or None.")
-        own = next((weight.device for weight in self.parameters() if not weight.is_meta), "cpu")
-        self._loss_scale.copy_(self.grad_scaler.scale(torch.ones((), dtype=torch.float32, device=own)))
+        self._loss_scale.copy_(loss_scale(self.grad_scaler, self._model, self._transport))
         loss = self._call(args, kwargs, training=True)
-        if self._elsewhere():
-            self._share_overflow()
+        if not all(map(self._transport.holds, range(len(self.devices)))):
+            share_overflow(self._model, self._transport)
         return loss
-
-    def _share_overflow(self) -> None:
-        """Each rank's scaler sees only that rank's gradients, and all must skip the same updates."""
-        gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
-        overflows = torch.nn.utils.get_total_norm(gradients, math.inf).isfinite().logical_not().float()
-        if self._transport.total_norm(overflows, 1.0):
-            for gradient in gradients:
-                gradient.fill_(math.inf)
 
     def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
         call = replace(

@@ -94,7 +94,8 @@ def _kernels_as_traced(tf32: bool | None) -> Iterator[None]:
     with ExitStack() as stack:
         for device in ("cuda", "cpu"):  # the trace holds every cast
             stack.enter_context(torch.autocast(device, enabled=False))
-        for backend in () if tf32 is None else (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
+        backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+        for backend in () if tf32 is None else backends:
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "tf32" if tf32 else "ieee"
         yield

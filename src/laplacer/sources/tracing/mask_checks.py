@@ -33,8 +33,8 @@ def answering_mask_checks(
     masking = sys.modules.get("transformers.masking_utils")
 
     def decide(condition: torch.Tensor) -> bool:
-        check = _check_of(recorder.ref(condition))
-        assert check, "it is computed from the arguments that were found computable"
+        if (check := _check_of(recorder.ref(condition))) is None:
+            return False
         if not check.inputs:
             return evaluate(check, inputs)
         answer = evaluate(check, inputs) if given is None else any(given[len(checks) :][:1])
