@@ -61,12 +61,12 @@ def test_a_convolution_has_its_settings_and_says_which_gradients_it_makes():
 def test_attention_says_whether_it_is_causal_or_masked(is_causal):
     def attend(x, weight):
         mask = None if is_causal else x[:, :1, :, :5]
-        return scaled_dot_product_attention(x @ weight, x, x, mask, is_causal=is_causal)
+        return scaled_dot_product_attention(x * weight[0, 0], x, x, mask, is_causal=is_causal)
 
-    graph = traced(attend, (BATCH, 2, 5, 6))
+    graph = traced(attend, (BATCH, 2, 5, 8))
     for name in ("attention", "backward.attention_backward"):
         row = sizes(graph, name).resized(2)
-        assert row.attribute("is_causal") == is_causal and row.operand("key").shape == (2, 2, 5, 6)
+        assert row.attribute("is_causal") == is_causal and row.operand("key").shape == (2, 2, 5, 8)
         mask = row.operand("attn_mask")
         assert mask is None if is_causal else mask.shape == (2, 1, 5, 5)
 

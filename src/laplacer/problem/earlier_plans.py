@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, TypeVar
 
 import numpy as np
@@ -40,7 +41,7 @@ def carried_over(plan: SomePlan, graph: Graph) -> SomePlan:
     is_unmoved = device_of == dict(zip(whole.op_names, devices.tolist(), strict=True))
     if is_unmoved and plan.graph_fingerprint == graph.fingerprint:
         return plan
-    order = _order(plan, graph)
+    order = _order(plan, graph, devices)
     ops = order % whole.num_ops
     modules = plan.modules
     if modules:  # each module names one op on its device
@@ -83,17 +84,22 @@ def _group_devices(device_of: dict[str, int], planned: Mapping[str, Any], graph:
     return ints([devices[group] for group in range(graph.num_groups)])
 
 
-def _order(plan: PlanData, graph: Graph) -> Ints:
-    """As near to the plan's as the graph allows. A new op follows the op that was traced before it."""
-    whole = graph.whole
-    place_of = {
-        key: place for place, key in enumerate(zip(plan.op_names, plan.microbatch.tolist(), strict=True))
-    }
+def _order(plan: PlanData, graph: Graph, devices: Ints) -> Ints:
+    """As near to the plan's as the graph allows.
+
+    A new op stays beside a planned op of its own device: the one traced just before it, or else the next.
+    """
+    whole, keys = graph.whole, zip(plan.op_names, plan.microbatch.tolist(), strict=True)
+    place_of = {key: place for place, key in enumerate(keys)}
     places = np.zeros(graph.num_ops, np.int64)
+    stretches = [list(ops) for _, ops in groupby(whole.order.tolist(), devices.__getitem__)]
     for part in range(plan.microbatches):
         place = -1
-        for op in whole.order.tolist():
-            places[part * whole.num_ops + op] = place = place_of.get((whole.op_names[op], part), place)
+        for ops in stretches:
+            planned = [place_of.get((whole.op_names[op], part)) for op in ops]
+            place = next((each for each in planned if each is not None), place)
+            for op, own in zip(ops, planned, strict=True):
+                places[part * whole.num_ops + op] = place = place if own is None else own
     wanted = ints(np.argsort(places, kind="stable"))
     producers, readers = (positions(wanted)[ends] for ends in graph.edges)
     return wanted[topological_order(graph.op_names, producers, readers)]

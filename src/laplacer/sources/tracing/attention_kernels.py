@@ -39,7 +39,8 @@ def attention_backward(gradient: Tensor, *inputs: Any, gradients: int, **options
 
 def _forward_pass(inputs: tuple[Any, ...], gradients: int, options: dict[str, Any]) -> _ForwardPass:
     with torch.set_grad_enabled(bool(gradients)):
-        query, key, value, mask = leaves = [each if each is None else each.detach() for each in inputs]
+        leaves: list[Any] = [each if each is None else each.detach() for each in inputs]
+        query, key, value, mask = leaves
         trained = [tensor.requires_grad_() for tensor in leaves[:gradients]]
         if repeats := _needs_repeated_heads(query, key, value, mask, options):
             key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))

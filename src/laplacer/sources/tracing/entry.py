@@ -43,10 +43,11 @@ def trace(
     `autocast` is "bfloat16" or "float16", by CUDA's rules. `tf32` and `compiled` change only op times.
     The weights keep the model's own dtype, so `dtype` is "auto" or that one.
     """
-    precision: dict[str, Any] = {"dtype": dtype, "autocast": autocast, "tf32": tf32, "compiled": compiled}
-    return trace_program(model, args, kwargs, training=training, optimizer=optimizer, name=name, **precision)[
-        0
-    ]
+    options: dict[str, Any] = {"dtype": dtype, "autocast": autocast, "tf32": tf32, "compiled": compiled}
+    graph, _ = trace_program(
+        model, args, kwargs, training=training, optimizer=optimizer, name=name, **options
+    )
+    return graph
 
 
 def trace_program(

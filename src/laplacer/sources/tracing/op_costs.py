@@ -52,8 +52,8 @@ def flops(op: Op) -> float | None:
         return _convolution(shapes[1] if op.args[7] else shapes[0], shapes[2]) * sum(op.args[10][:2])
     if kind == "attention":
         return _attention(shapes[:3], op.kwargs["is_causal"])
-    if kind == "attention_backward":  # the forward pass again, then five products for its two
-        return 3.5 * _attention(shapes[1:4], op.kwargs["is_causal"])
+    if kind == "attention_backward":  # the scores again, and two gradients for each of the two products
+        return 2.5 * _attention(shapes[1:4], op.kwargs["is_causal"])
     if kind in _MOVES:
         return 0
     elements = max([*map(math.prod, shapes), *(layout.numel for layout in results)], default=0)

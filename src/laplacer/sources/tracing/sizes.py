@@ -16,7 +16,8 @@ _ATTRIBUTES = {
 }
 # Attention is recorded as a Python function, which has no schema to name its arguments.
 _ATTENTION = ("query", "key", "value", "attn_mask")
-_ARGUMENT_NAMES = {"attention": _ATTENTION, "attention_backward": ("grad_output", *_ATTENTION)}
+_ATTENTION_BACKWARD = ("grad_output", *_ATTENTION, "output", "log_sum_exp")
+_ARGUMENT_NAMES = {"attention": _ATTENTION, "attention_backward": _ATTENTION_BACKWARD}
 
 
 def sizes_of(op: Op, flops: float, batch: BatchDims) -> OpSizes:
