@@ -62,7 +62,7 @@ def main():
     for source in sources:
         graph, cluster = problem(source)
         times, bounds = zip(*(results[source, *settings] for settings in runs), strict=True)
-        cheap = lp.Simulator(graph, cluster)._bound
+        cheap = lp.Simulator(graph, cluster).lower_bound()
         bound, found = max(cheap, *bounds), [time for time in times if not isinstance(time, str)]
         assert bound <= min(found, default=math.inf) * (1 + 1e-9), f"a plan for {source} beats the bound"
         gaps = [time if isinstance(time, str) else f"{max(0, time / bound - 1):.1%}" for time in times[1:]]

@@ -6,6 +6,8 @@ import networkx as nx
 import numpy as np
 from instances import random_cluster, random_graph
 
+from laplacer.cost.model import evaluator_of
+
 
 def best_step_time(model):
     """Infinity if nothing fits."""
@@ -14,8 +16,8 @@ def best_step_time(model):
     digraph = nx.empty_graph(graph.num_ops, nx.DiGraph)
     digraph.add_edges_from(np.transpose(graph.edges).tolist())
     best = np.inf
-    for order in nx.all_topological_sorts(digraph) if model._uses_order else [graph.order]:
-        times, overflow = model._score(rows, np.array([order], np.uint32))
+    for order in nx.all_topological_sorts(digraph) if model.capabilities.uses_order else [graph.order]:
+        times, overflow = evaluator_of(model).score(rows, np.array([order], np.uint32))
         best = min(best, times[overflow == 0].min(initial=np.inf))
     return best
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from laplacer.cost.step_model import StepModel
+from laplacer.lowering import Choices
 from laplacer.problem import Cluster, GraphBuilder
 
 
@@ -79,3 +81,13 @@ def random_order(graph, rng):
     for op in graph.order:
         key[op] += key[producers[readers == op]].max(initial=0)
     return np.argsort(key)
+
+
+def rescored(plan, graph, cluster):
+    """The same devices, order and choices, with every figure computed afresh."""
+    step, assignment, order = StepModel.of_plan(plan, graph, cluster)
+    return step.plan(assignment, order, plan.reduction)
+
+
+def replicated(graph, cluster, replica_devices, microbatches=1):
+    return StepModel(graph, cluster, Choices("op", microbatches, np.array(replica_devices, np.int32)))

@@ -1,4 +1,7 @@
-"""A discrete-event simulation of tasks that wait for each other and queue for resources."""
+"""The timing rule: a task starts when all that it waits for has finished and its resources are free.
+
+`TaskGraph` applies it to any tasks, and so defines every simulated time. Kernels inline `hold`.
+"""
 
 import heapq
 import math
@@ -19,6 +22,18 @@ def later(first: float, second: float) -> float:
     return first if first > second else second
 
 
+@step
+def finish_time(ready: float, free: float, seconds: float) -> Any:
+    return later(ready, free) + seconds
+
+
+@step
+def hold(free: Floats, resource: Any, ready: float, seconds: float) -> Any:
+    """Give the resource to a task as soon as both are ready. Returns when the task lets go of it."""
+    finish = free[resource] = finish_time(ready, free[resource], seconds)
+    return finish
+
+
 class TaskGraph:
     """Tasks and their dependencies, added an array at a time. Arguments broadcast against each other."""
 
@@ -28,10 +43,13 @@ class TaskGraph:
         self._resources: list[Ints] = []
         self._waits: list[Ints] = [np.zeros((2, 0), np.int32)]
 
-    def add(self, hold: ArrayLike, *resources: ArrayLike, delay: ArrayLike = 0.0) -> Ints:
-        """Tasks that hold their resources for `hold` seconds, and finish `delay` seconds after that."""
-        shape, unused = np.broadcast(hold, delay, *resources).shape, [-1] * (_MOST_RESOURCES - len(resources))
-        self._seconds.append(rows_of(shape, np.float64, hold, delay))
+    def add(self, seconds: ArrayLike, *resources: ArrayLike, delay: ArrayLike = 0.0) -> Ints:
+        """Tasks that hold their resources for `seconds`, and finish `delay` later. Resource -1 is none."""
+        shape, unused = (
+            np.broadcast(seconds, delay, *resources).shape,
+            [-1] * (_MOST_RESOURCES - len(resources)),
+        )
+        self._seconds.append(rows_of(shape, np.float64, seconds, delay))
         self._resources.append(rows_of(shape, np.int32, *resources, *unused))
         first, self.count = self.count, self.count + math.prod(shape)
         return np.arange(first, self.count, dtype=np.int32).reshape(shape)
@@ -60,13 +78,13 @@ def rows_of(shape: tuple[int, ...], dtype: type, *values: ArrayLike) -> Any:
 
 
 @cached_njit(nogil=True)
-def _run(hold: Floats, delay: Floats, resources: Ints, first: Ints, then: Ints, free: Floats) -> Any:
+def _run(seconds: Floats, delay: Floats, resources: Ints, first: Ints, then: Ints, free: Floats) -> Any:
     """First come, first served: tasks book their resources in the order that they become ready.
 
     A task is ready when all that it waits for have finished, and starts when all of its resources
     are free. Of tasks that are ready together, the one that was added first goes first.
     """
-    count = len(hold)
+    count = len(seconds)
     start, finish = np.zeros(count), np.zeros(count)
     waiting, last_wait = np.zeros(count, np.int32), np.zeros(count, np.int32)
     earlier_wait = np.zeros(len(first) + 1, np.int32)  # a linked list per task, numbered from 1
@@ -81,8 +99,8 @@ def _run(hold: Floats, delay: Floats, resources: Ints, first: Ints, then: Ints, 
                 time = max(time, free[resources[slot, task]])
         for slot in range(_MOST_RESOURCES):
             if resources[slot, task] >= 0:
-                free[resources[slot, task]] = time + hold[task]
-        start[task], finish[task] = time, time + hold[task] + delay[task]
+                hold(free, resources[slot, task], time, seconds[task])
+        start[task], finish[task] = time, time + seconds[task] + delay[task]
         link = last_wait[task]
         while link:
             follower: Any = np.int64(then[link - 1])  # the heap holds one type

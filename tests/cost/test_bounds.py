@@ -23,7 +23,7 @@ def bound(graph, cluster, microbatches=1):
 @given(seeds)
 def test_no_plan_of_a_tiny_problem_beats_the_bound(seed):
     sim = lp.Simulator(*tiny_problem(seed))
-    assert sim._bound <= best_step_time(sim) * SLACK
+    assert sim.lower_bound() <= best_step_time(sim) * SLACK
 
 
 @settings(max_examples=80)
@@ -42,7 +42,7 @@ def test_no_plan_of_a_tight_training_chain_beats_the_bound(seed, shape, room):
     devices = [{"count": 2, "memory": memory}, {"kind": "other", "memory": memory}][: 1 + seed % 2]
     sim = lp.Simulator(graph, lp.Cluster(devices, {"bandwidth": 1e9, "latency": 0.1}), microbatches)
     for model in (sim, DataflowSimulator(sim.graph, sim.cluster, op_gap=0, bus_gap=0)):
-        assert model._bound <= best_step_time(model) * SLACK
+        assert model.lower_bound() <= best_step_time(model) * SLACK
 
 
 @given(seeds, st.integers(1, 3))
@@ -54,7 +54,7 @@ def test_the_bound_lies_between_the_plain_one_and_many_plans(seed, microbatches)
         sim.tables, graph.order.astype(np.uint32), fastest, np.zeros(graph.num_tensors), length
     )
     best = sim.step_times(rng.integers(3, size=(2000, graph.num_groups)), random_order(graph, rng)).min()
-    assert max(length.max(), fastest.sum() / 3) / SLACK <= sim._bound <= best * SLACK
+    assert max(length.max(), fastest.sum() / 3) / SLACK <= sim.lower_bound() <= best * SLACK
 
 
 @given(seeds)

@@ -47,4 +47,4 @@ def test_the_bound_is_below_every_plan(seed):
     graph = random_graph(seed, 7)
     model = MaxLoad(graph.pin("n3", seed % 3) if seed % 2 else graph, random_cluster(seed))
     rows = np.array(list(itertools.product(range(3), repeat=model.graph.num_groups)))
-    assert 0 < model._bound <= model.step_times(rows)[model.fits(rows)].min() * (1 + 1e-12)
+    assert 0 < model.lower_bound() <= model.step_times(rows)[model.fits(rows)].min() * (1 + 1e-12)

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import stream_twin
 from enumeration import best_step_time
-from instances import chain, random_graph
+from instances import chain, random_graph, rescored
 
 import laplacer as lp
 from laplacer.cost import DataflowSimulator, MaxLoad, op_times
-from laplacer.cost.replicas import rescore_replicas
 
 LINK = {"bandwidth": 1e9, "latency": 0.01}
 
@@ -93,5 +92,5 @@ def test_replicas_run_at_their_own_devices_speeds(monkeypatch):
     graph = replace(graph, gradient_bytes=np.full(graph.num_ops, 1e6))
     plan = lp.place(graph, cluster, "heft", lp.Budget(evaluations=50), replicas=4, microbatches=2)
     monkeypatch.setattr(op_times, "_MOST_COLUMNS", 1000)
-    listed = rescore_replicas(plan, graph, cluster)
+    listed = rescored(plan, graph, cluster)
     assert (plan.step_time, *plan.busy_seconds) == pytest.approx((listed.step_time, *listed.busy_seconds))

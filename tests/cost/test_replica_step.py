@@ -4,12 +4,11 @@ from itertools import product
 
 import numpy as np
 import pytest
-from instances import chain, random_cluster, random_graph, random_order, uniform_cluster
+from instances import chain, random_cluster, random_graph, random_order, replicated, rescored, uniform_cluster
 
 import laplacer as lp
 from laplacer.collectives import cost
-from laplacer.cost.replicas import Replicas, replay, rescore_replicas
-from laplacer.cost.replicas.layouts import layouts, topology_order
+from laplacer.lowering.replicas import grids, topology_order
 from laplacer.problem.replication import Reduction
 
 GB = 10**9
@@ -26,8 +25,13 @@ def wires(count, **link):
 
 
 def step_of(graph, cluster, layout, assignment, reduction, microbatches=1, order=None):
-    model = Replicas(graph, cluster, np.array(layout), microbatches)
-    return model.step(model.simulator.timeline(assignment, order), reduction)
+    step = replicated(graph, cluster, layout, microbatches)
+    return step.time(np.array(assignment), step.model.order if order is None else order, reduction)
+
+
+def plan_of(graph, cluster, layout, assignment, reduction, microbatches=1):
+    step = replicated(graph, cluster, layout, microbatches)
+    return step.plan(np.array(assignment), step.model.order, reduction)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -38,14 +42,14 @@ def test_one_replica_is_the_stream_model(seed):
     expected = stream.timeline(assignment, order)
     step = step_of(graph, cluster, [[0, 1, 2]], assignment, Reduction(GB, "ring"), 2, order)
     assert step.step_time == pytest.approx(expected.step_time)
-    assert step.first.start == pytest.approx(expected.start)
-    assert step.first.transfers.finish == pytest.approx(expected.transfers.finish)
+    assert step.timeline.start == pytest.approx(expected.start)
+    assert step.timeline.transfers.finish == pytest.approx(expected.transfers.finish)
 
 
 def test_the_placer_sees_a_bus_as_one_link_that_the_replicas_divide():
-    dp_groups = Replicas(trained(), wires(6, shared="bus"), np.arange(6).reshape(2, 3), 1).simulator.cluster
+    sets = replicated(trained(), wires(6, shared="bus"), np.arange(6).reshape(2, 3)).model.cluster
     apart = ~np.eye(3, dtype=bool)
-    assert len(set(dp_groups.link_of[apart])) == 1 and set(dp_groups.bandwidth[apart]) == {GB / 2}
+    assert len(set(sets.link_of[apart])) == 1 and set(sets.bandwidth[apart]) == {GB / 2}
 
 
 def test_a_replica_gets_its_share_of_the_work_but_every_launch():
@@ -63,7 +67,7 @@ def test_buckets_are_reduced_behind_the_backward_pass():
     """Each op takes 1 s. The first gradient is ready after 3 s, the second after 4 s."""
     graph, cluster = trained(seconds=2.0, gradient=GB / 2), wires(2)
     eager = step_of(graph, cluster, [[0], [1]], [0, 0], Reduction(GB // 2, "ring"))
-    assert eager.bucket_spans == pytest.approx(np.array([[3, 3.5], [4, 4.5]]))
+    assert eager.collective_spans == pytest.approx(np.array([[3, 3.5], [4, 4.5]]))
     late = step_of(graph, cluster, [[0], [1]], [0, 0], Reduction(GB, "ring"))
     assert late.step_time == pytest.approx(4 + cost("all_reduce", GB, cluster, "ring"))
 
@@ -71,11 +75,11 @@ def test_buckets_are_reduced_behind_the_backward_pass():
 def test_buckets_queue_and_wait_for_the_last_microbatch():
     graph = trained(seconds=4.0, gradient=3 * GB)
     step = step_of(graph, wires(2), [[0], [1]], [0, 0], Reduction(2 * GB, "ring"), 2)
-    assert step.bucket_spans == pytest.approx(np.array([[7, 9], [9, 11], [11, 13]]))
+    assert step.collective_spans == pytest.approx(np.array([[7, 9], [9, 11], [11, 13]]))
     swapped = step_of(
         graph, wires(2), [[0], [1]], [0, 0], Reduction(2 * GB, "ring"), 2, [4, 5, 6, 7, 0, 1, 2, 3]
     )
-    assert swapped.bucket_spans == pytest.approx(step.bucket_spans)
+    assert swapped.collective_spans == pytest.approx(step.collective_spans)
 
 
 def test_gradients_and_activations_share_a_link():
@@ -90,7 +94,7 @@ def test_gradients_and_activations_share_a_link():
         graph, lp.Cluster(devices, {"bandwidth": GB}, links=[bus]), [[0, 1], [2, 3]], [0, 1], reduction
     )
     alone = step_of(graph, wires(4), [[0, 1], [2, 3]], [0, 1], reduction)
-    assert shared.bucket_spans[1, 1] == pytest.approx(alone.bucket_spans[1, 1] + 1)
+    assert shared.collective_spans[1, 1] == pytest.approx(alone.collective_spans[1, 1] + 1)
 
 
 def test_replicas_queue_for_a_link_that_they_share():
@@ -103,7 +107,7 @@ def test_replicas_queue_for_a_link_that_they_share():
 def test_the_cluster_is_divided_along_its_topology():
     devices = [{"memory": 1e9, "host": host} for host in "abab"]
     cluster = lp.Cluster(devices, {"bandwidth": 1e11}, network={"bandwidth": 1e9})
-    packed, spread = layouts(topology_order(cluster, np.ones(4)), 2, 2)
+    packed, spread = grids(topology_order(cluster, np.ones(4)), 2, 2)
     assert packed.tolist() == [[0, 2], [1, 3]] and spread.tolist() == [[0, 1], [2, 3]]
     switches = topology_order(lp.load_cluster("8xV100-pcie"), np.arange(8) != 3)
     assert switches[0] == 3 and (switches[::2] // 2 == switches[1::2] // 2).all()
@@ -113,41 +117,40 @@ def test_the_cluster_is_divided_along_its_topology():
 def test_no_placement_beats_the_lower_bound(seed):
     graph, cluster = trained(3, size=1e8, gradient=1e7), random_cluster(seed, 4)
     for layout in ([[0, 1], [2, 3]], [[3, 1], [0, 2]]):
-        model = Replicas(graph, cluster, np.array(layout), 2)
-        timelines = [model.simulator.timeline(dp_groups) for dp_groups in product(range(2), repeat=3)]
-        best = min(model.step(alone, Reduction(10**7, "ring")).step_time for alone in timelines)
-        assert 0 < model.bound <= best
+        plans = [
+            plan_of(graph, cluster, layout, sets, Reduction(10**7, "ring"), 2)
+            for sets in product(range(2), repeat=3)
+        ]
+        assert 0 < max(plan.lower_bound for plan in plans) <= min(plan.step_time for plan in plans)
 
 
 def test_memory_counts_whole_state_a_share_of_the_tensors_and_the_buffers():
     graph, reduction = trained(state=4 * GB, size=2 * GB), Reduction(GB, "ring")
-    model = Replicas(graph, wires(3), np.array([[0], [2]]))
-    plan = model.plan(model.simulator.timeline([0, 0]), reduction)
+    plan = plan_of(graph, wires(3), [[0], [2]], [0, 0], reduction)
     assert plan.peak_memory == [(8 + 3 + 1.5) * GB, 0, (8 + 3 + 1.5) * GB]
     with pytest.raises(lp.NoFitError, match="device 0 needs"):
-        rescore_replicas(plan, graph, wires(3).with_memory(12 * GB))
+        rescored(plan, graph, wires(3).with_memory(12 * GB))
 
 
 @pytest.fixture
 def saved(tmp_path):
     graph, cluster = trained(4, size=1e8, gradient=1e8), uniform_cluster(4, latency=1e-3)
-    model = Replicas(graph, cluster, np.array([[2, 0], [1, 3]]), 2)
-    plan = model.plan(model.simulator.timeline([0, 0, 1, 1]), Reduction(10**7, "knomial", 3, 10**6))
+    plan = plan_of(graph, cluster, [[2, 0], [1, 3]], [0, 0, 1, 1], Reduction(10**7, "knomial", 3, 10**6), 2)
     plan.save(tmp_path / "plan.json")
     return graph, cluster, plan, tmp_path / "plan.json"
 
 
 def test_a_plan_is_scored_again_from_its_file(saved):
     graph, cluster, plan, path = saved
-    again = rescore_replicas(lp.load_plan(path), graph, cluster)
+    again = rescored(lp.load_plan(path), graph, cluster)
     for name in ("step_time", "lower_bound", "peak_memory", "reduction", "replica_devices", "op_names"):
         assert getattr(again, name) == getattr(plan, name)
     assert set(again.devices) == {2, 0}
     assert "knomial all-reduce of radix 3" in str(again)
-    assert rescore_replicas(plan, graph, uniform_cluster(4, bandwidth=1e8)).step_time > plan.step_time
-    assert replay(replace(plan, reduction=None), graph, cluster)[2].bucket_bytes > 0
+    assert rescored(plan, graph, uniform_cluster(4, bandwidth=1e8)).step_time > plan.step_time
+    assert rescored(replace(plan, reduction=None), graph, cluster).reduction.bucket_bytes > 0
     with pytest.raises(lp.LaplacerError, match="uses device 3"):
-        rescore_replicas(plan, graph, uniform_cluster(3))
+        rescored(plan, graph, uniform_cluster(3))
 
 
 @pytest.mark.parametrize(
@@ -167,4 +170,4 @@ def test_a_damaged_plan_is_refused(saved, change, words):
     graph, cluster, _, path = saved
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(lp.LaplacerError, match=words):
-        rescore_replicas(lp.load_plan(path), graph, cluster)
+        rescored(lp.load_plan(path), graph, cluster)

@@ -6,7 +6,7 @@ import pytest
 from instances import chain, uniform_cluster
 
 import laplacer as lp
-from laplacer.placers.options.microbatches import counts_to_try
+from laplacer.placers.choices.prospects import counts_to_try
 from laplacer.search import observing
 
 BUDGET = lp.Budget(evaluations=600)

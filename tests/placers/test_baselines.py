@@ -8,9 +8,10 @@ import pytest
 from instances import chain, fork_join, random_graph, uniform_cluster
 
 import laplacer as lp
+from laplacer.cost.model import evaluator_of
 from laplacer.placers import Brkga, CrossEntropy, m_etf, m_topo
 from laplacer.problem import GraphBuilder
-from laplacer.search.earliest_start import earliest_start_plan
+from laplacer.search.scheduling.earliest_start import earliest_start_plan
 
 
 def devices(graph, cluster, placer, evaluations=500):
@@ -48,7 +49,7 @@ def test_m_etf_always_takes_the_earliest_start_of_all_pairs(seed):
     graph = random_graph(seed, 30)
     graph = replace(graph, tensor_bytes=0 * graph.tensor_bytes)
     sim, (producers, readers) = lp.Simulator(graph, uniform_cluster(3)), graph.edges
-    assignment, order = earliest_start_plan(sim, sim.tables.capacity)
+    assignment, order = earliest_start_plan(evaluator_of(sim), sim.tables.capacity)
     timeline, free, placed = sim.timeline(assignment, order), np.zeros(3), {}
     for here, op in enumerate(order):
         starts = [

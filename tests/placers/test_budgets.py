@@ -9,10 +9,12 @@ from instances import chain, fork_join, random_cluster, random_graph, uniform_cl
 
 import laplacer as lp
 from laplacer.cost import model as cost_model
-from laplacer.cost.replicas import gradients
+from laplacer.cost import plans
+from laplacer.lowering import modules
 from laplacer.placers import SearchPlacer
-from laplacer.placers.options import granularity
-from laplacer.search import clock, heft, observing
+from laplacer.placers.choices import reductions
+from laplacer.search import clock, observing
+from laplacer.search.scheduling import heft
 
 OPTIONS = [
     {},
@@ -51,9 +53,9 @@ def trained(length, gradient=1e6, **options):
 @pytest.mark.parametrize("placer", ["anneal", "lpca_gat", "heft"])
 def test_search_seconds_cover_building_bounds_and_the_plan(time, placer, options):
     time.charge(cost_model, "build_tables", 1)
-    time.charge(cost_model, "new_plan", 1)
+    time.charge(plans, "new_plan", 1)
     time.charge(lp.Simulator, "_lower_bound", 1)
-    time.charge(granularity, "_shared_weights", 1)
+    time.charge(modules, "_shared_weights", 1)
     plan = lp.place(trained(4), uniform_cluster(4), placer, lp.Budget(evaluations=30), **options)
     assert plan.search_seconds == pytest.approx(time.now) and time.now >= 3
     assert 1 - 1e-9 <= plan.curve[0].seconds <= plan.curve[-1].seconds <= plan.search_seconds
@@ -134,7 +136,7 @@ def test_ctrl_c_before_the_placer_has_a_plan_keeps_the_probes():
 
 
 def test_a_short_budget_does_not_tune_the_reduction_of_many_replicas(time, monkeypatch):
-    monkeypatch.delattr(gradients, "_best_of")
+    monkeypatch.delattr(reductions, "_best_of")
     plan = lp.place(trained(4, 1e8), uniform_cluster(512), "anneal", lp.Budget(seconds=0.2), replicas=512)
     assert len(plan.replica_devices) == 512 and plan.reduction.segment_bytes is None
     assert "reduce the gradients" in str(plan)

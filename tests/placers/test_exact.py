@@ -5,6 +5,7 @@ from instances import chain, fork_join, random_cluster, random_graph, uniform_cl
 
 import laplacer as lp
 from laplacer.cost import COST_MODELS
+from laplacer.cost.model import evaluator_of
 from laplacer.placers.exact import Exact
 from laplacer.search import Search, observing
 from laplacer.search.exact import stretches
@@ -40,7 +41,7 @@ def test_each_formulation_alone_agrees_with_enumeration(seed):
     sim = lp.Simulator(graph, cluster)
     best = best_step_time(sim)
     relaxed, full = (
-        kind(sim, 20.0).solve(Search(sim, evaluations=10**5))
+        kind(evaluator_of(sim), 20.0).solve(Search(sim, evaluations=10**5))
         for kind in (WholeFormulation, OrderedFormulation)
     )
     assert relaxed.bound <= best * (1 + 1e-9)
@@ -75,7 +76,7 @@ def test_stretches_bound_a_graph_too_large_to_solve_whole():
             builder.add_tensor(branch, 0, [f"join{block + 1}"])
     graph, cluster = builder.build(), uniform_cluster(2)
     plan = lp.place(graph, cluster, COLD, lp.Budget(evaluations=1000))
-    assert lp.Simulator(graph, cluster)._bound == pytest.approx(31 + 30 * 1.5)
+    assert lp.Simulator(graph, cluster).lower_bound() == pytest.approx(31 + 30 * 1.5)
     assert (plan.lower_bound, plan.step_time) == pytest.approx((31 + 30 * 2,) * 2, rel=1e-5)
 
 

@@ -7,9 +7,8 @@ import pytest
 from instances import chain, uniform_cluster
 
 import laplacer as lp
-from laplacer.cost.replicas import Replicas
+from laplacer.cost.step_model import StepModel
 from laplacer.placers import entry
-from laplacer.placers.options import granularity
 
 
 class Alternating:
@@ -28,10 +27,10 @@ class Alternating:
     [
         ({}, lp.Simulator, "plan", 1),
         ({}, entry, "_versions", 1),
-        ({"granularity": "module"}, granularity, "_in_program_order", 1),
+        ({"granularity": "module"}, StepModel, "_in_program_order", 1),
         ({"microbatches": "auto"}, lp.Simulator, "plan", 2),  # of one device, which beats the placer
-        ({"replicas": 2}, Replicas, "step", 1),
-        ({"replicas": 2}, Replicas, "plan", 1),
+        ({"replicas": 2}, StepModel, "time", 1),
+        ({"replicas": 2}, StepModel, "plan_of_replicas", 1),
     ],
 )
 def test_the_plan_is_that_of_an_undisturbed_run(monkeypatch, options, owner, step, call):

@@ -133,3 +133,23 @@ def test_a_split_graph_keeps_its_microbatches():
 def test_exact_refuses_more_bytes_than_it_can_count():
     with pytest.raises(lp.LaplacerError, match=r"3e\+20 bytes are past exact's limit"):
         lp.place(chain(3, state=1e20), uniform_cluster(2, memory=1e30), "exact", BUDGET)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneStagePerDevice(SearchPlacer):
+    def run(self, search):
+        search.score(np.arange(search.model.graph.num_groups))
+
+
+def test_nothing_searches_on_after_a_placer():
+    graph, cluster = chain(4, size=4e9, training=True), uniform_cluster(4)
+    plan = lp.place(graph, cluster, OneStagePerDevice(), microbatches=4)
+    assert plan.evaluations == 1
+    assert plan.resolve(graph)[1].tolist() == graph.split_batch(4).order.tolist()
+
+
+def test_a_placer_that_knows_nothing_of_pipelines_still_fits_and_is_told():
+    graph, cluster = chain(4, size=1e9, training=True), uniform_cluster(4, memory=0.8e9)
+    with pytest.warns(UserWarning, match="fewer micro-batches in flight"):
+        plan = lp.place(graph, cluster, OneStagePerDevice(), microbatches=8)
+    assert plan.evaluations == 1 and max(plan.peak_memory) <= 0.8e9

@@ -2,14 +2,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from instances import chain, uniform_cluster
+from instances import chain, rescored, uniform_cluster
 
 import laplacer as lp
-from laplacer.cost.replicas import rescore_replicas
 from laplacer.cost.threads import num_threads
 from laplacer.placers import SearchPlacer
 from laplacer.search import observing
-from laplacer.search.anneal import score_classical
+from laplacer.search.classical import score_classical
 
 BUDGET = lp.Budget(evaluations=1500)
 TWO_HOSTS = lp.Cluster(
@@ -29,7 +28,7 @@ def place(graph, cluster=TWO_HOSTS, placer="contiguous", budget=BUDGET, **option
     assert plan.lower_bound <= plan.step_time
     assert (np.array(plan.peak_memory) <= cluster.memory).all()
     if plan.replica_devices:
-        assert rescore_replicas(plan, graph, cluster).step_time == plan.step_time
+        assert rescored(plan, graph, cluster).step_time == plan.step_time
     return plan
 
 

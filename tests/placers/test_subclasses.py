@@ -8,7 +8,7 @@ from instances import chain, fork_join, uniform_cluster
 
 import laplacer as lp
 from laplacer.cost import DataflowSimulator, MaxLoad
-from laplacer.search import anneal
+from laplacer.search import annealing
 
 BUDGET = lp.Budget(evaluations=400, threads=1)
 GRAPH, CLUSTER = fork_join(3, 2, state=1e6), uniform_cluster(3)
@@ -186,7 +186,7 @@ def test_a_subclass_that_changes_no_rule_keeps_the_fast_paths(options, monkeypat
             super().__init__(graph, cluster)
             self.longest = self.op_seconds.max()
 
-    monkeypatch.delattr(anneal, "anneal_any")
+    monkeypatch.delattr(annealing, "BatchAnnealer")
     options = {"placer": "anneal", "budget": BUDGET} | options
     ours, plain = (lp.place(GRAPH, CLUSTER, cost_model=kind, **options) for kind in (Described, "stream"))
     assert (ours.step_time, ours.lower_bound, ours.cost_model) == (

@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.pipelining import SplitPoint, pipeline
 
 import laplacer as lp
+from laplacer.lowering.blocks import Blocks
 from laplacer.placers import SearchPlacer
-from laplacer.problem.blocks import Blocks
 from laplacer.search.starts import random_assignments
 
 BUDGET = lp.Budget(evaluations=200)

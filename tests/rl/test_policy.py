@@ -6,6 +6,7 @@ import torch
 from instances import chain, fork_join, uniform_cluster
 
 import laplacer as lp
+from laplacer.cost.model import evaluator_of
 from laplacer.nn import LPCAGAT
 from laplacer.placers import LpcaGat, Pretrained
 from laplacer.rl import instance as instances
@@ -17,7 +18,7 @@ BRANCHY, FOUR = generate_graph("branches", 80, seed=1), uniform_cluster(4, bandw
 
 
 def test_recorded_scores_are_the_gradient_of_the_log_probability():
-    instance = instances.prepare(lp.Simulator(fork_join(2, 1, size=1e9), uniform_cluster()))
+    instance = instances.prepare(evaluator_of(lp.Simulator(fork_join(2, 1, size=1e9), uniform_cluster())))
     rng = np.random.default_rng(0)
     weights, direction = rng.normal(size=(2, 4, len(FEATURES))).astype(np.float32)
 
@@ -33,7 +34,7 @@ def test_recorded_scores_are_the_gradient_of_the_log_probability():
 
 
 def test_devices_are_sampled_as_often_as_the_softmax_says():
-    instance = instances.prepare(lp.Simulator(chain(1), uniform_cluster(3)))
+    instance = instances.prepare(evaluator_of(lp.Simulator(chain(1), uniform_cluster(3))))
     guide = Guide(np.zeros((1, len(FEATURES)), np.float32), np.log([[1, 2, 5]], dtype=np.float32))
     samples, _ = instance.decode(guide, 4000, np.random.default_rng(0))
     assert np.bincount(samples.assignments[:, 0]) / 4000 == pytest.approx([1 / 8, 2 / 8, 5 / 8], abs=0.03)
@@ -114,7 +115,7 @@ def test_an_encoder_of_the_wrong_shape_is_refused():
 
 def test_a_large_graph_is_encoded_coarsely_and_decoded_in_full(monkeypatch):
     monkeypatch.setattr(instances, "MAX_ENCODED_GROUPS", 20)
-    instance = instances.prepare(lp.Simulator(BRANCHY, FOUR))
+    instance = instances.prepare(evaluator_of(lp.Simulator(BRANCHY, FOUR)))
     assert len(instance.data.x) <= 40 < len(instance.node_of_group) == BRANCHY.num_groups
 
 

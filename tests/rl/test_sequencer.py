@@ -5,6 +5,7 @@ import pytest
 from instances import uniform_cluster
 
 import laplacer as lp
+from laplacer.cost.model import evaluator_of
 from laplacer.cost.tables import index
 from laplacer.placers import LpcaGat
 from laplacer.problem.plan import check_order
@@ -22,7 +23,9 @@ PRIOR = np.array(list(ORDER_FEATURES.values()), np.float32)
 
 def sequenced(simulator, weights, assignment, count=1, seed=None):
     rows = (np.tile(index(row), (count, 1)) for row in (assignment, simulator.order))
-    return prepare(simulator).sequence(weights, *rows, None if seed is None else np.random.default_rng(seed))
+    return prepare(evaluator_of(simulator)).sequence(
+        weights, *rows, None if seed is None else np.random.default_rng(seed)
+    )
 
 
 def independent_ops(*seconds):
@@ -73,7 +76,7 @@ def test_the_shipped_priorities_beat_the_decoders_order_and_untrained_ones():
     shipped, untrained, ratios = load_policy().policy, Design().build(), []
     for family, seed in itertools.product(("random_wiring", "nested", "towers"), range(100, 104)):
         simulator = lp.Simulator(generate_graph(family, 150, seed), uniform_cluster(4, bandwidth=3e9))
-        instance = prepare(simulator)
+        instance = prepare(evaluator_of(simulator))
         plain = greedy_pass(Search(simulator), instance, shipped, reorder=False)
         orders = [
             instance.sequence(
@@ -92,7 +95,7 @@ def test_learning_orders_keeps_the_devices_and_beats_only_sampling_them():
         simulator = lp.Simulator(
             generate_graph("random_wiring", 200, seed), uniform_cluster(4, bandwidth=2e9)
         )
-        instance = prepare(simulator)
+        instance = prepare(evaluator_of(simulator))
         start = greedy_pass(Search(simulator), instance, policy, reorder=False)
         best, played = sample_orders(Search(simulator), instance, policy, learn, 500, start)
         assert (played, best.assignment.tolist()) == (500, start.assignment.tolist())

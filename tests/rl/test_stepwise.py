@@ -5,6 +5,7 @@ from instances import chain, fork_join, random_graph, uniform_cluster
 from torch_geometric.data import Data
 
 import laplacer as lp
+from laplacer.cost.model import evaluator_of
 from laplacer.placers import PLACERS, Placeto
 from laplacer.rl.episodes import NodeGraph
 from laplacer.rl.stepwise_policy import TwoWayMessages, pooling_weights
@@ -39,7 +40,7 @@ def test_a_large_graph_is_coarsened():
 
 
 def test_the_pools_are_ancestors_descendants_and_the_rest():
-    nodes = NodeGraph(lp.Simulator(random_graph(4), uniform_cluster()))
+    nodes = NodeGraph(evaluator_of(lp.Simulator(random_graph(4), uniform_cluster())))
     digraph = nx.DiGraph(nodes.edge_index.T.tolist())
     digraph.add_nodes_from(range(nodes.num_nodes))
     for node, weights in enumerate(pooling_weights(nodes)):

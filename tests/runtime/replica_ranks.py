@@ -16,7 +16,8 @@ from ranks import devices_of_ranks
 from torch import nn
 
 import laplacer as lp
-from laplacer.cost.replicas import Replicas
+from laplacer.cost.step_model import StepModel
+from laplacer.lowering import Choices
 from laplacer.problem.replication import Reduction
 from laplacer.runtime import buckets, execution
 
@@ -45,10 +46,11 @@ class Net(nn.Module):
 
 
 def make_plan(graph, layout, microbatches, reduction):
-    model = Replicas(graph, CLUSTER, np.array(layout), microbatches)
-    alone = model.simulator.timeline(np.arange(graph.num_groups) * len(layout[0]) // graph.num_groups)
-    step = model.step(alone, reduction)
-    return model.plan(alone, reduction), step.buckets
+    step = StepModel(graph, CLUSTER, Choices("op", microbatches, np.array(layout, np.int32)))
+    assignment, order = np.arange(graph.num_groups) * len(layout[0]) // graph.num_groups, step.model.order
+    return step.plan(assignment, order, reduction), step.lowered.tasks(
+        assignment, order, reduction
+    ).collectives
 
 
 def close(ours, expected):
@@ -71,9 +73,11 @@ def run_case(rank, devices, plan, planned_buckets, original, batch):
         return all(close(own[name].grad, reference.get_parameter(name).grad) for name in trained)
 
     report |= {"holds": sorted(own), "loss": close(loss, expected.detach()), "gradients": gradients_agree()}
-    dp_group = next((row.index(rank) for row in rows if rank in row), None)
+    device_set = next((row.index(rank) for row in rows if rank in row), None)
     sizes = [call.args[0].nbytes for call in calls.call_args_list]
-    report["buckets as simulated"] = sizes == [b.nbytes for b in planned_buckets if b.dp_group == dp_group]
+    report["buckets as simulated"] = (
+        sizes == planned_buckets.nbytes[planned_buckets.device == device_set].tolist()
+    )
 
     placed.step(*(2 * tensor for tensor in batch))
     reference(*(2 * tensor for tensor in batch)).backward()

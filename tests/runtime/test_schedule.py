@@ -1,3 +1,4 @@
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,10 @@ from small_models import build, random_plan
 
 import laplacer as lp
 from laplacer.runtime import execution
-from laplacer.runtime.schedule import Run, Transfer
+from laplacer.runtime.compiled import CompiledCall
+from laplacer.runtime.matching import state_devices
+from laplacer.runtime.schedule import Run, Transfer, schedule
+from laplacer.sources.tracing.calls import Call
 
 
 def peak_bytes(model, args, graph, plan, monkeypatch):
@@ -78,3 +82,46 @@ def test_copies_start_as_early_as_the_targets_memory_allows(memory, held, monkey
     cluster = lp.Cluster([{"memory": 1e6}, {"memory": memory}], {"bandwidth": 1e9})
     plan = lp.Simulator(graph, cluster).plan(np.isin(graph.op_types, ["sum", "stack"]).astype(int))
     assert peak_bytes(Fan(), args, graph, plan, monkeypatch)[1] // 4000 == held
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_the_runtime_makes_the_copies_that_were_simulated(microbatches):
+    model = torch.nn.Sequential(
+        *(layer for _ in range(3) for layer in (torch.nn.Linear(8, 8), torch.nn.Tanh()))
+    )
+    x = torch.randn(4, 8)
+    graph = lp.trace(model, x)
+    simulator = lp.Simulator(
+        graph, lp.Cluster([{"count": 3, "kind": "V100"}], {"bandwidth": 1e9}), microbatches
+    )
+    assignment = np.arange(graph.num_groups) % 3
+    copies, split = simulator.timeline(assignment).transfers, simulator.graph
+    producers = split.tensor_producer[copies.tensor]
+    names, parts = np.array(split.op_names)[producers], producers // graph.num_ops
+    planned = zip(names, parts, split.tensor_bytes[copies.tensor], copies.source, copies.target, strict=True)
+
+    plan = simulator.plan(assignment)
+    compiled = CompiledCall(model, Call.of(model, x, None), False, plan, state_devices(model, plan))
+    made = [
+        each.copy for each in compiled.instructions if isinstance(each, Transfer) and each.action == "receive"
+    ]
+    assert len(made) == 6 * microbatches
+    assert list(planned) == [
+        (copy.value.producer.name, copy.microbatch, copy.value.layout.nbytes, copy.source, copy.target)
+        for copy in made
+    ]
+
+
+def test_scheduling_takes_no_memory_for_each_op_on_each_device():
+    model, x = torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(300))), torch.ones(2)
+    graph = lp.trace(model, x)
+    cluster = lp.Cluster(
+        [{"count": 1024, "memory": 1e9, "flops": 1e12, "memory_bandwidth": 1e9}], {"bandwidth": 1e9}
+    )
+    plan = lp.Simulator(graph, cluster).plan(np.arange(graph.num_groups) * 3)
+    tasks = CompiledCall(model, Call.of(model, x, None), False, plan, {}).tasks
+    tracemalloc.start()
+    schedule(tasks, plan.device_memory)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 1024 * 300 / 2

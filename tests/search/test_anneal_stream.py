@@ -7,16 +7,20 @@ from hypothesis import strategies as st
 from instances import chain, fork_join, random_cluster, random_graph, uniform_cluster
 
 import laplacer as lp
-from laplacer.cost.memory import settle
+from laplacer.cost.ledger import settle
+from laplacer.cost.model import evaluator_of
 from laplacer.cost.tables import index
 from laplacer.cost.threads import using_threads
 from laplacer.jit import kernel
 from laplacer.problem.plan import check_order
-from laplacer.search import Candidate, Search, moves, windows
-from laplacer.search.anneal import search_blocks
-from laplacer.search.anneal_stream import Chain, anneal_stream, cooling
-from laplacer.search.draft import cross_group_reads
-from laplacer.search.rounds import propose, score_draft, switch_booked
+from laplacer.search import Candidate, Search
+from laplacer.search.annealing import moves, windows
+from laplacer.search.annealing.draft import cross_group_reads
+from laplacer.search.annealing.loop import cool
+from laplacer.search.annealing.rounds import score_draft
+from laplacer.search.annealing.stream import StreamAnnealer, StreamChain, cooling
+from laplacer.search.annealing.stream_steps import draw_move, switch_booked
+from laplacer.search.classical import search_blocks
 
 
 def _edit_one_window(tables, reads, chain, begin, end):
@@ -30,7 +34,7 @@ def _edit_one_window(tables, reads, chain, begin, end):
         for group in range(len(chain.windows.movable)):
             chain.windows.movable[group] = False
     for _ in range(30):
-        propose(tables, reads, chain, np.int64(0))
+        draw_move(tables, reads, chain, np.int64(0))
         if chain.move.counts[moves.OPS]:
             switch_booked(tables, reads, chain)
     settle(tables, chain.draft.assignment, chain.draft.order, chain.draft.ledger)
@@ -43,9 +47,9 @@ edit_one_window = kernel(_edit_one_window)
 @given(st.integers(0, 10**6), st.sampled_from([(0, 60), (16, 40), (0, 24), (32, 60)]))
 def test_incremental_time_and_memory_equal_a_full_simulation(seed, window):
     sim = lp.Simulator(random_graph(seed, 60), random_cluster(seed))
-    search, reads = Search(sim, seed), cross_group_reads(sim)
+    search, reads = Search(sim, seed), cross_group_reads(evaluator_of(sim))
     start = Candidate(0, 0, index(search.rng.integers(3, size=sim.graph.num_groups)), index(sim.order))
-    chain = Chain(search, reads, start).state
+    chain = StreamChain(search, reads, start).state
     incremental = edit_one_window(sim.tables, reads, chain, *window)
     assignment, order = chain.draft.assignment, check_order(sim.graph, chain.draft.order)
     assert (order != sim.order).any()
@@ -83,7 +87,7 @@ def test_slow_links_start_hotter_if_there_are_moves_to_spare(transfer, moves_per
         builder.add_op(name, seconds=1)
     builder.add_tensor("a", transfer * 1e9, ["b"])
     cluster = lp.Cluster([{"count": 2, "memory": 1e15}], {"bandwidth": 1e9, "latency": 0})
-    temperature = cooling(lp.Simulator(builder.build(), cluster), 2.0)
+    temperature = cooling(evaluator_of(lp.Simulator(builder.build(), cluster)), 2.0)
     assert temperature(0, 2 * moves_per_op) == pytest.approx(first)
     assert temperature(1, 2 * moves_per_op) < 0.04
 
@@ -119,7 +123,7 @@ def test_a_rival_that_starts_behind_can_win_the_race(threads):
         search = Search(simulator, evaluations=6000)
         search.score(np.zeros(160))
         with using_threads(threads):
-            anneal_stream(search, search.best, other)
+            cool(search, StreamAnnealer(search, search.best), search.best, other)
         assert search.evaluations <= 6000
         times.append(search.best.step_time)
     assert times[0] < 0.7 * times[1]

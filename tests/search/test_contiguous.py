@@ -9,6 +9,7 @@ from instances import chain, random_graph, uniform_cluster
 
 import laplacer as lp
 from laplacer.cost.max_load import MaxLoad
+from laplacer.cost.model import evaluator_of
 from laplacer.problem import GraphBuilder
 from laplacer.problem.arrays import positions
 from laplacer.search import Search
@@ -72,7 +73,7 @@ def test_every_stage_has_the_memory_that_the_simulator_counts(reach):
     model = lp.Simulator(
         graph, uniform_cluster(3, memory=graph.state_bytes.sum() + 0.9 * graph.tensor_bytes.sum())
     )
-    stages = measure_stages(model, program_sequence(model), 100)
+    stages = measure_stages(evaluator_of(model), program_sequence(evaluator_of(model)), 100)
     for begin, end in combinations(range(9), 2):
         peak = model.peak_memory([np.repeat([0, 1, 2], [begin, end - begin, 8 - end])])[0, 1]
         assert stages.state[end] - stages.state[begin] + stages.peak[begin, end] == pytest.approx(peak)
@@ -81,8 +82,8 @@ def test_every_stage_has_the_memory_that_the_simulator_counts(reach):
 @pytest.mark.parametrize("seed", range(4))
 def test_every_stage_has_the_load_that_the_max_load_model_counts(seed):
     model = MaxLoad(random_graph(seed), uniform_cluster(2))
-    sequence = program_sequence(model)
-    stages, place = measure_stages(model, sequence, 7), positions(sequence)
+    sequence = program_sequence(evaluator_of(model))
+    stages, place = measure_stages(evaluator_of(model), sequence, 7), positions(sequence)
     for begin, end in combinations(range(len(stages.cuts)), 2):
         inside = (stages.cuts[begin] <= place) & (place < stages.cuts[end])
         load = stages.seconds[1, end] - stages.seconds[1, begin] + stages.exchanged[begin, end] / 1e9
@@ -97,7 +98,7 @@ def test_every_line_of_ungrouped_ops_is_topological():
     })  # fmt: skip
     producers, readers = graph.edges
     model = lp.Simulator(graph, uniform_cluster())
-    for sequence in islice(sequences(model, np.random.default_rng(0)), 8):
+    for sequence in islice(sequences(evaluator_of(model), np.random.default_rng(0)), 8):
         assert (positions(sequence)[producers] < positions(sequence)[readers]).all()
 
 

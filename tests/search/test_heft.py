@@ -2,8 +2,9 @@ import pytest
 from instances import uniform_cluster
 
 import laplacer as lp
-from laplacer.search.heft import heft_schedule
-from laplacer.search.ranks import upward_ranks
+from laplacer.cost.model import evaluator_of
+from laplacer.search.scheduling.heft import heft_schedule
+from laplacer.search.scheduling.ranks import upward_ranks
 
 # The ten-task example of Topcuoglu, Hariri and Wu (2002): times on three processors, and edge costs.
 TIMES = [(14, 16, 9), (13, 19, 18), (11, 13, 19), (13, 8, 17), (12, 13, 10)]
@@ -21,8 +22,8 @@ def test_the_papers_example_takes_80():
     sim = lp.Simulator(
         builder.build(), lp.Cluster([{"kind": k, "memory": 1e3} for k in "abc"], {"bandwidth": 1})
     )
-    assert upward_ranks(sim)[[0, 1, 9]] == pytest.approx([108, 77, 44 / 3])
-    assert heft_schedule(sim).makespan == 80
+    assert upward_ranks(evaluator_of(sim))[[0, 1, 9]] == pytest.approx([108, 77, 44 / 3])
+    assert heft_schedule(evaluator_of(sim)).makespan == 80
 
 
 def test_an_op_fills_an_earlier_gap():
@@ -41,4 +42,4 @@ def test_more_gaps_than_are_remembered():
         builder.add_op(f"n{step}", seconds=1)
         builder.add_tensor(f"n{step}", 0, [f"n{step + 1}"] * (step < 1199))
     graph = builder.build(pinned={f"n{step}": step % 2 for step in range(1200)})
-    assert heft_schedule(lp.Simulator(graph, uniform_cluster())).makespan == 1200
+    assert heft_schedule(evaluator_of(lp.Simulator(graph, uniform_cluster()))).makespan == 1200

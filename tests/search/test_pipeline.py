@@ -7,11 +7,12 @@ import pytest
 from instances import chain, random_cluster, random_graph, uniform_cluster
 
 import laplacer as lp
+from laplacer.cost.model import evaluator_of
 from laplacer.cost.tables import index
 from laplacer.problem.plan import check_order
 from laplacer.search import Search
-from laplacer.search.dispatch import dispatch_order
 from laplacer.search.pipeline import one_f_one_b, score_schedules
+from laplacer.search.scheduling.dispatch import dispatch_order
 
 SHAPES = pytest.mark.parametrize(("stages", "count"), [(2, 2), (4, 8), (4, 2), (3, 7)])
 
@@ -25,7 +26,7 @@ def uniform_pipeline(stages, count, memory=1e15):
 @SHAPES
 def test_gpipe_and_1f1b_have_the_closed_form_bubble(stages, count):
     sim, assignment = uniform_pipeline(stages, count)
-    for order in (sim.order, one_f_one_b(sim, assignment)):
+    for order in (sim.order, one_f_one_b(evaluator_of(sim), assignment)):
         idle = 1 - 2 / sim.step_times([assignment], order)[0]
         assert idle == pytest.approx((stages - 1) / (count + stages - 1))
 
@@ -37,7 +38,7 @@ def test_1f1b_holds_one_micro_batch_for_each_later_stage_and_gpipe_holds_all(sta
     gradients = (stage > 0) * 1 + (stage < stages - 1)  # one made and one received, during a backward op
     for order, in_flight in (
         (None, count),
-        (one_f_one_b(sim, assignment), np.minimum(stages - stage, count)),
+        (one_f_one_b(evaluator_of(sim), assignment), np.minimum(stages - stage, count)),
     ):
         tensors = sim.peak_memory([assignment], order)[0] * count / 1e9
         assert tensors == pytest.approx(in_flight + gradients)
@@ -45,7 +46,7 @@ def test_1f1b_holds_one_micro_batch_for_each_later_stage_and_gpipe_holds_all(sta
 
 def test_1f1b_alternates_after_its_warm_up():
     sim, assignment = uniform_pipeline(3, 5)
-    order = one_f_one_b(sim, assignment)
+    order = one_f_one_b(evaluator_of(sim), assignment)
     passes = ["".join("FB"[int(sim.graph.backward[op])] for op in order if sim.graph.group_of[op] == stage)
               for stage in range(3)]  # fmt: skip
     assert passes == ["FFFBFBFBBB", "FFBFBFBFBB", "FBFBFBFBFB"]
@@ -91,13 +92,13 @@ def dispatch_twin(sim, assignment, priority, in_flight):
 def test_dispatch_equals_its_plain_twin(in_flight):
     sim, rng = lp.Simulator(chain(5, training=True), random_cluster(1), 4), np.random.default_rng(in_flight)
     assignment, priority = index([0, 1, 2, 0, 1]), rng.random(40)
-    found = dispatch_order(sim, assignment, priority, in_flight)
+    found = dispatch_order(evaluator_of(sim), assignment, priority, in_flight)
     assert found.tolist() == dispatch_twin(sim, assignment, priority, in_flight)
 
 
 def test_short_memory_gets_a_schedule_between_1f1b_and_no_overlap():
     sim, assignment = uniform_pipeline(4, 8, memory=4.1e9 / 8)
-    assert not sim.fits([assignment], one_f_one_b(sim, assignment))[0]
+    assert not sim.fits([assignment], one_f_one_b(evaluator_of(sim), assignment))[0]
     search = Search(sim)
     score_schedules(search, assignment)
     assert search.fits
@@ -112,7 +113,7 @@ def test_schedules_keep_to_the_budget(evaluations):
     assert search.evaluations == evaluations
 
 
-def test_a_placer_that_knows_only_gpipe_is_given_the_other_schedules():
+def test_a_placer_that_searches_only_devices_ends_by_trying_the_other_schedules():
     graph, cluster = chain(4, size=1e9, training=True), uniform_cluster(1, memory=2e9)
     assert not lp.Simulator(graph, cluster, 4).fits([[0] * 4])[0]
     assert lp.place(graph, cluster, "single", lp.Budget(evaluations=50), microbatches=4).step_time == 8

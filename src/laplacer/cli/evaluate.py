@@ -7,6 +7,7 @@ Keys left out come from the copies that `place` kept beside the plan, or else fr
 
 import warnings
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from laplacer.cli.plan_folder import (
 from laplacer.cli.schema import ProblemKeys, group, key
 from laplacer.cli.targets import build
 from laplacer.cli.terminal import show
-from laplacer.cost.replicas import check_stream_model, rescore_replicas
+from laplacer.cost.step_model import StepModel
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.placers.entry import CostModelFactory, build_cost_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
@@ -79,20 +80,13 @@ def run(given: Config) -> None:
 
 
 def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory) -> Plan:
-    if saved.replica_devices:
-        check_stream_model(build_cost_model(cost_model, graph, cluster))
-        return _with_history(rescore_replicas(saved, graph, cluster), saved, cluster)
-    if (last := int(saved.devices.max())) >= cluster.num_devices:
-        raise LaplacerError(
-            f"the plan uses device {last}, and {cluster.name} has only {cluster.num_devices}. "
-            "Choose a larger cluster, or place the graph again."
-        )
-    assignment, order = saved.resolve(graph)
-    model = build_cost_model(cost_model, graph.split_batch(saved.microbatches), cluster)
+    step, assignment, order = StepModel.of_plan(saved, graph, cluster, partial(build_cost_model, cost_model))
     try:
-        plan = model.plan(assignment, order)
+        plan = step.plan(assignment, order, saved.reduction)
     except NoFitError as error:
-        seconds = format_seconds(model.step_times(assignment[None], order)[0])
+        if step.is_replicated:
+            raise
+        seconds = format_seconds(step.model.step_times(assignment[None], order)[0])
         raise NoFitError(f"{error} Memory aside, a step would take {seconds} (simulated).") from None
     return _with_history(plan, saved, cluster)
 

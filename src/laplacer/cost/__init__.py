@@ -1,9 +1,9 @@
 """Cost models: step time, memory and lower bounds."""
 
-from laplacer.cost.adapter import Scorer
 from laplacer.cost.dataflow import DataflowSimulator
 from laplacer.cost.max_load import MaxLoad
 from laplacer.cost.model import CostModel
+from laplacer.cost.protocol import Capabilities, Scorer
 from laplacer.cost.stream import Simulator
 from laplacer.cost.timeline import Timeline
 
@@ -13,4 +13,4 @@ COST_MODELS: dict[str, type[CostModel]] = {
     "max_load": MaxLoad,
 }
 
-__all__ = ["CostModel", "DataflowSimulator", "MaxLoad", "Scorer", "Simulator", "Timeline"]
+__all__ = ["Capabilities", "CostModel", "DataflowSimulator", "MaxLoad", "Scorer", "Simulator", "Timeline"]

@@ -1,41 +1,41 @@
 """A cost model from outside, with all that searches need filled in."""
 
-from typing import Any, Protocol
-
-from numpy.typing import ArrayLike
+from functools import partial
+from inspect import getattr_static
+from typing import Any
 
 from laplacer.cost.answers import ask, checked_bound
+from laplacer.cost.evaluator import Scoring
 from laplacer.cost.model import CostModel
+from laplacer.cost.protocol import Capabilities, Scorer
 from laplacer.cost.tables import Index
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
-from laplacer.problem.arrays import Bools, Floats
-
-
-class Scorer(Protocol):
-    """All that a cost model of your own needs. It may offer `lower_bound()` too."""
-
-    def step_times(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats: ...
-
-    def fits(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Bools: ...
+from laplacer.problem.arrays import Floats
 
 
 class _Adapted(CostModel):
     """A `Scorer` from outside, with the rest of a cost model filled in."""
 
+    _rules = Capabilities()
+
     def __init__(self, scorer: Scorer, graph: Graph, cluster: Cluster) -> None:
         super().__init__(graph, cluster)
         self.scorer, self.name = scorer, str(getattr(scorer, "name", type(scorer).__name__))
+        # A wrapper that forwards unknown attributes has not promised to follow the rules of what it wraps.
+        stated = getattr_static(scorer, "capabilities", None) is not None and scorer.capabilities  # type: ignore[attr-defined]
+        if isinstance(stated, Capabilities):
+            self.capabilities = stated
 
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
         return ask(self.scorer, "step_times", assignments, orders)
 
+    def _outside_fits(self) -> Scoring:
+        return partial(ask, self.scorer, "fits")
+
     def lower_bound(self) -> float:
         bound = self.scorer.lower_bound() if hasattr(self.scorer, "lower_bound") else 0.0
         return checked_bound(self.scorer, bound)
-
-    def _excess(self, assignments: Index, orders: Index) -> Floats:
-        return self._judged_by(self.scorer, super()._excess(assignments, orders), assignments, orders)
 
 
 def as_cost_model(scorer: Scorer, graph: Graph | None = None, cluster: Cluster | None = None) -> CostModel:

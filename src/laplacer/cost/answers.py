@@ -20,7 +20,9 @@ _WANTED = {
 }
 
 
-def ask(scorer: object, method: str, assignments: Index, orders: Index, *row_shape: int) -> Floats:
+def ask(
+    scorer: object, method: str, assignments: Index, orders: Index, row_shape: tuple[int, ...] = ()
+) -> Floats:
     """`orders` has one row for each assignment, or one for all. Public methods take one at a time."""
     batches = np.split(assignments.astype(np.int64), len(orders))
     answers = [

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from laplacer.cost import bounds
 from laplacer.cost.dataflow_events import Rules, new_event_state, simulate_each, to_microseconds
 from laplacer.cost.model import CostModel
+from laplacer.cost.protocol import Capabilities
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.threads import over_rows
 from laplacer.errors import LaplacerError
@@ -25,7 +26,7 @@ class DataflowSimulator(CostModel):
     """
 
     name = "dataflow"
-    _uses_order = False
+    _rules = Capabilities(uses_order=False, time_rule="dataflow", memory_rule="stream")
 
     def __init__(
         self,
@@ -43,7 +44,7 @@ class DataflowSimulator(CostModel):
         self.op_gap, self.bus_gap = op_gap, bus_gap
 
     @cached_property
-    def _rules(self) -> Rules:
+    def _event_rules(self) -> Rules:
         graph = self.graph
         name_rank = positions(np.array(sorted(range(graph.num_ops), key=graph.op_names.__getitem__)))
         producers, readers = graph.edges
@@ -63,7 +64,7 @@ class DataflowSimulator(CostModel):
 
         def run(rows: slice) -> None:
             simulate_each(
-                self.tables, self._rules, assignments[rows], new_event_state(self.tables), times[rows]
+                self.tables, self._event_rules, assignments[rows], new_event_state(self.tables), times[rows]
             )
 
         over_rows(run, len(times), 8 * self.graph.num_ops)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.memory import NOBODY
+from laplacer.cost.ledger import NOBODY
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.walk import duration
 from laplacer.jit import kernel, routine, step

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from laplacer.cost.op_times import OpTimes
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.threads import over_rows
-from laplacer.cost.walk import arrival, clear, duration
+from laplacer.cost.walk import clear, duration
 from laplacer.jit import kernel, step
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Floats, Ints, floats, positions, row_starts
-from laplacer.timing import later
+from laplacer.timing import hold, later
 
 LANES = 16
 
@@ -110,17 +110,16 @@ def _fetch(program: CompiledOrder, lanes: Lanes, read: int, group: int) -> None:
             lanes.pair[lane] *= (~seen >> bit) & np.uint64(1)
     for lane in range(LANES):
         pair = lanes.pair[lane]
-        link, produced = program.link_of[pair], lanes.finish[source_step, lane]
-        arrives = arrival(
-            produced, lanes.link_free[link, lane], program.latency[pair], size, program.seconds_per_byte[pair]
+        seconds = program.latency[pair] + size * program.seconds_per_byte[pair]
+        arrives = hold(
+            lanes.link_free, (program.link_of[pair], lane), lanes.finish[source_step, lane], seconds
         )
-        lanes.link_free[link, lane] = arrives
         lanes.ready[lane] = later(lanes.ready[lane], arrives)
 
 
 @kernel
 def _run(program: CompiledOrder, assignments: Index, lanes: Lanes, times: Floats) -> None:
-    """`timing.simulate`, for `LANES` rows at a time. Spare lanes repeat the last row."""
+    """`walk.simulate`, for `LANES` rows at a time. Spare lanes repeat the last row."""
     for first in range(0, len(times), LANES):
         for lane in range(LANES):
             row = assignments[min(first + lane, len(times) - 1)]
@@ -137,9 +136,8 @@ def _run(program: CompiledOrder, assignments: Index, lanes: Lanes, times: Floats
                 _fetch(program, lanes, read, group)
             for lane in range(LANES):
                 device = lanes.device[group, lane]
-                start = later(lanes.ready[lane], lanes.device_free[device, lane])
-                finish = start + duration(program.times, here, device)
-                lanes.finish[here, lane] = lanes.device_free[device, lane] = finish
+                seconds = duration(program.times, here, device)
+                lanes.finish[here, lane] = hold(lanes.device_free, (device, lane), lanes.ready[lane], seconds)
         for lane in range(min(LANES, len(times) - first)):
             times[first + lane] = 0.0
             for device in range(len(program.times.column_of)):

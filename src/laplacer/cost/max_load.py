@@ -11,11 +11,12 @@ from laplacer.cost.bounds import work_bound
 from laplacer.cost.critical_path import extreme_seconds
 from laplacer.cost.model import CostModel
 from laplacer.cost.op_times import OpTimes, by_group
+from laplacer.cost.protocol import Capabilities
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.threads import over_rows
 from laplacer.cost.walk import clear, duration
 from laplacer.jit import kernel, step
-from laplacer.problem import Graph
+from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Bools, Floats, floats, row_starts
 from laplacer.problem.hardware import fold_kind
 from laplacer.timing import later
@@ -44,42 +45,20 @@ class MaxLoad(CostModel):
     """
 
     name = "max_load"
-    _uses_order = False
+    _rules = Capabilities(uses_order=False, time_rule="max_load", memory_rule="state")
 
     @cached_property
     def _load_tables(self) -> LoadTables:
-        tables, nets = self.tables, _nets(self.graph)
-        return LoadTables(
-            seconds=by_group(self.graph, tables.times.seconds),
-            times=tables.times,
-            member_start=tables.member_start,
-            members=tables.members,
-            pin_start=index(np.cumsum([0, *map(len, nets)])),
-            pins=index([group for pins in nets for group in pins]),
-            size=floats([sum(sizes) for sizes in nets.values()]),
-            tensors=floats([len(sizes) for sizes in nets.values()]),
-            pays=np.array([fold_kind(device.kind) != "cpu" for device in self.cluster.devices]),
-            latency=tables.latency,
-            seconds_per_byte=tables.seconds_per_byte,
-        )
+        return load_tables(self.graph, self.cluster, self.tables)
 
     def loads(self, assignments: ArrayLike) -> Floats:
         """Seconds, `(batch, devices)`."""
-        return self._loads(self._checked(assignments, None)[0])
-
-    def _loads(self, assignments: Index) -> Floats:
-        tables, loads = self._load_tables, np.empty((len(assignments), self.cluster.num_devices))
-
-        def run(rows: slice) -> None:
-            _loads_of_each(tables, assignments[rows], np.zeros(loads.shape[1], bool), loads[rows])
-
-        over_rows(run, len(assignments), self.graph.num_groups)
-        return loads
+        return loads_of_each(self._load_tables, self._checked(assignments, None)[0])
 
     def _own_loads(self, assignments: Index) -> Floats:
         """What `loads` returns, whoever wrote it."""
-        if "loads" not in self._overrides.names:
-            return self._loads(assignments)
+        if "loads" not in self._replaced:
+            return loads_of_each(self._load_tables, assignments)
         loads = self.loads(assignments.astype(np.int64))
         return checked(self, "loads", loads, len(assignments), self.cluster.num_devices)
 
@@ -97,6 +76,37 @@ class MaxLoad(CostModel):
 
     def _lower_bound(self, tables: Tables) -> float:
         return work_bound(by_group(self.graph, extreme_seconds(tables)), tables)
+
+
+def pays_for_transfers(cluster: Cluster) -> Bools:
+    return np.array([fold_kind(device.kind) != "cpu" for device in cluster.devices])
+
+
+def load_tables(graph: Graph, cluster: Cluster, tables: Tables) -> LoadTables:
+    nets = _nets(graph)
+    return LoadTables(
+        seconds=by_group(graph, tables.times.seconds),
+        times=tables.times,
+        member_start=tables.member_start,
+        members=tables.members,
+        pin_start=index(np.cumsum([0, *map(len, nets)])),
+        pins=index([group for pins in nets for group in pins]),
+        size=floats([sum(sizes) for sizes in nets.values()]),
+        tensors=floats([len(sizes) for sizes in nets.values()]),
+        pays=pays_for_transfers(cluster),
+        latency=tables.latency,
+        seconds_per_byte=tables.seconds_per_byte,
+    )
+
+
+def loads_of_each(tables: LoadTables, assignments: Index) -> Floats:
+    loads = np.empty((len(assignments), len(tables.pays)))
+
+    def run(rows: slice) -> None:
+        _fill_loads(tables, assignments[rows], np.zeros(loads.shape[1], bool), loads[rows])
+
+    over_rows(run, len(assignments), assignments.shape[1])
+    return loads
 
 
 def _nets(graph: Graph) -> dict[tuple[int, ...], list[float]]:
@@ -143,7 +153,7 @@ def charge(tables: LoadTables, assignment: Index, net: int, sign: float, seen: B
 
 
 @kernel
-def _loads_of_each(tables: LoadTables, assignments: Index, seen: Bools, loads: Floats) -> None:
+def _fill_loads(tables: LoadTables, assignments: Index, seen: Bools, loads: Floats) -> None:
     clear(loads)
     for row in range(len(loads)):
         assignment, load = assignments[row], loads[row]

@@ -1,15 +1,48 @@
 """From a scored placement to a `Plan`, or to the reason why it is none."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from laplacer.cost.evaluator import Evaluator
+from laplacer.cost.tables import Index
 from laplacer.errors import NoFitError
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Bools, Floats, ints
 from laplacer.problem.plan_cluster import reserve_remedy
 from laplacer.problem.units import format_bytes
+
+
+def scored_plan(
+    evaluator: Evaluator,
+    assignment: Index,
+    order: Index,
+    more_fields: Callable[[Index, Index], dict[str, Any]],
+) -> Plan:
+    """Raises `NoFitError` if it does not fit."""
+    graph, tables, device_of = evaluator.graph, evaluator.tables, assignment[evaluator.graph.group_of]
+    peaks = evaluator.peaks_of(assignment, order)
+    check_rules(graph, tables.obeyed(assignment)[graph.group_of], device_of)
+    (step_time,), (overflow,) = evaluator.score(assignment[None], order[None])
+    if overflow > 0:
+        raise overflow_error(evaluator.cluster, peaks)
+    if step_time == np.inf:
+        raise NoFitError(f"the plan takes an infinite time, by {evaluator.label}. Choose other devices.")
+    alone = evaluator.single_device_time()
+    fields: dict[str, Any] = {
+        "step_time": float(step_time),
+        "bound": evaluator.lower_bound(),
+        "peak_memory": peaks.tolist(),
+        "busy_seconds": np.bincount(device_of, tables.times.on(device_of), len(peaks)).tolist(),
+        "single_device_time": alone if alone < np.inf else None,
+        "cost_model": evaluator.label,
+    }
+    fields |= more_fields(assignment, order)
+    if not evaluator.capabilities.time_rule and max(fields["busy_seconds"]) > step_time * (1 + 1e-9):
+        fields["busy_seconds"] = []  # the model does not go by these op times
+    return new_plan(graph, evaluator.cluster, device_of, order, **fields)
 
 
 def new_plan(

@@ -7,10 +7,13 @@ from numpy.typing import ArrayLike
 
 from laplacer.cost import bounds, lanes
 from laplacer.cost.model import CostModel
+from laplacer.cost.protocol import Capabilities
 from laplacer.cost.tables import Index, Tables
+from laplacer.cost.tasks import time_tasks
 from laplacer.cost.threads import over_rows
-from laplacer.cost.timeline import Timeline, build_timeline
-from laplacer.cost.walk import new_schedule, simulate_each
+from laplacer.cost.timeline import Timeline
+from laplacer.cost.walk import new_walk_times, simulate_each
+from laplacer.lowering import Tasks
 from laplacer.problem.arrays import Floats, ints
 
 _FEWEST_FOR_LANES = 4
@@ -23,6 +26,7 @@ class Simulator(CostModel):
     """
 
     name = "stream"
+    _rules = Capabilities(time_rule="stream", memory_rule="stream")
     _compiled: tuple[Index, lanes.CompiledOrder] | None = None
 
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
@@ -34,7 +38,7 @@ class Simulator(CostModel):
 
         def run(rows: slice) -> None:
             simulate_each(
-                self.tables, assignments[rows], orders[rows], new_schedule(self.tables), times[rows]
+                self.tables, assignments[rows], orders[rows], new_walk_times(self.tables), times[rows]
             )
 
         over_rows(run, len(times), 4 * self.graph.num_ops)
@@ -52,25 +56,20 @@ class Simulator(CostModel):
     def timeline(self, assignment: ArrayLike, order: ArrayLike | None = None) -> Timeline:
         """Every op's and transfer's start and finish for one assignment; see `Plan.resolve`."""
         assignments, orders = self._checked([assignment], order)  # type: ignore[arg-type]
-        return build_timeline(self.graph, self.cluster, self.tables, assignments[0], orders[0])
+        return self._timeline(assignments[0], orders[0])
+
+    def _timeline(self, assignment: Index, order: Index) -> Timeline:
+        tasks = Tasks(self.graph, ints(order), ints(assignment)[self.graph.group_of])
+        return time_tasks(tasks, self.cluster, self.tables.times).timeline
 
     def _lower_bound(self, tables: Tables) -> float:
         return bounds.lower_bound(self.graph, tables)
 
-    def _least_memory(self) -> tuple[float, Floats]:
-        """Beside the state, an op's inputs and outputs are on its device together."""
-        graph = self.graph
-        inputs = np.bincount(graph.read_op, graph.tensor_bytes[graph.read_tensor], graph.num_ops)
-        outputs = np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops)
-        largest = np.zeros(graph.num_groups)
-        np.maximum.at(largest, graph.group_of, inputs + outputs)
-        return float(self.tables.state.sum() + largest.max()), self.tables.state + largest
-
     def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:
-        if "timeline" in self._overrides.names:
+        if "timeline" in self._replaced:
             timeline = self.timeline(ints(assignment), ints(order))
-        elif self._overrides.names & {"peak_memory", "_peak_memory"}:
+        elif "peak_memory" in self._replaced:
             return {}  # the timeline counts bytes by other rules than the plan's
         else:
-            timeline = build_timeline(self.graph, self.cluster, self.tables, assignment, order)
+            timeline = self._timeline(assignment, order)
         return {"timeline_peak_memory": timeline.peak_memory.tolist()}

@@ -121,5 +121,5 @@ def _allowed_devices(graph: Graph, cluster: Cluster) -> tuple[Index, Bools]:
 
 
 def device_bits(tables: Tables) -> NDArray[np.uint64]:
-    """An empty set of devices for each tensor; see `timing.first_visit`."""
+    """An empty set of devices for each tensor; see `walk.first_visit`."""
     return np.zeros((len(tables.size), (len(tables.capacity) + 63) // 64), np.uint64)

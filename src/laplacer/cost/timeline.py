@@ -5,20 +5,16 @@ from functools import cached_property
 
 import numpy as np
 
-from laplacer.cost.tables import Index, Tables
-from laplacer.cost.walk import new_schedule, simulate
+from laplacer.lowering.buffers import Buffers, buffers_of, levels
+from laplacer.lowering.copies import Copies
 from laplacer.problem import Cluster, Graph
-from laplacer.problem.arrays import Floats, Ints, by_row, ints, positions
+from laplacer.problem.arrays import Floats, Ints, floats, ints
 
 
 @dataclass(frozen=True, eq=False)
-class Transfers:
-    """One entry per tensor and receiving device, in the order they are issued. Zero bytes take no time."""
+class Transfers(Copies):
+    """The copies, with their links and times. Zero bytes take no time."""
 
-    tensor: Ints
-    reader: Ints  # the first op to read the copy
-    source: Ints
-    target: Ints
     link: Ints
     start: Floats
     finish: Floats
@@ -42,12 +38,9 @@ class Timeline:
 
     def memory(self, device: int) -> tuple[Floats, Floats]:
         """`(times, bytes)`: memory from each time on, with copies held from their transfer's start."""
-        _, born, dies, size = self._lifetimes
-        here, ops = (items[starts[device] : starts[device + 1]] for starts, items in self._by_device)
-        times, moment = np.unique(np.concatenate([[0.0], born[here], dies[here]]), return_inverse=True)
-        state = self.graph.state_bytes[ops].sum()
-        levels = np.cumsum(np.bincount(moment, np.concatenate([[state], size[here], -size[here]])))
-        return times[np.isfinite(times)], np.maximum(levels[np.isfinite(times)], 0.0)
+        born, gone, nbytes = (column[self._buffers_on[device]] for column in self._lifetimes)
+        times, held = levels(born, gone, nbytes)
+        return times[np.isfinite(times)], np.maximum(held[np.isfinite(times)], 0.0) + self._state[device]
 
     @property
     def peak_memory(self) -> Floats:
@@ -57,25 +50,25 @@ class Timeline:
         return peaks
 
     @cached_property
-    def _by_device(self) -> list[tuple[Ints, Ints]]:
-        """The entries of `_lifetimes` on each device, and its ops."""
-        homes = self._lifetimes[0], self.device
-        return [by_row(home, np.arange(len(home)), self.cluster.num_devices) for home in homes]
+    def _state(self) -> Floats:
+        return floats(np.bincount(self.device, self.graph.state_bytes, self.cluster.num_devices))
 
     @cached_property
-    def _lifetimes(self) -> tuple[Ints, Floats, Floats, Floats]:
-        """Device, birth, death and size of every tensor, then of every copy."""
-        graph, moves, devices = self.graph, self.transfers, self.cluster.num_devices
-        tensor = np.concatenate([np.arange(graph.num_tensors), moves.tensor])
-        where = np.concatenate([self.device[graph.tensor_producer], moves.target])
-        keys = tensor * devices + where
-        by_key = np.argsort(keys)
-        read_keys = graph.read_tensor.astype(np.int64) * devices + self.device[graph.read_op]
-        dies = np.full(len(keys), -np.inf)
-        np.maximum.at(dies, by_key[np.searchsorted(keys[by_key], read_keys)], self.finish[graph.read_op])
-        np.maximum.at(dies, moves.tensor, moves.finish)
-        born = np.concatenate([self.start[graph.tensor_producer], moves.start])
-        return where, born, np.abs(dies), graph.tensor_bytes[tensor]
+    def _buffers(self) -> Buffers:
+        return buffers_of(self.graph, self.order, self.device, self.transfers)
+
+    @cached_property
+    def _buffers_on(self) -> list[Ints]:
+        return self._buffers.on_each(self.cluster.num_devices)
+
+    @cached_property
+    def _lifetimes(self) -> tuple[Floats, Floats, Floats]:
+        """When each buffer appears and goes, and its size. The times are those of the tasks that hold it."""
+        buffers, moves = self._buffers, self.transfers
+        gone = np.where(buffers.last_read < 0, -np.inf, self.finish[self.order[buffers.last_read]])
+        np.maximum.at(gone, moves.tensor, moves.finish)
+        born = np.concatenate([self.start[self.graph.tensor_producer], moves.start])
+        return born, np.abs(gone), buffers.nbytes
 
     def critical_path(self) -> tuple[Ints, Ints]:
         """The ops, and the entries of `transfers`, of one unbroken chain that ends the step."""
@@ -111,19 +104,3 @@ def _previous_of_same(resource: Ints, sequence: np.ndarray) -> Ints:
     follows = resource[queue[1:]] == resource[queue[:-1]]
     previous[queue[1:][follows]] = queue[:-1][follows]
     return previous
-
-
-def build_timeline(
-    graph: Graph, cluster: Cluster, tables: Tables, assignment: Index, order: Index
-) -> Timeline:
-    schedule, device = new_schedule(tables), ints(assignment[graph.group_of])
-    simulate(tables, assignment, order, schedule)
-    owner = np.repeat(np.arange(graph.num_ops), np.diff(tables.input_start))
-    slots = np.flatnonzero(np.arange(len(owner)) - tables.input_start[owner] < schedule.received[owner])
-    slots = slots[np.argsort(positions(order)[owner[slots]], kind="stable")]
-    tensor, reader, finish = ints(schedule.inbox[slots]), ints(owner[slots]), schedule.arrives[slots]
-    source, target, size = device[graph.tensor_producer[tensor]], device[reader], graph.tensor_bytes[tensor]
-    seconds = (size > 0) * (cluster.latency[source, target] + size / cluster.bandwidth[source, target])
-    start = np.maximum(finish - seconds, schedule.finish[graph.tensor_producer[tensor]])
-    transfers = Transfers(tensor, reader, source, target, cluster.link_of[source, target], start, finish)
-    return Timeline(graph, cluster, ints(order), device, schedule.start, schedule.finish, transfers)

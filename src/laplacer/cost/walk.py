@@ -1,4 +1,7 @@
-"""The stream model's timing rule, and the walk that applies it to one plan."""
+"""The timing rule inside kernels: a step for each kind of task, and the walk that times one plan by them.
+
+The list scheduler and the annealer's windows take the same steps.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,25 +12,28 @@ from laplacer.cost.op_times import OpTimes
 from laplacer.cost.tables import Index, Tables, device_bits
 from laplacer.jit import kernel, step
 from laplacer.problem.arrays import Floats
-from laplacer.timing import later
+from laplacer.timing import hold, later
 
 
 @step
-def arrival(produced: float, link_free: float, latency: float, size: float, seconds_per_byte: float) -> float:
-    """A transfer starts when its tensor and its link are ready, and takes latency + bytes / bandwidth."""
-    return later(produced, link_free) + (latency + size * seconds_per_byte)
+def transfer_seconds(tables: Tables, source: int, target: int, size: float) -> Any:
+    return tables.latency[source, target] + size * tables.seconds_per_byte[source, target]
 
 
 @step
-def send(tables: Tables, link_free: Floats, source: int, target: int, size: float, produced: float) -> float:
-    """Book a transfer on its link and return its arrival. Zero bytes are only a dependency."""
+def send(tables: Tables, link_free: Floats, source: int, target: int, size: float, produced: float) -> Any:
+    """A copy task holds its link. Returns its arrival. Zero bytes are only a dependency."""
     if size == 0:
         return produced
-    link = tables.link_of[source, target]
-    latency, seconds_per_byte = tables.latency[source, target], tables.seconds_per_byte[source, target]
-    arrives: float = arrival(produced, link_free[link], latency, size, seconds_per_byte)
-    link_free[link] = arrives
-    return arrives
+    seconds = transfer_seconds(tables, source, target, size)
+    return hold(link_free, tables.link_of[source, target], produced, seconds)
+
+
+@step
+def compute(tables: Tables, device_free: Floats, op: int, device: int, ready: float) -> tuple[float, float]:
+    """A compute task holds its device. Returns its start and its finish."""
+    start = later(ready, device_free[device])
+    return start, hold(device_free, device, ready, duration(tables.times, op, device))
 
 
 @step
@@ -53,7 +59,15 @@ def first_visit(bits: NDArray[np.uint64], tensor: int, device: int) -> Any:
     return is_new
 
 
-class Schedule(NamedTuple):
+@step
+def leave(bits: NDArray[np.uint64], tensor: int, device: int) -> Any:
+    """Take the device out of the tensor's set, and say whether it was there."""
+    was_there = has_visited(bits, tensor, device)
+    bits[tensor, device >> 6] &= ~(np.uint64(1) << np.uint64(device & 63))
+    return was_there
+
+
+class WalkTimes(NamedTuple):
     """What `simulate` leaves behind. Op `i` received `received[i]` tensors, listed from `input_start[i]`."""
 
     start: Floats  # (ops,)
@@ -66,9 +80,9 @@ class Schedule(NamedTuple):
     sent: NDArray[np.uint64]
 
 
-def new_schedule(tables: Tables) -> Schedule:
+def new_walk_times(tables: Tables) -> WalkTimes:
     ops, reads = len(tables.group_of), len(tables.inputs)
-    return Schedule(
+    return WalkTimes(
         start=np.zeros(ops),
         finish=np.zeros(ops),
         received=np.zeros(ops, np.uint32),
@@ -86,8 +100,14 @@ def clear(array: NDArray[Any]) -> None:
         array.flat[cell] = 0
 
 
+@step
+def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
+    for cell in range(len(source)):
+        target[cell] = source[cell]
+
+
 @kernel
-def simulate(tables: Tables, assignment: Index, order: Index, out: Schedule) -> float:
+def simulate(tables: Tables, assignment: Index, order: Index, out: WalkTimes) -> float:
     """Walk the order: fetch each op's missing inputs, then run it when its device is free.
 
     A finished op posts its outputs to their remote readers, so every inbox is in the plan order of
@@ -101,7 +121,7 @@ def simulate(tables: Tables, assignment: Index, order: Index, out: Schedule) -> 
     step_time = 0.0
     for op in order:
         device = assignment[tables.group_of[op]]
-        start, first, kept = out.device_free[device], tables.input_start[op], 0
+        ready, first, kept = 0.0, tables.input_start[op], 0
         for slot in range(first, first + out.received[op]):
             tensor = out.inbox[slot]
             if first_visit(out.sent, tensor, device):
@@ -112,9 +132,9 @@ def simulate(tables: Tables, assignment: Index, order: Index, out: Schedule) -> 
                 )
                 out.inbox[first + kept], out.arrives[first + kept] = tensor, arrives
                 kept += 1
-                start = later(start, arrives)
-        finish = start + duration(tables.times, op, device)
-        out.received[op], out.start[op], out.finish[op], out.device_free[device] = kept, start, finish, finish
+                ready = later(ready, arrives)
+        start, finish = compute(tables, out.device_free, op, device, ready)
+        out.received[op], out.start[op], out.finish[op] = kept, start, finish
         step_time = later(step_time, finish)
         for output in range(tables.output_start[op], tables.output_start[op + 1]):
             tensor = tables.outputs[output]
@@ -128,7 +148,7 @@ def simulate(tables: Tables, assignment: Index, order: Index, out: Schedule) -> 
 
 @kernel
 def simulate_each(
-    tables: Tables, assignments: Index, orders: Index, scratch: Schedule, times: Floats
+    tables: Tables, assignments: Index, orders: Index, scratch: WalkTimes, times: Floats
 ) -> None:
     for row in range(len(times)):
         times[row] = simulate(tables, assignments[row], orders[row], scratch)

@@ -14,7 +14,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from laplacer.cost import Simulator
+from laplacer.cost.op_times import op_times
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.experiments.cases import Case
 from laplacer.experiments.grid import Cell
@@ -74,7 +74,7 @@ def _search(cell: Cell) -> Outcome:
     if plan.interrupted:
         raise KeyboardInterrupt  # a search that was cut short is no result
     if microbatches > 1:  # one device would not split the batch
-        plan = replace(plan, single_device_time=float(Simulator(graph, case.cluster)._total_seconds.min()))
+        plan = replace(plan, single_device_time=float(op_times(graph, case.cluster).totals().min()))
     return _columns(plan, graph) | {"other_step_times": _rescored(plan, graph, case.cluster, cell.also_score)}
 
 

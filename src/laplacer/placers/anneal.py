@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.search import Search
-from laplacer.search.anneal import anneal, score_classical, search_blocks
+from laplacer.search.annealing import anneal
+from laplacer.search.classical import score_classical, search_blocks
 
 
 @dataclass(frozen=True, kw_only=True)

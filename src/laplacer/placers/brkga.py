@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.threads import over_rows
 from laplacer.jit import kernel
@@ -44,14 +44,14 @@ class Brkga(SearchPlacer):
     def _evolve(self, search: Search, levels: Levels, start: Candidate | None) -> None:
         if not search.may_begin("a population", levels.seconds(0)):
             return
-        decoder, rng = _Decoder(search.model), search.rng
-        size = min(self.population, max(8, _OPS_PER_GENERATION // search.model.graph.num_ops))
+        decoder, rng = _Decoder(search.evaluator), search.rng
+        size = min(self.population, max(8, _OPS_PER_GENERATION // search.evaluator.graph.num_ops))
         kept, fresh = max(1, int(self.elite * size)), int(self.mutants * size)
         born, generation = size - kept - fresh, 0
-        groups, labels = search.model.graph.num_groups, levels.blocks(0)
+        groups, labels = search.evaluator.graph.num_groups, levels.blocks(0)
         keys = np.empty((size, decoder.length), np.float32)
         keys[:, :groups] = rng.random((size, labels.max() + 1), np.float32)[:, labels]
-        keys[:, groups:] = decoder.priorities(index(search.model.order))
+        keys[:, groups:] = decoder.priorities(index(search.evaluator.order))
         if start:
             keys[:kept] = decoder.encode(start)
         cost = penalized(*search.score(*decoder.decode(keys)))
@@ -79,10 +79,10 @@ def _mutants(keys: Keys, block: Ints, groups: int, rng: np.random.Generator) -> 
 class _Decoder:
     """Any keys give allowed devices and a topological order."""
 
-    def __init__(self, model: CostModel) -> None:
-        graph, allowed, self.rule_of = model.graph, model.tables.allowed, model.tables.rule_of
-        self.group_of_key = np.r_[: graph.num_groups, graph.group_of[: model._uses_order * graph.num_ops]]
-        self.model, self.length = model, len(self.group_of_key)
+    def __init__(self, evaluator: Evaluator) -> None:
+        graph, allowed, self.rule_of = evaluator.graph, evaluator.tables.allowed, evaluator.tables.rule_of
+        self.group_of_key = np.r_[: graph.num_groups, graph.group_of[: evaluator.uses_order * graph.num_ops]]
+        self.evaluator, self.length = evaluator, len(self.group_of_key)
         self.choices = index(np.argsort(~allowed, axis=1, kind="stable"))
         self.counts = allowed.sum(axis=1)[self.rule_of]
 
@@ -91,18 +91,18 @@ class _Decoder:
         return np.append(devices, self.priorities(plan.order))
 
     def priorities(self, order: Index) -> Floats:
-        return floats(positions(order) / len(order) if self.model._uses_order else [])
+        return floats(positions(order) / len(order) if self.evaluator.uses_order else [])
 
     def decode(self, keys: Keys) -> tuple[Index, Index | None]:
-        groups, ops = len(self.rule_of), self.model.graph.num_ops
+        groups, ops = len(self.rule_of), self.evaluator.graph.num_ops
         assignments = self.choices[self.rule_of, (keys[:, :groups] * self.counts).astype(np.intp)]
-        if not self.model._uses_order:
+        if not self.evaluator.uses_order:
             return assignments, None
         priorities, orders = np.array(keys[:, groups:]), np.empty((len(keys), ops), np.uint32)
 
         def run(rows: slice) -> None:
             scratch = np.empty(ops, np.uint32), new_heaps([ops])
-            _order_by_priority(self.model.tables, priorities[rows], *scratch, orders[rows])
+            _order_by_priority(self.evaluator.tables, priorities[rows], *scratch, orders[rows])
 
         over_rows(run, len(keys), 4 * ops)
         return assignments, orders

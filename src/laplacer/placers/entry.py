@@ -4,36 +4,32 @@ import platform
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from importlib import import_module
 from importlib.metadata import version
 from numbers import Integral
-from typing import cast
 
-from laplacer.cost import COST_MODELS
-from laplacer.cost.adapter import Scorer, as_cost_model
+from laplacer.cost import COST_MODELS, Scorer
+from laplacer.cost.adapter import as_cost_model
 from laplacer.cost.model import CostModel
 from laplacer.cost.threads import using_threads
 from laplacer.errors import LaplacerError, NoFitError, suggest
+from laplacer.lowering.modules import by_modules
 from laplacer.placers.budget import Budget
 from laplacer.placers.catalog import placer_named
-from laplacer.placers.options.batch_splits import allowed_counts
-from laplacer.placers.options.granularity import is_by_module, place_modules
-from laplacer.placers.options.microbatches import place_with_best_count
-from laplacer.placers.options.replicas import place_replicas
-from laplacer.placers.options.spending import Spending, is_auto
-from laplacer.placers.options.warm_start import improves_a_start, start_from
+from laplacer.placers.choices.request import request_of
+from laplacer.placers.choices.search import choose_and_place
 from laplacer.placers.protocol import (
     Placer,
     SearchPlacer,
     Start,
-    closing_seconds,
     despite_interrupt,
     name_of,
     run_search,
 )
+from laplacer.placers.warm_start import improves_a_start, start_from
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.batch_facts import batch_facts, is_split
 from laplacer.problem.files import PathLike
-from laplacer.search.fitting import refuse_if_nothing_fits
 
 CostModelFactory = Callable[[Graph, Cluster], Scorer]
 
@@ -64,37 +60,27 @@ def place(
     method = placer_named(placer) if isinstance(placer, str) else placer
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
-    spending, build = Spending(budget), partial(build_cost_model, cost_model, cluster=cluster)
-    if microbatches is None and graph.microbatches > 1:
-        microbatches = graph.microbatches
-    if microbatches is None:
-        microbatches = "auto" if is_auto(replicas) else 1
     start = None if warm_start is None else start_from(warm_start, method, replicas)
-    microbatches, replicas = allowed_counts(graph, microbatches, replicas)
-    by_module = is_by_module(granularity)
+    request, build = (
+        request_of(graph, cluster, granularity, microbatches, replicas),
+        partial(build_cost_model, cost_model),
+    )
+    if request.granularity == "module":
+        import_module("laplacer.lowering.blocks")  # SciPy's graphs are slow to import, and imports are free
 
     def run(model: CostModel, part: Budget, resume: Start | None) -> Plan:
         return _run(method, model, part, int(seed), resume or start)
 
-    def place_groups(graph: Graph, part: Budget) -> Plan:
-        if is_auto(microbatches) and _is_one(replicas):
-            return place_with_best_count(graph, build, run, part)
-        building = Spending(part)
-        if _is_one(replicas):
-            model = build(graph.split_batch(cast(int, microbatches)))
-            return building.spend_rest(lambda rest: run(model, rest, None))
-        model = build(graph.whole)
-        return building.spend_rest(
-            lambda rest: place_replicas(model, run, rest, replicas, microbatches),
-            keep=closing_seconds(graph, cluster),
-        )
-
-    with using_threads(budget.threads):
-        plan = spending.spend_rest(
-            partial(place_modules, graph, cluster, build, place_groups)
-            if by_module
-            else partial(place_groups, graph)
-        )
+    try:
+        with using_threads(budget.threads):
+            plan = choose_and_place(graph, cluster, request, build, run, budget)
+    except NoFitError as error:
+        if request.granularity != "module":
+            raise
+        parts = by_modules(graph.whole)[0].num_groups
+        raise NoFitError(
+            f"{error} Whole modules leave {parts} parts to place; granularity=op cuts finer.", error.proved
+        ) from None
     return despite_interrupt(partial(_finished, plan, graph, int(seed)))
 
 
@@ -103,10 +89,6 @@ def _finished(plan: Plan, graph: Graph, seed: int) -> Plan:
     if (facts := batch_facts(graph.info)) and is_split(plan):
         facts.warn_if_inexact(plan)
     return plan
-
-
-def _is_one(replicas: object) -> bool:
-    return isinstance(replicas, Integral) and not isinstance(replicas, bool) and replicas == 1
 
 
 def build_cost_model(cost_model: str | CostModelFactory, graph: Graph, cluster: Cluster) -> CostModel:
@@ -144,7 +126,6 @@ def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Sta
         return run_search(placer, model, budget, seed, start)
     if isinstance(placer, SearchPlacer):
         return placer.place(model, budget, seed)
-    refuse_if_nothing_fits(model)
     name, scored = name_of(placer), model.rows_scored
     claimed = placer.place(model, budget, seed)
     if not isinstance(claimed, Plan):

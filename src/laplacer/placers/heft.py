@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.search import Search
-from laplacer.search.heft import score_heft
+from laplacer.search.balancing import fall_back_if_cut_short
+from laplacer.search.scheduling.heft import score_heft
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,3 +16,4 @@ class Heft(SearchPlacer):
 
     def run(self, search: Search) -> None:
         score_heft(search)
+        fall_back_if_cut_short(search)

@@ -28,8 +28,8 @@ class Layers(SearchPlacer):
     name = "layers"
 
     def run(self, search: Search) -> None:
-        graph, memory = search.model.graph.whole, search.model.cluster.memory
-        sequence, lasting = program_sequence(search.model), lasting_bytes(search.model)
+        graph, memory = search.evaluator.graph.whole, search.evaluator.cluster.memory
+        sequence, lasting = program_sequence(search.evaluator), lasting_bytes(search.evaluator)
         weights = graph.per_group(graph.weight_bytes)
         layer = _layer_of_group(graph, sequence, weights)
         for unit, sizes in ((layer, weights), (layer, lasting), (positions(sequence), lasting)):

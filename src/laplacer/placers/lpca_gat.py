@@ -14,8 +14,10 @@ from laplacer.errors import LaplacerError
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.settings import Count
 from laplacer.search import Candidate, Search
-from laplacer.search.anneal import anneal, score_classical, search_blocks
-from laplacer.search.pipeline import score_other_schedules
+from laplacer.search.annealing import anneal
+from laplacer.search.balancing import fall_back_if_cut_short
+from laplacer.search.classical import score_classical, search_blocks
+from laplacer.search.pipeline import ending_with_schedules, score_other_schedules
 from laplacer.search.starts import on_one_device
 
 if TYPE_CHECKING:
@@ -57,8 +59,10 @@ class LpcaGat(SearchPlacer):
     def run(self, search: Search) -> None:
         search.details.update(policy_step_time=None, episodes=0)
         if not self.refine:
-            search.score(on_one_device(search))
-            self._run_policy(search)
+            with ending_with_schedules(search):
+                search.score(on_one_device(search.evaluator))
+                self._run_policy(search)
+                fall_back_if_cut_short(search)
             return
         score_classical(search)
         search_blocks(search)
@@ -73,12 +77,12 @@ class LpcaGat(SearchPlacer):
         if search.solved:
             return None
         # A policy that only gives the annealer one more start must leave it time.
-        if search.exhausted or not search.has_time_for(pass_seconds(search.model) * (1 + self.refine)):
+        if search.exhausted or not search.has_time_for(pass_seconds(search.evaluator) * (1 + self.refine)):
             search.leave_out("the policy")
             return None
         with isolated_torch(search.seed), search.share(self.policy_share if self.refine else 1):
             design, policy = self._starting_point()
-            instance = design.prepare(search.model, insertion=self.decoder != "append")
+            instance = design.prepare(search.evaluator, insertion=self.decoder != "append")
             if policy is None and not isinstance(self.encoder, str):
                 policy = Policy(copy.deepcopy(self.encoder), instance)
             best, search.details["episodes"] = self._play(search, instance, policy)
@@ -92,7 +96,7 @@ class LpcaGat(SearchPlacer):
         from laplacer.rl.trainer import greedy_pass, sample_and_learn, sample_orders
 
         episodes, guided = self._episodes(search), self.decoder != "independent"
-        order_share = _ORDER_SHARE * (self.learned_order and search.model._uses_order)
+        order_share = _ORDER_SHARE * (self.learned_order and search.evaluator.uses_order)
         best = greedy_pass(search, instance, policy, self.learned_order) if guided else None
         with search.share(1 - order_share):
             rate, limit = self.learning_rate * self.learn, np.ceil((1 - order_share) * episodes) - guided

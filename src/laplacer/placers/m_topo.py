@@ -23,8 +23,8 @@ class MTopo(SearchPlacer):
     name = "m_topo"
 
     def run(self, search: Search) -> None:
-        sequence, memory = program_sequence(search.model), search.model.cluster.memory
-        need = lasting_bytes(search.model)[sequence]
+        sequence, memory = program_sequence(search.evaluator), search.evaluator.cluster.memory
+        need = lasting_bytes(search.evaluator)[sequence]
         filled = np.concatenate([[0], np.cumsum(need)])
 
         def fill(factors: Floats) -> Ints:

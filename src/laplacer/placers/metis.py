@@ -32,12 +32,12 @@ class Metis(SearchPlacer):
         import_extra("pymetis", "metis")
 
     def run(self, search: Search) -> None:
-        model, traffic, blend = search.model, _traffic(search.model.graph.whole), 0.0
+        evaluator, traffic, blend = search.evaluator, _traffic(search.evaluator.graph.whole), 0.0
         work = (
-            _shares(model.graph.per_group(model.tables.times.seconds.min(axis=1))),
-            _shares(lasting_bytes(model)),
+            _shares(evaluator.graph.per_group(evaluator.tables.times.seconds.min(axis=1))),
+            _shares(lasting_bytes(evaluator)),
         )
-        room = _shares(1 / (model._total_seconds + 1e-12)), _shares(model.cluster.memory)
+        room = _shares(1 / (evaluator.total_seconds + 1e-12)), _shares(evaluator.cluster.memory)
         for seed in search.rng.integers(2**31, size=self.seeds).tolist():
             if search.solved or search.exhausted:
                 return

@@ -11,7 +11,9 @@ from laplacer.placers.protocol import SearchPlacer
 from laplacer.rl.episodes import NodeGraph
 from laplacer.rl.stepwise_settings import StepwiseSettings
 from laplacer.search import Search
+from laplacer.search.balancing import fall_back_if_cut_short
 from laplacer.search.coarsen import coarse_labels, coarsening_seconds
+from laplacer.search.pipeline import ending_with_schedules
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,17 +42,24 @@ class Placeto(StepwiseSettings, SearchPlacer):
     def run(self, search: Search) -> None:
         from laplacer.rl.stepwise_trainer import train
 
-        model = search.model
-        if not search.may_begin("the policy", coarsening_seconds(model)):
+        evaluator = search.evaluator
+        if not search.may_begin("the policy", coarsening_seconds(evaluator)):
+            fall_back_if_cut_short(search)
             return
-        labels = coarse_labels(model, self.groups) if model.graph.num_groups > _SLACK * self.groups else None
-        nodes = NodeGraph(model, labels)
+        labels = (
+            coarse_labels(evaluator, self.groups)
+            if evaluator.graph.num_groups > _SLACK * self.groups
+            else None
+        )
+        nodes = NodeGraph(evaluator, labels)
         if nodes.num_nodes > _MOST_NODES:
             raise LaplacerError(
                 f"{self.name} takes at most {_MOST_NODES:,} groups, and memory, pins and bars keep "
-                f"{nodes.num_nodes:,} of {model.graph.name}'s apart. Use placer=lpca_gat or placer=anneal."
+                f"{nodes.num_nodes:,} of {evaluator.graph.name}'s apart. "
+                "Use placer=lpca_gat or placer=anneal."
             )
-        train(search, nodes, self.encoder, self)
+        with ending_with_schedules(search):
+            train(search, nodes, self.encoder, self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,8 @@ from importlib import import_module
 
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.search import Search
+from laplacer.search.balancing import fall_back_if_cut_short
+from laplacer.search.pipeline import ending_with_schedules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +28,10 @@ class Pretrained(SearchPlacer):
         from laplacer.rl.policy_file import SHIPPED, load_policy
         from laplacer.rl.trainer import greedy_pass, pass_seconds
 
-        with isolated_torch(search.seed):
+        with isolated_torch(search.seed), ending_with_schedules(search):
             policy, design, *_ = load_policy(self.weights or SHIPPED)
-            if not search.may_begin("the policy", pass_seconds(search.model)):
+            if not search.may_begin("the policy", pass_seconds(search.evaluator)):
+                fall_back_if_cut_short(search)
                 return
             policy = policy if self.trained else design.build()
-            greedy_pass(search, design.prepare(search.model), policy, self.learned_order)
+            greedy_pass(search, design.prepare(search.evaluator), policy, self.learned_order)

@@ -1,5 +1,6 @@
 """What a placer is, and the bookkeeping that the built-in ones share."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar, Protocol
@@ -10,12 +11,10 @@ from laplacer.cost.threads import using_threads
 from laplacer.placers.budget import Budget
 from laplacer.placers.settings import check_settings
 from laplacer.problem import Cluster, Graph, Plan
-from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search import clock
-from laplacer.search.balancing import score_quick_plans
 from laplacer.search.fitting import refuse_if_nothing_fits
-from laplacer.search.pipeline import is_pipelined, schedules_share, score_other_schedules
-from laplacer.search.tracker import CheckedSearch, Search
+from laplacer.search.pipeline import is_pipelined, thrifty_orders
+from laplacer.search.tracker import Candidate, CheckedSearch, Search
 
 Start = Callable[[Search], None]  # scores candidates before the placer runs
 _MOST_FOR_CLOSING = 0.5  # of a budget
@@ -53,7 +52,7 @@ def run_search(
 ) -> Plan:
     is_built_in = type(placer).__module__.startswith("laplacer.")
     search = (Search if is_built_in else CheckedSearch)(model, seed, budget.seconds, budget.evaluations)
-    refuse_if_nothing_fits(model)
+    refuse_if_nothing_fits(search.evaluator)
     with clock.stopped():
         placer.load()
     if budget.seconds:
@@ -64,7 +63,9 @@ def run_search(
         with using_threads(budget.threads):
             if start:
                 start(search)
-            _run_and_reorder(placer, search)
+            placer.run(search)
+            if not (is_built_in or search.fits) and is_pipelined(search.evaluator):
+                _give_up_gpipe(search, name_of(placer))
         return search.plan(name_of(placer), False)  # on a first run this compiles, so Ctrl-C may land here
     except KeyboardInterrupt:
         if not search.fits:
@@ -89,13 +90,16 @@ def name_of(placer: Placer) -> str:
     return str(getattr(placer, "name", "") or type(placer).__name__)
 
 
-def _run_and_reorder(placer: SearchPlacer, search: Search) -> None:
-    """With micro-batches, the end of the budget tries the best assignment in other schedules."""
-    if is_pipelined(search.model):
-        with search.share(1 - schedules_share(search)):
-            placer.run(search)
-    else:
-        placer.run(search)
-    if UNTRIED in search.details:
-        score_quick_plans(search)
-    score_other_schedules(search, search.incumbent.assignment, search.incumbent.order)
+def _give_up_gpipe(search: Search, name: str) -> None:
+    """A placer from outside may know nothing of pipelines. Then a thriftier order may spare it a refusal."""
+    evaluator, best = search.evaluator, search.incumbent
+    for order in thrifty_orders(evaluator, best.assignment):
+        (step_time,), (overflow,) = evaluator.score(best.assignment[None], order[None])
+        if overflow == 0:
+            search.record(Candidate(0.0, step_time, best.assignment, order), 0)
+            warnings.warn(
+                f"no plan of {name} fits in the order that it gave, so its best one runs with fewer "
+                "micro-batches in flight. To choose the order, pass `orders` to search.score.",
+                stacklevel=1,
+            )
+            return

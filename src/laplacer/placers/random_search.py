@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.search import Search
+from laplacer.search.pipeline import ending_with_schedules
 from laplacer.search.starts import random_assignments
 
 _OPS_PER_BATCH = 500_000
@@ -11,11 +12,12 @@ _OPS_PER_BATCH = 500_000
 
 @dataclass(frozen=True, kw_only=True)
 class RandomSearch(SearchPlacer):
-    """Uniformly random devices in the default order: what any learning has to beat at equal budget."""
+    """Uniformly random devices: what any learning has to beat at equal budget."""
 
     name = "random"
 
     def run(self, search: Search) -> None:
-        batch = min(4096, 1 + _OPS_PER_BATCH // search.model.graph.num_ops)
-        while not (search.exhausted or search.solved):
-            search.score(random_assignments(search, batch))
+        batch = min(4096, 1 + _OPS_PER_BATCH // search.evaluator.graph.num_ops)
+        with ending_with_schedules(search):
+            while not (search.exhausted or search.solved):
+                search.score(random_assignments(search, batch))

@@ -6,6 +6,7 @@ import numpy as np
 
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.search import Search
+from laplacer.search.pipeline import ending_with_schedules
 from laplacer.search.starts import on_one_device
 
 
@@ -16,9 +17,13 @@ class Single(SearchPlacer):
     name = "single"
 
     def run(self, search: Search) -> None:
-        search.score(on_one_device(search))
-        overrides, model = search.model._overrides, search.model
-        if overrides.time or overrides.memory:  # then only the model knows which device is best
-            for device in np.argsort(model._total_seconds, kind="stable").tolist():
+        with ending_with_schedules(search):
+            self._try_devices(search)
+
+    def _try_devices(self, search: Search) -> None:
+        search.score(on_one_device(search.evaluator))
+        evaluator, known = search.evaluator, search.evaluator.capabilities
+        if not (known.time_rule and known.memory_rule):  # then only the model knows which device is best
+            for device in np.argsort(evaluator.total_seconds, kind="stable").tolist():
                 if not (search.exhausted or search.solved):
-                    search.score(np.full(model.graph.num_groups, device))
+                    search.score(np.full(evaluator.graph.num_groups, device))

@@ -34,9 +34,9 @@ def replica_share(graph: SomeGraph, replicas: int) -> SomeGraph:
     )
 
 
-def split_batch(graph: SomeGraph, count: int) -> SomeGraph:
-    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-        raise LaplacerError(f"microbatches = {count!r}. Give a whole number from 1, or 'auto'.")
+def check_microbatches(graph: GraphData, given: object) -> int:
+    if isinstance(given, bool) or not isinstance(given, Integral) or (count := int(given)) < 1:
+        raise LaplacerError(f"microbatches = {given!r}. Give a whole number from 1, or 'auto'.")
     if graph.batch_size and graph.batch_size % count:
         divisors = [m for m in range(1, min(graph.batch_size, 1024) + 1) if graph.batch_size % m == 0]
         raise LaplacerError(
@@ -44,7 +44,11 @@ def split_batch(graph: SomeGraph, count: int) -> SomeGraph:
         )
     if count * graph.num_ops > MAX_OPS:
         raise LaplacerError(f"microbatches = {count} makes over {MAX_OPS:,} ops. Use fewer.")
-    if count == 1:
+    return count
+
+
+def split_batch(graph: SomeGraph, count: int) -> SomeGraph:
+    if check_microbatches(graph, count) == 1:
         return graph
 
     def shifted(indices: Any, stride: int) -> Any:

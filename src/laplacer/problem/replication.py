@@ -22,3 +22,6 @@ class Reduction:
     algorithm: Literal["binomial", "knomial", "hierarchical", "ring"]
     radix: Annotated[int, Field(ge=2)] = 2
     segment_bytes: Annotated[float, Field(ge=1, allow_inf_nan=False)] | None = None
+
+
+USUAL_REDUCTION = Reduction(25 * 2**20, "ring")  # for a plan file that names none

@@ -19,7 +19,7 @@ class ModuleRow(NamedTuple):
 
 def module_rows(step: Step) -> list[ModuleRow]:
     """A row per block, or per group where the graph names no modules. Many are taken in runs."""
-    from laplacer.problem.blocks import Blocks  # here, because SciPy's graphs are slow to import
+    from laplacer.lowering.blocks import Blocks  # here, because SciPy's graphs are slow to import
 
     line, whole = step.timeline, step.timeline.graph.whole
     if any(whole.modules):

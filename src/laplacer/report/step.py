@@ -1,14 +1,16 @@
 """A plan's step as rows of spans: what the page, the trace and the plots all draw."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost import Simulator, Timeline
-from laplacer.cost.replicas import replay
+from laplacer.cost import Timeline
+from laplacer.cost.step_model import StepModel
 from laplacer.cost.tables import Tables
+from laplacer.cost.tasks import TimedTasks
 from laplacer.errors import LaplacerError, escape_controls
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Bools, Floats, Ints, ints
@@ -122,16 +124,15 @@ def replay_step(plan: Plan, graph: Graph, cluster: Cluster) -> Step:
             f"the plan is for another cluster ({plan.cluster_name or 'unnamed'}) than this "
             f"{cluster.name}. Give that one, or score the plan on this one first with `laplacer evaluate`."
         )
-    if not plan.replica_devices:
-        simulator = Simulator(graph, cluster, plan.microbatches)
-        timeline = simulator.timeline(*plan.resolve(graph))
-        return Step(plan, timeline, simulator.tables, timeline.step_time, [])
-    replicas, alone, reduction = replay(plan, graph, cluster)
-    together, reductions = replicas.step(alone, reduction), []
-    for dp_group, device in enumerate(plan.replica_devices[0]):
-        if rows := [row for row, bucket in enumerate(together.buckets) if bucket.dp_group == dp_group]:
-            (start, finish), own = together.bucket_spans[rows].T, [together.buckets[row] for row in rows]
-            ops, sizes = ints([bucket.op for bucket in own]), np.array([bucket.nbytes for bucket in own])
-            kinds, is_late = np.full(len(rows), ALL_REDUCE, np.int32), finish > together.compute_time
-            reductions.append(Track(f"all-reduce of {device}", start, finish, kinds, ops, sizes, is_late))
-    return Step(plan, together.first, replicas.simulator.tables, together.step_time, reductions)
+    step, assignment, order = StepModel.of_plan(plan, graph, cluster)
+    timed = step.time(assignment, order, plan.reduction)
+    return Step(plan, timed.timeline, step.evaluator.tables, timed.step_time, list(_collective_tracks(timed)))
+
+
+def _collective_tracks(timed: TimedTasks) -> Iterator[Track]:
+    collectives = timed.tasks.collectives
+    for device_set in np.unique(collectives.device).tolist():
+        rows = np.flatnonzero(collectives.device == device_set)
+        (start, finish), kinds = timed.collective_spans[rows].T, np.full(len(rows), ALL_REDUCE, np.int32)
+        label, is_late = f"all-reduce of {timed.tasks.grid[0, device_set]}", finish > timed.compute_time
+        yield Track(label, start, finish, kinds, collectives.op[rows], collectives.nbytes[rows], is_late)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from laplacer.cost import Simulator
+from laplacer.cost.model import evaluator_of
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.hardware import PRESETS
@@ -41,7 +42,7 @@ def draw_problem(seed: Sequence[int], families: Sequence[str], graphs: Sequence[
     share = (
         rng.uniform(1.25, 2.5) / cluster.num_devices if rng.random() < _TIGHT_SHARE else rng.uniform(1.2, 10)
     )
-    _, largest_group = Simulator(graph, cluster)._least_memory()
+    _, largest_group = evaluator_of(Simulator(graph, cluster)).least_memory()
     memory = max(share * needed, 2 * largest_group.max(), 1)
     return Simulator(graph, cluster.with_memory(memory), microbatches)
 

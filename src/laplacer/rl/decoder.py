@@ -1,4 +1,4 @@
-"""Guided list decoding: a list scheduler whose choice of device is sampled from the policy.
+"""Guided list decoding: a rule for the list scheduler, which samples each group's device from the policy.
 
     logit(group, d) = bias[group, d] + weights[group] · features(group, d)
 
@@ -12,15 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.walk import clear
+from laplacer.cost.walk import clear, copy_into
 from laplacer.jit import kernel, step
 from laplacer.problem.arrays import Floats
 from laplacer.rl.features import FEATURES, Outlook, describe, note_choice, reset_outlook
 from laplacer.rl.hints import Hints
 from laplacer.rl.softmax import draw
-from laplacer.search.partial_schedule import UNPLACED, PartialSchedule, put, reset_schedule
 from laplacer.search.random_state import RandomState
-from laplacer.search.ranks import Walk
+from laplacer.search.scheduling.loop import list_scheduler
+from laplacer.search.scheduling.partial_schedule import UNPLACED, PartialSchedule
+from laplacer.search.scheduling.ranked import Ranking, list_starts, promise_room
 from laplacer.timing import later
 
 Singles = NDArray[np.float32]
@@ -31,9 +32,18 @@ class Guide(NamedTuple):
     bias: Singles  # (groups, devices)
 
 
+class Decoder(NamedTuple):
+    ranking: Ranking
+    hints: Hints
+    guide: Guide
+    outlook: Outlook
+    random: RandomState
+    greedy: bool
+
+
 class Samples(NamedTuple):
     assignments: Index  # (samples, groups)
-    starts: Floats  # (samples, ops) along the walk
+    starts: Floats  # (samples, ops) along the ranking
     weight_scores: Singles  # (samples, groups, features): ∂ log p(choice) / ∂ weights
     bias_scores: Singles  # (samples, groups, devices)
 
@@ -67,52 +77,55 @@ def _record(outlook: Outlook, chosen: int, weight_score: Singles, bias_score: Si
             weight_score[feature] += np.float32(surprise) * outlook.features[device, feature]
 
 
+@step
+def _choose(
+    tables: Tables, schedule: PartialSchedule, rule: tuple[Decoder, Singles, Singles], here: int
+) -> tuple[int, int]:
+    (ranking, hints, guide, outlook, random, greedy), weight_scores, bias_scores = rule
+    op = ranking.ops[here]
+    group = tables.group_of[op]
+    device = schedule.assignment[group]
+    if device == UNPLACED:
+        describe(tables, ranking, hints, schedule, outlook, op)
+        _fill_logits(outlook, guide, group)
+        device = np.uint32(draw(outlook.chance, len(outlook.chance), random, greedy))
+        note_choice(tables, hints, outlook, schedule.assignment, group, device)
+        promise_room(tables, ranking, schedule, op, device)
+        if len(bias_scores):
+            _record(outlook, device, weight_scores[group], bias_scores[group])
+    return op, device
+
+
+_run = list_scheduler(_choose)
+
+
 @kernel
-def decode(
-    tables: Tables,
-    walk: Walk,
-    hints: Hints,
-    guide: Guide,
-    schedule: PartialSchedule,
-    outlook: Outlook,
-    random: RandomState,
-    greedy: bool,
-    out: Samples,
-) -> None:
+def decode(tables: Tables, schedule: PartialSchedule, decoder: Decoder, out: Samples) -> None:
     for sample in range(len(out.assignments)):
-        assignment = out.assignments[sample]
-        reset_schedule(tables, schedule, assignment)
-        reset_outlook(outlook)
-        for here in range(len(walk.ops)):
-            op = walk.ops[here]
-            group = tables.group_of[op]
-            device = assignment[group]
-            if device == UNPLACED:
-                describe(tables, walk, hints, schedule, outlook, assignment, op)
-                _fill_logits(outlook, guide, group)
-                device = np.uint32(draw(outlook.chance, len(outlook.chance), random, greedy))
-                note_choice(tables, hints, outlook, assignment, group, device)
-                if out.bias_scores.shape[1]:
-                    _record(outlook, device, out.weight_scores[sample, group], out.bias_scores[sample, group])
-            out.starts[sample, here] = put(tables, walk, schedule, assignment, op, device)
+        for group in range(len(schedule.assignment)):
+            schedule.assignment[group] = UNPLACED
+        reset_outlook(decoder.outlook)
+        _run(tables, schedule, (decoder, out.weight_scores[sample], out.bias_scores[sample]))
+        copy_into(out.assignments[sample], schedule.assignment)
+        list_starts(schedule, out.starts[sample])
 
 
 @kernel
 def delays_after(
-    tables: Tables, walk: Walk, ranks: Floats, starts: Floats, discount: float, out: Floats
+    tables: Tables, ranking: Ranking, ranks: Floats, starts: Floats, discount: float, out: Floats
 ) -> None:
     """Blame each group for how much the projected end slipped soon after its ops, `(samples, groups)`.
 
     The projected end is the latest start + rank so far. One reward for a thousand choices teaches
-    little about each; this sum forgets what happens far down the walk, which a choice hardly affects.
+    little about each; this sum forgets what happens far down the ranking, which a choice hardly affects.
     `starts` is overwritten.
     """
     for sample in range(len(starts)):
         row, projected, blame = starts[sample], 0.0, 0.0
         for here in range(len(row)):
-            row[here] = later(row[here] + ranks[walk.ops[here]] - projected, 0.0)
+            row[here] = later(row[here] + ranks[ranking.ops[here]] - projected, 0.0)
             projected += row[here]
         clear(out[sample])
         for here in range(len(row) - 1, -1, -1):
-            blame, group = row[here] + discount * blame, tables.group_of[walk.ops[here]]
+            blame, group = row[here] + discount * blame, tables.group_of[ranking.ops[here]]
             out[sample, group] += blame / (tables.member_start[group + 1] - tables.member_start[group])

@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from laplacer.cost.adapter import Scorer, as_cost_model
+from laplacer.cost import Scorer
+from laplacer.cost.adapter import as_cost_model
+from laplacer.cost.arguments import checked_rows
+from laplacer.cost.model import evaluator_of
 from laplacer.cost.tables import index
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Plan
@@ -26,7 +29,7 @@ class PlacementEnv:
 
     def __init__(self, simulator: Scorer) -> None:
         self.simulator = as_cost_model(simulator)
-        self._nodes = NodeGraph(self.simulator)
+        self._nodes = NodeGraph(evaluator_of(self.simulator))
         self._episode: Episodes | None = None
         self.np_random = np.random.default_rng()
         self.num_actions = self._nodes.num_devices
@@ -45,11 +48,12 @@ class PlacementEnv:
         if seed is not None:
             self.np_random = np.random.default_rng(seed)
         if options:
-            starts = self.simulator._checked([options["assignment"]], None)[0][:, self.groups]
+            starts = checked_rows(self.simulator.graph, self.simulator.cluster, [options["assignment"]])
+            starts = starts[:, self.groups]
         else:
             starts = self._nodes.random_placements(1, self.np_random)
-        orders = index(self.simulator.order)[None]
-        self._episode = Episodes(self._nodes, lambda rows: self.simulator._score(index(rows), orders), starts)
+        evaluator, orders = evaluator_of(self.simulator), index(self.simulator.order)[None]
+        self._episode = Episodes(self._nodes, lambda rows: evaluator.score(index(rows), orders), starts)
         return self._observe(self._episode)
 
     def step(self, action: Any) -> tuple[Features, float, bool, bool, Info]:

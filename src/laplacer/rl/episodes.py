@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import Floats, Ints, number_by_first, positions
 
@@ -20,17 +20,17 @@ class NodeGraph:
     order, so every edge is turned to point from the earlier node to the later one.
     """
 
-    def __init__(self, model: CostModel, labels: ArrayLike | None = None) -> None:
-        graph = model.graph
+    def __init__(self, evaluator: Evaluator, labels: ArrayLike | None = None) -> None:
+        graph = evaluator.graph
         label_of_op = graph.group_of if labels is None else np.asarray(labels)[graph.group_of]
-        node_of_op = number_by_first(label_of_op[model.order])[positions(model.order)]
-        self.num_nodes, self.num_devices = int(node_of_op.max()) + 1, model.cluster.num_devices
-        self.serial_time = float(model._total_seconds.min()) or 1.0
+        node_of_op = number_by_first(label_of_op[evaluator.order])[positions(evaluator.order)]
+        self.num_nodes, self.num_devices = int(node_of_op.max()) + 1, evaluator.cluster.num_devices
+        self.serial_time = float(evaluator.total_seconds.min()) or 1.0
         self.node_of_group: Ints = np.empty(graph.num_groups, np.int32)
         self.node_of_group[graph.group_of] = node_of_op
         self.allowed = np.ones((self.num_nodes, self.num_devices), bool)
-        node, rule = np.unique([self.node_of_group, model.tables.rule_of], axis=1)
-        np.logical_and.at(self.allowed, node, model.tables.allowed[rule])
+        node, rule = np.unique([self.node_of_group, evaluator.tables.rule_of], axis=1)
+        np.logical_and.at(self.allowed, node, evaluator.tables.allowed[rule])
 
         ends = np.sort(node_of_op[np.stack(graph.edges)], axis=0).astype(np.int64)
         crosses = ends[0] != ends[1]
@@ -39,7 +39,7 @@ class NodeGraph:
 
         sent, owner = np.unique(graph.read_tensor[crosses]), node_of_op[graph.tensor_producer]
         totals = [
-            np.bincount(node_of_op, model.tables.times.seconds.mean(axis=1), self.num_nodes),
+            np.bincount(node_of_op, evaluator.tables.times.seconds.mean(axis=1), self.num_nodes),
             np.bincount(owner[sent], graph.tensor_bytes[sent], self.num_nodes),
             np.bincount(node_of_op, graph.state_bytes, self.num_nodes)
             + np.bincount(owner, graph.tensor_bytes, self.num_nodes),

@@ -9,15 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from laplacer.cost.tables import Index, Tables, is_allowed
-from laplacer.cost.walk import arrival, clear, duration
+from laplacer.cost.walk import clear, duration, transfer_seconds
 from laplacer.jit import routine, step
 from laplacer.problem.arrays import Bools, Floats
 from laplacer.rl.hints import Hints
 from laplacer.rl.softmax import squash
-from laplacer.search.gaps import find_gap
-from laplacer.search.partial_schedule import UNPLACED, PartialSchedule, fill, inputs_ready
-from laplacer.search.ranks import Walk
-from laplacer.timing import later
+from laplacer.search.scheduling.partial_schedule import UNPLACED, PartialSchedule, free_from, inputs_ready
+from laplacer.search.scheduling.ranked import Ranking, fill
+from laplacer.timing import finish_time, later
 
 # Each feature, with the weight that it has before any training: close to earliest finish.
 FEATURES = {
@@ -118,9 +117,7 @@ def _rough_chain(
     for read in range(tables.input_start[op], tables.input_start[op + 1]):
         size, sender = tables.size[tables.inputs[read]], tables.group_of[tables.producer[tables.inputs[read]]]
         source = assignment[sender]
-        moving = arrival(
-            0.0, 0.0, tables.latency[source, device], size, tables.seconds_per_byte[source, device]
-        )
+        moving = transfer_seconds(tables, source, device, size)
         start = later(start, outlook.rough_finish[sender] + hints.transfer_trips * moving)
     work = _work(tables, hints, group, device) / hints.microbatches
     slowdown = (work + 1e-3 * hints.unit) / (hints.mean_seconds[group] + 1e-3 * hints.unit)
@@ -132,31 +129,22 @@ def _rough_chain(
 
 @routine
 def describe(
-    tables: Tables,
-    walk: Walk,
-    hints: Hints,
-    schedule: PartialSchedule,
-    outlook: Outlook,
-    assignment: Index,
-    op: int,
+    tables: Tables, ranking: Ranking, hints: Hints, schedule: PartialSchedule, outlook: Outlook, op: int
 ) -> None:
     """Fill in `features`, ordered as `FEATURES`, and `open`: the devices with room, or else the emptiest."""
     group, unit, devices = tables.group_of[op], hints.unit, len(outlook.load)
+    assignment = schedule.assignment
     parent_device = UNPLACED if hints.parent[group] == UNPLACED else assignment[hints.parent[group]]
     quickest = soonest = roughly_soonest = emptiest = np.inf
     for column in range(hints.group_seconds.shape[1]):
         quickest = min(quickest, hints.group_seconds[group, column])
     _pull_of_readers(tables, hints, outlook, assignment, op)
     for device in range(devices):
-        ready, moving, local = inputs_ready(tables, walk, schedule, assignment, op, device, False)
+        ready, moving, local = inputs_ready(tables, schedule, op, device, False)
         seconds, row = duration(tables.times, op, device), outlook.features[device]
-        gap = find_gap(schedule.gaps, device, ready, seconds, walk.insertion)
-        free, booked = (
-            schedule.gaps.begin[device, gap],
-            schedule.gaps.begin[device, schedule.gaps.length[device] - 1],
-        )
-        finish = outlook.finish[device] = later(ready, free) + seconds
-        full = fill(tables, walk, schedule, group, device, local)
+        free, booked = free_from(schedule, device, ready, seconds), schedule.device_free[device]
+        finish = outlook.finish[device] = finish_time(ready, free, seconds)
+        full = fill(tables, ranking, schedule, group, device, local)
         outlook.fill[device] = later(full, 1.0) if is_allowed(tables, group, device) else np.inf
         _rough_chain(tables, hints, outlook, assignment, op, device)
         if outlook.fill[device] < emptiest:

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.op_times import by_group
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import Bools, Floats, Ints, floats
-from laplacer.search.partial_schedule import UNPLACED
-from laplacer.search.ranks import mean_op_seconds, mean_transfer_seconds
+from laplacer.search.scheduling.partial_schedule import UNPLACED
+from laplacer.search.scheduling.ranks import mean_op_seconds, mean_transfer_seconds
 
 
 class Hints(NamedTuple):
@@ -32,24 +32,24 @@ class Hints(NamedTuple):
     microbatches: float
 
 
-def build_hints(model: CostModel, first_op: Ints, place_in_walk: Ints) -> Hints:
+def build_hints(evaluator: Evaluator, first_op: Ints, place_in_ranking: Ints) -> Hints:
     """All but the positions, which need the encoder's graph."""
-    graph, seconds, transfers = model.graph, mean_op_seconds(model), mean_transfer_seconds(model)
+    graph, seconds, transfers = evaluator.graph, mean_op_seconds(evaluator), mean_transfer_seconds(evaluator)
     unit = float(seconds.mean() or transfers.max(initial=0) or 1)
-    parent = _parents(model, first_op, place_in_walk)
+    parent = _parents(evaluator, first_op, place_in_ranking)
     has_parent = parent >= 0
     only_child = has_parent & (np.bincount(parent + 1)[parent + 1] == 1)
     mean_seconds = graph.per_group(seconds) / graph.microbatches
     chain, parents = mean_seconds.tolist(), parent.tolist()
-    last_first = np.argsort(-place_in_walk[first_op])
+    last_first = np.argsort(-place_in_ranking[first_op])
     for group in last_first[only_child[last_first]].tolist():
         chain[parents[group]] += chain[group]
     return Hints(
         unit=unit,
         transfer_trips=1.0 + bool(graph.backward.any()),
-        fair_seconds=float(1 / (1 / np.maximum(model._total_seconds, unit)).sum()),
-        group_seconds=by_group(graph, model.tables.times.seconds),
-        slowdown=model.tables.times.slowdowns(),
+        fair_seconds=float(1 / (1 / np.maximum(evaluator.total_seconds, unit)).sum()),
+        group_seconds=by_group(graph, evaluator.tables.times.seconds),
+        slowdown=evaluator.tables.times.slowdowns(),
         parent=index(np.where(has_parent, parent, UNPLACED)),
         only_child=only_child,
         chain_seconds=floats(chain),
@@ -62,11 +62,13 @@ def build_hints(model: CostModel, first_op: Ints, place_in_walk: Ints) -> Hints:
     )
 
 
-def _parents(model: CostModel, first_op: Ints, place_in_walk: Ints) -> NDArray[np.int64]:
+def _parents(evaluator: Evaluator, first_op: Ints, place_in_ranking: Ints) -> NDArray[np.int64]:
     """-1 for none. Of equal inputs, the one made last counts."""
-    graph, (producers, readers) = model.graph, model.graph.edges
+    graph, (producers, readers) = evaluator.graph, evaluator.graph.edges
     reads = np.flatnonzero(first_op[graph.group_of[readers]] == readers)
-    reads = reads[np.lexsort((place_in_walk[producers[reads]], graph.tensor_bytes[graph.read_tensor[reads]]))]
+    reads = reads[
+        np.lexsort((place_in_ranking[producers[reads]], graph.tensor_bytes[graph.read_tensor[reads]]))
+    ]
     heaviest = np.full(graph.num_groups, -1)
     np.maximum.at(heaviest, graph.group_of[readers[reads]], np.arange(len(reads)))
     return np.append(graph.group_of[producers[reads]], -1).astype(np.int64)[heaviest]

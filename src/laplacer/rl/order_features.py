@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.tables import Index, Tables, device_bits
-from laplacer.cost.walk import arrival, duration, has_visited
+from laplacer.cost.tables import Index, Tables
+from laplacer.cost.walk import duration, has_visited, transfer_seconds
 from laplacer.jit import routine, step
 from laplacer.problem.arrays import Floats
 from laplacer.rl.softmax import squash
+from laplacer.search.scheduling.partial_schedule import PartialSchedule, inputs_ready
 from laplacer.timing import later
 
 # Each feature, with the weight that it has before any training: the longest path first, without waiting.
@@ -46,17 +47,11 @@ class Agenda(NamedTuple):
     path_here: Floats  # until the path leaves the op's device
     next_device: Index  # where it goes then; the op's own if it never leaves
     planned: Floats  # the op's place in the decoder's order
-    waiting: Index  # inputs not yet produced
-    ready: Floats  # when they would be there over free links
-    finish: Floats
-    device_free: Floats  # (devices,)
-    work_left: Floats
+    ready: Floats  # when its inputs would be there over free links
+    work_left: Floats  # (devices,)
     work_ready: Floats  # the part of `work_left` whose inputs are produced
     soonest: Floats  # about when the device can start its next op
-    held: Floats  # bytes
-    link_free: Floats
-    present: NDArray[np.uint64]  # (tensors, words) the devices that hold each tensor
-    unread: Index  # (tensors,) reads still to come
+    end: Floats  # (1,) no order can now finish the step sooner
     rivals: Index  # (MAX_RIVALS,) the ops to choose from, longest path first
     starts: Floats
     chance: Floats
@@ -71,17 +66,11 @@ def new_agenda(tables: Tables) -> Agenda:
         path_here=np.zeros(ops),
         next_device=np.zeros(ops, np.uint32),
         planned=np.zeros(ops),
-        waiting=np.zeros(ops, np.uint32),
         ready=np.zeros(ops),
-        finish=np.zeros(ops),
-        device_free=np.zeros(devices),
         work_left=np.zeros(devices),
         work_ready=np.zeros(devices),
         soonest=np.zeros(devices),
-        held=np.zeros(devices),
-        link_free=np.zeros(int(tables.link_of.max()) + 1),
-        present=device_bits(tables),
-        unread=np.zeros(len(tables.size), np.uint32),
+        end=np.zeros(1),
         rivals=np.zeros(MAX_RIVALS, np.uint32),
         starts=np.zeros(MAX_RIVALS),
         chance=np.zeros(MAX_RIVALS),
@@ -92,8 +81,8 @@ def new_agenda(tables: Tables) -> Agenda:
 @step
 def free_transfer(tables: Tables, tensor: int, source: int, target: int) -> float:
     """The seconds that a tensor takes over a link that is free; none within a device."""
-    size, per_byte = tables.size[tensor], tables.seconds_per_byte[source, target]
-    return float((size > 0) * arrival(0.0, 0.0, tables.latency[source, target], size, per_byte))
+    size = tables.size[tensor]
+    return float((size > 0) * transfer_seconds(tables, source, target, size))
 
 
 @routine
@@ -118,41 +107,39 @@ def trace_paths(tables: Tables, order: Index, agenda: Agenda) -> None:
 
 
 @step
-def _inputs(tables: Tables, agenda: Agenda, op: int) -> tuple[float, float, float]:
-    """When the op could start, the seconds of its transfers, and the bytes that it would add."""
-    device = agenda.device[op]
-    start, moving, growth = agenda.device_free[device], 0.0, 0.0
+def _growth(tables: Tables, schedule: PartialSchedule, op: int, device: int) -> float:
+    """The bytes that the op would add to its device."""
+    growth = 0.0
     for read in range(tables.input_start[op], tables.input_start[op + 1]):
         tensor = tables.inputs[read]
-        producer, is_here = tables.producer[tensor], has_visited(agenda.present, tensor, device)
-        growth += ((not is_here) - (agenda.unread[tensor] == 1)) * tables.size[tensor]
-        if not is_here:
-            source = agenda.device[producer]
-            seconds = free_transfer(tables, tensor, source, device)
-            link_free = (seconds > 0) * agenda.link_free[tables.link_of[source, device]]
-            start, moving = (
-                later(start, later(agenda.finish[producer], link_free) + seconds),
-                moving + seconds,
-            )
+        is_new, is_last_read = not has_visited(schedule.present, tensor, device), schedule.unread[tensor] == 1
+        growth += (is_new - is_last_read) * tables.size[tensor]
     for output in range(tables.output_start[op], tables.output_start[op + 1]):
         growth += tables.size[tables.outputs[output]]
-    return start, moving, growth
+    return growth
 
 
 @routine
-def describe_rivals(tables: Tables, agenda: Agenda, count: int, unit: float, end: float) -> None:
-    """Fill in `features`, ordered as `ORDER_FEATURES`. No order can now finish the step before `end`."""
+def describe_rivals(
+    tables: Tables, schedule: PartialSchedule, agenda: Agenda, count: int, unit: float
+) -> None:
+    """Fill in `features`, ordered as `ORDER_FEATURES`."""
     leader, soonest, first_planned = agenda.rivals[0], np.inf, np.inf
     device = agenda.device[leader]
-    fullness = min(later(agenda.held[device] / tables.capacity[device] - 0.6, 0.0) * 2.5, 1.5)
+    held = schedule.state[device] + schedule.live[device]
+    fullness = min(later(held / tables.capacity[device] - 0.6, 0.0) * 2.5, 1.5)
     for rival in range(count):
         op, row = agenda.rivals[rival], agenda.features[rival]
-        agenda.starts[rival], moving, growth = _inputs(tables, agenda, op)
+        ready, moving, _ = inputs_ready(tables, schedule, op, device, False)
+        agenda.starts[rival] = later(ready, schedule.device_free[device])
+        growth = _growth(tables, schedule, op, device)
         soonest, first_planned = min(soonest, agenda.starts[rival]), min(first_planned, agenda.planned[op])
         row[15] = squash(moving, unit)
         row[16] = growth / (abs(growth) + 0.005 * tables.capacity[device])
         row[17] = row[16] * fullness
-    end = later(end, later(soonest + agenda.work_left[device], agenda.starts[0] + agenda.path[leader]))
+    end = later(
+        agenda.end[0], later(soonest + agenda.work_left[device], agenda.starts[0] + agenda.path[leader])
+    )
     for rival in range(count):
         op, row, start = agenda.rivals[rival], agenda.features[rival], agenda.starts[rival]
         seconds, shorter = duration(tables.times, op, device), agenda.path[leader] - agenda.path[op]
@@ -172,7 +159,7 @@ def describe_rivals(tables: Tables, agenda: Agenda, count: int, unit: float, end
         leaves = onward != device
         row[10], row[11] = leaves * (1 - squash(agenda.path_here[op], 4 * unit)), leaves
         row[12] = leaves * (1 - squash(later(end - leaves_at - agenda.work_left[onward], 0.0), 10 * unit))
-        busy_for = agenda.device_free[onward] + agenda.work_ready[onward] - leaves_at
+        busy_for = schedule.device_free[onward] + agenda.work_ready[onward] - leaves_at
         row[13] = leaves * (1 - squash(later(busy_for, 0.0), 2 * unit)) * row[10]
         row[14] = squash(seconds, 2 * unit)
         behind = agenda.planned[op] - first_planned

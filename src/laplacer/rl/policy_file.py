@@ -10,7 +10,7 @@ import safetensors.torch
 from pydantic import Field
 from torch import Tensor
 
-from laplacer.cost import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.errors import LaplacerError
 from laplacer.nn.spectral import Reading
 from laplacer.problem.files import PathLike, Record, as_path, check_version, located, validate, write_atomic
@@ -35,8 +35,8 @@ class Design(Record):
     def build(self) -> Policy:
         return Policy(encoder_named(self.encoder, self.components))
 
-    def prepare(self, model: CostModel, insertion: bool = True) -> Instance:
-        return prepare(model, self.components, self.reading, insertion, self.position_features)
+    def prepare(self, evaluator: Evaluator, insertion: bool = True) -> Instance:
+        return prepare(evaluator, self.components, self.reading, insertion, self.position_features)
 
 
 class _Header(Record):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from laplacer.cost.model import evaluator_of
 from laplacer.errors import LaplacerError, suggest
 from laplacer.interrupts import interrupts_deferred
 from laplacer.problem.files import PathLike, as_path, validate, write_atomic
@@ -22,8 +23,8 @@ from laplacer.rl.reinforce import Emphasis, as_guide, as_singles, cost_gradients
 from laplacer.rl.trainer import greedy_pass
 from laplacer.rl.training_settings import TrainingSettings
 from laplacer.search import Search, penalized
-from laplacer.search.heft import score_heft
 from laplacer.search.pipeline import score_other_schedules
+from laplacer.search.scheduling.heft import score_heft
 from laplacer.sources.generators import FAMILIES
 
 FILES = _CHECKPOINT, _POLICY, _CURVE = "checkpoint.safetensors", "policy.safetensors", "validation.csv"
@@ -51,7 +52,7 @@ def pretrain(
     @cache
     def problem(stream: int, number: int) -> Instance:
         model = draw_problem((settings.seed, stream, number), settings.families, settings.graphs)
-        instance = design.prepare(model)
+        instance = design.prepare(evaluator_of(model))
         instance.data.to(device)
         return instance
 
@@ -149,16 +150,16 @@ def _start_or_resume(
 
 def _add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random.Generator) -> None:
     """Devices are judged in their likeliest order, and orders against others for the same devices."""
-    weights, model = policy(instance), instance.model
+    weights, evaluator = policy(instance), instance.evaluator
     priorities = as_singles(weights.order)
     samples, orders = instance.decode(as_guide(instance, weights.devices), count, rng, scores=True)
     likeliest = instance.sequence(priorities, samples.assignments, orders, None)
-    costs = penalized(*model._score(samples.assignments, likeliest.orders))
+    costs = penalized(*evaluator.score(samples.assignments, likeliest.orders))
     first = np.zeros(_ORDERS, int)
     varied = instance.sequence(priorities, samples.assignments[first], orders[first], rng)
     gradients = (
         cost_gradients(instance, samples, costs, _EMPHASIS)[0],
-        order_gradient(varied, penalized(*model._score(samples.assignments[first], varied.orders))),
+        order_gradient(varied, penalized(*evaluator.score(samples.assignments[first], varied.orders))),
     )
     torch.autograd.backward(weights, [torch.from_numpy(part).to(weights.order.device) for part in gradients])
 
@@ -168,7 +169,7 @@ def _against_heft(policy: Policy, instances: list[Instance]) -> float:
     """The geometric mean of one greedy pass's cost over HEFT's, overflow penalised in both."""
     ratios = []
     for instance in instances:
-        ours, rival = Search(instance.model), Search(instance.model)
+        ours, rival = Search(instance.evaluator.model), Search(instance.evaluator.model)
         found = greedy_pass(ours, instance, policy)
         score_other_schedules(ours, found.assignment, found.order)
         score_heft(rival)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from laplacer.cost.max_load import MaxLoad
 from laplacer.problem.arrays import Floats
 from laplacer.rl.decoder import Guide, Samples, Singles, delays_after
 from laplacer.rl.instance import Instance
@@ -24,7 +23,7 @@ class Emphasis(NamedTuple):
 
 
 def as_guide(instance: Instance, weights: Tensor, bias: Tensor | None = None) -> Guide:
-    bias = weights.new_zeros(len(weights), instance.model.cluster.num_devices) if bias is None else bias
+    bias = weights.new_zeros(len(weights), instance.evaluator.cluster.num_devices) if bias is None else bias
     return Guide(as_singles(weights), as_singles(bias))
 
 
@@ -39,11 +38,15 @@ def cost_gradients(
 
     Each choice of device is penalised for the delays that follow it, and for a part of the whole plan's cost.
     """
-    model, graph, blame = instance.model, instance.model.graph, np.zeros(samples.assignments.shape)
-    if not isinstance(model, MaxLoad):
+    evaluator, graph, blame = (
+        instance.evaluator,
+        instance.evaluator.graph,
+        np.zeros(samples.assignments.shape),
+    )
+    if evaluator.capabilities.time_rule != "max_load":  # loads do not depend on when an op starts
         horizon = _HORIZON * max(graph.microbatches, graph.num_ops / graph.num_groups / 2)
         ranks = _FORESIGHT * instance.ranks
-        delays_after(model.tables, instance.walk, ranks, samples.starts, 1 - 1 / horizon, blame)
+        delays_after(evaluator.tables, instance.ranking, ranks, samples.starts, 1 - 1 / horizon, blame)
     excess = _standardised(blame, instance.hints.unit * graph.microbatches)
     excess += emphasis.whole_plan * _standardised(costs, emphasis.resolution * costs.mean())[:, None]
     surprise = np.take_along_axis(samples.bias_scores, samples.assignments[..., None], axis=2)[..., 0]

@@ -11,32 +11,38 @@ from typing import NamedTuple
 import numpy as np
 
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.walk import clear, duration, first_visit, has_visited, send
+from laplacer.cost.walk import clear, copy_into, duration
 from laplacer.jit import kernel, routine, step
 from laplacer.rl.decoder import Singles
 from laplacer.rl.order_features import MAX_RIVALS, Agenda, describe_rivals, free_transfer, trace_paths
 from laplacer.rl.softmax import draw
 from laplacer.search.event_heap import Heaps, new_heaps, pop, push
 from laplacer.search.random_state import RandomState
+from laplacer.search.scheduling.loop import list_scheduler
+from laplacer.search.scheduling.partial_schedule import PartialSchedule
 from laplacer.timing import later
+
+
+class Sequencer(NamedTuple):
+    weights: Singles  # (ops, features)
+    unit: float  # a mean op's seconds
+    agenda: Agenda
+    queues: Heaps  # each device's ready ops, longest path first
+    random: RandomState
+    greedy: bool
 
 
 class Sequences(NamedTuple):
     orders: Index  # (samples, ops)
-    scores: Singles  # (samples, ops, features): ∂ log p(order) / ∂ weights; or no rows
+    scores: Singles  # (samples, ops, features): ∂ log p(order) / ∂ weights; for no ops if it is greedy
+
+
+_Rule = tuple[Sequencer, Singles]  # with one sample's scores
 
 
 def new_queues(tables: Tables) -> Heaps:
-    """A heap of ready ops for each device. `_begin` shares the room out among them."""
+    """`_begin` shares the room out among the devices."""
     return new_heaps([len(tables.group_of)] + [0] * (len(tables.capacity) - 1))
-
-
-@step
-def _announce(tables: Tables, agenda: Agenda, queues: Heaps, op: int) -> None:
-    device = np.int64(agenda.device[op])
-    push(queues, device, -agenda.path[op], np.int64(op))
-    agenda.work_ready[device] += duration(tables.times, op, device)
-    agenda.soonest[device] = min(agenda.soonest[device], later(agenda.ready[op], agenda.device_free[device]))
 
 
 @routine
@@ -47,112 +53,95 @@ def _begin(tables: Tables, assignment: Index, order: Index, agenda: Agenda, queu
         agenda.device[op], agenda.planned[op] = assignment[tables.group_of[op]], here
         queues.start[agenda.device[op] + 1] += 1
     trace_paths(tables, order, agenda)
-    for levels in (agenda.ready, agenda.device_free, agenda.work_left, agenda.held, agenda.link_free):
+    for levels in (agenda.work_left, agenda.work_ready, agenda.end):
         clear(levels)
-    clear(agenda.present)
     for device in range(len(agenda.soonest)):
-        agenda.soonest[device], agenda.work_ready[device] = np.inf, 0.0
+        agenda.soonest[device] = np.inf
         queues.start[device + 1] += queues.start[device]
-    for tensor in range(len(agenda.unread)):
-        agenda.unread[tensor] = tables.reader_start[tensor + 1] - tables.reader_start[tensor]
-    for group in range(len(tables.state)):
-        agenda.held[assignment[group]] += tables.state[group]
     for op in range(len(agenda.device)):
         agenda.work_left[agenda.device[op]] += duration(tables.times, op, agenda.device[op])
-        agenda.waiting[op] = tables.input_start[op + 1] - tables.input_start[op]
-        if not agenda.waiting[op]:
-            _announce(tables, agenda, queues, op)
 
 
 @step
-def _fetch(tables: Tables, agenda: Agenda, op: int) -> float:
-    """Book the op's transfers and return its start. After its last read, a tensor leaves every device."""
-    device = agenda.device[op]
-    start = agenda.device_free[device]
+def _enqueue(tables: Tables, schedule: PartialSchedule, rule: _Rule, op: int) -> None:
+    agenda, ready = rule[0].agenda, 0.0
+    device = np.int64(agenda.device[op])
     for read in range(tables.input_start[op], tables.input_start[op + 1]):
         tensor = tables.inputs[read]
-        producer, size = tables.producer[tensor], tables.size[tensor]
-        if first_visit(agenda.present, tensor, device):
-            source, produced = agenda.device[producer], agenda.finish[producer]
-            start = later(start, send(tables, agenda.link_free, source, device, size, produced))
-            agenda.held[device] += size
-        agenda.unread[tensor] -= 1
-        if not agenda.unread[tensor]:
-            for holder in range(len(agenda.held)):
-                agenda.held[holder] -= has_visited(agenda.present, tensor, holder) * size
-    return float(start)
-
-
-@routine
-def _run(tables: Tables, agenda: Agenda, queues: Heaps, op: int, count: int) -> float:
-    """Run the op and put its `count` rivals back. Returns the end that its path now makes certain."""
-    device, start = np.int64(agenda.device[op]), _fetch(tables, agenda, op)
-    seconds = duration(tables.times, op, device)
-    finish = agenda.finish[op] = agenda.device_free[device] = start + seconds
-    agenda.work_left[device] -= seconds
-    agenda.soonest[device] = np.inf
-    for rival in range(count):
-        agenda.work_ready[device] -= duration(tables.times, agenda.rivals[rival], device)
-        if agenda.rivals[rival] != op:
-            _announce(tables, agenda, queues, np.int64(agenda.rivals[rival]))
-    for output in range(tables.output_start[op], tables.output_start[op + 1]):
-        tensor = tables.outputs[output]
-        first_visit(agenda.present, tensor, device)
-        agenda.held[device] += tables.size[tensor]
-        for read in range(tables.reader_start[tensor], tables.reader_start[tensor + 1]):
-            reader = np.int64(tables.readers[read])
-            arrives = finish + free_transfer(tables, tensor, device, agenda.device[reader])
-            agenda.ready[reader] = later(agenda.ready[reader], arrives)
-            agenda.waiting[reader] -= 1
-            if not agenda.waiting[reader]:
-                _announce(tables, agenda, queues, reader)
-    return float(later(start + agenda.path[op], finish + agenda.work_left[device]))
+        producer = tables.producer[tensor]
+        moving = free_transfer(tables, tensor, agenda.device[producer], device)
+        ready = later(ready, schedule.finish[producer] + moving)
+    push(rule[0].queues, device, -agenda.path[op], op)
+    agenda.ready[op] = ready
+    agenda.work_ready[device] += duration(tables.times, op, device)
+    agenda.soonest[device] = min(agenda.soonest[device], later(ready, schedule.device_free[device]))
 
 
 @step
-def _call_rivals(agenda: Agenda, queues: Heaps) -> int:
-    """Take the ops of longest path from the device that can start soonest, and say how many."""
-    device = 0
+def _sample_rival(sequencer: Sequencer, scores: Singles, count: int) -> int:
+    weights, agenda = sequencer.weights, sequencer.agenda
+    for rival in range(count):
+        op, logit = agenda.rivals[rival], 0.0
+        for feature in range(weights.shape[1]):
+            logit += weights[op, feature] * agenda.features[rival, feature]
+        agenda.chance[rival] = logit
+    chosen: int = draw(agenda.chance, count, sequencer.random, sequencer.greedy)
+    for rival in range(count if len(scores) else 0):
+        op, surprise = agenda.rivals[rival], np.float32((rival == chosen) - agenda.chance[rival])
+        for feature in range(weights.shape[1]):
+            scores[op, feature] += surprise * agenda.features[rival, feature]
+    return chosen
+
+
+@step
+def _choose(tables: Tables, schedule: PartialSchedule, rule: _Rule, here: int) -> tuple[int, int]:
+    """The device that can start soonest picks one of its ops of longest path. The others queue again."""
+    sequencer, scores = rule
+    agenda, queues, device, chosen = sequencer.agenda, sequencer.queues, 0, 0
     for other in range(len(agenda.soonest)):
         if agenda.soonest[other] < agenda.soonest[device]:
             device = other
     count = min(int(np.int64(queues.size[device])), MAX_RIVALS)
     for rival in range(count):
         agenda.rivals[rival] = pop(queues, np.int64(device))
-    return count
+    if count > 1:
+        describe_rivals(tables, schedule, agenda, count, sequencer.unit)
+        chosen = _sample_rival(sequencer, scores, count)
+    agenda.soonest[device] = np.inf
+    for rival in range(count):
+        if rival != chosen:
+            op = np.int64(agenda.rivals[rival])
+            push(queues, np.int64(device), -agenda.path[op], op)
+            agenda.soonest[device] = min(agenda.soonest[device], agenda.ready[op])
+    return agenda.rivals[chosen], device
+
+
+@step
+def _move_on(tables: Tables, schedule: PartialSchedule, rule: _Rule, op: int) -> None:
+    agenda = rule[0].agenda
+    device, finish = agenda.device[op], schedule.finish[op]
+    agenda.work_left[device] -= duration(tables.times, op, device)
+    agenda.work_ready[device] -= duration(tables.times, op, device)
+    agenda.soonest[device] = later(agenda.soonest[device], finish)
+    certain = later(schedule.start[op] + agenda.path[op], finish + agenda.work_left[device])
+    agenda.end[0] = later(agenda.end[0], certain)
+
+
+_run = list_scheduler(_choose, on_ready=_enqueue, on_placed=_move_on)
 
 
 @kernel
 def sequence(
     tables: Tables,
+    schedule: PartialSchedule,
+    sequencer: Sequencer,
     assignments: Index,
     planned: Index,
-    weights: Singles,
-    unit: float,
-    agenda: Agenda,
-    queues: Heaps,
-    random: RandomState,
-    greedy: bool,
     out: Sequences,
 ) -> None:
     """One order for each assignment and the order that the decoder `planned` for it."""
-    orders, scores = out
-    for sample in range(len(orders)):
-        _begin(tables, assignments[sample], planned[sample], agenda, queues)
-        end = 0.0
-        for here in range(orders.shape[1]):
-            count, chosen = _call_rivals(agenda, queues), 0
-            if count > 1:
-                describe_rivals(tables, agenda, count, unit, end)
-                for rival in range(count):
-                    op, logit = agenda.rivals[rival], 0.0
-                    for feature in range(weights.shape[1]):
-                        logit += weights[op, feature] * agenda.features[rival, feature]
-                    agenda.chance[rival] = logit
-                chosen = draw(agenda.chance, count, random, greedy)
-                for rival in range(count if len(scores) else 0):
-                    op, surprise = agenda.rivals[rival], np.float32((rival == chosen) - agenda.chance[rival])
-                    for feature in range(weights.shape[1]):
-                        scores[sample, op, feature] += surprise * agenda.features[rival, feature]
-            orders[sample, here] = agenda.rivals[chosen]
-            end = later(end, _run(tables, agenda, queues, np.int64(agenda.rivals[chosen]), count))
+    for sample in range(len(out.orders)):
+        copy_into(schedule.assignment, assignments[sample])
+        _begin(tables, assignments[sample], planned[sample], sequencer.agenda, sequencer.queues)
+        _run(tables, schedule, (sequencer, out.scores[sample]))
+        copy_into(out.orders[sample], schedule.order)

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from laplacer.cost import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.rl.decoder import Samples
 from laplacer.rl.features import FEATURES
 from laplacer.rl.instance import Instance
 from laplacer.rl.policy import Policy
 from laplacer.rl.reinforce import Emphasis, as_guide, as_singles, cost_gradients, order_gradient
 from laplacer.search import Candidate, Search
-from laplacer.search.heft import MEMORY_SHARES
-from laplacer.search.ranks import reads_on_all_devices
+from laplacer.search.scheduling.heft import MEMORY_SHARES
+from laplacer.search.scheduling.ranks import reads_on_all_devices
 from laplacer.search.tracker import score_batch
 
 _BATCH = 16
@@ -27,13 +27,13 @@ _PATIENCE = 20  # batches, and one more for every eight groups
 _OPS_PER_BATCH = 3_000_000  # counted once per device; larger problems get smaller batches
 
 
-def pass_seconds(model: CostModel) -> float:
+def pass_seconds(evaluator: Evaluator) -> float:
     """Roughly how long it takes to prepare a problem for the policy, and to decode one plan."""
-    return 1e-5 * model.graph.num_ops + _decoding_seconds(model)
+    return 1e-5 * evaluator.graph.num_ops + _decoding_seconds(evaluator)
 
 
-def _decoding_seconds(model: CostModel) -> float:
-    return 6e-8 * reads_on_all_devices(model)
+def _decoding_seconds(evaluator: Evaluator) -> float:
+    return 6e-8 * reads_on_all_devices(evaluator)
 
 
 @torch.no_grad()
@@ -45,13 +45,17 @@ def greedy_pass(search: Search, instance: Instance, policy: Policy, reorder: boo
     weights, best = policy(instance), None
     guide, priorities = as_guide(instance, weights.devices), as_singles(weights.order)
     for share in MEMORY_SHARES:
-        walk = instance.walk._replace(capacity=share * instance.walk.capacity)
-        samples, orders = replace(instance, walk=walk).decode(guide, 1, None)
+        ranking = instance.ranking._replace(capacity=share * instance.ranking.capacity)
+        samples, orders = replace(instance, ranking=ranking).decode(guide, 1, None)
         best, _ = score_batch(search, samples.assignments, orders, best)
-        if reorder and instance.model._uses_order and not (search.exhausted or search.solved):
+        if reorder and instance.evaluator.uses_order and not (search.exhausted or search.solved):
             orders = instance.sequence(priorities, samples.assignments, orders, None).orders
             best, _ = score_batch(search, samples.assignments, orders, best)
-        if best.overflow == 0 or search.exhausted or not search.has_time_for(_decoding_seconds(search.model)):
+        if (
+            best.overflow == 0
+            or search.exhausted
+            or not search.has_time_for(_decoding_seconds(search.evaluator))
+        ):
             break
     assert best is not None
     return best
@@ -72,8 +76,8 @@ def sample_and_learn(
     always makes the same choices can learn nothing, so its logits are softened until each plan holds
     a few surprises, and one that has stopped improving starts afresh.
     """
-    groups, batch = instance.model.graph.num_groups, _batch_size(instance)
-    seconds = 2 * batch * _decoding_seconds(instance.model)  # learning takes about as long as sampling
+    groups, batch = instance.evaluator.graph.num_groups, _batch_size(instance)
+    seconds = 2 * batch * _decoding_seconds(instance.evaluator)  # learning takes about as long as sampling
     if not search.has_time_for(seconds):
         return best, 0
     learner, played, began, weights = _Learner(policy, instance, learning_rate), 0, search.progress, None
@@ -124,7 +128,7 @@ def sample_orders(
 
 
 def _batch_size(instance: Instance) -> int:
-    work = instance.model.graph.num_ops * instance.model.cluster.num_devices
+    work = instance.evaluator.graph.num_ops * instance.evaluator.cluster.num_devices
     return int(np.clip(_OPS_PER_BATCH // work, 2, _BATCH))
 
 
@@ -136,7 +140,7 @@ class _Learner:
     """A copy of the policy, with tables for this problem: a bias per device and offsets to the weights."""
 
     def __init__(self, policy: Policy, instance: Instance, learning_rate: float) -> None:
-        groups, devices = instance.model.graph.num_groups, instance.model.cluster.num_devices
+        groups, devices = instance.evaluator.graph.num_groups, instance.evaluator.cluster.num_devices
         self.policy, self.instance = copy.deepcopy(policy), instance
         self.bias = torch.zeros(groups, devices, requires_grad=True)
         self.offsets = torch.zeros(groups, len(FEATURES), requires_grad=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from laplacer.lowering.batch import Rows
 from laplacer.problem.batch_facts import BatchFacts
 from laplacer.runtime.invoke import Tensors
 from laplacer.runtime.totals import Fetch
@@ -13,8 +14,6 @@ from laplacer.sources.tracing.batching.batch import Batch
 from laplacer.sources.tracing.batching.samples import Axis
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.program import Program, Ref
-
-Rows = Sequence[Sequence[range]]  # the samples of each part, by replica and then by micro-batch
 
 
 class Feed(NamedTuple):
@@ -24,18 +23,6 @@ class Feed(NamedTuple):
     totals: Tensors
     gradient_weights: list[float]  # by part
     output_weights: dict[int, list[float]]  # for each output that holds no samples, by part
-
-
-def share_out(size: int, replicas: int, microbatches: int, fewest: int = 1) -> Rows:
-    """As evenly as can be. A short batch leaves the last replicas and micro-batches out."""
-
-    def cut(rows: range, count: int) -> list[range]:
-        count = max(min(count, len(rows) // fewest), 1)
-        sizes = [len(rows) // count + (part < len(rows) % count) for part in range(count)]
-        return [rows[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
-
-    shares = [cut(share, microbatches) for share in cut(range(size), replicas)]
-    return shares + [[]] * (replicas - len(shares))
 
 
 class BatchParts:

@@ -1,7 +1,7 @@
 """A model traced for one kind of call, and scheduled by the plan."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ from laplacer.problem import Plan
 from laplacer.problem.units import format_bytes
 from laplacer.runtime import draws
 from laplacer.runtime.batch_parts import Feed
-from laplacer.runtime.execution import Execution, Part, Transport
+from laplacer.runtime.execution import Execution, GradientReducer, Part, Transport
 from laplacer.runtime.invoke import Tensors, conform, view
 from laplacer.runtime.matching import check_same_state, checked_trace
-from laplacer.runtime.schedule import peak_bytes, schedule
+from laplacer.runtime.schedule import schedule
 from laplacer.runtime.splitting import split_batch
-from laplacer.runtime.tasks import tasks_in_order
+from laplacer.runtime.tasks import call_tasks
 from laplacer.runtime.weights import put
 from laplacer.sources.options import OPTIMIZER_COPIES
 from laplacer.sources.tracing.calls import Call, state_names
@@ -47,14 +47,14 @@ class CompiledCall:
         self.parts = self.split.parts_of[replica]
         # A replica that a short batch leaves empty still has a place in the reduction. It runs at no weight.
         self.programs = [self.split.programs[part] for part in self.parts or [0]]
-        tasks = tasks_in_order(self.programs, plan, homes)
-        self.device_of = {value: task.device for task in tasks for value in task.op.state()}
-        self.device_of |= {value: task.device for task in tasks for value in task.op.outputs()}
+        self.tasks = call_tasks(self.programs, plan, homes)
+        self.device_of = {value: task.device for task in self.tasks.ops for value in task.op.state()}
+        self.device_of |= {value: task.device for task in self.tasks.ops for value in task.op.outputs()}
         room = self._room(plan, training)
-        self.instructions = schedule(self.programs, tasks, room)
-        _warn_of_overruns(peak_bytes(self.programs, tasks, len(room)) - room, plan)
+        self.instructions = schedule(self.tasks, room)
+        _warn_of_overruns(self.tasks.tasks.buffers.peaks(len(room)) - room, plan)
         self._streams = [draws.stream_numbers(program) for program in self.programs]
-        self._changed = {value for task in tasks for value in task.op.changes}
+        self._changed = {value for task in self.tasks.ops for value in task.op.changes}
         self._is_random = any(op.is_random for op in self.split.whole.ops)
 
     def _room(self, plan: Plan, training: bool) -> list[float]:
@@ -72,7 +72,7 @@ class CompiledCall:
         call: Call,
         transport: Transport,
         devices: Sequence[torch.device],
-        on_gradient: Callable[[torch.Tensor], None] | None = None,
+        gradients: GradientReducer | None = None,
     ) -> dict[int, torch.Tensor]:
         """The outputs that are tensors, by their place among the leaves, over this replica's samples."""
         named = {names[0]: tensor for tensor, names in state_names(self.model).items()}
@@ -87,9 +87,7 @@ class CompiledCall:
         feed = self.split.feed(call, fetch, own)
         state = self._state(named, transport, devices)
         tensors = [[dict(held) for _ in self.programs] for held in state]
-        transport.run(
-            Execution(transport, devices, tensors, self._parts(feed), on_gradient), self.instructions
-        )
+        transport.run(Execution(transport, devices, tensors, self._parts(feed), gradients), self.instructions)
         leaves = enumerate(self.split.whole.outputs)
         return {i: self._output(i, feed, tensors, transport) for i, leaf in leaves if isinstance(leaf, Ref)}
 

@@ -1,6 +1,6 @@
 """One step in progress: the tensors on each device, and the loop that follows the instructions."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -44,6 +44,14 @@ class Transport(Protocol):
         """Hand an output, which is on `device`, to the caller."""
 
 
+class GradientReducer(Protocol):
+    def add(self, weight: torch.Tensor) -> None:
+        """Take a weight whose `.grad` is final."""
+
+    def reduce(self, nbytes: int) -> None:
+        """Start to average the next bytes of those gradients over the replicas."""
+
+
 class Part(NamedTuple):
     """What one micro-batch is given."""
 
@@ -58,15 +66,17 @@ class Execution:
     devices: Sequence[torch.device]
     tensors: list[list[Tensors]]  # by device, then by micro-batch; each starts with the device's state
     parts: Sequence[Part]
-    on_gradient: Callable[[torch.Tensor], None] | None = None  # called with each weight once `.grad` is final
+    gradients: GradientReducer | None = None
 
     def follow(self, instructions: Iterable[Instruction]) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):  # the trace already holds any casts
             for instruction in instructions:
                 if isinstance(instruction, Run):
                     self._run(instruction)
-                else:
+                elif isinstance(instruction, Transfer):
                     self._transfer(instruction)
+                elif self.gradients:
+                    self.gradients.reduce(instruction.nbytes)
 
     def _run(self, run: Run) -> None:
         op, device, tensors = run.op, self.devices[run.device], self.tensors[run.device][run.microbatch]
@@ -86,9 +96,9 @@ class Execution:
             raise
         for value in run.drops:
             del tensors[value]
-        if self.on_gradient:
+        if self.gradients:
             for weight in run.completes:
-                self.on_gradient(tensors[weight])
+                self.gradients.add(tensors[weight])
 
     def _transfer(self, transfer: Transfer) -> None:
         copy = transfer.copy

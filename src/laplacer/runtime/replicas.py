@@ -7,7 +7,7 @@ import torch
 
 from laplacer.problem import Plan
 from laplacer.problem.arrays import ints
-from laplacer.problem.replication import Reduction
+from laplacer.problem.replication import USUAL_REDUCTION
 from laplacer.runtime.batch_parts import BatchParts
 from laplacer.runtime.buckets import GradientBuckets
 from laplacer.runtime.compiled import CompiledCall
@@ -17,8 +17,6 @@ from laplacer.runtime.processes import ProcessTransport
 from laplacer.runtime.weights import Weights, place_state
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.program import Layout, Value
-
-_USUAL_REDUCTION = Reduction(25 * 2**20, "ring")  # for a plan file that names none
 
 
 class ReplicatedModel(PlacedModel):
@@ -42,10 +40,14 @@ class ReplicatedModel(PlacedModel):
         # A device of no replica joins the last without ops, so that it gets the results too.
         idle = sorted(set(world.ranks).difference(*rows))
         teams = [*rows[:-1], rows[-1] + idle]
-        dp_groups = [*map(list, zip(*rows, strict=True)), *([device] for device in idle)]
-        team, dp_group = (next(ranks for ranks in groups if rank in ranks) for groups in (teams, dp_groups))
+        device_sets = [*map(list, zip(*rows, strict=True)), *([device] for device in idle)]
+        team, device_set = (
+            next(ranks for ranks in groups if rank in ranks) for groups in (teams, device_sets)
+        )
         inside = ProcessTransport([devices[r] for r in team], team, timeout, teams, world.backend)
-        across = ProcessTransport([devices[r] for r in dp_group], dp_group, timeout, dp_groups, world.backend)
+        across = ProcessTransport(
+            [devices[r] for r in device_set], device_set, timeout, device_sets, world.backend
+        )
 
         own_plan = _one_replica(plan, team)
         homes = state_devices(model, own_plan)
@@ -54,7 +56,7 @@ class ReplicatedModel(PlacedModel):
         self._own_plan = own_plan
         self._world, self._across, self._number = world, across, teams.index(team)
         self._team, self._leaders = team, [row[0] for row in rows]
-        self._buckets = GradientBuckets(across, plan.reduction or _USUAL_REDUCTION)
+        self._buckets = GradientBuckets(across, plan.reduction or USUAL_REDUCTION)
         self._buffers_differ = False
         self._copy_from_first([*model.parameters(), *model.buffers()])
 
@@ -70,15 +72,9 @@ class ReplicatedModel(PlacedModel):
     def _run(self, compiled: CompiledCall, call: Call) -> dict[int, torch.Tensor]:
         if not self.training:
             self._share_buffers()
-        devices, late = [self.devices[rank] for rank in self._team], list[torch.Tensor]()
-        with self._buckets.step():
-            # Replicas that run different programs may finish their gradients in different orders.
-            own = compiled(
-                call, self._transport, devices, self._buckets.add if compiled.split.is_even() else late.append
-            )
-            finished = set(late)
-            for weight in filter(finished.__contains__, self.parameters() if late else ()):
-                self._buckets.add(weight)
+        devices = [self.devices[rank] for rank in self._team]
+        with self._buckets.step(None if compiled.split.is_even() else self.parameters()):
+            own = compiled(call, self._transport, devices, self._buckets)
         self._buffers_differ |= any(module.training for module in self._model.modules())
         return {index: self._gather(compiled.split, index, tensor) for index, tensor in own.items()}
 
@@ -115,7 +111,7 @@ class ReplicatedModel(PlacedModel):
 
 
 def _one_replica(plan: Plan, team: Sequence[int]) -> Plan:
-    """The plan of the replica on `team`, numbered from 0, with the reduction's buffers out of its memory."""
+    """The plan with `team`'s devices numbered from 0, and the reduction's workspace out of their memory."""
     assert plan.replica_devices
     buffers = 2 * plan.reduction.bucket_bytes if plan.reduction else 0
     return replace(
@@ -123,5 +119,4 @@ def _one_replica(plan: Plan, team: Sequence[int]) -> Plan:
         devices=ints((plan.devices[:, None] == plan.replica_devices[0]).argmax(axis=1)),
         peak_memory=[plan.peak_memory[device] for device in team],
         device_memory=[plan.device_memory[device] - buffers for device in team if plan.device_memory],
-        replica_devices=None,
     )

@@ -1,14 +1,17 @@
-"""From ordered tasks to instructions: when each copy starts, and when each tensor is let go."""
+"""From tasks to instructions: when each copy starts, and when each tensor is let go."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.problem.arrays import Floats
-from laplacer.runtime.tasks import Task
-from laplacer.sources.tracing.program import INPUT, Op, Program, Value
+from laplacer.lowering.buffers import levels
+from laplacer.problem.arrays import Ints
+from laplacer.runtime.tasks import CallTasks
+from laplacer.sources.tracing.program import INPUT, Op, Value
 
 
 class Copy(NamedTuple):
@@ -37,109 +40,110 @@ class Transfer(NamedTuple):
     drops: bool = False
 
 
-Instruction = Run | Transfer
+class Reduce(NamedTuple):
+    """All-reduce the next bytes of the device's final gradients."""
+
+    device: int
+    nbytes: int
 
 
-@dataclass
-class _Life:
-    """One value in one micro-batch: its home, and its first and last read on each device."""
-
-    home: int
-    born: int
-    kept: bool
-    reads: dict[int, list[int]] = field(default_factory=dict)
-
-    def spans(self, end: int) -> dict[int, tuple[int, int]]:
-        """As the stream model counts memory."""
-        spans = {device: (at[0], at[-1]) for device, at in self.reads.items() if device != self.home}
-        uses = [self.born, *self.reads.get(self.home, ()), *(first for first, _ in spans.values())]
-        return spans | {self.home: (self.born, end if self.kept else max(uses))}
+Instruction = Run | Transfer | Reduce
 
 
-def schedule(programs: Sequence[Program], tasks: Sequence[Task], room: Sequence[float]) -> list[Instruction]:
+def schedule(call: CallTasks, room: Sequence[float]) -> list[Instruction]:
     """One list for all devices. `room` is each device's memory beyond its resident state."""
-    lives = _lives(programs, tasks)
-    before = _transfers(lives, len(tasks), room)
-    last_term = {weight.key: index for index, task in enumerate(tasks) for weight, _ in task.op.gradients}
-    last_send = {(t.copy.value, t.copy.microbatch): at for at, ts in enumerate(before) for t in ts if t.drops}
+    tasks, buffers, tensors = call.tasks, call.tasks.buffers, len(call.values)
+    before, sent_away = _transfers(call, room)
+    after = defaultdict[int, list[Reduce]](list)
+    for op, device, nbytes in zip(*(column.tolist() for column in astuple(tasks.collectives)), strict=True):
+        after[op].append(Reduce(device, int(nbytes)))
+    last_reads = defaultdict[int, list[Value]](list)
+    for row, tensor in enumerate([*range(tensors), *tasks.copies.tensor.tolist()]):
+        value, _ = call.values[tensor]
+        if row >= tensors or not (value in call.returned or tensor in sent_away):
+            last_reads[int(buffers.last_read[row])].append(value)
+    needed, copied = set(call.values), {call.values[tensor] for tensor in tasks.copies.tensor.tolist()}
     instructions: list[Instruction] = []
-    for index, (op, part, device) in enumerate(tasks):
-        instructions += before[index]
-        drops, reuses = [], []
-        for value in (*op.reads(), *op.outputs()):
-            life = lives.get((value, part))
-            if life is None or life.reads.get(device, [life.born])[-1] != index:
-                continue
-            if device != life.home or not (life.kept or (value, part) in last_send):
-                drops.append(value)
-                if value in op.rewrites and life.reads.keys() == {life.home}:
-                    reuses += [value] if tasks[life.born].op.kind != INPUT else []
-        completes = list({weight: None for weight, _ in op.gradients if last_term[weight.key] == index})
-        instructions.append(Run(device, op, part, reuses, drops, completes))
+    for here, (op, part, device) in enumerate(call.ops):
+        drops = last_reads[here] + [value for value in op.outputs() if (value, part) not in needed]
+        # An input is the caller's, and a copy may still be on its way.
+        reuses = [
+            value
+            for value in drops
+            if value in op.rewrites and (value, part) not in copied and value.producer.kind != INPUT  # type: ignore[union-attr]
+        ]
+        run = Run(device, op, part, reuses, drops, call.final_gradients.get(here, []))
+        instructions += *before[here], run, *after[here]
     return instructions
 
 
-def peak_bytes(programs: Sequence[Program], tasks: Sequence[Task], devices: int) -> Floats:
-    """Beyond the resident state. As in a plan, a result that goes straight into `.grad` does not count."""
-    lives = {key: life for key, life in _lives(programs, tasks).items() if life.reads or life.kept}
-    return _held(lives, devices, len(tasks)).max(axis=1)
+class _Spare:
+    """A device's spare bytes along the order. They are kept only at the places where they can change."""
+
+    def __init__(self, room: float, held: Sequence[np.ndarray], marks: Ints) -> None:
+        first, end, nbytes = held
+        self.places, level = levels(first, end, nbytes, np.append(marks, 0))
+        self.spare = room - level
+
+    def take_early(self, nbytes: int, earliest: int, needed_at: int) -> int:
+        """Hold the bytes from as near `earliest` as there is room. Returns from where."""
+        first, end = np.searchsorted(self.places, [earliest, needed_at])
+        first += 1 + np.flatnonzero(self.spare[first:end] < nbytes).max(initial=-1)
+        self.spare[first:end] -= nbytes
+        return int(self.places[first])
+
+    def take_to_the_end(self, nbytes: int, start: int) -> bool:
+        """If there is room."""
+        rest = self.spare[np.searchsorted(self.places, start) :]
+        if has_room := bool(rest.min() >= nbytes):
+            rest -= nbytes
+        return has_room
 
 
-def _lives(programs: Sequence[Program], tasks: Sequence[Task]) -> dict[tuple[Value, int], _Life]:
-    lives, returned = {}, {value for program in programs for value in program.returned()}
-    for index, (op, part, device) in enumerate(tasks):
-        for value in op.outputs():
-            lives[value, part] = _Life(device, index, value in returned)
-        for value in op.reads():
-            if not value.is_state:
-                lives[value, part].reads.setdefault(device, []).append(index)
-    return lives
+def _spare_memory(call: CallTasks, room: Sequence[float]) -> list[_Spare]:
+    """With every copy made at its first read. A result that nothing needs is held while its op runs."""
+    buffers, copies, needed = call.tasks.buffers, call.tasks.copies, set(call.values)
+    unneeded = [
+        sum(v.layout.nbytes for v in op.outputs() if (v, part) not in needed) for op, part, _ in call.ops
+    ]
+    places, earliest = call.tasks.order, buffers.first[copies.tensor] + 1
+    held = (
+        np.append(buffers.first, places),
+        np.append(buffers.last, places) + 1,
+        np.append(buffers.nbytes, unneeded),
+    )
+    owners, marks = np.append(buffers.device, call.tasks.device), np.append(earliest, copies.reader)
+    marked = np.append(copies.target, copies.source)
+    return [
+        _Spare(bytes_, [column[owners == device] for column in held], marks[marked == device])
+        for device, bytes_ in enumerate(room)
+    ]
 
 
-def _held(lives: dict[tuple[Value, int], _Life], devices: int, count: int) -> Floats:
-    """The bytes on each device during each task, with every copy made at its first read."""
-    change = np.zeros((devices, count + 1))
-    for (value, _), life in lives.items():
-        for device, (first, last) in life.spans(count - 1).items():
-            change[device, [first, last + 1]] += value.layout.nbytes, -value.layout.nbytes
-    return change.cumsum(axis=1)
-
-
-def _transfers(
-    lives: dict[tuple[Value, int], _Life], count: int, room: Sequence[float]
-) -> list[list[Transfer]]:
-    """What to do before each task.
+def _transfers(call: CallTasks, room: Sequence[float]) -> tuple[dict[int, list[Transfer]], set[int]]:
+    """What to do before each op, and the tensors that leave their device with their last send.
 
     A copy starts as soon as its producer and the link's earlier copies have been issued, unless the
     target has no room for it yet. At the latest it starts at its first read, as the plan counts it.
     """
-    wanted = [
-        (at[0], life.born, value, part, device)
-        for (value, part), life in lives.items()
-        for device, at in life.reads.items()
-        if device != life.home
-    ]
-    spare = np.array(room)[:, None] - _held(lives, len(room), count)
-    before: list[list[Transfer]] = [[] for _ in range(count)]
-    link_busy: dict[tuple[int, int], int] = {}
-    copies = []
-    for number, (first, born, value, part, target) in enumerate(sorted(wanted, key=lambda w: w[:2])):
-        copy, size = Copy(value, part, lives[value, part].home, target, number), value.layout.nbytes
-        start = max(born + 1, link_busy.get((copy.source, target), 0))
-        start += 1 + int(np.flatnonzero(spare[target, start:first] < size).max(initial=-1))
-        spare[target, start:first] -= size
-        link_busy[copy.source, target] = start
-        copies.append((start, first, copy))
-    final = {(copy.value, copy.microbatch): copy for *_, copy in sorted(copies, key=lambda c: c[0])}
-    for start, first, copy in copies:
-        life = lives[copy.value, copy.microbatch]
-        read_later = life.kept or life.reads.get(life.home, [0])[-1] >= start
-        drops = final[copy.value, copy.microbatch] is copy and not read_later
+    buffers, spare = call.tasks.buffers, _spare_memory(call, room)
+    link_busy, started = dict[tuple[int, int], int](), []
+    columns = (column.tolist() for column in astuple(call.tasks.copies))
+    for number, (tensor, reader, source, target) in enumerate(zip(*columns, strict=True)):
+        value, part = call.values[tensor]
+        copy = Copy(value, part, source, target, number)
+        earliest = max(int(buffers.first[tensor]) + 1, link_busy.get((source, target), 0))
+        link_busy[source, target] = spare[target].take_early(value.layout.nbytes, earliest, reader)
+        started.append((link_busy[source, target], reader, tensor, copy))
+    last_send = {tensor: copy for _, _, tensor, copy in sorted(started, key=itemgetter(0))}
+    before, sent_away = defaultdict[int, list[Transfer]](list), set()
+    for start, reader, tensor, copy in started:
+        is_read_later = copy.value in call.returned or buffers.last_read[tensor] >= start
+        if drops := last_send[tensor] is copy and not is_read_later:
+            sent_away.add(tensor)
         before[start] += [Transfer(copy.source, "send", copy, drops), Transfer(copy.target, "expect", copy)]
-        before[first].append(Transfer(copy.target, "receive", copy))
+        before[reader].append(Transfer(copy.target, "receive", copy))
         # Waiting for a send to end can stall the source, so it does so only when it needs the memory.
-        if spare[copy.source, first:].min() < copy.value.layout.nbytes:
-            before[first].append(Transfer(copy.source, "settle", copy))
-        else:
-            spare[copy.source, first:] -= copy.value.layout.nbytes
-    return before
+        if not spare[copy.source].take_to_the_end(copy.value.layout.nbytes, reader):
+            before[reader].append(Transfer(copy.source, "settle", copy))
+    return before, sent_away

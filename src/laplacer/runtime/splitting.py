@@ -6,9 +6,10 @@ from functools import partial
 import torch
 
 from laplacer.errors import LaplacerError
+from laplacer.lowering.batch import Rows, share_out
 from laplacer.problem import Plan
 from laplacer.problem.batch_facts import BatchFacts, batch_facts
-from laplacer.runtime.batch_parts import BatchParts, Feed, Rows, share_out
+from laplacer.runtime.batch_parts import BatchParts, Feed
 from laplacer.runtime.invoke import Tensors
 from laplacer.runtime.loss_terms import Evaluated, Term, Terms, part_weights
 from laplacer.runtime.totals import Fetch, Totals

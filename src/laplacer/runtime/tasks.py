@@ -1,24 +1,76 @@
-"""Where and when each op of a traced call runs, according to the plan."""
+"""The tasks of a traced call: its ops, where and when the plan puts them, lowered as the plan's own were."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from laplacer.errors import LaplacerError
-from laplacer.problem import Plan
-from laplacer.problem.arrays import ints
+from laplacer.lowering import Tasks
+from laplacer.problem import Graph, Plan
+from laplacer.problem.arrays import floats, ints
 from laplacer.problem.ordering import topological_order
+from laplacer.problem.replication import USUAL_REDUCTION
 from laplacer.runtime.matching import PLAN_AGAIN, devices_by_name
-from laplacer.sources.tracing.program import Op, Program
+from laplacer.sources.tracing.program import Op, Program, Value
 
 
-class Task(NamedTuple):
+class PlacedOp(NamedTuple):
     op: Op
     microbatch: int
     device: int
 
 
-def tasks_in_order(programs: Sequence[Program], plan: Plan, homes: Mapping[str, int]) -> list[Task]:
+class CallTasks(NamedTuple):
+    """Tasks, with the calls and values that their graph's ops and tensors stand for. Its ops are in order."""
+
+    tasks: Tasks
+    ops: list[PlacedOp]
+    values: list[tuple[Value, int]]  # each with its micro-batch
+    returned: set[Value]
+    final_gradients: dict[int, list[Value]]  # by op: the weights whose gradient is final after it
+
+
+def call_tasks(programs: Sequence[Program], plan: Plan, homes: Mapping[str, int]) -> CallTasks:
+    """A call may be smaller than the planned one, so the graph is made from its own ops and sizes."""
+    ops, returned = (
+        _in_order(programs, plan, homes),
+        {value for each in programs for value in each.returned()},
+    )
+    readers: dict[tuple[Value, int], list[int]] = {}
+    for number, (op, part, _) in enumerate(ops):
+        for value in (value for value in op.reads() if not value.is_state):
+            readers.setdefault((value, part), []).append(number)
+    tensors = []
+    for number, (op, part, _) in enumerate(ops):
+        for value in op.outputs():
+            tensors += [((value, part), number, readers[value, part])] if (value, part) in readers else []
+            tensors += [((value, part), number, [])] if value in returned else []  # so it lives to the end
+    final_gradients: dict[int, list[Value]] = {}
+    last_terms = {
+        weight.key: (number, weight) for number, each in enumerate(ops) for weight, _ in each.op.gradients
+    }
+    for number, weight in last_terms.values():
+        final_gradients.setdefault(number, []).append(weight)
+    graph = Graph(
+        op_names=tuple(map(str, range(len(ops)))),
+        gradient_bytes=floats(
+            [sum(each.layout.nbytes for each in final_gradients.get(n, ())) for n in range(len(ops))]
+        ),
+        tensor_producer=ints([producer for _, producer, _ in tensors]),
+        tensor_bytes=floats([value.layout.nbytes for (value, _), _, _ in tensors]),
+        read_tensor=ints([tensor for tensor, (_, _, reads) in enumerate(tensors) for _ in reads]),
+        read_op=ints([reader for _, _, reads in tensors for reader in reads]),
+    )
+    tasks = Tasks(graph, graph.order, ints([each.device for each in ops]))
+    if plan.replica_devices:
+        tasks = replace(
+            tasks, replica_devices=ints(plan.replica_devices), reduction=plan.reduction or USUAL_REDUCTION
+        )
+    return CallTasks(tasks, ops, [value for value, _, _ in tensors], returned, final_gradients)
+
+
+def _in_order(programs: Sequence[Program], plan: Plan, homes: Mapping[str, int]) -> list[PlacedOp]:
     """The plan's order. An op that it lacks, as `eval()` or a batch of one may bring, follows its neighbour.
 
     There is a program for each micro-batch. Each op takes them in rising order, so buffers see them as
@@ -33,7 +85,7 @@ def tasks_in_order(programs: Sequence[Program], plan: Plan, homes: Mapping[str, 
         position = -1
         for index, op in enumerate(program.ops):
             position = places[op.name][part] if op.name in places else position
-            keyed.append(((position, part, index), Task(op, part, devices[id(program)][op.group])))
+            keyed.append(((position, part, index), PlacedOp(op, part, devices[id(program)][op.group])))
     tasks = [task for _, task in sorted(keyed, key=lambda pair: pair[0])]
     number = {(task.op, task.microbatch): index for index, task in enumerate(tasks)}
     edges = [(number[before], number[after]) for before, after in _dependencies(programs)]

@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from laplacer.cost import CostModel, Simulator
+from laplacer.cost import Simulator
+from laplacer.cost.evaluator import Evaluator
+from laplacer.cost.model import evaluator_of
 from laplacer.errors import LaplacerError
 from laplacer.jit import kernel
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Floats, Ints, floats, ints, number_by_first
-from laplacer.search.ranks import mean_op_seconds, mean_transfer_seconds
+from laplacer.search.scheduling.ranks import mean_op_seconds, mean_transfer_seconds
 
 _SHRINK_PER_LEVEL = 0.7
 _MEMORY_SHARE = 0.25  # of the smallest device: larger groups would pack badly
@@ -20,28 +22,28 @@ def coarsen(graph: Graph, cluster: Cluster, groups: int = 100) -> Graph:
     return (
         graph
         if graph.num_groups <= groups
-        else graph.merge_groups(coarse_labels(Simulator(graph, cluster), groups))
+        else graph.merge_groups(coarse_labels(evaluator_of(Simulator(graph, cluster)), groups))
     )
 
 
-def coarsening_seconds(model: CostModel) -> float:
+def coarsening_seconds(evaluator: Evaluator) -> float:
     """Roughly how long `coarse_labels` takes."""
-    return 2e-6 * (model.graph.num_groups + len(model.graph.read_op))
+    return 2e-6 * (evaluator.graph.num_groups + len(evaluator.graph.read_op))
 
 
-def coarse_labels(model: CostModel, groups: int) -> Ints:
+def coarse_labels(evaluator: Evaluator, groups: int) -> Ints:
     """A label for each group, by levels of heavy-edge matching.
 
     A pair scores by the transfer time between the two over their combined size, and loses for each
     other neighbour, so chains close up before forks and joins do and parallel branches stay apart.
     """
-    graph, tables = model.graph, model.tables
+    graph, tables = evaluator.graph, evaluator.tables
     sender, receiver = (graph.group_of[ops] for ops in graph.edges)
-    seconds = graph.per_group(mean_op_seconds(model))
+    seconds = graph.per_group(mean_op_seconds(evaluator))
     memory = tables.state + np.bincount(graph.group_of[graph.tensor_producer], tables.size, graph.num_groups)
     room = max(_MEMORY_SHARE * tables.capacity.min(), 2 * memory.sum() / groups)
-    size = seconds / (seconds.mean() or 1) + memory / (memory.mean() or 1) * (not model._is_roomy) + 0.1
-    traffic = mean_transfer_seconds(model)[graph.read_tensor]
+    size = seconds / (seconds.mean() or 1) + memory / (memory.mean() or 1) * (not evaluator.is_roomy) + 0.1
+    traffic = mean_transfer_seconds(evaluator)[graph.read_tensor]
     traffic = traffic + (0.1 * traffic.mean() if traffic.any() else 1)
     labels = np.arange(graph.num_groups, dtype=np.int32)
     while (count := int(labels.max()) + 1) > groups:

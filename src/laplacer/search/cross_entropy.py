@@ -9,9 +9,9 @@ import numpy as np
 from laplacer.cost.tables import Index, index
 from laplacer.jit import kernel
 from laplacer.problem.arrays import Floats, Ints
-from laplacer.search.dispatch import critical_first_order
 from laplacer.search.levels import Levels
 from laplacer.search.pipeline import is_pipelined, one_f_one_b
+from laplacer.search.scheduling.dispatch import critical_first_order
 from laplacer.search.starts import random_assignments
 from laplacer.search.tracker import Candidate, Search, score_batch
 
@@ -31,32 +31,32 @@ class BlockSearch:
 
     def evolve(self, search: Search, levels: Levels, start: Candidate | None, rounds: Iterable[int]) -> None:
         """`rounds` gives the level of each. Without a start, the first draws every device."""
-        model, changes = search.model, _CHANGES if start else np.inf
-        leader = start or score_batch(search, random_assignments(search, 1), index(model.order))[0]
+        evaluator, changes = search.evaluator, _CHANGES if start else np.inf
+        leader = start or score_batch(search, random_assignments(search, 1), index(evaluator.order))[0]
         for level in rounds:
             if search.exhausted or search.solved:
                 return
             if not search.has_time_for(self._round_seconds(search, levels, level)):
                 return
             leader, changes = self._converge(search, levels.blocks(level), leader, changes), _CHANGES
-            if model._uses_order and not search.exhausted:
-                reorder = one_f_one_b if is_pipelined(model) else critical_first_order
+            if evaluator.uses_order and not search.exhausted:
+                reorder = one_f_one_b if is_pipelined(evaluator) else critical_first_order
                 leader, _ = score_batch(
-                    search, leader.assignment[None], reorder(model, leader.assignment), leader
+                    search, leader.assignment[None], reorder(evaluator, leader.assignment), leader
                 )
 
     def _size(self, search: Search) -> int:
-        return min(self.population, max(8, _OPS_PER_GENERATION // search.model.graph.num_ops))
+        return min(self.population, max(8, _OPS_PER_GENERATION // search.evaluator.graph.num_ops))
 
     def _round_seconds(self, search: Search, levels: Levels, level: int) -> float:
         """Roughly how long a round takes up to the end of its first generation."""
-        chances = levels.size(level) * search.model.cluster.num_devices
+        chances = levels.size(level) * search.evaluator.cluster.num_devices
         return levels.seconds(level) + chances * (5e-8 + 1e-9 * self._size(search))
 
     def _converge(self, search: Search, labels: Ints, leader: Candidate, changes: float) -> Candidate:
         """One round, in the leader's order. A block takes a device, or else keeps the leader's devices."""
         base, order = leader.assignment, leader.order
-        tables = search.model.tables
+        tables = search.evaluator.tables
         allowed = tables.allowed[tables.rule_of[np.unique(labels, return_index=True)[1]]]
         (count, keep), uniform = allowed.shape, allowed / allowed.sum(axis=1, keepdims=True)
         away, noise = min(1.0, changes / count), np.column_stack([uniform, np.ones(count)]) / (count + 4)

@@ -30,6 +30,11 @@ def least_key(heaps: Heaps, heap: int) -> Any:
 
 
 @step
+def least_item(heaps: Heaps, heap: int) -> Any:
+    return heaps.item[heaps.start[heap]]
+
+
+@step
 def _precedes(heaps: Heaps, slot: int, key: float, item: int) -> Any:
     return heaps.key[slot] < key or (heaps.key[slot] == key and heaps.item[slot] < item)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.errors import NoFitError
 from laplacer.problem.arrays import Floats
 from laplacer.problem.units import format_bytes
@@ -13,19 +13,19 @@ _REMEDY = (
 )
 
 
-def refuse_if_nothing_fits(model: CostModel) -> None:
+def refuse_if_nothing_fits(evaluator: Evaluator) -> None:
     """Raise at once where counting bytes proves that no plan fits."""
-    if model._overrides.memory:
+    if not evaluator.capabilities.memory_rule:
         return
-    graph, memory = model.graph, model.cluster.memory
-    total, per_group = model._least_memory()
+    graph, memory = evaluator.graph, evaluator.cluster.memory
+    total, per_group = evaluator.least_memory()
     if total > memory.sum():
         raise NoFitError(
-            f"no plan can fit: {graph.name} needs at least {format_bytes(total)}, and {model.cluster.name} "
-            f"has {format_bytes(memory.sum())} in all. {_REMEDY}",
+            f"no plan can fit: {graph.name} needs at least {format_bytes(total)}, and "
+            f"{evaluator.cluster.name} has {format_bytes(memory.sum())} in all. {_REMEDY}",
             proved=True,
         )
-    room = np.where(model.tables.allowed, memory, 0).max(axis=1)[model.tables.rule_of]
+    room = np.where(evaluator.tables.allowed, memory, 0).max(axis=1)[evaluator.tables.rule_of]
     if (per_group > room).any():
         group = int((per_group - room).argmax())
         op = graph.op_names[int(np.argmax(graph.group_of == group))]
@@ -36,10 +36,10 @@ def refuse_if_nothing_fits(model: CostModel) -> None:
         )
 
 
-def none_found(model: CostModel, peaks: Floats, placer: str, spent: str) -> NoFitError:
+def none_found(evaluator: Evaluator, peaks: Floats, placer: str, spent: str) -> NoFitError:
     """`peaks` are those of the plan that came nearest."""
-    excess = np.maximum(peaks - model.cluster.memory, 0).sum()
-    is_refused = model._overrides.memory and not excess
+    excess = np.maximum(peaks - evaluator.cluster.memory, 0).sum()
+    is_refused = not evaluator.capabilities.memory_rule and not excess
     nearest = (
         "the cost model's `fits` refused all"
         if is_refused

@@ -1,6 +1,6 @@
 """Blocks of groups that a search changes together."""
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.problem.arrays import Ints, ints
 from laplacer.search.coarsen import coarse_labels, coarsening_seconds
 
@@ -15,14 +15,14 @@ class Levels:
     same pins and bars.
     """
 
-    def __init__(self, model: CostModel) -> None:
-        groups, size = model.graph.num_groups, _FEWEST_PER_DEVICE * model.cluster.num_devices
+    def __init__(self, evaluator: Evaluator) -> None:
+        groups, size = evaluator.graph.num_groups, _FEWEST_PER_DEVICE * evaluator.cluster.num_devices
         self._sizes = []
         while 2 * size <= groups:
             self._sizes.append(size)
             size *= _RATIO
         self._sizes.append(groups)
-        self._model, self._labels = model, dict[int, Ints]()
+        self._model, self._labels = evaluator, dict[int, Ints]()
 
     def __len__(self) -> int:
         return len(self._sizes)

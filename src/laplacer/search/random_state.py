@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.jit import step
+from laplacer.jit import kernel, step
 
 RandomState = NDArray[np.uint64]
 
@@ -34,6 +34,7 @@ def log_uniform(random: RandomState, low: float, high: float) -> int:
     return int(low * math.exp(uniform(random) * math.log(high / low)))
 
 
-@step
+@kernel
 def exponential(random: RandomState) -> float:
+    """A kernel of its own, since the annealing loop also runs uncompiled."""
     return -math.log(1 - uniform(random))

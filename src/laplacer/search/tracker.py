@@ -1,6 +1,7 @@
 """One run of one placer: its budget, its random numbers and the best plan so far."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.arguments import checked_rows
+from laplacer.cost.evaluator import Evaluator
+from laplacer.cost.model import CostModel, evaluator_of
 from laplacer.cost.plans import beats_bound
 from laplacer.cost.tables import Index, index
 from laplacer.errors import LaplacerError, NoFitError
@@ -54,7 +57,8 @@ class Search:
     def __init__(
         self, model: CostModel, seed: int = 0, seconds: float | None = None, evaluations: int | None = None
     ) -> None:
-        self.model, self.seed, self.rng = model, seed, np.random.default_rng(seed)
+        self.model, self.evaluator = model, evaluator_of(model)
+        self.seed, self.rng = seed, np.random.default_rng(seed)
         self.max_seconds = math.inf if seconds is None else seconds
         self.max_evaluations = math.inf if evaluations is None else evaluations
         self.began, self.evaluations = clock.now(), 0
@@ -82,7 +86,7 @@ class Search:
         """Whether the best plan meets the lower bound. One that it beats is wrong, and ends nothing."""
         if not self.fits:
             return False
-        step_time, bound = self.incumbent.step_time, self.model._bound
+        step_time, bound = self.incumbent.step_time, self.evaluator.lower_bound()
         return step_time <= bound * (1 + 1e-9) and not beats_bound(step_time, bound)
 
     @property
@@ -132,10 +136,10 @@ class Search:
         Rows past the budget's evaluations are not scored, and get infinity for both.
         """
         rows = np.atleast_2d(index(assignments))
-        sequences = np.atleast_2d(index(self.model.order if orders is None else orders))
+        sequences = np.atleast_2d(index(self.evaluator.order if orders is None else orders))
         times, overflow = np.full((2, len(rows)), np.inf)
         if count := self.affordable(len(rows)):
-            times[:count], overflow[:count] = self.model._score(rows[:count], sequences[:count])
+            times[:count], overflow[:count] = self.evaluator.score(rows[:count], sequences[:count])
             top = np.lexsort((times, overflow))[0]
             self.record(
                 Candidate(overflow[top], times[top], rows[top], sequences[top % len(sequences)]), count
@@ -160,11 +164,13 @@ class Search:
     def plan(self, placer: str, interrupted: bool = False) -> Plan:
         seconds, best = self.seconds, self.incumbent
         if best.overflow > 0:
-            peaks = self.model._peaks_of(best.assignment, best.order)
+            peaks = self.evaluator.peaks_of(best.assignment, best.order)
             raise none_found(
-                self.model, peaks, placer, f"{self.evaluations:,} evaluations and {seconds:.1f} s"
+                self.evaluator, peaks, placer, f"{self.evaluations:,} evaluations and {seconds:.1f} s"
             )
         plan = self.model.plan(best.assignment, best.order)
+        if self.evaluator.is_taken_on_trust:
+            _check_capabilities(self.evaluator, best)
         return replace(
             plan,
             lower_bound=max(plan.lower_bound, min(self.proved_bound, plan.step_time)),
@@ -178,14 +184,28 @@ class Search:
         )
 
 
+def _check_capabilities(evaluator: Evaluator, best: Candidate) -> None:
+    """Kernels may have scored the best plan, by the rule that the model says it follows."""
+    (step_time,) = evaluator.step_times(best.assignment[None], best.order[None])
+    if not math.isclose(step_time, best.step_time, rel_tol=1e-6):
+        warnings.warn(
+            f"the capabilities of {evaluator.label} name the {evaluator.rule} rule, by which the plan takes "
+            f"{best.step_time:g} s, but its step_times gives {step_time:g} s. So the search was misled. "
+            "Leave time_rule out.",
+            stacklevel=1,
+        )
+
+
 class CheckedSearch(Search):
     """What a placer from outside gets: kernels trust every index, and would crash on a bad one."""
 
     def score(self, assignments: ArrayLike, orders: ArrayLike | None = None) -> tuple[Floats, Floats]:
-        rows = as_given(assignments)
-        rows = self.model._checked(rows[None] if rows.ndim == 1 and len(rows) else rows, None)[0]
+        graph, rows = self.evaluator.graph, as_given(assignments)
+        rows = checked_rows(
+            graph, self.evaluator.cluster, rows[None] if rows.ndim == 1 and len(rows) else rows
+        )
         if orders is not None:
-            orders = [check_order(self.model.graph, order) for order in np.atleast_2d(as_given(orders))]
+            orders = [check_order(graph, order) for order in np.atleast_2d(as_given(orders))]
             if len(orders) not in (1, len(rows)):
                 raise LaplacerError(
                     f"{len(orders)} orders for {len(rows)} assignments. Give one, or one for each."

@@ -2,26 +2,26 @@
 
 import numpy as np
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.problem.arrays import Floats, Ints, ints, positions
 
 _SLOTS = 8  # places in the line that are tried for the slowest device
 
 
-def device_orders(model: CostModel, sequence: Ints) -> list[Ints]:
+def device_orders(evaluator: Evaluator, sequence: Ints) -> list[Ints]:
     """As listed; along fast links; by speed, memory and pins; each reversed; the slowest in between."""
-    tables, devices = model.tables, np.arange(model.cluster.num_devices)
+    tables, devices = evaluator.tables, np.arange(evaluator.cluster.num_devices)
     orders: list[np.ndarray] = [devices, _along_fast_links(tables.seconds_per_byte)]
-    orders += [np.argsort(key, kind="stable") for key in (model._total_seconds, -tables.capacity)]
+    orders += [np.argsort(key, kind="stable") for key in (evaluator.total_seconds, -tables.capacity)]
     if not tables.allowed.all():
         (pinned, homes), where = tables.only_devices(), np.full(len(devices), np.inf)
         np.minimum.at(where, homes, positions(sequence)[pinned])
         orders.append(np.argsort(np.nan_to_num(where, posinf=len(sequence) / 2), kind="stable"))
     orders += [order[::-1] for order in orders]
-    if (slowest := model._total_seconds.argmax()) != model._total_seconds.argmin():
+    if (slowest := evaluator.total_seconds.argmax()) != evaluator.total_seconds.argmin():
         slots = np.unique(np.linspace(0, len(devices) - 1, _SLOTS).round().astype(int))
         orders += [np.insert(np.delete(devices, slowest), slot, slowest) for slot in slots]
-    by_device = tables.times.column_of, model._total_seconds, tables.capacity, tables.allowed
+    by_device = tables.times.column_of, evaluator.total_seconds, tables.capacity, tables.allowed
     distinct: dict[bytes, Ints] = {}
     for order in orders:
         links = tables.seconds_per_byte[order[:-1], order[1:]]

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import Floats, Ints, positions
 from laplacer.search.contiguous.device_orders import device_orders
@@ -32,16 +32,16 @@ def score_contiguous(
     The goal is the total time; with micro-batches, total + (M - 1) * slowest stage; and the largest
     load for a cost model without an order. Something is always scored, even if no split fits.
     """
-    model, seen = search.model, set[bytes]()
-    cuts = cuts or int(np.clip(16 * model.cluster.num_devices, 96, 384))
-    while cuts > _FEWEST_CUTS and not search.has_time_for(2 * _split_seconds(model, cuts)):
+    evaluator, seen = search.evaluator, set[bytes]()
+    cuts = cuts or int(np.clip(16 * evaluator.cluster.num_devices, 96, 384))
+    while cuts > _FEWEST_CUTS and not search.has_time_for(2 * _split_seconds(evaluator, cuts)):
         cuts //= 2
     # A pipeline's estimate is only a guide, so a few splits are scored where that is cheap.
-    shortlist = shortlist or (3 if is_pipelined(model) and model.graph.num_ops <= _FEW_OPS else 1)
-    for number, sequence in enumerate(islice(sequences(model, search.rng), orders)):
+    shortlist = shortlist or (3 if is_pipelined(evaluator) and evaluator.graph.num_ops <= _FEW_OPS else 1)
+    for number, sequence in enumerate(islice(sequences(evaluator, search.rng), orders)):
         if search.exhausted or search.solved:
             break
-        if not search.has_time_for(_split_seconds(model, cuts)):
+        if not search.has_time_for(_split_seconds(evaluator, cuts)):
             if not number:
                 search.leave_out("a contiguous split")
             break
@@ -49,16 +49,16 @@ def score_contiguous(
             sequence = _keeping_stages(sequence, search.incumbent.assignment)
         if sequence.tobytes() not in seen:
             seen.add(sequence.tobytes())
-            _score_sequence(search, sequence, measure_stages(model, sequence, cuts), shortlist)
+            _score_sequence(search, sequence, measure_stages(evaluator, sequence, cuts), shortlist)
     if search.best is None:
-        score_partition(search, on_one_device(search))
+        score_partition(search, on_one_device(search.evaluator))
 
 
 def score_brief_split(search: Search, share: float, shortlist: int | None = None) -> None:
     """`score_contiguous` as one step of several. On many devices it would leave the others no time."""
-    model, seconds = search.model, search.max_seconds
-    if model.cluster.num_devices > _FEW_DEVICES:
-        allowed = max(share * (seconds - search.seconds), 3 * _split_seconds(model, _FEWEST_CUTS))
+    evaluator, seconds = search.evaluator, search.max_seconds
+    if evaluator.cluster.num_devices > _FEW_DEVICES:
+        allowed = max(share * (seconds - search.seconds), 3 * _split_seconds(evaluator, _FEWEST_CUTS))
         search.max_seconds = min(seconds, search.seconds + allowed)
     try:
         score_contiguous(search, shortlist=shortlist)
@@ -66,10 +66,10 @@ def score_brief_split(search: Search, share: float, shortlist: int | None = None
         search.max_seconds = seconds
 
 
-def _split_seconds(model: CostModel, cuts: int) -> float:
+def _split_seconds(evaluator: Evaluator, cuts: int) -> float:
     """Roughly how long the first split of a line takes."""
-    cuts = min(cuts, model.graph.num_groups)
-    return measuring_seconds(model, cuts) + splitting_seconds(model.cluster.num_devices, cuts)
+    cuts = min(cuts, evaluator.graph.num_groups)
+    return measuring_seconds(evaluator, cuts) + splitting_seconds(evaluator.cluster.num_devices, cuts)
 
 
 def _keeping_stages(sequence: Ints, assignment: Index) -> Ints:
@@ -81,14 +81,14 @@ def _keeping_stages(sequence: Ints, assignment: Index) -> Ints:
 
 def _score_sequence(search: Search, sequence: Ints, stages: Stages, shortlist: int) -> None:
     """The stages' memory is an estimate: while nothing fits, correct the capacities by what was missed."""
-    model, seen = search.model, set[bytes]()
-    lines = [cache(partial(new_line, model, devices)) for devices in device_orders(model, sequence)]
-    scale = np.ones(model.cluster.num_devices)
+    evaluator, seen = search.evaluator, set[bytes]()
+    lines = [cache(partial(new_line, evaluator, devices)) for devices in device_orders(evaluator, sequence)]
+    scale = np.ones(evaluator.cluster.num_devices)
     seconds = splitting_seconds(len(scale), len(stages.cuts))
     for _ in range(_RETRIES):
         splits = _ranked_splits(search, stages, lines, scale)
         for blocks in splits[:shortlist]:
-            assignment = obey_rules(model, np.repeat(blocks, np.diff(stages.cuts))[positions(sequence)])
+            assignment = obey_rules(evaluator, np.repeat(blocks, np.diff(stages.cuts))[positions(sequence)])
             if assignment.tobytes() not in seen and not search.exhausted:
                 seen.add(assignment.tobytes())
                 score_partition(search, assignment)
@@ -97,16 +97,16 @@ def _score_sequence(search: Search, sequence: Ints, stages: Stages, shortlist: i
         if not splits:
             scale *= 1.12
             continue
-        peaks = model._peaks_of(search.incumbent.assignment, search.incumbent.order)
-        over = peaks > model.cluster.memory
-        scale[over] *= 0.99 * model.cluster.memory[over] / peaks[over]
+        peaks = evaluator.peaks_of(search.incumbent.assignment, search.incumbent.order)
+        over = peaks > evaluator.cluster.memory
+        scale[over] *= 0.99 * evaluator.cluster.memory[over] / peaks[over]
 
 
-def obey_rules(model: CostModel, assignment: np.ndarray) -> Index:
+def obey_rules(evaluator: Evaluator, assignment: np.ndarray) -> Index:
     """Move each group that may not be where it is to the next device where it may."""
-    allowed, obeying = model.tables.allowed, index(assignment)
-    for rule in np.unique(model.tables.rule_of[~model.tables.obeyed(obeying)]).tolist():
-        groups, choices = model.tables.rule_of == rule, np.flatnonzero(allowed[rule])
+    allowed, obeying = evaluator.tables.allowed, index(assignment)
+    for rule in np.unique(evaluator.tables.rule_of[~evaluator.tables.obeyed(obeying)]).tolist():
+        groups, choices = evaluator.tables.rule_of == rule, np.flatnonzero(allowed[rule])
         obeying[groups] = choices[np.searchsorted(choices, obeying[groups]) % len(choices)]
     return obeying
 
@@ -116,14 +116,14 @@ def _ranked_splits(
 ) -> list[Ints]:
     """Each block's device, best estimate first. Pins may rule out every good split, so also try without."""
     variants = [stages, stages._replace(barred=0 * stages.barred)] if stages.barred.any() else [stages]
-    ranked, seconds = [], splitting_seconds(search.model.cluster.num_devices, len(stages.cuts))
+    ranked, seconds = [], splitting_seconds(search.evaluator.cluster.num_devices, len(stages.cuts))
     for variant in variants:
         found: dict[bytes, tuple[float, Ints]] = {}
         for make_line in lines:
             if (not found or search.progress < 1) and (make_line is lines[0] or search.has_time_for(seconds)):
                 line = make_line()
                 scaled = line._replace(capacity=line.capacity * scale[line.device])
-                for estimate, split in _splits(search.model, variant, scaled):
+                for estimate, split in _splits(search.evaluator, variant, scaled):
                     found.setdefault(split.device_of_block.tobytes(), (estimate, split.device_of_block))
                     if search.progress >= 1 or not search.has_time_for(seconds):
                         break
@@ -131,12 +131,12 @@ def _ranked_splits(
     return [blocks for _, blocks in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _splits(model: CostModel, stages: Stages, line: Line) -> Iterator[tuple[float, Split]]:
-    if not is_pipelined(model):
-        if split := best_split(stages, line, np.inf if model._uses_order else None):
-            yield split.total if model._uses_order else split.slowest, split
+def _splits(evaluator: Evaluator, stages: Stages, line: Line) -> Iterator[tuple[float, Split]]:
+    if not is_pipelined(evaluator):
+        if split := best_split(stages, line, np.inf if evaluator.uses_order else None):
+            yield split.total if evaluator.uses_order else split.slowest, split
         return
-    count, devices = model.graph.microbatches, len(line.device)
+    count, devices = evaluator.graph.microbatches, len(line.device)
     # In flight: all (GPipe), one for each stage from here on (1F1B), and fewer, which leaves devices idle.
     plenty = [np.full(devices, count), np.minimum(np.arange(devices, 0, -1), count)]
     for in_flight in [*plenty, np.minimum(plenty[1], 2), np.ones(devices)][: 4 if stages.held.any() else 1]:

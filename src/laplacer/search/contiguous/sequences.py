@@ -6,7 +6,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from laplacer.cost.bounds import longest_paths
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.jit import kernel
 from laplacer.problem import Graph
@@ -16,29 +16,29 @@ _FARTHEST_NEIGHBOUR = 6
 _LONGEST_FEEDER = 4  # ops, as in weight, read, cast, transpose
 
 
-def program_sequence(model: CostModel) -> Ints:
+def program_sequence(evaluator: Evaluator) -> Ints:
     """Groups by their first forward op in the graph's own order."""
-    return _by_first_op(model, model.graph.whole.order)
+    return _by_first_op(evaluator, evaluator.graph.whole.order)
 
 
-def sequences(model: CostModel, rng: np.random.Generator) -> Iterator[Ints]:
+def sequences(evaluator: Evaluator, rng: np.random.Generator) -> Iterator[Ints]:
     """The program's order; then, ever anew, two that keep branches whole and one that interleaves them."""
-    graph = model.graph.whole
-    yield program_sequence(model)
-    if (ring := _around_tied_weight(model)) is not None:
+    graph = evaluator.graph.whole
+    yield program_sequence(evaluator)
+    if (ring := _around_tied_weight(evaluator)) is not None:
         yield ring
     key = positions(graph.order).astype(float)
     while True:
-        yield _by_first_op(model, _depth_first(graph, *graph.edges[::-1], key))
-        yield _by_first_op(model, _depth_first(graph, *graph.edges, key)[::-1])
+        yield _by_first_op(evaluator, _depth_first(graph, *graph.edges[::-1], key))
+        yield _by_first_op(evaluator, _depth_first(graph, *graph.edges, key)[::-1])
         key, remaining = rng.random(graph.num_ops), np.zeros(graph.num_ops)
-        longest_paths(model.tables, index(graph.order), key**4, np.zeros(graph.num_tensors), remaining)
-        yield _by_first_op(model, graph.order[np.argsort(-remaining[graph.order], kind="stable")])
+        longest_paths(evaluator.tables, index(graph.order), key**4, np.zeros(graph.num_tensors), remaining)
+        yield _by_first_op(evaluator, graph.order[np.argsort(-remaining[graph.order], kind="stable")])
 
 
-def _by_first_op(model: CostModel, order: Ints) -> Ints:
+def _by_first_op(evaluator: Evaluator, order: Ints) -> Ints:
     """A group without a forward op goes beside the group with which it exchanges its largest tensor."""
-    graph, place = model.graph.whole, _places(model, order)
+    graph, place = evaluator.graph.whole, _places(evaluator, order)
     key = np.full(graph.num_groups, np.inf)
     np.minimum.at(key, graph.group_of[~graph.backward], place[~graph.backward])
     if np.isinf(key).any():
@@ -51,9 +51,9 @@ def _by_first_op(model: CostModel, order: Ints) -> Ints:
     return ints(np.lexsort((np.unique(graph.group_of[order], return_index=True)[1], key)))
 
 
-def _places(model: CostModel, order: Ints) -> Index:
+def _places(evaluator: Evaluator, order: Ints) -> Index:
     place = np.zeros(len(order), np.uint32)
-    _delay_feeders(model.tables, index(order), np.zeros_like(place), place)
+    _delay_feeders(evaluator.tables, index(order), np.zeros_like(place), place)
     return place
 
 
@@ -75,14 +75,14 @@ def _delay_feeders(tables: Tables, order: Index, length: Index, place: Index) ->
             place[op] = soonest
 
 
-def _around_tied_weight(model: CostModel) -> Ints | None:
+def _around_tied_weight(evaluator: Evaluator) -> Ints | None:
     """If a weight is used at both ends, as a tied embedding is, what follows its last use goes first."""
-    graph, sequence = model.graph.whole, program_sequence(model)
-    place, forward = _places(model, graph.order), ~graph.backward
+    graph, sequence = evaluator.graph.whole, program_sequence(evaluator)
+    place, forward = _places(evaluator, graph.order), ~graph.backward
     first, last = np.full(graph.num_groups, graph.num_ops), np.zeros(graph.num_groups, np.int64)
     np.minimum.at(first, graph.group_of[forward], place[forward])
     np.maximum.at(last, graph.group_of[forward], place[forward])
-    tied = model.tables.state * (last - first > forward.sum() / 2)
+    tied = evaluator.tables.state * (last - first > forward.sum() / 2)
     if not tied.any():
         return None
     after = np.flatnonzero((first[sequence] > last[tied.argmax()]) & (first[sequence] < graph.num_ops))

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.max_load import MaxLoad
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
+from laplacer.cost.max_load import pays_for_transfers
 from laplacer.jit import kernel, step
 from laplacer.problem.arrays import Floats, Ints, floats, ints
 from laplacer.search.contiguous.stages import Stages
@@ -40,10 +40,10 @@ class _Table(NamedTuple):
     stage_start: Ints
 
 
-def new_line(model: CostModel, devices: Ints) -> Line:
-    tables, pairs = model.tables, np.ix_(devices, devices)
-    links = float(model._uses_order)  # a load model charges transfers to the devices instead
-    pays = model._load_tables.pays if isinstance(model, MaxLoad) else not model._uses_order
+def new_line(evaluator: Evaluator, devices: Ints) -> Line:
+    tables, pairs = evaluator.tables, np.ix_(devices, devices)
+    links = float(evaluator.uses_order)  # a load model charges transfers to the devices instead
+    pays = pays_for_transfers(evaluator.cluster) * (not evaluator.uses_order)
     usual_link = tables.seconds_per_byte.sum(axis=1) / max(len(devices) - 1, 1)
     return Line(
         device=ints(devices),

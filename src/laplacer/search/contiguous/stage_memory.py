@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.walk import clear
 from laplacer.jit import kernel, step
 from laplacer.problem.arrays import Bools, Floats, Ints, floats, ints, positions, row_starts
@@ -37,9 +37,9 @@ class _Profile(NamedTuple):
     highest: Floats
 
 
-def stage_activations(model: CostModel, block: Ints, state: Floats) -> tuple[Floats, Floats]:
+def stage_activations(evaluator: Evaluator, block: Ints, state: Floats) -> tuple[Floats, Floats]:
     """`Stages.peak` and `Stages.held`, given each op's block and the state up to each cut."""
-    graph, cuts = model.graph.whole, len(state)
+    graph, cuts = evaluator.graph.whole, len(state)
     width = 1 << max(3, int(math.log2(graph.num_ops) / 2) - 1)
     chunks = graph.num_ops // width + 1
     profile = _Profile(
@@ -52,15 +52,15 @@ def stage_activations(model: CostModel, block: Ints, state: Floats) -> tuple[Flo
         highest=np.zeros(chunks),
     )
     peak, held = np.full((cuts, cuts), np.inf), np.zeros((cuts, cuts))
-    limit = _BEYOND_ANY_DEVICE * model.cluster.memory.max()
-    _sweep(_list_uses(model, block, cuts - 1), profile, state, limit, peak, held)
+    limit = _BEYOND_ANY_DEVICE * evaluator.cluster.memory.max()
+    _sweep(_list_uses(evaluator, block, cuts - 1), profile, state, limit, peak, held)
     return peak, held
 
 
-def _list_uses(model: CostModel, block: Ints, blocks: int) -> _Uses:
+def _list_uses(evaluator: Evaluator, block: Ints, blocks: int) -> _Uses:
     """A producer keeps its tensor until the last read of the same pass: by then a stage has sent it."""
-    graph, (producers, readers) = model.graph.whole, model.graph.whole.edges
-    order = model.order[model.order < graph.num_ops]
+    graph, (producers, readers) = evaluator.graph.whole, evaluator.graph.whole.edges
+    order = evaluator.order[evaluator.order < graph.num_ops]
     when = positions(order)
     sent, same_pass = (
         np.full(graph.num_tensors, graph.num_ops - 1),
@@ -75,7 +75,7 @@ def _list_uses(model: CostModel, block: Ints, blocks: int) -> _Uses:
         tensor=ints(np.concatenate([np.arange(graph.num_tensors), graph.read_tensor])[by_block]),
         first=ints(when[ops][by_block]),
         last=ints(np.concatenate([sent, when[readers]])[by_block]),
-        size=floats(model.tables.size[: graph.num_tensors]),
+        size=floats(evaluator.tables.size[: graph.num_tensors]),
         turn=int(graph.backward[order].argmax()),
     )
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.problem.arrays import Floats, Ints, floats, ints, positions
 from laplacer.search.contiguous.stage_memory import stage_activations
 
@@ -23,14 +23,14 @@ class Stages(NamedTuple):
     held: Floats  # (cuts, cuts) bytes that wait for the backward pass
 
 
-def measuring_seconds(model: CostModel, cuts: int) -> float:
+def measuring_seconds(evaluator: Evaluator, cuts: int) -> float:
     """Roughly how long `measure_stages` takes. Activations are counted anew from each cut."""
-    graph, counts_activations = model.graph.whole, model._uses_order and not model._is_roomy
+    graph, counts_activations = evaluator.graph.whole, evaluator.uses_order and not evaluator.is_roomy
     return (graph.num_ops + len(graph.read_op)) * (3e-7 + 1e-8 * cuts * counts_activations)
 
 
-def measure_stages(model: CostModel, sequence: Ints, most_cuts: int) -> Stages:
-    graph, tables = model.graph.whole, model.tables
+def measure_stages(evaluator: Evaluator, sequence: Ints, most_cuts: int) -> Stages:
+    graph, tables = evaluator.graph.whole, evaluator.tables
     place = positions(sequence)[graph.group_of]
     size = tables.size[: graph.num_tensors]
     home = place[graph.tensor_producer]
@@ -52,10 +52,10 @@ def measure_stages(model: CostModel, sequence: Ints, most_cuts: int) -> Stages:
     groups = np.zeros((len(cuts) - 1, len(tables.allowed)))  # of each rule, in each block
     np.add.at(groups, (np.repeat(np.arange(len(groups)), np.diff(cuts)), tables.rule_of[sequence]), 1)
     peak = held = exchanged = np.zeros((len(cuts), len(cuts)))
-    if not model._uses_order:
-        exchanged = _exchanged(model, block, len(cuts))
-    elif not model._is_roomy:
-        peak, held = stage_activations(model, block, floats(state[cuts]))
+    if not evaluator.uses_order:
+        exchanged = _exchanged(evaluator, block, len(cuts))
+    elif not evaluator.is_roomy:
+        peak, held = stage_activations(evaluator, block, floats(state[cuts]))
     return Stages(
         cuts=cuts,
         seconds=floats(seconds[:, cuts][tables.times.column_of] * tables.times.slowdowns()[:, None]),
@@ -84,13 +84,13 @@ def _choose_cuts(sums: list[Floats], crossing: Floats, rules: np.ndarray, most: 
     return ints(np.unique(np.concatenate([[0, count], thinnest, rules[:: 1 + len(rules) // most]])))
 
 
-def _exchanged(model: CostModel, block: Ints, cuts: int) -> Floats:
+def _exchanged(evaluator: Evaluator, block: Ints, cuts: int) -> Floats:
     """Bytes that a stage touches, less those that only it touches.
 
     Stage (i, j) holds blocks i to j - 1, so "it holds blocks a to b" is the corner i <= a, j > b. A
     tensor adds a corner for each of its blocks, and takes one away for each two that follow each other.
     """
-    graph, size = model.graph.whole, model.tables.size
+    graph, size = evaluator.graph.whole, evaluator.tables.size
     tensors = np.concatenate([np.arange(graph.num_tensors), graph.read_tensor])
     touches = tensors * cuts + block[np.concatenate([graph.tensor_producer, graph.read_op])]
     tensor, at = np.divmod(np.unique(touches), cuts)

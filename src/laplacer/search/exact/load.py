@@ -3,17 +3,21 @@
 from itertools import pairwise, permutations
 from typing import Any
 
-from laplacer.cost.max_load import MaxLoad
+from laplacer.cost.evaluator import Evaluator
+from laplacer.cost.max_load import load_tables
 from laplacer.cost.op_times import by_group
 from laplacer.cost.tables import Index, index
 from laplacer.search.exact.program import Formulation
 
 
 class LoadFormulation(Formulation):
-    def __init__(self, model: MaxLoad, horizon: float) -> None:
-        super().__init__(model.tables, range(model.graph.num_groups), horizon)
-        loads, self.order = model._load_tables, index(model.order)
-        work = by_group(model.graph, model.op_seconds)
+    def __init__(self, evaluator: Evaluator, horizon: float) -> None:
+        super().__init__(evaluator.tables, range(evaluator.graph.num_groups), horizon)
+        loads, self.order = (
+            load_tables(evaluator.graph, evaluator.cluster, evaluator.tables),
+            index(evaluator.order),
+        )
+        work = by_group(evaluator.graph, evaluator.tables.times.by_device())
         terms = [
             [(self.ticks(work[group, device]), choices[device]) for group, choices in self.on.items()]
             for device in self.devices
@@ -27,7 +31,7 @@ class LoadFormulation(Formulation):
                     terms[device].append(self._charge(device, home, readers, costs))
         for device in self.devices:
             self.sat.add(self.weighted(terms[device]) <= self.span)
-            self.sat.add(self.held(model.tables.state, device) <= self.room(device))
+            self.sat.add(self.held(evaluator.tables.state, device) <= self.room(device))
 
     def _charge(
         self, device: int, home: list[Any], readers: list[list[Any]], costs: dict[tuple[int, int], int]

@@ -5,31 +5,31 @@ from typing import Any
 
 import numpy as np
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, index
 from laplacer.search.exact.stream import WholeFormulation
 
 MAX_ORDERED_OPS, _MAX_COPIES = 30, 160
 
 
-def can_order(model: CostModel) -> bool:
+def can_order(evaluator: Evaluator) -> bool:
     """The program grows with the square of both counts."""
-    graph, devices = model.graph, model.cluster.num_devices
+    graph, devices = evaluator.graph, evaluator.cluster.num_devices
     return graph.num_ops <= MAX_ORDERED_OPS and devices <= 8 and graph.num_tensors * devices <= _MAX_COPIES
 
 
 class OrderedFormulation(WholeFormulation):
-    def __init__(self, model: CostModel, horizon: float) -> None:
-        super().__init__(model, horizon)
-        self.count = model.graph.num_ops
+    def __init__(self, evaluator: Evaluator, horizon: float) -> None:
+        super().__init__(evaluator, horizon)
+        self.count = evaluator.graph.num_ops
         self.position = [self._new_position() for _ in self.at]
         self.sat.add_all_different(self.position)
-        for producer, reader in zip(*model.graph.edges, strict=True):
+        for producer, reader in zip(*evaluator.graph.edges, strict=True):
             self.sat.add(self.position[producer] < self.position[reader])
         self.first_read = {key: self._first_read(*key) for key in self.copies}
         self._order_ops()
         self._order_copies()
-        for device in () if model._is_roomy else self.devices:
+        for device in () if evaluator.is_roomy else self.devices:
             self._limit_memory(device)
 
     def _new_position(self) -> Any:

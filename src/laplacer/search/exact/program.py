@@ -109,7 +109,7 @@ class Formulation:
                     wait([running], 0.01)
                 status, found = running.result(), None
                 if status in (api.OPTIMAL, api.FEASIBLE) and (plan := self.plan(solver)):
-                    times, overflow = search.model._score(plan[0][None], plan[1][None])
+                    times, overflow = search.evaluator.score(plan[0][None], plan[1][None])
                     found = Candidate(overflow[0], times[0], *plan)
                 search.record(
                     found, min(evaluations, int(solver.deterministic_time / WORK_PER_EVALUATION)) + 1

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from laplacer.cost.critical_path import CriticalPath
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import positions
 from laplacer.search.exact.program import TICKS, Formulation, cp_model
@@ -29,10 +29,10 @@ class StreamProgram(Formulation):
     `ops` may be a part of the graph. The op `done` then takes no time: the clock starts as it ends.
     """
 
-    def __init__(self, model: CostModel, horizon: float, ops: list[int], done: int | None = None) -> None:
-        graph, tables = model.graph, model.tables
+    def __init__(self, evaluator: Evaluator, horizon: float, ops: list[int], done: int | None = None) -> None:
+        graph, tables = evaluator.graph, evaluator.tables
         super().__init__(tables, np.unique(graph.group_of[ops]).tolist(), horizon)
-        self.model, self.at = model, {op: self.on[int(graph.group_of[op])] for op in ops}
+        self.evaluator, self.at = evaluator, {op: self.on[int(graph.group_of[op])] for op in ops}
         self.start, self.end = {op: self.new_time() for op in ops}, {op: self.new_time() for op in ops}
         self.readers: dict[int, list[int]] = defaultdict(list)  # by tensor
         self._is_apart: dict[tuple[int, int], Any] = {}
@@ -44,9 +44,9 @@ class StreamProgram(Formulation):
         self._add_dependencies()
 
     def _add_ops(self, done: int | None) -> None:
-        intervals, work = defaultdict(list), defaultdict(list)
+        intervals, work, on_each = defaultdict(list), defaultdict(list), self.tables.times.by_device()
         for op, choices in self.at.items():
-            lengths = [self.ticks(seconds) * (op != done) for seconds in self.model.op_seconds[op]]
+            lengths = [self.ticks(seconds) * (op != done) for seconds in on_each[op]]
             for device, (length, chosen) in enumerate(zip(lengths, choices, strict=True)):
                 interval = self.sat.new_optional_fixed_size_interval_var(self.start[op], length, chosen, "")
                 intervals[device].append(interval)
@@ -94,14 +94,14 @@ class StreamProgram(Formulation):
 class WholeFormulation(StreamProgram):
     """All ops, with one transfer at a time on each link, and the memory that every order needs."""
 
-    def __init__(self, model: CostModel, horizon: float) -> None:
-        super().__init__(model, horizon, list(range(model.graph.num_ops)))
-        self.sat.add(self.span >= min(self.ticks(model._bound), TICKS))
+    def __init__(self, evaluator: Evaluator, horizon: float) -> None:
+        super().__init__(evaluator, horizon, list(range(evaluator.graph.num_ops)))
+        self.sat.add(self.span >= min(self.ticks(evaluator.lower_bound()), TICKS))
         self.copies: dict[tuple[int, int], Copy] = {}  # by tensor and target
         if len(self.readers) * len(self.devices) ** 2 <= _MOST_LINK_INTERVALS:
             self._add_links()
-        if not model._is_roomy:
-            self._add_least_memory(model)
+        if not evaluator.is_roomy:
+            self._add_least_memory(evaluator)
 
     def _add_links(self) -> None:
         intervals = defaultdict(list)
@@ -127,9 +127,9 @@ class WholeFormulation(StreamProgram):
         for on_one_link in intervals.values():
             self.sat.add_no_overlap(on_one_link)
 
-    def _add_least_memory(self, model: CostModel) -> None:
-        state, stash = model.tables.state, CriticalPath.of(model.graph, model.tables).stash
-        working = model._least_memory()[1] - state
+    def _add_least_memory(self, evaluator: Evaluator) -> None:
+        state, stash = evaluator.tables.state, CriticalPath.of(evaluator.graph, evaluator.tables).stash
+        working = evaluator.least_memory()[1] - state
         for device in self.devices:
             self.sat.add(self.held(state + stash, device) <= self.room(device))
             resident = self.sat.new_int_var(0, self.room(device), "")
@@ -150,4 +150,4 @@ class WholeFormulation(StreamProgram):
 
     def plan(self, solver: Any) -> tuple[Index, Index]:
         starts, ends = ([solver.value(time) for time in times.values()] for times in (self.start, self.end))
-        return self.assignment(solver), index(np.lexsort((positions(self.model.order), ends, starts)))
+        return self.assignment(solver), index(np.lexsort((positions(self.evaluator.order), ends, starts)))

@@ -11,8 +11,8 @@ MOST_OPS, _FEWEST_OPS = 80, 10  # in one stretch
 
 def bound_by_stretches(search: Search, horizon: float) -> None:
     """From one milestone's end to a later one's, the ops that must run between them take their optimum."""
-    model = search.model
-    critical = CriticalPath.of(model.graph, model.tables)
+    evaluator = search.evaluator
+    critical = CriticalPath.of(evaluator.graph, evaluator.tables)
     finish = np.concatenate(
         [[0.0], np.cumsum(critical.fastest[critical.path]), [critical.fastest[critical.path].sum()]]
     )
@@ -28,7 +28,7 @@ def bound_by_stretches(search: Search, horizon: float) -> None:
         if search.exhausted:
             break
         with search.share(1 / (len(stretches) - done)):
-            program = StreamProgram(model, horizon, ops, int(critical.path[first - 1]) if first else None)
+            program = StreamProgram(evaluator, horizon, ops, int(critical.path[first - 1]) if first else None)
             total += max(0.0, program.solve(search).bound - plain)
         search.proved_bound = max(search.proved_bound, total)
 

@@ -5,15 +5,15 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from laplacer.cost.model import CostModel
+from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, index
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Ints, floats, ints, positions
 from laplacer.problem.ordering import topological_order
-from laplacer.search.anneal import anneal
-from laplacer.search.dispatch import dispatch_order
+from laplacer.search.annealing import anneal
 from laplacer.search.pipeline import score_partition
-from laplacer.search.ranks import mean_op_seconds
+from laplacer.search.scheduling.dispatch import dispatch_order
+from laplacer.search.scheduling.ranks import mean_op_seconds
 from laplacer.search.tracker import Search
 from laplacer.search.warm.alignment import Lineup, at_equal_work, counterparts, same_wiring
 from laplacer.search.warm.refitting import refit
@@ -25,7 +25,7 @@ _REFIT_SHARE, _REPAIR_SHARE = 0.15, 0.12  # of what is left of the budget
 
 def score_warm_start(search: Search, plans: list[Path]) -> None:
     """The old devices in the old order come first, so that one evaluation restores an unchanged problem."""
-    model, graph = search.model, search.model.graph.whole
+    evaluator, graph = search.evaluator, search.evaluator.graph.whole
     new = Lineup(graph, sketch(graph))
     solved = nearest_solved(search, new.sketch, plans)
     source, old_count = solved.source, solved.plan.num_devices
@@ -33,10 +33,10 @@ def score_warm_start(search: Search, plans: list[Path]) -> None:
     twin, is_edited = counterparts(new, old), not same_wiring(graph, old.graph)
     devices = np.empty(graph.num_groups, np.int32)
     devices[graph.group_of] = solved.assignment[old.graph.group_of[twin]]
-    priority = _old_positions(model.graph, solved, twin) if model._uses_order else None
-    _score(search, _kept(devices, old_count, model), priority)
+    priority = _old_positions(evaluator.graph, solved, twin) if evaluator.uses_order else None
+    _score(search, _kept(devices, old_count, evaluator), priority)
     if is_edited:
-        _score(search, _kept(solved.assignment[at_equal_work(new, old)], old_count, model), priority)
+        _score(search, _kept(solved.assignment[at_equal_work(new, old)], old_count, evaluator), priority)
     if is_edited and priority is not None:
         with search.share(_REFIT_SHARE):
             refit(search, new, floats(priority))
@@ -44,7 +44,7 @@ def score_warm_start(search: Search, plans: list[Path]) -> None:
     if is_edited or not search.fits:
         with search.share(_REPAIR_SHARE):
             anneal(search)
-    _score(search, _cut_again(devices, model), priority)
+    _score(search, _cut_again(devices, evaluator), priority)
     search.details["warm_start"] = {
         "source": str(source.path),
         "graph": source.graph.name,
@@ -56,12 +56,12 @@ def score_warm_start(search: Search, plans: list[Path]) -> None:
 
 def _score(search: Search, devices: Ints, priority: Ints | None) -> None:
     """In the old order, in that order with its idle time filled, and in fresh ones."""
-    model, assignment = search.model, _within_rules(devices, search.model)
+    evaluator, assignment = search.evaluator, _within_rules(devices, search.evaluator)
     if priority is not None and not (search.exhausted or search.solved):
-        search.score(assignment, _closest_order(model.graph, priority))
+        search.score(assignment, _closest_order(evaluator.graph, priority))
     if priority is not None and not (search.exhausted or search.solved):
         search.score(
-            assignment, dispatch_order(model, assignment, floats(priority), model.graph.microbatches)
+            assignment, dispatch_order(evaluator, assignment, floats(priority), evaluator.graph.microbatches)
         )
     if not (search.exhausted or search.solved):
         score_partition(search, assignment)
@@ -82,20 +82,20 @@ def _closest_order(graph: Graph, priority: Ints) -> Index:
     return index(wanted[topological_order(graph.op_names, rank[producers], rank[readers])])
 
 
-def _kept(devices: Ints, old_count: int, model: CostModel) -> Ints:
+def _kept(devices: Ints, old_count: int, evaluator: Evaluator) -> Ints:
     """The same devices. If there are too few now, those that start one after the other are joined."""
-    count = model.cluster.num_devices
+    count = evaluator.cluster.num_devices
     if old_count <= count:
         return devices
     stage = _stages(devices)
     return ints(stage * count // max(stage.max() + 1, count))
 
 
-def _cut_again(devices: Ints, model: CostModel) -> Ints:
+def _cut_again(devices: Ints, evaluator: Evaluator) -> Ints:
     """The old devices' groups laid end to end, and cut into a share for each device by its speed."""
     lined_up = np.argsort(_stages(devices), kind="stable")
-    work = model.graph.per_group(mean_op_seconds(model))[lined_up] + 1e-12
-    speed = 1 / (model._total_seconds + 1e-12)
+    work = evaluator.graph.per_group(mean_op_seconds(evaluator))[lined_up] + 1e-12
+    speed = 1 / (evaluator.total_seconds + 1e-12)
     borders = speed.cumsum()[:-1] / speed.sum() * work.sum()
     return ints(np.searchsorted(borders, work.cumsum() - work / 2)[positions(ints(lined_up))])
 
@@ -107,9 +107,9 @@ def _stages(devices: Ints) -> Ints:
     return ints(positions(ints(np.argsort(centres, kind="stable")))[used])
 
 
-def _within_rules(devices: Ints, model: CostModel) -> Index:
+def _within_rules(devices: Ints, evaluator: Evaluator) -> Index:
     """Swap whole devices to break the fewest pins and bars, then move what still breaks one."""
-    tables, count = model.tables, model.cluster.num_devices
+    tables, count = evaluator.tables, evaluator.cluster.num_devices
     if tables.obeyed(devices).all():
         return index(devices)
     pairs, pair_of, groups = np.unique(

@@ -9,7 +9,7 @@ import numpy as np
 
 from laplacer.cost.tables import Index
 from laplacer.problem.arrays import Bools, Floats, Ints, ints, positions
-from laplacer.search.dispatch import dispatch_order
+from laplacer.search.scheduling.dispatch import dispatch_order
 from laplacer.search.tracker import Search
 from laplacer.search.warm.alignment import Lineup
 
@@ -19,12 +19,12 @@ _LONGEST_SLIDE = 16  # groups
 
 def refit(search: Search, lineup: Lineup, priority: Floats) -> None:
     """Climb from the best plan so far, with each kind of move as likely as it has been useful."""
-    model, rng, place = search.model, search.rng, positions(lineup.groups)
-    allowed, rule = model.tables.allowed, model.tables.rule_of[lineup.groups]
+    evaluator, rng, place = search.evaluator, search.rng, positions(lineup.groups)
+    allowed, rule = evaluator.tables.allowed, evaluator.tables.rule_of[lineup.groups]
     blocks, work = _blocks(lineup), lineup.work.cumsum()
 
     def rank(line: Index) -> tuple[float, float]:
-        order = dispatch_order(model, line[place], priority, model.graph.microbatches)
+        order = dispatch_order(evaluator, line[place], priority, evaluator.graph.microbatches)
         times, overflow = search.score(line[place], order)
         return overflow[0], times[0]
 

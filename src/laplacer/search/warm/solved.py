@@ -55,18 +55,18 @@ def find_plans(folder: object) -> list[Path]:
 
 def nearest_solved(search: Search, ours: Sketch, plans: list[Path]) -> Solved:
     """The very same graph, or else the most similar. Ties go to the closest setting, then the best plan."""
-    model = search.model
+    evaluator = search.evaluator
 
     def nearness(one: Compared) -> tuple[bool, float]:
-        return one.graph.fingerprint == model.graph.fingerprint, one.similarity
+        return one.graph.fingerprint == evaluator.graph.fingerprint, one.similarity
 
     def setting(solved: Solved) -> tuple[float, ...]:
         plan = solved.plan
         return (
-            plan.cluster_fingerprint == model.cluster.fingerprint,
-            -abs(plan.num_devices - model.cluster.num_devices),
-            plan.microbatches == model.graph.microbatches,
-            plan.cost_model == model._label,
+            plan.cluster_fingerprint == evaluator.cluster.fingerprint,
+            -abs(plan.num_devices - evaluator.cluster.num_devices),
+            plan.microbatches == evaluator.graph.microbatches,
+            plan.cost_model == evaluator.label,
             -plan.step_time,
         )
 

@@ -1,0 +1,25 @@
+"""All that is decided about a step apart from devices and order."""
+
+from dataclasses import dataclass
+
+from laplacer.problem.arrays import Ints, ints
+from laplacer.problem.plan_data import PlanData
+
+GRANULARITIES = ("op", "module")
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    granularity: str = "op"
+    microbatches: int = 1
+    # A row of devices for each replica. A column is a device set: its devices run the same ops.
+    replica_devices: Ints | None = None
+
+    @classmethod
+    def of(cls, plan: PlanData) -> "Choices":
+        """Granularity is left out: it only limits where a placer may cut, and the plan has its devices."""
+        return cls("op", plan.microbatches, ints(plan.replica_devices) if plan.replica_devices else None)
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.replica_devices is None else len(self.replica_devices)
