@@ -72,7 +72,7 @@ class GraphData:
     name: str = "graph"
     batch_size: int | None = None
     info: Mapping[str, Any] = field(default_factory=dict)  # JSON facts from the source; plans keep them
-    replicas: int = 1  # above 1, this is one replica's share of the batch; see `cost.layouts`
+    replicas: int = 1  # above 1, this is one replica's share of the batch; see `replica_share`
     split_from: Self | None = None  # set by `split_batch`
     order: Ints = field(init=False)
 
