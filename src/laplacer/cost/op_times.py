@@ -1,4 +1,4 @@
-"""How long each op takes on each device: measured, or from the roofline."""
+"""How long each op takes on each device: measured, from the model of a GPU, or from the roofline."""
 
 from dataclasses import fields
 from operator import attrgetter
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from laplacer.cost.gpu.estimate import covered_ops, estimate
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Cluster, Device, Graph
 from laplacer.problem.arrays import Bools, Floats, floats
@@ -98,7 +99,7 @@ class OpTimes(NamedTuple):
 
 
 def op_times(graph: Graph, cluster: Cluster) -> OpTimes:
-    devices, column_of = _distinct(cluster, {"memory", "host"})
+    devices, column_of = distinct_devices(cluster, {"memory", "host", "host_overhead"})
     if len(devices) > _MOST_COLUMNS:
         return _by_speed(graph, cluster)
     return OpTimes.listed(np.column_stack([_times_on(graph, device) for device in devices]), column_of)
@@ -109,7 +110,7 @@ def by_group(graph: Graph, seconds: Floats) -> Floats:
     return floats(np.column_stack([graph.per_group(column) for column in seconds.T]))
 
 
-def _distinct(cluster: Cluster, ignored: set[str]) -> tuple[list[Device], list[int]]:
+def distinct_devices(cluster: Cluster, ignored: set[str]) -> tuple[list[Device], list[int]]:
     """One device for each column, and each device's column."""
     keys = list(map(attrgetter(*(f.name for f in fields(Device) if f.name not in ignored)), cluster.devices))
     devices = dict(zip(keys, cluster.devices, strict=True))
@@ -118,15 +119,11 @@ def _distinct(cluster: Cluster, ignored: set[str]) -> tuple[list[Device], list[i
 
 
 def _by_speed(graph: Graph, cluster: Cluster) -> OpTimes:
-    ignored = {"memory", "host", "speed"}
+    ignored = {"memory", "host", "host_overhead", "speed"}
     if not (graph.kind_seconds or np.isnan(graph.seconds).any()):  # every op has one measured time
         ignored |= {"kind", "flops", "half_flops", "memory_bandwidth"}
-    (devices, column_of), parts = _distinct(cluster, ignored), graph.microbatches * graph.replicas
-    terms = np.empty((graph.num_ops, len(devices), 3))
-    for column, device in enumerate(devices):
-        work, launched = _work_on(graph, device)
-        launch = device.launch_overhead * launched
-        terms[:, column].T[:] = work, launch, np.maximum(launch, device.launch_overhead * (1 - 1 / parts))
+    (devices, column_of), parts = distinct_devices(cluster, ignored), graph.microbatches * graph.replicas
+    terms = np.stack([np.column_stack(_terms_on(graph, device)) for device in devices], axis=1)
     speed = floats([device.speed for device in cluster.devices])
     times = OpTimes(np.empty(terms.shape[:2]), np.array(column_of, np.uint32), speed, terms, float(parts))
     for column in range(len(devices)):
@@ -136,22 +133,32 @@ def _by_speed(graph: Graph, cluster: Cluster) -> OpTimes:
 
 
 def _times_on(graph: Graph, device: Device) -> Floats:
-    work, launched = _work_on(graph, device)
-    seconds = work / device.speed + device.launch_overhead * launched
-    overhead = np.minimum(seconds, device.launch_overhead)
-    parts = graph.microbatches * graph.replicas
-    return seconds if parts == 1 else overhead + (seconds - overhead) / parts
+    work, short, long = _terms_on(graph, device)
+    scaled = work / device.speed
+    return floats(np.minimum(scaled + short, scaled / (graph.microbatches * graph.replicas) + long))
 
 
-def _work_on(graph: Graph, device: Device) -> tuple[Floats, Bools]:
-    """Seconds for the whole batch at speed 1, and the ops to which a launch has yet to be added."""
+def measured_seconds(graph: Graph, device: Device) -> Floats:
+    """For the whole batch at speed 1, and NaN for an op that was not measured."""
     seconds = graph.seconds
     for kind in measured_kinds(device.kind, device.flops, graph.kind_seconds):
         seconds = np.where(np.isnan(graph.kind_seconds[kind]), seconds, graph.kind_seconds[kind])
-    unmeasured, has_work = np.isnan(seconds), (graph.flops > 0) | (graph.bytes_moved > 0)
+    return seconds
+
+
+def _terms_on(graph: Graph, device: Device) -> tuple[Floats, Floats, Floats]:
+    """`work`, `short` and `long`, as `OpTimes` defines them. A measured time has its launch in it."""
+    work, parts = measured_seconds(graph, device), graph.microbatches * graph.replicas
+    unmeasured, has_work = np.isnan(work), (graph.flops > 0) | (graph.bytes_moved > 0)
     if unmeasured.any():
-        seconds = np.where(unmeasured, _roofline(graph, device, unmeasured, has_work), seconds)
-    return seconds, unmeasured & has_work
+        work = np.where(unmeasured, _roofline(graph, device, unmeasured, has_work), work)
+    short = device.launch_overhead * (unmeasured & has_work)
+    long = np.maximum(short, device.launch_overhead * (1 - 1 / parts))
+    if (sheet := device.datasheet) and (modelled := unmeasured & covered_ops(graph, device)).any():
+        cost = estimate(graph, sheet)
+        work = np.where(modelled, cost.seconds * parts, work)
+        short, long = (np.where(modelled, cost.launches * device.launch_overhead, t) for t in (short, long))
+    return work, short, long
 
 
 def _roofline(graph: Graph, device: Device, needed: Bools, has_work: Bools) -> Floats:

@@ -27,7 +27,7 @@ _MOST_PAIRS = 8 * MAX_DEVICES**2  # that the entries of `links` name, repeats in
 _LONGEST_NAME = 1000  # characters; each device of an entry holds a copy
 _KEY_IN_TEXT = re.compile(
     r"[\s,;](count|kind|memory|reserve|speed|host|flops|half_flops|memory_bandwidth|launch_overhead"
-    r"|datasheet|bandwidth|latency|shared|cards|from|to|both_ways)\s*[:=]"
+    r"|host_overhead|datasheet|bandwidth|latency|shared|cards|from|to|both_ways)\s*[:=]"
 )
 _TRUTH_OF = {
     **dict.fromkeys(("true", "t", "yes", "y", "on"), True),
@@ -97,6 +97,7 @@ class _DeviceEntry(_Entry):
     half_flops: FlopsPerSecond | None = None
     memory_bandwidth: BytesPerSecond | None = None
     launch_overhead: Seconds = 0.0
+    host_overhead: Seconds | None = None
     datasheet: bool = True  # whether a known kind fills in what is not stated
 
     @model_validator(mode="before")

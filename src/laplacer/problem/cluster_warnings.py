@@ -32,6 +32,7 @@ _PLAUSIBLE = {
     "half_flops": _Plausible(1e7, math.inf, "FLOPs per second", "TFLOPS"),
     "latency": _Plausible(0, 0.3, "seconds", "us"),
     "launch_overhead": _Plausible(0, 1e-3, "seconds", "us"),
+    "host_overhead": _Plausible(0, 1e-3, "seconds", "us"),
 }
 
 

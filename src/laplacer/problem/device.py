@@ -1,7 +1,7 @@
 """One device of a cluster, and what is known of its hardware."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from laplacer.problem.hardware import KINDS, Datasheet
@@ -12,7 +12,7 @@ from laplacer.problem.kinds import read_gpu_name
 class Device:
     """One device. A plan may use all of `memory`. `speed` divides every op time."""
 
-    # A cluster's fingerprint covers these fields, so a new one would part stored plans from their clusters.
+    # A cluster's fingerprint covers the `repr`, so a new field in it would part stored plans from clusters.
     kind: str
     memory: float
     speed: float
@@ -21,6 +21,7 @@ class Device:
     half_flops: float | None
     memory_bandwidth: float | None
     launch_overhead: float
+    host_overhead: float | None = field(default=None, repr=False)
 
     @property
     def known_kind(self) -> str | None:

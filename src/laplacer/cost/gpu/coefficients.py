@@ -1,0 +1,49 @@
+"""The fitted coefficients, which benchmarks/fit_op_times.py remakes."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laplacer.problem import Device
+from laplacer.problem.hardware import KINDS, Datasheet
+from laplacer.problem.yaml_files import read_yaml
+
+COEFFICIENTS_FILE = Path(__file__).with_name("coefficients.yaml")
+OF_A_VARIANT = ("traffic", "work", "edge", "load", "start")
+OF_A_GPU = ("tensor", "plain", "memory", "issue")
+LEVELS = ("architecture", "family", "kind")  # a GPU's factors are the product of those of its levels
+
+
+@cache
+def fitted() -> dict[str, Any]:
+    content: dict[str, Any] = read_yaml(COEFFICIENTS_FILE)
+    return content
+
+
+def coefficients_for(sheet: Datasheet, variants: Sequence[str]) -> dict[str, Any]:
+    """For `formulas`: of kernels of these variants on this GPU."""
+    content = fitted()
+    of_variants = np.array([content["variants"][variant] for variant in variants]).T
+    levels = [content[level].get(getattr(sheet, level), [1] * len(OF_A_GPU)) for level in LEVELS]
+    names, values = (*OF_A_VARIANT, *OF_A_GPU), (*of_variants, *np.prod(levels, axis=0))
+    return {**content["shared"], **dict(zip(names, values, strict=True))}
+
+
+def typical_error(device: Device) -> float | None:
+    """The mean error in step time on this kind of GPU, as a share, for models that the fit never saw.
+
+    `None` if no whole steps were measured on its kind, or if the device has rates of its own.
+    """
+    if (kind := device.known_kind) is None or device.speed != 1:
+        return None
+    listed = KINDS[kind]
+    has_listed_rates = (
+        device.flops == listed.peak_flops["float32"]
+        and device.half_flops == listed.peak_flops["float16"]
+        and device.memory_bandwidth in (listed.memory_bandwidth, listed.memory_bandwidth_as_card)
+    )
+    error: float | None = fitted()["typical_error"].get(kind)
+    return error if has_listed_rates else None

@@ -1,0 +1,148 @@
+# The coefficients of the model of a GPU's op times. benchmarks/fit_op_times.py writes this file.
+#
+# Fitted to measurements by the authors of NeuSight (MIT), NVIDIA's aiconfigurator (Apache-2.0), Vidur (MIT),
+# DeepBench (Apache-2.0), Liger-Kernel (BSD-2-Clause), timm (Apache-2.0), pytorch-gpu-benchmark (MIT) and
+# transformers (Apache-2.0). docs/op-times.md gives the addresses. A cost "in FLOPs" is at `Rates.issue_rate`.
+#
+# shared    overlap: the power of the norm that joins computing and moving. last_wave: the share of a last
+#           wave's idle time that is lost. split: idle SMs shorten a long sum by their ratio to this power.
+#           tensor_load, plain_load: FLOPs to bring a byte into a tile. misaligned: their factor for rows that
+#           are not aligned. score_extra: FLOPs for a mask or dropout on one score of attention.
+# variants  [traffic, work, edge, load, start]. traffic: times the least time for its bytes. work: times the
+#           least time for its FLOPs, or for a stream FLOPs for each element. edge: FLOPs for each result of
+#           a product, score of attention or row of a stream. load: times the shared load. start: its fixed
+#           cost, in multiples of a device's `launch_overhead`.
+# architecture, family, kind  [tensor, plain, memory, issue]: factors on the time of tensor cores, of other
+#           products, of memory and of instructions. A GPU's three rows multiply, and a missing one is all 1.
+# host      seconds: to issue a pointwise op without autograd. The others are factors, by call and by pass.
+# typical_error  The mean error in step time on the test split.
+
+shared: {last_wave: 0.5414, misaligned: 6.245, overlap: 1.565, plain_load: 13.27, score_extra: 19.8, split: 0.4707,
+  tensor_load: 7.886}
+variants:
+  batch_norm: [1.002, 29.17, 995.6, 1.0, 0.7911]
+  batch_norm_backward: [2.26, 30.22, 1003.0, 1.0, 1.513]
+  batch_norm_channels_last: [1.292, 30.34, 1000.0, 1.0, 0.7995]
+  batch_norm_channels_last_backward: [1.836, 30.02, 1000.0, 1.0, 1.501]
+  batch_norm_channels_last_training: [1.721, 30.03, 1000.0, 1.0, 1.501]
+  batch_norm_training: [1.899, 30.27, 1003.0, 1.0, 1.508]
+  batched_plain_product: [1.385, 1.104, 22.94, 2.504, 1.056]
+  batched_product: [1.111, 1.067, 27.9, 1.045, 0.8007]
+  block_softmax: [1.105, 203.0, 9584.0, 1.0, 0.5674]
+  cast: [1.016, 49.72, 1.0, 1.0, 0.4942]
+  column_reduction: [1.452, 30.46, 1.0, 1.0, 1.516]
+  concatenation: [1.217, 70.73, 1.0, 1.0, 0.7004]
+  convolution: [0.778, 0.7508, 21.9, 0.9341, 0.9532]
+  convolution_input_gradient: [0.985, 0.9704, 29.5, 1.287, 1.152]
+  convolution_weight_gradient: [1.003, 1.192, 39.3, 0.8225, 1.062]
+  depthwise: [0.9565, 10.11, 46.48, 1.0, 0.9991]
+  depthwise_channels_last: [1.287, 12.97, 69.05, 1.0, 1.0]
+  depthwise_channels_last_input_gradient: [1.208, 12.15, 61.18, 1.0, 1.0]
+  depthwise_channels_last_weight_gradient: [1.209, 12.14, 60.77, 1.0, 1.0]
+  depthwise_channels_last_wide: [1.211, 12.36, 61.07, 1.0, 1.0]
+  depthwise_input_gradient: [1.235, 12.72, 65.61, 1.0, 1.002]
+  depthwise_weight_gradient: [1.236, 12.7, 63.88, 1.0, 1.002]
+  depthwise_wide: [1.028, 8.579, 48.29, 1.0, 0.9983]
+  efficient_attention: [1.176, 1.576, 14.39, 1.0, 1.2]
+  efficient_attention_backward: [2.4, 2.28, 30.0, 1.0, 2.4]
+  fill: [1.169, 5.008, 1.0, 1.0, 0.5004]
+  first_convolution: [1.118, 1.425, 37.75, 1.051, 1.215]
+  first_convolution_input_gradient: [1.2, 1.65, 40.0, 1.0, 1.2]
+  first_convolution_weight_gradient: [1.221, 2.063, 40.0, 1.193, 1.2]
+  flash_attention: [1.388, 1.339, 41.48, 1.0, 1.266]
+  flash_attention_backward: [2.399, 1.341, 30.4, 1.0, 2.397]
+  fused: [1.289, 14.99, 1.0, 1.0, 0.4997]
+  group_norm: [1.881, 191.0, 1.0, 1.0, 2.076]
+  group_norm_backward: [2.03, 130.0, 1.0, 1.0, 3.054]
+  grouped_convolution: [1.089, 1.253, 36.64, 0.9311, 1.198]
+  grouped_convolution_input_gradient: [1.198, 1.641, 39.55, 0.9966, 1.2]
+  grouped_convolution_weight_gradient: [1.198, 1.774, 40.0, 0.992, 1.2]
+  layer_norm: [1.553, 31.68, 14750.0, 1.0, 0.7054]
+  layer_norm_backward: [2.006, 82.97, 20750.0, 1.0, 2.04]
+  layout_change: [0.8495, 43.67, 1.0, 1.0, 1.181]
+  layout_change_1x1: [0.7958, 30.0, 1.0, 1.0, 0.8573]
+  log_softmax_backward: [1.881, 40.74, 1000.0, 1.0, 0.5002]
+  long_softmax: [2.376, 61.15, 10000.0, 1.0, 0.5]
+  lookup: [1.34, 449.5, 1.0, 1.0, 0.5066]
+  plain_convolution: [1.067, 1.384, 37.12, 1.23, 1.288]
+  plain_convolution_input_gradient: [1.086, 1.37, 36.59, 1.234, 1.245]
+  plain_convolution_weight_gradient: [1.282, 1.934, 41.69, 0.9183, 1.316]
+  plain_efficient_attention: [1.2, 1.4, 15.0, 1.0, 1.2]
+  plain_efficient_attention_backward: [2.4, 1.68, 30.0, 1.0, 2.4]
+  plain_product: [1.06, 1.48, 51.84, 0.9834, 1.271]
+  pointwise: [1.097, 42.97, 1.0, 1.0, 0.2119]
+  pool: [1.2, 30.75, 211.0, 1.0, 0.5]
+  pool_backward: [1.502, 30.11, 300.1, 1.0, 1.0]
+  product: [1.222, 1.221, 10.74, 0.2755, 0.5998]
+  random: [1.243, 68.66, 1.0, 1.0, 0.5055]
+  reduction: [1.025, 19.41, 987.5, 1.0, 0.9978]
+  resampling: [1.3, 250.0, 1.0, 1.0, 0.5]
+  scatter: [2.0, 149.4, 1.0, 1.0, 3.993]
+  softmax: [1.172, 37.56, 1005.0, 1.0, 0.6418]
+  softmax_backward: [2.31, 40.39, 1002.0, 1.0, 1.005]
+  sort: [6.0, 1000.0, 1.0, 1.0, 6.0]
+  strided: [0.9276, 64.09, 1.0, 1.0, 0.5007]
+  transposition: [1.87, 101.1, 1.0, 1.0, 0.5007]
+  winograd: [1.451, 0.9353, 83.51, 1.317, 29.39]
+  winograd_input_gradient: [1.219, 0.9844, 40.15, 1.055, 1.183]
+  winograd_weight_gradient: [1.218, 0.9564, 40.7, 0.9279, 1.197]
+architecture:
+  Ada: [1.037, 1.295, 0.9742, 0.9929]
+  Ampere: [0.9862, 0.8982, 0.9894, 0.956]
+  Blackwell: [0.943, 1.0, 0.9439, 0.9957]
+  CDNA1: [1.0, 0.9963, 0.9981, 0.9999]
+  CDNA2: [1.0, 0.992, 0.9971, 0.9999]
+  Hopper: [0.9667, 0.9408, 0.9115, 0.9943]
+  Pascal: [1.0, 0.9723, 1.109, 1.094]
+  Turing: [1.078, 1.129, 1.094, 1.009]
+  Volta: [0.9804, 0.8477, 1.004, 1.013]
+family:
+  A100: [1.019, 0.9336, 1.016, 0.9699]
+  A40: [1.009, 1.0, 0.984, 1.002]
+  B200: [0.9674, 1.0, 0.983, 0.9996]
+  H100: [0.9927, 0.9617, 0.9442, 0.9966]
+  H200: [0.9858, 1.0, 0.9981, 0.9997]
+  L4: [1.0, 1.18, 1.083, 0.9975]
+  L40S: [1.052, 1.0, 0.9643, 1.004]
+  MI100: [1.0, 0.9976, 0.9988, 0.9999]
+  MI210: [1.0, 1.002, 1.0, 1.0]
+  MI250: [1.0, 0.9933, 0.9977, 0.9998]
+  P100: [1.0, 0.9676, 1.062, 1.059]
+  P4: [1.0, 1.015, 1.006, 1.0]
+  RTX-PRO-6000: [1.003, 1.0, 0.9806, 0.9975]
+  RTX2080Ti: [1.0, 1.001, 1.001, 1.0]
+  RTX3090: [0.9636, 1.0, 0.9934, 0.9993]
+  RTX4090: [0.9726, 1.0, 0.9418, 0.9939]
+  RTX5090: [0.9923, 1.0, 0.9998, 1.0]
+  T4: [1.049, 1.08, 1.058, 1.006]
+  TITAN-RTX: [1.0, 1.0, 0.9999, 1.0]
+  TITAN-Xp: [1.0, 1.0, 1.0, 1.0]
+  V100: [0.9874, 0.8996, 1.003, 1.008]
+kind:
+  A100: [1.0, 1.0, 1.0, 1.0]
+  A100-80GB: [1.011, 0.964, 1.011, 0.9959]
+  A100-PCIe: [1.0, 0.998, 0.9978, 0.9869]
+  A40: [1.005, 1.0, 0.991, 1.001]
+  B200: [0.9816, 1.0, 0.9904, 0.9998]
+  H100: [0.9959, 0.9782, 0.9682, 0.9981]
+  H200: [0.992, 1.0, 0.9989, 0.9998]
+  L4: [1.0, 1.098, 1.046, 0.9986]
+  L40S: [1.029, 1.0, 0.9797, 1.002]
+  MI100: [1.0, 0.9987, 0.9993, 1.0]
+  MI210: [1.0, 1.001, 1.0, 1.0]
+  MI250: [1.0, 0.9962, 0.9987, 0.9999]
+  P100-PCIe: [1.0, 0.9816, 1.034, 1.033]
+  P4: [1.0, 1.008, 1.003, 1.0]
+  RTX-PRO-6000-Server: [1.002, 1.0, 0.989, 0.9986]
+  RTX2080Ti: [1.0, 1.0, 1.001, 1.0]
+  RTX3090: [0.9794, 1.0, 0.9963, 0.9996]
+  RTX4090: [0.9845, 1.0, 0.9668, 0.9966]
+  RTX5090: [0.9956, 1.0, 0.9999, 1.0]
+  T4: [1.027, 1.044, 1.032, 1.003]
+  TITAN-RTX: [1.0, 1.0, 0.9999, 1.0]
+  TITAN-Xp: [1.0, 1.0, 1.0, 1.0]
+  V100: [0.9929, 0.9861, 1.015, 0.9989]
+  V100-PCIe: [1.0, 0.9555, 0.9872, 1.006]
+host: {attention: 3.591, backward: 1.164, compiled: 0.8, convolution: 4.364, forward: 2.011, inference: 1.0,
+  norm: 2.378, plain: 1.0, product: 1.517, seconds: 1.56e-05}
+typical_error: {}
