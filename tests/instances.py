@@ -1,5 +1,7 @@
 """Small graphs and clusters that many tests share."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from laplacer.cost.step_model import StepModel
@@ -56,6 +58,29 @@ def random_graph(seed, ops=20):
             readers = rng.integers(op + 1, min(op + 8, ops), rng.integers(0, 4)) if op + 1 < ops else []
             builder.add_tensor(f"n{op}", float(rng.integers(0, 10) * 10**8), [f"n{r}" for r in readers])
     return builder.build(name=f"random{seed}")
+
+
+def traced_like(graph):
+    """The same ops and tensors, with estimated times, gradients and an optimizer, as a trace has them."""
+    rng = np.random.default_rng(graph.num_ops)
+    return replace(
+        graph,
+        seconds=np.full(graph.num_ops, np.nan),
+        flops=1e13 * graph.seconds,
+        gradient_bytes=graph.state_bytes * rng.integers(5, size=graph.num_ops),
+        info={"optimizer": "adam"},
+    )
+
+
+def random_gpus(seed, count=3):
+    """Their host is about as slow as the ops of `traced_like(random_graph(...))`."""
+    rng = np.random.default_rng(seed)
+    devices = [
+        {"kind": "V100", "memory": 1e15, "speed": rng.choice([0.5, 1.0, 2.0]), "host_overhead": 0.3}
+        for _ in range(count)
+    ]
+    cluster = Cluster(devices, {"bandwidth": 1e9, "latency": 0.01})
+    return cluster.with_processes(rng.choice(["one", "per_device"]))
 
 
 def random_cluster(seed, count=3, memory=1e15):

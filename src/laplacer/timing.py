@@ -99,7 +99,7 @@ def _run(seconds: Floats, delay: Floats, resources: Ints, first: Ints, then: Int
                 time = max(time, free[resources[slot, task]])
         for slot in range(_MOST_RESOURCES):
             if resources[slot, task] >= 0:
-                hold(free, resources[slot, task], time, seconds[task])
+                free[resources[slot, task]] = time + seconds[task]
         start[task], finish[task] = time, time + seconds[task] + delay[task]
         link = last_wait[task]
         while link:

@@ -5,12 +5,14 @@ import pytest
 import stream_twin
 from hypothesis import given
 from hypothesis import strategies as st
-from instances import random_cluster, random_graph, random_order
+from instances import random_cluster, random_gpus, random_graph, random_order, traced_like
 
 from laplacer.cost.model import evaluator_of
 from laplacer.cost.step_model import StepModel
 from laplacer.cost.tables import index
 from laplacer.lowering import Choices
+from laplacer.lowering.buffers import buffers_of
+from laplacer.lowering.workspace import workspace_of
 from laplacer.search.scheduling import dispatch, earliest_start
 from laplacer.search.scheduling.partial_schedule import new_partial_schedule
 
@@ -19,7 +21,12 @@ cases = given(st.integers(0, 10**6), st.sampled_from([1, 3, 70]), st.sampled_fro
 
 def random_step(seed, devices, microbatches):
     graph, rng = random_graph(seed, 1 + seed % 25), np.random.default_rng(seed)
-    step = StepModel(graph, random_cluster(seed, devices), Choices(microbatches=microbatches))
+    graph, cluster = (
+        (traced_like(graph), random_gpus(seed, devices))
+        if seed % 4 < 2
+        else (graph, random_cluster(seed, devices))
+    )
+    step = StepModel(graph, cluster, Choices(microbatches=microbatches))
     assignment = rng.choice(rng.choice(devices, min(devices, 4), replace=False), graph.num_groups)
     return step, assignment, random_order(step.lowered.graph, rng)
 
@@ -37,7 +44,10 @@ def test_the_walk_and_the_lanes_take_the_time_of_the_tasks(seed, devices, microb
 def test_the_ledger_holds_the_bytes_of_the_buffers(seed, devices, microbatches):
     step, assignment, order = random_step(seed, devices, microbatches)
     tasks = step.lowered.tasks(assignment, order)
-    plain = tasks.buffers.peaks(devices) + np.bincount(tasks.device, tasks.graph.state_bytes, devices)
+    buffers = buffers_of(
+        tasks.graph, tasks.order, tasks.device, tasks.copies, workspace_of(tasks.graph, step.cluster)
+    )
+    plain = buffers.peaks(devices) + np.bincount(tasks.device, tasks.graph.state_bytes, devices)
     np.testing.assert_allclose(plain, stream_twin.peak_memory(step.model, assignment, order), atol=1e-3)
     np.testing.assert_allclose(step.model.peak_memory([assignment], order)[0], plain, atol=1e-3)
 

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from instances import chain, fork_join, random_cluster, random_graph, uniform_cluster
+from instances import (
+    chain,
+    fork_join,
+    random_cluster,
+    random_gpus,
+    random_graph,
+    traced_like,
+    uniform_cluster,
+)
 
 import laplacer as lp
 from laplacer.cost.ledger import settle
@@ -46,7 +54,10 @@ edit_one_window = kernel(_edit_one_window)
 
 @given(st.integers(0, 10**6), st.sampled_from([(0, 60), (16, 40), (0, 24), (32, 60)]))
 def test_incremental_time_and_memory_equal_a_full_simulation(seed, window):
-    sim = lp.Simulator(random_graph(seed, 60), random_cluster(seed))
+    graph = random_graph(seed, 60)
+    sim = lp.Simulator(
+        *((traced_like(graph), random_gpus(seed)) if seed % 2 else (graph, random_cluster(seed)))
+    )
     search, reads = Search(sim, seed), cross_group_reads(evaluator_of(sim))
     start = Candidate(0, 0, index(search.rng.integers(3, size=sim.graph.num_groups)), index(sim.order))
     chain = StreamChain(search, reads, start).state

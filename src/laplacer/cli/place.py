@@ -23,6 +23,7 @@ class Config(ProblemKeys):
     microbatches: Any = key("parts that the batch is pipelined in: a number, or auto; unset is 1", None)
     replicas: Any = key("data-parallel copies: a number, or auto, which also chooses unset microbatches", 1)
     granularity: str = key("op, or module for a plan that can be exported to other libraries", "op")
+    processes: str | None = key("one, or per_device as under torchrun; unset is one where that can be", None)
     warm_start: str | None = key("a folder of earlier results; the search starts from the nearest", None)
     report: bool = key(f"false leaves out {PAGE} and {TRACE}", True)
     seed: int = key("of the search's random numbers", 0)
@@ -50,6 +51,7 @@ def run(config: Config) -> None:
                     replicas=config.replicas,
                     granularity=config.granularity,
                     warm_start=config.warm_start,
+                    processes=config.processes,
                 )
         finally:  # closing the progress bar may meet a signal, or a terminal that has hung up
             if plan is not None:

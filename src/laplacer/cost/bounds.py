@@ -26,9 +26,10 @@ def longest_paths(tables: Tables, order: Index, op_cost: Floats, tensor_cost: Fl
 
 
 def lower_bound(graph: Graph, tables: Tables) -> float:
-    """The best of four bounds. Only the last looks at links and memory."""
+    """The best of five bounds. Only the last looks at links and memory."""
     critical = CriticalPath.of(graph, tables)
     return max(
+        tables.host.least_seconds(),
         work_bound(by_group(graph, critical.seconds), tables),
         _split_bound(critical, tables),
         _fill_bound(critical, tables),
@@ -143,7 +144,7 @@ def _fill_bound(critical: CriticalPath, tables: Tables) -> float:
 def _forced_transfers(critical: CriticalPath, tables: Tables) -> float:
     """The least time that the critical path spends in transfers, where it cannot stay on one device."""
     graph, groups, devices = critical.graph, tables.group_of[critical.path], len(tables.capacity)
-    roomy = tables.state.sum() + tables.size.sum() <= tables.capacity.max()
+    roomy = tables.most_bytes() <= tables.capacity.max()
     if devices == 1 or (roomy and tables.allowed.all()):
         return 0.0
     (producers, readers), milestone = graph.edges, np.full(graph.num_ops, -2)

@@ -49,7 +49,7 @@ class Evaluator:
     @cached_property
     def is_roomy(self) -> bool:
         """Whether the smallest device could hold everything at once."""
-        return bool(self.tables.state.sum() + self.tables.size.sum() <= self.cluster.memory.min())
+        return bool(self.tables.most_bytes() <= self.cluster.memory.min())
 
     @cached_property
     def total_seconds(self) -> Floats:
@@ -84,12 +84,13 @@ class Evaluator:
         if self.capabilities.memory_rule == "stream":  # an op's inputs and outputs are on its device together
             inputs = np.bincount(graph.read_op, graph.tensor_bytes[graph.read_tensor], graph.num_ops)
             outputs = np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops)
-            np.maximum.at(largest, graph.group_of, inputs + outputs)
-        return float(state.sum() + largest.max()), state + largest
+            np.maximum.at(largest, graph.group_of, inputs + outputs + self.tables.workspace)
+        update = self.tables.update
+        return float(state.sum() + max(largest.max(), update.sum())), state + np.maximum(largest, update)
 
     def single_device_time(self) -> float:
         """Of the whole graph on the fastest device, memory aside."""
-        if self.capabilities.time_rule:
+        if self.capabilities.time_rule and not self.tables.host.threads:
             return float(self.total_seconds.min())
         fastest = np.argsort(self.total_seconds, kind="stable")[:_MOST_SINGLE_DEVICES]
         rows = index(np.repeat(fastest[:, None], self.graph.num_groups, axis=1))

@@ -16,6 +16,7 @@ from laplacer.problem.arrays import Floats, Ints, floats, ints
 
 CALLS = ("nothing", "plain", "norm", "product", "convolution", "attention")
 PASSES = ("inference", "forward", "backward", "compiled")  # `forward` records for autograd
+_OPS_IN_A_COPY = 3
 
 
 def issue_seconds(graph: Graph, cluster: Cluster) -> Floats:
@@ -34,6 +35,11 @@ def issue_seconds(graph: Graph, cluster: Cluster) -> Floats:
     host, (calls, passes) = fitted()["host"], calls_and_passes(graph.whole)
     by_call, by_pass = floats([0, *(host[call] for call in CALLS[1:])]), floats([host[p] for p in PASSES])
     return floats(overhead * np.tile(by_call[calls] * by_pass[passes], graph.microbatches))
+
+
+def copy_issue_seconds(cluster: Cluster) -> float:
+    """An allocation, the copy, and the events on both streams. It is assumed, not measured."""
+    return _OPS_IN_A_COPY * max(map(host_overhead, set(cluster.devices)))
 
 
 def host_overhead(device: Device) -> float:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from laplacer.cost.host import Host, issue_time
 from laplacer.cost.op_times import OpTimes
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.threads import over_rows
@@ -24,6 +25,7 @@ LANES = 16
 
 class CompiledOrder(NamedTuple):
     times: OpTimes  # by step
+    host: Host  # by step
     group: Index  # (steps,)
     read_start: Index
     source_step: Index  # (reads,)
@@ -42,6 +44,7 @@ class Lanes(NamedTuple):
     finish: Floats  # (steps, lanes)
     ready: Floats  # (lanes,)
     pair: Index  # (lanes,)
+    copies: Index  # (lanes,) for the op at hand
     device_free: Floats
     link_free: Floats
     sent: NDArray[np.uint64]  # (memos, words, lanes)
@@ -60,6 +63,7 @@ def compile_order(graph: Graph, tables: Tables, order: Ints) -> CompiledOrder:
     np.fill_diagonal(latency, -np.inf)
     return CompiledOrder(
         times=tables.times.of(order),
+        host=tables.host._replace(seconds=tables.host.seconds[order]) if tables.host.threads else tables.host,
         group=tables.group_of[order],
         read_start=index(row_starts(where[readers[reads]], graph.num_ops)),
         source_step=index(where[producers[reads]]),
@@ -80,7 +84,8 @@ def step_times(program: CompiledOrder, assignments: Index) -> Floats:
             finish=np.empty((len(program.group), LANES)),
             ready=np.empty(LANES),
             pair=np.empty(LANES, np.uint32),
-            device_free=np.empty((devices, LANES)),
+            copies=np.zeros(LANES, np.uint32),
+            device_free=np.empty((devices + program.host.threads, LANES)),
             link_free=np.empty((int(program.link_of.max()) + 1, LANES)),
             sent=np.empty((int(program.memo.max(initial=0)) + 1, (devices + 63) // 64, LANES), np.uint64),
         )
@@ -115,6 +120,20 @@ def _fetch(program: CompiledOrder, lanes: Lanes, read: int, group: int) -> None:
             lanes.link_free, (program.link_of[pair], lane), lanes.finish[source_step, lane], seconds
         )
         lanes.ready[lane] = later(lanes.ready[lane], arrives)
+    if program.host.threads:
+        for lane in range(LANES):
+            lanes.copies[lane] += program.latency[lanes.pair[lane]] >= 0
+
+
+@step
+def _issue(program: CompiledOrder, lanes: Lanes, here: int, group: int) -> None:
+    for lane in range(LANES):
+        thread, seconds = (
+            program.host.thread_of[lanes.device[group, lane]],
+            issue_time(program.host, here, lanes.copies[lane]),
+        )
+        lanes.ready[lane] = later(lanes.ready[lane], hold(lanes.device_free, (thread, lane), 0.0, seconds))
+        lanes.copies[lane] = 0
 
 
 @kernel
@@ -134,6 +153,8 @@ def _run(program: CompiledOrder, assignments: Index, lanes: Lanes, times: Floats
                 lanes.ready[lane] = 0.0
             for read in range(program.read_start[here], program.read_start[here + 1]):
                 _fetch(program, lanes, read, group)
+            if program.host.threads:
+                _issue(program, lanes, here, group)
             for lane in range(LANES):
                 device = lanes.device[group, lane]
                 seconds = duration(program.times, here, device)

@@ -11,7 +11,7 @@ import numpy as np
 
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.threads import over_rows
-from laplacer.cost.walk import clear
+from laplacer.cost.walk import clear, copy_into
 from laplacer.jit import kernel, routine, step
 from laplacer.problem.arrays import Bools, Floats
 from laplacer.timing import later
@@ -26,6 +26,7 @@ class Ledger(NamedTuple):
     sends_freed: Index  # (ops,) how many tensors leave other devices after it
     freed_by: Index  # (tensors,) the remote reader after which a tensor leaves its home
     state: Floats  # (devices,)
+    update: Floats  # (devices,) more bytes while the optimizer runs
     peak: Floats  # (devices,)
     level: Floats  # (devices,)
     first_reader: Index  # (devices,) scratch, NOBODY between calls
@@ -47,6 +48,7 @@ def new_ledger(tables: Tables) -> Ledger:
         sends_freed=np.zeros(ops, np.uint32),
         freed_by=np.zeros(len(tables.size), np.uint32),
         state=np.zeros(devices),
+        update=np.zeros(devices),
         peak=np.zeros(devices),
         level=np.zeros(devices),
         first_reader=np.full(devices, NOBODY, np.uint32),
@@ -62,6 +64,12 @@ def new_ledger(tables: Tables) -> Ledger:
 def _enter(ledger: Ledger, column: Floats, op: int, amount: float) -> None:
     column[op] += amount
     ledger.stale[ledger.position[op] >> ledger.block_bits] = True
+
+
+@step
+def book_group(tables: Tables, assignment: Index, ledger: Ledger, group: int, sign: int) -> None:
+    ledger.state[assignment[group]] += sign * tables.state[group]
+    ledger.update[assignment[group]] += sign * tables.update[group]
 
 
 @routine
@@ -135,6 +143,7 @@ def settle(tables: Tables, assignment: Index, order: Index, ledger: Ledger) -> f
             ledger.level[device] = level + ledger.block_change[block, device]
     excess = 0.0
     for device in range(devices):
+        ledger.peak[device] = later(ledger.peak[device], ledger.level[device] + ledger.update[device])
         excess += later(ledger.peak[device] - tables.capacity[device], 0.0)
     return excess
 
@@ -142,15 +151,16 @@ def settle(tables: Tables, assignment: Index, order: Index, ledger: Ledger) -> f
 @routine
 def open_ledger(tables: Tables, assignment: Index, order: Index, ledger: Ledger) -> float:
     """Book a whole plan afresh, and settle it."""
-    clear(ledger.rise)
-    clear(ledger.fall)
+    copy_into(ledger.rise, tables.workspace)
+    copy_into(ledger.fall, tables.workspace)
+    clear(ledger.update)
     clear(ledger.sends_freed)
     clear(ledger.state)
     for here in range(len(order)):
         ledger.position[order[here]] = here
         ledger.stale[here >> ledger.block_bits] = True
     for group in range(len(assignment)):
-        ledger.state[assignment[group]] += tables.state[group]
+        book_group(tables, assignment, ledger, group, 1)
     for tensor in range(len(tables.size)):
         book(tables, assignment, ledger, np.uint32(tensor), np.int64(1))
     excess: float = settle(tables, assignment, order, ledger)

@@ -45,7 +45,7 @@ class CostModel:
         self.graph = graph if microbatches is None else graph.split_batch(microbatches)
         self.cluster = cluster
         self.order: Ints = self.graph.order
-        self._given_tables = build_tables(self.graph, cluster)
+        self._given_tables = build_tables(self.graph, cluster, self._rules)
         self.rows_scored = 0  # by `step_times`: the evaluations of a placer that keeps no count
 
     @cached_property

@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 
 from laplacer.cost.evaluator import Evaluator
+from laplacer.cost.gpu.coefficients import typical_error
+from laplacer.cost.gpu.optimizers import optimizer_seconds
 from laplacer.cost.tables import Index
 from laplacer.errors import NoFitError
+from laplacer.lowering.workspace import is_modelled
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Bools, Floats, ints
+from laplacer.problem.op_sizes import NO_SIZES
 from laplacer.problem.plan_cluster import reserve_remedy
 from laplacer.problem.units import format_bytes
+from laplacer.sources.options import OPTIMIZER_COPIES
 
 
 def scored_plan(
@@ -38,6 +43,8 @@ def scored_plan(
         "busy_seconds": np.bincount(device_of, tables.times.on(device_of), len(peaks)).tolist(),
         "single_device_time": alone if alone < np.inf else None,
         "cost_model": evaluator.label,
+        "optimizer_time": optimizer_time(graph, evaluator.cluster, device_of),
+        "typical_error": expected_error(graph, evaluator.cluster) if evaluator.label == "stream" else None,
     }
     fields |= more_fields(assignment, order)
     if not evaluator.capabilities.time_rule and max(fields["busy_seconds"]) > step_time * (1 + 1e-9):
@@ -73,6 +80,28 @@ def new_plan(
         cluster_fingerprint=cluster.fingerprint,
         **figures,
     )
+
+
+def optimizer_time(graph: Graph, cluster: Cluster, device_of: np.ndarray) -> float:
+    """Devices update their own weights side by side."""
+    optimizer = str(graph.info.get("optimizer"))
+    if optimizer not in OPTIMIZER_COPIES or not is_modelled(graph.whole, cluster):
+        return 0.0
+    nbytes, tensors = (
+        np.bincount(device_of, each) for each in (graph.gradient_bytes, graph.gradient_bytes > 0)
+    )
+    shares = {(cluster.devices[d], nbytes[d], int(tensors[d])) for d in np.flatnonzero(tensors).tolist()}
+    return max((optimizer_seconds(device, optimizer, *share) for device, *share in shares), default=0.0)
+
+
+def expected_error(graph: Graph, cluster: Cluster) -> float | None:
+    """The measured errors are those of traced graphs whose op times are estimated from their sizes."""
+    errors = [typical_error(device) for device in set(cluster.devices)]
+    has_work = (graph.flops > 0) | (graph.bytes_moved > 0)
+    is_estimated = np.isnan(graph.seconds) & (graph.sizes_of != NO_SIZES)
+    if None in errors or graph.kind_seconds or not (has_work.any() and is_estimated[has_work].all()):
+        return None
+    return max(error or 0.0 for error in errors)
 
 
 def beats_bound(step_time: float, bound: float) -> bool:

@@ -10,7 +10,14 @@ from numpy.typing import ArrayLike
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.model import CostModel, evaluator_of
 from laplacer.cost.op_times import OpTimes, op_times
-from laplacer.cost.plans import check_rules, new_plan, overflow_error, sound_bound
+from laplacer.cost.plans import (
+    check_rules,
+    expected_error,
+    new_plan,
+    optimizer_time,
+    overflow_error,
+    sound_bound,
+)
 from laplacer.cost.stream import Simulator
 from laplacer.cost.tasks import TimedTasks, time_tasks
 from laplacer.errors import LaplacerError, NoFitError
@@ -33,8 +40,8 @@ class StepModel:
     def __init__(self, graph: Graph, cluster: Cluster, choices: Choices, build: Build = Simulator) -> None:
         self.graph, self.cluster, self.choices = graph.whole, cluster, choices
         self.is_replicated = choices.replica_devices is not None
-        self._device_seconds = op_times(self.graph, cluster).totals() if self.is_replicated else None
-        self.lowered = lower(self.graph, cluster, choices, self._device_seconds)
+        device_seconds = op_times(self.graph, cluster).totals() if self.is_replicated else None
+        self.lowered = lower(self.graph, cluster, choices, device_seconds)
         self.model = (Simulator if self.is_replicated else build)(self.lowered.graph, self.lowered.cluster)
         self.evaluator = evaluator_of(self.model)
 
@@ -59,7 +66,7 @@ class StepModel:
                 "messages in a step, which is past the limit. "
                 "Use larger buckets or segments, or fewer replicas."
             )
-        return time_tasks(tasks, self.cluster, self._times)
+        return time_tasks(tasks, self.cluster, self._times, self.evaluator.tables.host)
 
     def gradients(self, assignment: Ints) -> Gradients:
         graph, grid = self.lowered.graph, self.lowered.replica_devices
@@ -92,8 +99,8 @@ class StepModel:
 
     def plan_of_replicas(self, assignment: Ints, timed: TimedTasks) -> Plan:
         tasks, cluster, line = timed.tasks, self.cluster, timed.timeline
-        graph, grid = tasks.graph, tasks.grid
-        assert tasks.reduction and self._device_seconds is not None
+        graph, grid, has_host = tasks.graph, tasks.grid, self.evaluator.tables.host.threads > 0
+        assert tasks.reduction
         check_rules(graph, self.evaluator.tables.obeyed(assignment)[graph.group_of], line.device)
         workspace = self.gradients(assignment).workspace(tasks.reduction)
         peaks = self._by_device(grid, self.evaluator.peaks_of(assignment, tasks.order) + workspace)
@@ -102,6 +109,7 @@ class StepModel:
         by_set, busy = np.argsort(tasks.device, kind="stable"), np.zeros(grid.shape)
         sets, starts = np.unique(tasks.device[by_set], return_index=True)
         busy[:, sets] = self._times.of(by_set).sums(starts, grid[:, sets])
+        unlike_rows = {tuple(cluster.devices[device].kind for device in row): row for row in grid}
         plan = new_plan(
             graph,
             cluster,
@@ -115,7 +123,13 @@ class StepModel:
             peak_memory=peaks.tolist(),
             timeline_peak_memory=self._by_device(grid, line.peak_memory[grid[0]] + workspace).tolist(),
             busy_seconds=self._by_device(grid, busy).tolist(),
-            single_device_time=float(self._device_seconds.min()),
+            host_seconds=self._by_device(grid, timed.host_seconds).tolist() if has_host else [],
+            processes="per_device" if has_host else None,
+            optimizer_time=max(
+                optimizer_time(graph, cluster, row[tasks.device]) for row in unlike_rows.values()
+            ),
+            typical_error=expected_error(graph, cluster),
+            single_device_time=self._single_device_time(),
             details={"reduction_tail_seconds": timed.step_time - timed.compute_time},
         )
         return replace(plan, graph_fingerprint=self.graph.fingerprint)
@@ -130,9 +144,14 @@ class StepModel:
     def _bound_of_replicas(self) -> float:
         """No plan with this many replicas and micro-batches is faster, on whichever devices."""
         share = replace(self.lowered.graph.whole, pinned={}, barred={})
-        alone = Simulator(share, self.cluster, self.choices.microbatches).lower_bound()
+        alone = Simulator(
+            share, self.cluster.with_processes("per_device"), self.choices.microbatches
+        ).lower_bound()
         work = self.choices.replicas * self._times.seconds.min(axis=1).sum() / self.cluster.num_devices
         return max(alone, float(work))
+
+    def _single_device_time(self) -> float:
+        return evaluator_of(Simulator(self.graph, self.cluster)).single_device_time()
 
     def _by_device(self, grid: Ints, values: ArrayLike) -> Floats:
         spread = np.zeros(self.cluster.num_devices)

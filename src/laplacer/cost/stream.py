@@ -9,7 +9,7 @@ from laplacer.cost import bounds, lanes
 from laplacer.cost.model import CostModel
 from laplacer.cost.protocol import Capabilities
 from laplacer.cost.tables import Index, Tables
-from laplacer.cost.tasks import time_tasks
+from laplacer.cost.tasks import TimedTasks, time_tasks
 from laplacer.cost.threads import over_rows
 from laplacer.cost.timeline import Timeline
 from laplacer.cost.walk import new_walk_times, simulate_each
@@ -56,20 +56,22 @@ class Simulator(CostModel):
     def timeline(self, assignment: ArrayLike, order: ArrayLike | None = None) -> Timeline:
         """Every op's and transfer's start and finish for one assignment; see `Plan.resolve`."""
         assignments, orders = self._checked([assignment], order)  # type: ignore[arg-type]
-        return self._timeline(assignments[0], orders[0])
+        return self._time_tasks(assignments[0], orders[0]).timeline
 
-    def _timeline(self, assignment: Index, order: Index) -> Timeline:
+    def _time_tasks(self, assignment: Index, order: Index) -> TimedTasks:
         tasks = Tasks(self.graph, ints(order), ints(assignment)[self.graph.group_of])
-        return time_tasks(tasks, self.cluster, self.tables.times).timeline
+        return time_tasks(tasks, self.cluster, self.tables.times, self.tables.host)
 
     def _lower_bound(self, tables: Tables) -> float:
         return bounds.lower_bound(self.graph, tables)
 
     def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:
+        timed, fields = self._time_tasks(assignment, order), dict[str, Any]()
+        if self.tables.host.threads:
+            seconds = np.pad(timed.host_seconds, (0, self.cluster.num_devices - len(timed.host_seconds)))
+            fields |= {"host_seconds": seconds.tolist(), "processes": self.cluster.processes}
         if "timeline" in self._replaced:
-            timeline = self.timeline(ints(assignment), ints(order))
-        elif "peak_memory" in self._replaced:
-            return {}  # the timeline counts bytes by other rules than the plan's
-        else:
-            timeline = self._timeline(assignment, order)
-        return {"timeline_peak_memory": timeline.peak_memory.tolist()}
+            fields["timeline_peak_memory"] = self.timeline(ints(assignment), ints(order)).peak_memory.tolist()
+        elif "peak_memory" not in self._replaced:  # else the timeline counts by other rules than the plan
+            fields["timeline_peak_memory"] = timed.timeline.peak_memory.tolist()
+        return fields

@@ -5,9 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from laplacer.cost.host import Host
 from laplacer.cost.op_times import OpTimes, op_times
+from laplacer.cost.protocol import Capabilities
 from laplacer.errors import LaplacerError
 from laplacer.jit import step
+from laplacer.lowering.workspace import workspace_of
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Bools, Floats, by_row, floats, row_starts
 
@@ -23,6 +26,7 @@ class Tables(NamedTuple):
     """Lists are compressed rows: op `i` reads `inputs[input_start[i]:input_start[i + 1]]`."""
 
     times: OpTimes
+    host: Host
     group_of: Index  # (ops,)
     member_start: Index
     members: Index  # ops, by group
@@ -35,12 +39,22 @@ class Tables(NamedTuple):
     producer: Index  # (tensors,)
     size: Floats  # (tensors,)
     state: Floats  # (groups,)
+    workspace: Floats  # (ops,) bytes held while it runs
+    update: Floats  # (groups,) bytes held while the optimizer runs
     rule_of: Index  # (groups,) groups with the same pins and bars share a row of `allowed`
     allowed: Bools  # (rules, devices)
     capacity: Floats  # (devices,)
     link_of: Index  # (devices, devices)
     latency: Floats  # (devices, devices)
     seconds_per_byte: Floats  # (devices, devices)
+
+    def new_clocks(self, *shape: int) -> Floats:
+        """For when each device, and then each of the host's threads, is free."""
+        return np.zeros((*shape, len(self.capacity) + self.host.threads))
+
+    def most_bytes(self) -> float:
+        """No plan needs more on one device."""
+        return float(self.state.sum() + self.size.sum() + max(self.workspace.max(), self.update.sum()))
 
     def obeyed(self, assignments: np.ndarray) -> Bools:
         """Whether each group may be on its device. The last axis is the group."""
@@ -58,7 +72,9 @@ def is_allowed(tables: Tables, group: int, device: int) -> Any:
     return tables.allowed[tables.rule_of[group], device]
 
 
-def build_tables(graph: Graph, cluster: Cluster) -> Tables:
+def build_tables(graph: Graph, cluster: Cluster, rules: Capabilities) -> Tables:
+    """The published models, dataflow and max-load, know nothing of a host."""
+    has_host, workspace = rules.time_rule in ("stream", None), workspace_of(graph, cluster)
     times, (rule_of, allowed) = op_times(graph, cluster), _allowed_devices(graph, cluster)
     lists = (
         *by_row(graph.group_of[graph.order], graph.order, graph.num_groups),
@@ -72,6 +88,7 @@ def build_tables(graph: Graph, cluster: Cluster) -> Tables:
     )
     return Tables(
         times=times,
+        host=Host.of(graph, cluster) if has_host else Host.none(cluster.num_devices),
         group_of=index(graph.group_of),
         member_start=member_start,
         members=members,
@@ -84,6 +101,8 @@ def build_tables(graph: Graph, cluster: Cluster) -> Tables:
         producer=index(graph.tensor_producer),
         size=floats(graph.tensor_bytes),
         state=graph.per_group(graph.state_bytes),
+        workspace=workspace.while_running,
+        update=graph.per_group(workspace.at_end) * (rules.memory_rule != "state"),
         rule_of=rule_of,
         allowed=allowed,
         capacity=floats(cluster.memory),

@@ -7,6 +7,7 @@ import numpy as np
 
 from laplacer.lowering.buffers import Buffers, buffers_of, levels
 from laplacer.lowering.copies import Copies
+from laplacer.lowering.workspace import workspace_of
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Floats, Ints, floats, ints
 
@@ -55,7 +56,9 @@ class Timeline:
 
     @cached_property
     def _buffers(self) -> Buffers:
-        return buffers_of(self.graph, self.order, self.device, self.transfers)
+        return buffers_of(
+            self.graph, self.order, self.device, self.transfers, workspace_of(self.graph, self.cluster)
+        )
 
     @cached_property
     def _buffers_on(self) -> list[Ints]:
@@ -67,7 +70,8 @@ class Timeline:
         buffers, moves = self._buffers, self.transfers
         gone = np.where(buffers.last_read < 0, -np.inf, self.finish[self.order[buffers.last_read]])
         np.maximum.at(gone, moves.tensor, moves.finish)
-        born = np.concatenate([self.start[self.graph.tensor_producer], moves.start])
+        born = np.append(self.start[self.order], self.step_time)[buffers.first]
+        born[self.graph.num_tensors :][: len(moves.start)] = moves.start
         return born, np.abs(gone), buffers.nbytes
 
     def critical_path(self) -> tuple[Ints, Ints]:

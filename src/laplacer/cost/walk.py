@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from laplacer.cost.host import issue
 from laplacer.cost.op_times import OpTimes
 from laplacer.cost.tables import Index, Tables, device_bits
 from laplacer.jit import kernel, step
@@ -72,10 +73,11 @@ class WalkTimes(NamedTuple):
 
     start: Floats  # (ops,)
     finish: Floats  # (ops,)
+    issued: Floats  # (ops,) by the host
     received: Index  # (ops,)
     inbox: Index  # (reads,) tensors
     arrives: Floats  # (reads,)
-    device_free: Floats
+    device_free: Floats  # devices, then host threads
     link_free: Floats
     sent: NDArray[np.uint64]
 
@@ -85,10 +87,11 @@ def new_walk_times(tables: Tables) -> WalkTimes:
     return WalkTimes(
         start=np.zeros(ops),
         finish=np.zeros(ops),
+        issued=np.zeros(ops),
         received=np.zeros(ops, np.uint32),
         inbox=np.zeros(reads, np.uint32),
         arrives=np.zeros(reads),
-        device_free=np.zeros(len(tables.capacity)),
+        device_free=tables.new_clocks(),
         link_free=np.zeros(int(tables.link_of.max()) + 1),
         sent=device_bits(tables),
     )
@@ -108,7 +111,7 @@ def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
 
 @kernel
 def simulate(tables: Tables, assignment: Index, order: Index, out: WalkTimes) -> float:
-    """Walk the order: fetch each op's missing inputs, then run it when its device is free.
+    """Walk the order: fetch each op's missing inputs, then run it when it is issued and its device is free.
 
     A finished op posts its outputs to their remote readers, so every inbox is in the plan order of
     the producers without a sort. A tensor goes to a device once; later readers there run after the
@@ -121,7 +124,7 @@ def simulate(tables: Tables, assignment: Index, order: Index, out: WalkTimes) ->
     step_time = 0.0
     for op in order:
         device = assignment[tables.group_of[op]]
-        ready, first, kept = 0.0, tables.input_start[op], 0
+        ready, first, kept, copies = 0.0, tables.input_start[op], 0, 0
         for slot in range(first, first + out.received[op]):
             tensor = out.inbox[slot]
             if first_visit(out.sent, tensor, device):
@@ -131,8 +134,11 @@ def simulate(tables: Tables, assignment: Index, order: Index, out: WalkTimes) ->
                     tables, out.link_free, source, device, tables.size[tensor], out.finish[producer]
                 )
                 out.inbox[first + kept], out.arrives[first + kept] = tensor, arrives
-                kept += 1
+                kept, copies = kept + 1, copies + (tables.size[tensor] > 0)
                 ready = later(ready, arrives)
+        if tables.host.threads:
+            out.issued[op] = issue(tables.host, out.device_free, op, device, copies, 0.0)
+            ready = later(ready, out.issued[op])
         start, finish = compute(tables, out.device_free, op, device, ready)
         out.received[op], out.start[op], out.finish[op] = kept, start, finish
         step_time = later(step_time, finish)

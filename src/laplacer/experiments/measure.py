@@ -14,7 +14,8 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from laplacer.cost.op_times import op_times
+from laplacer.cost import Simulator
+from laplacer.cost.model import evaluator_of
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.experiments.cases import Case
 from laplacer.experiments.grid import Cell
@@ -74,7 +75,9 @@ def _search(cell: Cell) -> Outcome:
     if plan.interrupted:
         raise KeyboardInterrupt  # a search that was cut short is no result
     if microbatches > 1:  # one device would not split the batch
-        plan = replace(plan, single_device_time=float(op_times(graph, case.cluster).totals().min()))
+        plan = replace(
+            plan, single_device_time=evaluator_of(Simulator(graph, case.cluster)).single_device_time()
+        )
     return _columns(plan, graph) | {"other_step_times": _rescored(plan, graph, case.cluster, cell.also_score)}
 
 

@@ -6,14 +6,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from laplacer.lowering.copies import Copies
+from laplacer.lowering.workspace import Workspace
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Floats, Ints, by_row, floats, ints, positions
 
 
 @dataclass(frozen=True, eq=False)
 class Buffers:
-    """A row for each tensor on its producer's device, then one for each copy. Places are in the plan's order.
+    """A row for each tensor on its producer's device, then for each copy, then for each workspace.
 
+    Places are in the plan's order, and the optimizer's update has the place after the last op.
     A tensor lives from its producer through its last local read or its last send, and a send happens at the
     first read of the copy. A copy lives from its first read through its last. A tensor that nothing reads
     lives to the end.
@@ -38,8 +40,10 @@ class Buffers:
         return floats([level.max() for _, level in held])
 
 
-def buffers_of(graph: Graph, order: Ints, device: Ints, copies: Copies) -> Buffers:
-    where, stride = positions(order), int(device.max()) + 1
+def buffers_of(
+    graph: Graph, order: Ints, device: Ints, copies: Copies, workspace: Workspace | None = None
+) -> Buffers:
+    where, stride, update = positions(order), int(device.max()) + 1, len(order)
     tensor = np.concatenate([np.arange(graph.num_tensors), copies.tensor])
     home = np.concatenate([device[graph.tensor_producer], copies.target])
     keys, read_keys = (
@@ -52,9 +56,13 @@ def buffers_of(graph: Graph, order: Ints, device: Ints, copies: Copies) -> Buffe
     last = last_read.copy()
     np.maximum.at(last, copies.tensor, where[copies.reader])
     first = where[np.concatenate([graph.tensor_producer, copies.reader])]
-    return Buffers(
-        home, graph.tensor_bytes[tensor], first, ints(np.where(last < 0, len(order) - 1, last)), last_read
-    )
+    parts = [(home, graph.tensor_bytes[tensor], first, ints(np.where(last < 0, update, last)), last_read)]
+    if workspace:
+        ops, holders = map(np.flatnonzero, workspace)
+        parts.append((device[ops], workspace.while_running[ops], where[ops], where[ops], where[ops]))
+        at_update, unread = (np.full(len(holders), place, np.int32) for place in (update, -1))
+        parts.append((device[holders], workspace.at_end[holders], at_update, at_update, unread))
+    return Buffers(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
 
 def levels(

@@ -14,11 +14,13 @@ class Choices:
     microbatches: int = 1
     # A row of devices for each replica. A column is a device set: its devices run the same ops.
     replica_devices: Ints | None = None
+    processes: str | None = None  # see `Cluster.with_processes`; None leaves it to the cluster
 
     @classmethod
     def of(cls, plan: PlanData) -> "Choices":
         """Granularity is left out: it only limits where a placer may cut, and the plan has its devices."""
-        return cls("op", plan.microbatches, ints(plan.replica_devices) if plan.replica_devices else None)
+        grid = ints(plan.replica_devices) if plan.replica_devices else None
+        return cls("op", plan.microbatches, grid, "per_device" if plan.processes == "per_device" else None)
 
     @property
     def replicas(self) -> int:

@@ -50,6 +50,8 @@ def lower(graph: Graph, cluster: Cluster, choices: Choices, device_seconds: Floa
         memory = cluster.memory[grid].min(axis=0) - reserved_bytes(graph, grid.shape[1])
         cluster = device_set_cluster(cluster, grid, device_seconds, memory.clip(1.0))
         graph = replace(replica_share(graph, len(grid)), **device_set_rules(graph, grid))
+    if processes := "per_device" if grid is not None else choices.processes:
+        cluster = cluster.with_processes(processes)
     return Lowered(graph.split_batch(choices.microbatches), cluster, grid, modules)
 
 

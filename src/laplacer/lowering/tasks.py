@@ -18,7 +18,8 @@ class Tasks:
     """One replica's tasks. Every replica runs the same ones, on its own row of `replica_devices`.
 
     | task | holds | waits for |
-    | compute: an op of `graph` | its device | its inputs, and the op before it on its device |
+    | issuing an op | a thread of the host | the op before it on that thread |
+    | compute: an op of `graph` | its device | its issuing, its inputs, and the op before it on its device |
     | copy | its link | its producer, and the copy before it on its link |
     | collective | the links of its messages | the op that fills its bucket, and its device's bucket before |
     """

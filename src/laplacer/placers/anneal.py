@@ -6,6 +6,7 @@ from laplacer.placers.protocol import SearchPlacer
 from laplacer.search import Search
 from laplacer.search.annealing import anneal
 from laplacer.search.classical import score_classical, search_blocks
+from laplacer.search.room import ending_with_room
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class Anneal(SearchPlacer):
     name = "anneal"
 
     def run(self, search: Search) -> None:
-        score_classical(search)
-        search_blocks(search)
-        anneal(search)
+        with ending_with_room(search):
+            score_classical(search)
+            search_blocks(search)
+            anneal(search)

@@ -10,6 +10,7 @@ from laplacer.placers.settings import Count
 from laplacer.search import Search
 from laplacer.search.balancing import fall_back_if_cut_short
 from laplacer.search.contiguous import score_contiguous
+from laplacer.search.room import ending_with_room
 
 _MOST_CELLS = 2e7  # devices * cuts**2; past it, one dynamic program is no longer a matter of milliseconds
 
@@ -23,7 +24,8 @@ class Contiguous(SearchPlacer):
     orders: Count = 32  # topological orders to split
 
     def run(self, search: Search) -> None:
-        score_contiguous(search, min(self.cuts, 96))  # a coarse answer first, in case the budget is short
-        cuts = min(self.cuts, int((_MOST_CELLS / search.evaluator.cluster.num_devices) ** 0.5))
-        score_contiguous(search, cuts, self.orders, shortlist=3)
-        fall_back_if_cut_short(search)
+        with ending_with_room(search):
+            score_contiguous(search, min(self.cuts, 96))  # a coarse answer first, in case the budget is short
+            cuts = min(self.cuts, int((_MOST_CELLS / search.evaluator.cluster.num_devices) ** 0.5))
+            score_contiguous(search, cuts, self.orders, shortlist=3)
+            fall_back_if_cut_short(search)

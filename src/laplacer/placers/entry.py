@@ -46,6 +46,7 @@ def place(
     replicas: int | str = 1,
     granularity: str = "op",
     warm_start: PathLike | None = None,
+    processes: str | None = None,
 ) -> Plan:
     """Find a plan that fits, or raise `NoFitError`. Ctrl-C returns the best plan so far.
 
@@ -56,13 +57,15 @@ def place(
     "auto" leaves the batch whole if a split would change the model's result.
     `granularity="module"` keeps layers whole, for `plan.to_device_map()` and `plan.to_split_spec()`.
     `warm_start` is a folder of earlier results; the search starts from the one with the nearest graph.
+    `processes` says how the plan will run: in "one" process, or one "per_device" under `torchrun`. By default
+    it is one, unless there are replicas or several hosts.
     """
     method = placer_named(placer) if isinstance(placer, str) else placer
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
     start = None if warm_start is None else start_from(warm_start, method, replicas)
     request, build = (
-        request_of(graph, cluster, granularity, microbatches, replicas),
+        request_of(graph, cluster, granularity, microbatches, replicas, processes),
         partial(build_cost_model, cost_model),
     )
     if request.granularity == "module":

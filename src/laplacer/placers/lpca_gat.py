@@ -18,6 +18,7 @@ from laplacer.search.annealing import anneal
 from laplacer.search.balancing import fall_back_if_cut_short
 from laplacer.search.classical import score_classical, search_blocks
 from laplacer.search.pipeline import ending_with_schedules, score_other_schedules
+from laplacer.search.room import ending_with_room
 from laplacer.search.starts import on_one_device
 
 if TYPE_CHECKING:
@@ -64,11 +65,12 @@ class LpcaGat(SearchPlacer):
                 self._run_policy(search)
                 fall_back_if_cut_short(search)
             return
-        score_classical(search)
-        search_blocks(search)
-        unlearned = search.incumbent
-        learned = self._run_policy(search)
-        anneal(search, rival=learned if search.incumbent is unlearned else unlearned)
+        with ending_with_room(search):
+            score_classical(search)
+            search_blocks(search)
+            unlearned = search.incumbent
+            learned = self._run_policy(search)
+            anneal(search, rival=learned if search.incumbent is unlearned else unlearned)
 
     def _run_policy(self, search: Search) -> Candidate | None:
         from laplacer.rl.policy import Policy, isolated_torch

@@ -1,5 +1,6 @@
 """Devices and the links between them."""
 
+import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from laplacer.errors import LaplacerError, printable
+from laplacer.errors import LaplacerError, printable, suggest
 from laplacer.problem.arrays import Floats, Ints, floats, number_by_first
 from laplacer.problem.cluster_description import Description, wire
 from laplacer.problem.cluster_warnings import is_called_by_user, slips, unitless_figures, warn
@@ -18,6 +19,7 @@ from laplacer.problem.hardware import MAX_DEVICES
 from laplacer.problem.kinds import read_gpu_name
 
 FORMAT, VERSION = "laplacer-cluster", 2
+PROCESSES = ("one", "per_device")
 
 
 class Cluster:
@@ -30,6 +32,8 @@ class Cluster:
     `latency`, `bandwidth`, and `link_of`, in which pairs that share a physical link have one number.
     `memory` is what a plan may use of each device, after its `reserve`.
     """
+
+    _processes: str | None = None
 
     def __init__(
         self,
@@ -94,9 +98,25 @@ class Cluster:
         content = self.to_dict()
         content["devices"] = [entry | {"memory": memory, "reserve": 0} for entry in content["devices"]]
         cluster = Cluster(**content)
+        cluster._processes = self._processes
         if is_called_by_user():
             warn("with_memory", unitless_figures("", {"memory": memory}))
         return cluster
+
+    def with_processes(self, processes: str) -> "Cluster":
+        """The same cluster, driven by "one" process, or by one "per_device" as under `torchrun`."""
+        if (name := str(processes).casefold()) not in PROCESSES:
+            raise LaplacerError(f"processes = {processes!r} is not known. {suggest(name, PROCESSES)}")
+        if name == "one" and self.host_of.any():
+            raise LaplacerError(f"one process cannot drive the several hosts of {self.name}. Use per_device.")
+        cluster = copy.copy(self)
+        cluster._processes = name
+        return cluster
+
+    @property
+    def processes(self) -> str:
+        """How ops are issued. Unless `with_processes` says otherwise, one process drives a single host."""
+        return self._processes or ("per_device" if self.host_of.any() else "one")
 
     @property
     def num_devices(self) -> int:

@@ -50,6 +50,10 @@ class PlanData:
     device_memory: list[float] = field(default_factory=list)
     device_reserve: list[float] = field(default_factory=list)  # beyond `device_memory`, and not for plans
     device_kinds: list[str] = field(default_factory=list)
+    host_seconds: list[float] = field(default_factory=list)  # to issue its ops; empty if that is not counted
+    processes: str | None = None  # "one" or "per_device", where `host_seconds` is counted
+    optimizer_time: float = 0.0  # the update, which `step_time` leaves out
+    typical_error: float | None = None  # of step times on such devices; None if they are uncalibrated
     single_device_time: float | None = None  # on the fastest device alone, memory aside
     # How it was made.
     cost_model: str = "stream"

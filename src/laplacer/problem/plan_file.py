@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
@@ -29,7 +29,14 @@ from laplacer.problem.units import Amount
 
 FORMAT, VERSION = "laplacer-plan", 2
 _Device = Annotated[int, Field(ge=0, lt=MAX_DEVICES)]
-_PER_DEVICE = ("timeline_peak_memory", "busy_seconds", "device_memory", "device_reserve", "device_kinds")
+_PER_DEVICE = (
+    "timeline_peak_memory",
+    "busy_seconds",
+    "host_seconds",
+    "device_memory",
+    "device_reserve",
+    "device_kinds",
+)
 
 
 @with_config(ConfigDict(extra="forbid"))
@@ -52,6 +59,10 @@ class _PlanFile(Record):
     device_memory: Column[Amount] = Field([])
     device_reserve: Column[Amount] = Field([])
     device_kinds: Column[str] = Field([])
+    host_seconds: Column[Amount] = Field([])
+    processes: Literal["one", "per_device"] | None = None
+    optimizer_time: Amount = 0.0
+    typical_error: Amount | None = None
     single_device_time: Amount | None = None
     cost_model: str = "stream"
     placer: str = ""

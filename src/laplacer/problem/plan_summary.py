@@ -4,6 +4,7 @@ import numpy as np
 
 from laplacer.errors import printable
 from laplacer.problem.batch_facts import batch_notes
+from laplacer.problem.host_summary import host_lines, host_notes
 from laplacer.problem.plan_data import PlanData
 from laplacer.problem.precision_summary import precision_lines
 from laplacer.problem.replication import KINDS
@@ -23,7 +24,9 @@ def summarize(plan: PlanData) -> str:
         lines.append(
             f"  one device   {format_seconds(plan.single_device_time)} if it fitted (speed-up {speedup:.2f}x)"
         )
-    lines += precision_lines(plan.graph_info)
+    if plan.optimizer_time:
+        lines.append(f"  optimizer    {format_seconds(plan.optimizer_time)} more for the update")
+    lines += _accuracy_lines(plan) + precision_lines(plan.graph_info) + host_lines(plan)
     if plan.microbatches > 1:
         lines.append(f"  pipeline     {plan.microbatches} micro-batches")
     lines += _replica_lines(plan)
@@ -31,6 +34,12 @@ def summarize(plan: PlanData) -> str:
         effort = f"{plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s"
         lines.append(f"  search       {plan.placer}, {effort}{', interrupted' * plan.interrupted}")
     return "\n".join([*lines, "", *_device_table(plan), *_advice(plan)])
+
+
+def _accuracy_lines(plan: PlanData) -> list[str]:
+    if plan.typical_error is not None:
+        return [f"  accuracy     typically within {plan.typical_error:.0%} of one such GPU's measured step"]
+    return ["  accuracy     uncalibrated: not compared with measured steps on such devices"]
 
 
 def describe_bound(plan: PlanData) -> str:
@@ -71,7 +80,8 @@ def _advice(plan: PlanData) -> list[str]:
     mostly_idle = plan.busy_seconds and sum(plan.busy_seconds) < 0.5 * plan.num_devices * plan.step_time
     notes += (on_the_batch := batch_notes(plan))
     is_plain = plan.microbatches == 1 and plan.cost_model == "stream" and not plan.replica_devices
-    if mostly_idle and is_plain and not on_the_batch:
+    notes += (on_the_host := host_notes(plan))
+    if mostly_idle and is_plain and not (on_the_batch or on_the_host):
         notes.append(
             "The devices are idle over half of the time. Try microbatches=auto to pipeline the batch."
         )

@@ -4,6 +4,7 @@ import numpy as np
 
 from laplacer.cost.bounds import longest_paths
 from laplacer.cost.tables import index
+from laplacer.problem.host_summary import busiest_thread
 from laplacer.report.step import Step
 
 # Shares of the step time from which a cause is named.
@@ -24,6 +25,8 @@ def bottleneck(step: Step) -> str:
     load = busiest.busy / whole
     if step.reductions and tail >= max(_COMMUNICATION, moving):
         return f"Reducing gradients bounds the step: {tail:.0%} of it passes after the last op has ended."
+    if (issuing := busiest_thread(step.plan) / whole) >= max(_COMPUTATION, load):
+        return f"The host bounds the step: issuing ops takes {issuing:.0%} of it."
     if load >= _COMPUTATION and (load > chain * 1.05 or len(step.devices) == 1):
         return f"Computing on {busiest.label} bounds the step: it is busy for {load:.0%} of it."
     if chain >= _COMPUTATION:

@@ -1,11 +1,13 @@
 """`apply`: from a model and a plan to a placed model, in one process or under `torchrun`."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
+from laplacer.problem.units import format_seconds
 from laplacer.runtime import processes
 from laplacer.runtime.devices import DeviceLike, check_present, local_transport, parse_devices
 from laplacer.runtime.execution import Transport
@@ -57,5 +59,16 @@ def apply(
             [f"cuda:{index}" for index in range(count)] if devices is None else devices, count
         )
         transport = local_transport(chosen)
+        _warn_if_planned_for_processes(plan)
     place_state(model, homes, [d if transport.holds(i) else None for i, d in enumerate(chosen)], weights)
     return PlacedModel(model, plan, chosen, transport, homes)
+
+
+def _warn_if_planned_for_processes(plan: Plan) -> None:
+    if plan.processes == "per_device" and sum(plan.host_seconds) > plan.step_time:
+        warnings.warn(
+            f"the plan's {format_seconds(plan.step_time)} assumes a process for each device, and one process "
+            f"needs {format_seconds(sum(plan.host_seconds))} to issue its ops. "
+            "Start the script with torchrun, or place with processes=one.",
+            stacklevel=3,
+        )

@@ -22,12 +22,11 @@ def saved_for_backward(evaluator: Evaluator) -> Bools:
 
 
 def lasting_bytes(evaluator: Evaluator) -> Floats:
-    """Each group's state, and its outputs that are saved for the backward pass."""
+    """Each group's state, and the larger of what it saves for the backward pass and what its update needs."""
     graph = evaluator.graph
     home, saved = graph.group_of[graph.tensor_producer], graph.tensor_bytes * saved_for_backward(evaluator)
-    return floats(
-        evaluator.tables.state + share_in_flight(evaluator) * np.bincount(home, saved, graph.num_groups)
-    )
+    in_flight = share_in_flight(evaluator) * np.bincount(home, saved, graph.num_groups)
+    return floats(evaluator.tables.state + np.maximum(in_flight, evaluator.tables.update))
 
 
 def share_in_flight(evaluator: Evaluator) -> float:

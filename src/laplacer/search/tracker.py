@@ -1,5 +1,6 @@
 """One run of one placer: its budget, its random numbers and the best plan so far."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -160,6 +161,22 @@ class Search:
                 self.curve.append(point)
         if observer := _observer.get():
             observer(self)
+
+    def within(self, memory: Floats) -> "Search":
+        """A search of its own, on what is left of the budget, for plans that fit in less memory."""
+        cluster, tables = copy.copy(self.evaluator.cluster), self.evaluator.tables._replace(capacity=memory)
+        cluster.memory = memory
+        search = Search(
+            self.model, self.seed, max(self.max_seconds - self.seconds, 1e-6), self.affordable(2**62)
+        )
+        search.evaluator = replace(self.evaluator, cluster=cluster, tables=tables)
+        return search
+
+    def settle_for(self, plan: Candidate) -> None:
+        """Make a plan that fits the best, though it may be slower."""
+        if plan is not self.best:
+            self.best, self.curve = None, [point for point in self.curve if point.step_time > plan.step_time]
+            self.record(plan, 0)
 
     def plan(self, placer: str, interrupted: bool = False) -> Plan:
         seconds, best = self.seconds, self.incumbent

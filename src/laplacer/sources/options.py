@@ -12,6 +12,9 @@ from laplacer.problem import Graph
 
 # Resident copies of a trained weight: itself, its gradient and the optimizer's slots.
 OPTIMIZER_COPIES = {"sgd": 2, "momentum": 3, "rmsprop": 3, "adagrad": 3, "adam": 4, "adamw": 4}
+OPTIMIZER_COPIES |= {"fused_adam": 4, "fused_adamw": 4}  # made with `fused=True`
+# Further copies during the update. By default these update all weights at once on CUDA (`foreach`).
+UPDATE_COPIES = {"rmsprop": 1, "adagrad": 2, "adam": 1, "adamw": 1}
 DEFAULT_OPTIMIZER = "adam"
 MAX_DIMENSION = 2**24
 AUTO = "auto"  # as a dtype: the one that a Hugging Face config names

@@ -27,10 +27,11 @@ def optimizer_seconds(
 ) -> float:
     """To update `tensors` trained weights of `weight_bytes` in all. Zero on a device without rates.
 
-    The default implementation makes a pass over memory for each step of its formula. A `fused` one reads
+    The default implementation makes a pass over memory for each step of its formula. A fused one reads
     the weights, the gradients and the slots once.
     """
     name, sheet = optimizer_name(optimizer), device.datasheet
+    fused |= name.startswith("fused_")
     if sheet is None or not weight_bytes:
         return 0.0
     calls = (2 * OPTIMIZER_COPIES[name] - 1,) if fused else _FOREACH_CALLS[name]

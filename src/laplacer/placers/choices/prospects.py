@@ -59,6 +59,9 @@ def _all_prospects(whole: Evaluator, request: Request) -> Iterator[Prospect]:
     graph, cluster = whole.graph, whole.cluster
     fastest, most = whole.tables.times.seconds.min(axis=1), most_parts(graph)
     launch = np.minimum(fastest, min(device.launch_overhead for device in cluster.devices))
+    host = whole.tables.host
+    if host.threads:  # then op times have no launch in them
+        launch = np.zeros_like(launch)
     has_floors = whole.capabilities.time_rule == "stream" and "op_seconds" not in whole.replaced
 
     @cache
@@ -74,9 +77,12 @@ def _all_prospects(whole: Evaluator, request: Request) -> Iterator[Prospect]:
             if (graph.batch_size or 0) % (replicas * count) == 0 and replicas * count <= most:
                 work, path = work_and_path(replicas * count)
                 floor, pipeline = max(path, count * work / width), work * (1 + (count - 1) / width)
+                # The host takes as long to issue a part of the batch as all of it.
+                issuing = count * host.seconds.sum() / (max(host.threads, 1) if grid is None else width)
+                floor, pipeline = max(floor, issuing), max(pipeline, issuing)
                 computing = (floor + pipeline) / 2  # parallel branches beat a pipeline of stages
                 yield Prospect(
-                    Choices(request.granularity, count, grid),
+                    request.choices(count, grid),
                     floor=floor * has_floors,
                     guess=max(computing, reducing) + min(computing, reducing) / 4,
                     is_large=count > 1

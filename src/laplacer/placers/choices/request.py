@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.lowering.batch import check_parts, check_replicas
-from laplacer.lowering.choices import GRANULARITIES
+from laplacer.lowering.choices import GRANULARITIES, Choices
 from laplacer.problem import Cluster, Graph
+from laplacer.problem.arrays import Ints
 from laplacer.problem.batch_facts import Split, batch_facts
 from laplacer.problem.microbatches import check_microbatches
 
@@ -17,6 +18,10 @@ class Request(NamedTuple):
     granularity: str
     microbatches: int | None
     replicas: int | None
+    processes: str | None
+
+    def choices(self, microbatches: int = 1, replica_devices: Ints | None = None) -> Choices:
+        return Choices(self.granularity, microbatches, replica_devices, self.processes)
 
     @property
     def is_settled(self) -> bool:
@@ -24,7 +29,9 @@ class Request(NamedTuple):
         return self.replicas == 1 and self.microbatches is not None
 
 
-def request_of(graph: Graph, cluster: Cluster, granularity: Any, microbatches: Any, replicas: Any) -> Request:
+def request_of(
+    graph: Graph, cluster: Cluster, granularity: Any, microbatches: Any, replicas: Any, processes: Any
+) -> Request:
     """From the arguments of `place`. An open count becomes 1 where a split would change the result."""
     if (name := str(granularity).casefold()) not in GRANULARITIES:
         raise LaplacerError(f"granularity = {granularity!r} is not known. {suggest(name, GRANULARITIES)}")
@@ -36,7 +43,11 @@ def request_of(graph: Graph, cluster: Cluster, granularity: Any, microbatches: A
     open_count = None if facts is None or facts.split is Split.EXACT else 1
     split = open_count if _is_auto(microbatches) else check_microbatches(graph.whole, microbatches)
     copies = open_count if _is_auto(replicas) else check_replicas(graph, cluster, replicas, split or 1)
-    return Request(name, split, copies)
+    if processes is not None:
+        processes = cluster.with_processes(processes).processes
+    if processes == "one" and copies != 1:
+        raise LaplacerError("replicas need a process for each device. Leave out processes=one, or replicas.")
+    return Request(name, split, copies, processes)
 
 
 def _is_auto(count: object) -> bool:

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from itertools import chain
 
 from laplacer.cost.step_model import Build, check_replicable
-from laplacer.lowering import Choices
 from laplacer.placers.budget import Budget
 from laplacer.placers.choices.prospects import Prospect, prospects
 from laplacer.placers.choices.request import Request
@@ -40,7 +39,7 @@ def choose_and_place(
 def _leaders(trials: Trials) -> list[Trial]:
     request = trials.request
     if request.is_settled:
-        only = trials.open(Prospect(Choices(request.granularity, request.microbatches or 1)))
+        only = trials.open(Prospect(request.choices(request.microbatches or 1)))
         return [only] if only else []
     if request.replicas != 1:
         check_replicable(trials.whole.evaluator)

@@ -54,7 +54,7 @@ class Trials(Spending):
     @cached_property
     def whole(self) -> StepModel:
         """With the batch unsplit."""
-        return StepModel(self.graph, self.cluster, Choices(self.request.granularity), self._build)
+        return StepModel(self.graph, self.cluster, self.request.choices(), self._build)
 
     def _step_model(self, choices: Choices) -> StepModel:
         is_whole = choices.microbatches == 1 and choices.replica_devices is None
@@ -62,7 +62,7 @@ class Trials(Spending):
 
     def try_one_device(self) -> None:
         self.results.alone = one_device(
-            self._step_model(Choices(self.request.granularity, self.request.microbatches or 1))
+            self._step_model(self.request.choices(self.request.microbatches or 1))
         )
 
     def has_time_to_probe(self, prospect: Prospect, share: float) -> bool:

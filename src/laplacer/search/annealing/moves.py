@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.cost.ledger import book
+from laplacer.cost.ledger import book, book_group
 from laplacer.cost.tables import Index, Tables, is_allowed
 from laplacer.jit import routine, step
 from laplacer.problem.arrays import Bools
@@ -200,8 +200,7 @@ def book_move(tables: Tables, draft: Draft, move: Move, sign: int) -> None:
     ledger = draft.ledger
     move.counts[STAMP] += 1
     for entry in range(move.counts[GROUPS]):
-        group = move.groups[entry]
-        ledger.state[draft.assignment[group]] += sign * tables.state[group]
+        book_group(tables, draft.assignment, ledger, move.groups[entry], sign)
     for entry in range(move.counts[OPS]):
         op = move.ops[entry]
         first, last = tables.member_start[tables.group_of[op]], tables.member_start[tables.group_of[op] + 1]

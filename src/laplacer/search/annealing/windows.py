@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from laplacer.cost.host import issue
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.walk import WalkTimes, clear, compute, copy_into, send
 from laplacer.jit import routine, step
@@ -30,9 +31,9 @@ class Windows(NamedTuple):
     value: Floats  # the step time if only this window had been edited
     trial: Floats  # `value` with the move under trial
     floor: Floats  # the longest path that avoids the window
-    device_free: Floats  # (windows, devices) on entry
+    device_free: Floats  # (windows, devices and host threads) on entry
     link_free: Floats
-    device_tail: Floats  # (windows, devices) on exit
+    device_tail: Floats  # (windows, devices and host threads) on exit
     link_tail: Floats
     send_tail: Floats  # (ops,) the longest path on from an op's transfers beyond its window
     tail: Floats  # (ops,) working space
@@ -45,7 +46,7 @@ class Windows(NamedTuple):
 
 
 def new_windows(tables: Tables) -> Windows:
-    rows, ops, devices = MAX_WINDOWS + 1, len(tables.group_of), len(tables.capacity)
+    rows, ops = MAX_WINDOWS + 1, len(tables.group_of)
     links = int(tables.link_of.max()) + 1
     return Windows(
         begin=np.zeros(rows, np.uint32),
@@ -53,9 +54,9 @@ def new_windows(tables: Tables) -> Windows:
         value=np.zeros(rows),
         trial=np.zeros(rows),
         floor=np.zeros(rows),
-        device_free=np.zeros((rows, devices)),
+        device_free=tables.new_clocks(rows),
         link_free=np.zeros((rows, links)),
-        device_tail=np.zeros((rows, devices)),
+        device_tail=tables.new_clocks(rows),
         link_tail=np.zeros((rows, links)),
         send_tail=np.zeros(ops),
         tail=np.zeros(ops),
@@ -120,6 +121,8 @@ def record_entries(tables: Tables, draft: Draft, base: WalkTimes, windows: Windo
         for here in range(windows.begin[window - 1] if window else 0, windows.begin[window]):
             op = draft.order[here]
             device_free[draft.device[op]] = base.finish[op]
+            if tables.host.threads:
+                device_free[tables.host.thread_of[draft.device[op]]] = base.issued[op]
             for slot in range(tables.input_start[op], tables.input_start[op] + base.received[op]):
                 if tables.size[base.inbox[slot]] > 0:
                     source = draft.device[tables.producer[base.inbox[slot]]]
@@ -130,16 +133,19 @@ def record_entries(tables: Tables, draft: Draft, base: WalkTimes, windows: Windo
 
 @step
 def _extend_tails(tables: Tables, draft: Draft, base: WalkTimes, windows: Windows, op: int) -> None:
-    """The timing rule with time running backwards: the op, then its transfers from last to first."""
+    """The timing rule with time running backwards: the op, its transfers from last to first, its issuing."""
     device_tail, link_tail = windows.device_tail[MAX_WINDOWS], windows.link_tail[MAX_WINDOWS]
     device, first = draft.device[op], np.int64(tables.input_start[op])
+    copies = 0
     compute(tables, device_tail, op, device, windows.tail[op])
     windows.through[op] = base.start[op] + device_tail[device]
     for slot in range(first + base.received[op] - 1, first - 1, -1):
         producer, size = tables.producer[base.inbox[slot]], tables.size[base.inbox[slot]]
         source, tail = draft.device[producer], device_tail[device]
         tail = send(tables, link_tail, source, device, size, tail)
-        windows.tail[producer] = later(windows.tail[producer], tail)
+        windows.tail[producer], copies = later(windows.tail[producer], tail), copies + (size > 0)
+    if tables.host.threads:
+        issue(tables.host, device_tail, op, device, copies, device_tail[device])
 
 
 @routine
@@ -178,7 +184,7 @@ def resimulate(
     for here in range(begin, windows.end[window]):
         op = draft.order[here]
         device = draft.device[op]
-        ready = 0.0
+        ready, copies = 0.0, 0
         for slot in range(reads.in_start[op], reads.in_start[op + 1]):
             read = draft.incoming[slot]
             producer = reads.producer[read]
@@ -191,9 +197,11 @@ def resimulate(
                 )
                 link = tables.link_of[source, device]
                 windows.used_links[used], windows.used_from[used] = link, link_free[link]
-                used += 1
+                used, copies = used + 1, copies + (reads.size[read] > 0)
                 ready = later(ready, send(tables, link_free, source, device, reads.size[read], produced))
                 longest = later(longest, link_free[link] + windows.link_tail[window, link])
+        if tables.host.threads:
+            ready = later(ready, issue(tables.host, device_free, op, device, copies, 0.0))
         _, windows.finish[op] = compute(tables, device_free, op, device, ready)
         longest = later(longest, windows.finish[op] + windows.send_tail[op])
     for use in range(used - 1, -1, -1):

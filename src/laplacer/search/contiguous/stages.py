@@ -43,6 +43,8 @@ def measure_stages(evaluator: Evaluator, sequence: Ints, most_cuts: int) -> Stag
         return floats(np.maximum(np.cumsum([ends[1] - ends[2], ends[0] - ends[1]], axis=1), 0))
 
     columns = tables.times.seconds[: graph.num_ops].T
+    if tables.host.threads > 1:  # a stage is no faster than its own thread issues it
+        columns = np.maximum(columns, tables.host.seconds[: graph.num_ops])
     seconds = _running(np.array([np.bincount(place, column) for column in columns]))
     state, crossing = _running(tables.state[sequence]), passing(size)
     memory = state + _running(np.bincount(home, size, len(sequence)))
@@ -56,6 +58,8 @@ def measure_stages(evaluator: Evaluator, sequence: Ints, most_cuts: int) -> Stag
         exchanged = _exchanged(evaluator, block, len(cuts))
     elif not evaluator.is_roomy:
         peak, held = stage_activations(evaluator, block, floats(state[cuts]))
+        update = _running(tables.update[sequence])[cuts]
+        peak = np.maximum(peak, update - update[:, None])
     return Stages(
         cuts=cuts,
         seconds=floats(seconds[:, cuts][tables.times.column_of] * tables.times.slowdowns()[:, None]),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from laplacer.cost.host import issue, issue_time
 from laplacer.cost.tables import Index, Tables, device_bits, index
 from laplacer.cost.walk import (
     clear,
@@ -39,13 +40,14 @@ class PartialSchedule(NamedTuple):
     finish: Floats
     produced: Index  # (ops,) how many of its inputs have their producer placed
     inbox: Index  # `Tables.inputs`, each op's in the order that they were produced
-    device_free: Floats  # (devices,) after the last op
+    device_free: Floats  # after the last op: devices, then host threads
     gaps: Gaps
     link_from: Floats  # (links,) each link's latest busy stretch lasts from here to `link_free`
     link_free: Floats
     present: NDArray[np.uint64]  # (tensors, words) the devices that hold each tensor
     unread: Index  # (tensors,) reads still to come
     state: Floats  # (devices,) bytes
+    update: Floats  # (devices,) more bytes while the optimizer runs
     live: Floats  # (devices,) tensor bytes at this point of the order
     peak: Floats  # (devices,) the most tensor bytes so far, or promised to a placed group
 
@@ -63,16 +65,23 @@ def new_partial_schedule(
         finish=np.zeros(ops),
         produced=np.zeros(ops, np.uint32),
         inbox=np.zeros(len(tables.inputs), np.uint32),
-        device_free=np.zeros(devices),
+        device_free=tables.new_clocks(),
         gaps=new_gaps(devices * insertion),
         link_from=np.zeros(links),
         link_free=np.zeros(links),
         present=device_bits(tables),
         unread=np.zeros(len(tables.size), np.uint32),
         state=np.zeros(devices),
+        update=np.zeros(devices),
         live=np.zeros(devices),
         peak=np.zeros(devices),
     )
+
+
+@step
+def _add_state(tables: Tables, schedule: PartialSchedule, group: int) -> None:
+    schedule.state[schedule.assignment[group]] += tables.state[group]
+    schedule.update[schedule.assignment[group]] += tables.update[group]
 
 
 @routine
@@ -81,7 +90,7 @@ def reset_schedule(tables: Tables, schedule: PartialSchedule) -> None:
     reset_gaps(schedule.gaps)
     for times in (schedule.device_free, schedule.link_from, schedule.link_free):
         clear(times)
-    for levels in (schedule.state, schedule.live, schedule.peak):
+    for levels in (schedule.state, schedule.update, schedule.live, schedule.peak):
         clear(levels)
     clear(schedule.produced)
     clear(schedule.present)
@@ -89,19 +98,20 @@ def reset_schedule(tables: Tables, schedule: PartialSchedule) -> None:
         schedule.unread[tensor] = tables.reader_start[tensor + 1] - tables.reader_start[tensor]
     for group in range(len(schedule.assignment)):
         if schedule.assignment[group] != UNPLACED:
-            schedule.state[schedule.assignment[group]] += tables.state[group]
+            _add_state(tables, schedule, group)
 
 
 @step
 def inputs_ready(
     tables: Tables, schedule: PartialSchedule, op: int, device: int, book: bool
 ) -> tuple[float, float, float]:
-    """When the op's inputs would be on the device, the seconds of new transfers, and the bytes already there.
+    """When the op would be issued, with its inputs on the device; the seconds of transfers; the bytes there.
 
-    With `book`, the transfers take their links. Under insertion, one that ends before its link's latest busy
-    stretch does not wait for it.
+    With `book`, the transfers take their links, and the op its thread. Under insertion, a transfer that ends
+    before its link's latest busy stretch does not wait for it.
     """
     ready = moving = local = 0.0
+    host, copies = tables.host, 0
     for slot in range(tables.input_start[op], tables.input_start[op + 1]):
         tensor = schedule.inbox[slot]
         producer, size = tables.producer[tensor], tables.size[tensor]
@@ -112,6 +122,7 @@ def inputs_ready(
             produced, link = arrives, tables.link_of[source, device]
             seconds = transfer_seconds(tables, source, device, size)
             arrives, moving = produced + seconds, moving + (not is_here) * seconds
+            copies += not is_here
             is_inserted = schedule.insertion and arrives <= schedule.link_from[link]
             if schedule.contention and not (is_here or is_inserted):
                 arrives = finish_time(produced, schedule.link_free[link], seconds)
@@ -120,6 +131,10 @@ def inputs_ready(
                         schedule.link_from[link] = produced
                     send(tables, schedule.link_free, source, device, size, produced)
         ready = later(ready, arrives)
+    if host.threads:
+        ready = later(ready, schedule.device_free[host.thread_of[device]] + issue_time(host, op, copies))
+        if book:
+            issue(host, schedule.device_free, op, device, copies, 0.0)
     return ready, moving, local
 
 
@@ -137,7 +152,7 @@ def put(tables: Tables, schedule: PartialSchedule, op: int, device: int) -> None
     group, (start, _, _) = tables.group_of[op], inputs_ready(tables, schedule, op, device, True)
     if schedule.assignment[group] == UNPLACED:
         schedule.assignment[group] = device
-        schedule.state[device] += tables.state[group]
+        _add_state(tables, schedule, group)
     if schedule.insertion:
         finish, seconds = start, duration(tables.times, op, device)
         if seconds > 0:
@@ -158,7 +173,7 @@ def _hold_tensors(tables: Tables, schedule: PartialSchedule, op: int, device: in
     for read in range(tables.input_start[op], tables.input_start[op + 1]):
         tensor = tables.inputs[read]
         schedule.live[device] += first_visit(schedule.present, tensor, device) * tables.size[tensor]
-    schedule.peak[device] = later(schedule.peak[device], schedule.live[device])
+    schedule.peak[device] = later(schedule.peak[device], schedule.live[device] + tables.workspace[op])
     for read in range(tables.input_start[op], tables.input_start[op + 1]):
         tensor = tables.inputs[read]
         schedule.unread[tensor] -= 1

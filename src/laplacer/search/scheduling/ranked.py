@@ -55,7 +55,10 @@ def fill(
 ) -> Any:
     """The share of the device's memory that would be needed with the group on it."""
     state = schedule.state[device] + tables.state[group]
-    return (state + _tensor_peak(ranking, schedule, group, device, local)) / ranking.capacity[device]
+    update = schedule.update[device] + tables.update[group]
+    return (state + later(_tensor_peak(ranking, schedule, group, device, local), update)) / ranking.capacity[
+        device
+    ]
 
 
 @step

@@ -1,0 +1,56 @@
+"""Memory that a step needs on a GPU beyond its tensors and its resident state."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from laplacer.problem import Cluster, Graph
+from laplacer.problem.arrays import Floats, floats
+from laplacer.problem.op_sizes import NO_SIZES, OpSizes
+from laplacer.sources.options import UPDATE_COPIES
+
+
+class Workspace(NamedTuple):
+    """Bytes, by op."""
+
+    while_running: Floats  # on the op's device, from its start to its end
+    at_end: Floats  # on that device after the last op: the optimizer's copies, or autocast's
+
+
+def is_modelled(graph: Graph, cluster: Cluster) -> bool:
+    """False for measured times on devices of no known kind, of which nothing says that they run PyTorch."""
+    is_estimated = np.isnan(graph.seconds) & (graph.sizes_of != NO_SIZES)
+    for seconds in graph.kind_seconds.values():
+        is_estimated &= np.isnan(seconds)
+    return bool(is_estimated.any()) or any(device.known_kind for device in cluster.devices)
+
+
+def workspace_of(graph: Graph, cluster: Cluster) -> Workspace:
+    whole, parts = graph.whole, graph.microbatches * graph.replicas
+    if not is_modelled(whole, cluster):
+        return Workspace(np.zeros(graph.num_ops), np.zeros(graph.num_ops))
+    by_row = [_scratch(sizes, parts) for sizes in whole.op_sizes]
+    # Each micro-batch makes a whole gradient before it is added to `.grad`, unless it is a tensor already.
+    fresh = whole.gradient_bytes * (np.array(whole.op_types) != "accumulate_grad")
+    running = floats([*by_row, 0.0])[whole.sizes_of] + fresh
+    copies = UPDATE_COPIES.get(str(graph.info.get("optimizer")), 0)
+    at_end = copies * graph.gradient_bytes
+    if graph.info.get("autocast") and not whole.backward.any():  # in training they are saved tensors
+        at_end[: whole.num_ops] = floats([*map(_cached_cast, whole.op_sizes), 0.0])[whole.sizes_of]
+    return Workspace(np.tile(running, graph.microbatches), at_end)
+
+
+def _cached_cast(sizes: OpSizes) -> float:
+    """Autocast keeps its 16-bit copy of a weight until the region ends."""
+    is_cast = sizes.op_type == "_to_copy" and sizes.operands[0].is_weight and sizes.operands[0].bits == 32
+    return sizes.operands[0].nbytes / 2 if is_cast else 0.0
+
+
+def _scratch(sizes: OpSizes, parts: int) -> float:
+    """What CUDA's kernel allocates for itself, where that grows with the batch."""
+    if sizes.op_type == "attention_backward":  # the query's gradient is summed in float32
+        query = sizes.operand("query")
+        return 4 * query.numel / parts if query and query.bits < 32 else 0.0
+    if sizes.op_type == "_softmax_backward_data":  # the product of the gradient and the output
+        return sizes.operands[0].nbytes / parts
+    return 0.0

@@ -1,0 +1,90 @@
+"""Memory beyond tensors and state, and the choice among plans of about equal time."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from instances import chain, traced_like, uniform_cluster
+from torch.distributed._tools.mem_tracker import MemTracker
+
+import laplacer as lp
+
+OPTIMIZERS = {
+    "sgd": lambda weights: torch.optim.SGD(weights, foreach=True),
+    "momentum": lambda weights: torch.optim.SGD(weights, momentum=0.9, foreach=True),
+    "rmsprop": lambda weights: torch.optim.RMSprop(weights, foreach=True),
+    "adagrad": lambda weights: torch.optim.Adagrad(weights, foreach=True),
+    "adam": lambda weights: torch.optim.Adam(weights, foreach=True),
+    "adamw": lambda weights: torch.optim.AdamW(weights, foreach=True),
+    "fused_adamw": lambda weights: torch.optim.AdamW(weights, fused=True),
+}
+
+
+class Net(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(*(torch.nn.Linear(256, 256) for _ in range(4)))
+
+    def forward(self, x):
+        return super().forward(x).sum()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_the_peak_is_that_of_plain_pytorch_with_gradients_kept(name):
+    """CUDA runs `foreach` by default. Without an extra copy, the peak is a gradient about to be added."""
+    model, x = Net(), torch.ones(2, 256)
+    plan = lp.place(lp.trace(model, x, training=True, optimizer=name), lp.load_cluster("1xV100"), "single")
+    optimizer, tracker = OPTIMIZERS[name](model.parameters()), MemTracker()
+    model(x).backward()
+    optimizer.step()
+    tracker.track_external(model, optimizer)
+    with tracker:
+        model(x).backward()
+        optimizer.step()
+    assert plan.peak_memory[0] == pytest.approx(
+        tracker.get_tracker_snapshot("peak")[x.device]["Total"], rel=0.01
+    )
+
+
+def test_autocast_keeps_its_copies_of_the_weights_in_inference():
+    model, x, tracker = Net(), torch.ones(2, 256), MemTracker()
+    plan = lp.place(lp.trace(model, x, autocast="bfloat16"), lp.load_cluster("1xA100-40GB"), "single")
+    tracker.track_external(model)
+    with tracker, torch.no_grad(), torch.autocast("cpu"):
+        model(x)
+    assert plan.peak_memory[0] == pytest.approx(
+        tracker.get_tracker_snapshot("peak")[x.device]["Total"], rel=0.01
+    )
+
+
+def test_the_update_has_a_time_of_its_own():
+    def plan(**options):
+        return lp.place(lp.trace(Net(), torch.ones(2, 256), **options), lp.load_cluster("1xV100"), "single")
+
+    sgd, fused, adam = (plan(training=True, optimizer=name) for name in ("sgd", "fused_adam", "adam"))
+    assert 0 == plan().optimizer_time < sgd.optimizer_time < fused.optimizer_time < adam.optimizer_time
+    assert sgd.step_time == adam.step_time and "more for the update" in str(adam)
+
+
+def test_measured_times_on_devices_of_no_kind_keep_the_plain_count():
+    graph = chain(2, state=4e9, training=True)
+    graph = replace(graph, gradient_bytes=1e9 * graph.backward, info={"optimizer": "adam"})
+    plain = lp.place(graph, uniform_cluster(1), "single")
+    assert (plain.peak_memory, plain.optimizer_time) == ([8e9], 0) and "uncalibrated" in str(plain)
+    assert lp.place(graph, lp.load_cluster("1xV100"), "single").peak_memory == [10e9]
+
+
+@pytest.mark.parametrize("placer", ["anneal", "lpca_gat", "contiguous"])
+def test_a_model_that_needs_two_cards_is_spread_over_four(placer):
+    graph = replace(traced_like(chain(80, seconds=0.01, size=1e6, state=1.75e9)), gradient_bytes=())
+    plan = lp.place(graph, lp.load_cluster("4xA100-80GB"), placer, lp.Budget(evaluations=2000))
+    assert max(np.divide(plan.peak_memory, plan.device_memory)) < 0.56
+    assert np.count_nonzero(np.diff(plan.devices)) == 3
+
+
+def test_room_is_not_bought_with_much_time_and_ample_room_not_with_cuts():
+    graph = replace(traced_like(chain(80, seconds=0.01, size=1e9, state=1.75e9)), gradient_bytes=())
+    slow = lp.Cluster([{"count": 4, "kind": "A100-80GB"}], {"bandwidth": 1e9})
+    assert len(set(lp.place(graph, slow, "anneal", lp.Budget(evaluations=2000)).devices)) == 2
+    small = replace(graph, state_bytes=graph.state_bytes / 10, tensor_bytes=graph.tensor_bytes / 1e6)
+    assert len(set(lp.place(small, slow, "anneal", lp.Budget(evaluations=2000)).devices)) == 1
