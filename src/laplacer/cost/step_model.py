@@ -37,11 +37,19 @@ _FIGURES = ("op_names", "devices", "step_time", "peak_memory", "timeline_peak_me
 class StepModel:
     """`model` scores one replica. If there are several, `time` and `plan` take the tasks of them all."""
 
-    def __init__(self, graph: Graph, cluster: Cluster, choices: Choices, build: Build = Simulator) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        cluster: Cluster,
+        choices: Choices,
+        build: Build = Simulator,
+        whole: Evaluator | None = None,
+    ) -> None:
+        """Replicas need the evaluator of the `whole` graph on the whole cluster. Give it if there is one."""
         self.graph, self.cluster, self.choices = graph.whole, cluster, choices
         self.is_replicated = choices.replica_devices is not None
-        device_seconds = op_times(self.graph, cluster).totals() if self.is_replicated else None
-        self.lowered = lower(self.graph, cluster, choices, device_seconds)
+        self._whole = (whole or evaluator_of(Simulator(self.graph, cluster))) if self.is_replicated else None
+        self.lowered = lower(self.graph, cluster, choices, self._whole.total_seconds if self._whole else None)
         self.model = (Simulator if self.is_replicated else build)(self.lowered.graph, self.lowered.cluster)
         self.evaluator = evaluator_of(self.model)
 
@@ -51,11 +59,11 @@ class StepModel:
     ) -> tuple["StepModel", Ints, Ints]:
         """With the plan's assignment and order, as `time` and `plan` take them."""
         check_devices_exist(int(plan.devices.max()), cluster)
-        assignment, order = plan.resolve(graph)
+        (assignment, order), whole = plan.resolve(graph), None
         if plan.replica_devices:
-            check_replicable(evaluator_of(build(graph.whole, cluster)))
+            check_replicable(whole := evaluator_of(build(graph.whole, cluster)))
             assignment = ints((assignment[:, None] == plan.replica_devices[0]).argmax(axis=1))
-        return cls(graph, cluster, Choices.of(plan), build), assignment, order
+        return cls(graph, cluster, Choices.of(plan), build, whole), assignment, order
 
     def time(self, assignment: Ints, order: Ints, reduction: Reduction | None = None) -> TimedTasks:
         """By the stream model's rule."""
@@ -100,7 +108,7 @@ class StepModel:
     def plan_of_replicas(self, assignment: Ints, timed: TimedTasks) -> Plan:
         tasks, cluster, line = timed.tasks, self.cluster, timed.timeline
         graph, grid, has_host = tasks.graph, tasks.grid, self.evaluator.tables.host.threads > 0
-        assert tasks.reduction
+        assert tasks.reduction and self._whole
         check_rules(graph, self.evaluator.tables.obeyed(assignment)[graph.group_of], line.device)
         workspace = self.gradients(assignment).workspace(tasks.reduction)
         peaks = self._by_device(grid, self.evaluator.peaks_of(assignment, tasks.order) + workspace)
@@ -129,7 +137,7 @@ class StepModel:
                 optimizer_time(graph, cluster, row[tasks.device]) for row in unlike_rows.values()
             ),
             typical_error=expected_error(graph, cluster),
-            single_device_time=self._single_device_time(),
+            single_device_time=self._whole.single_device_time(),
             details={"reduction_tail_seconds": timed.step_time - timed.compute_time},
         )
         return replace(plan, graph_fingerprint=self.graph.fingerprint)
@@ -149,9 +157,6 @@ class StepModel:
         ).lower_bound()
         work = self.choices.replicas * self._times.seconds.min(axis=1).sum() / self.cluster.num_devices
         return max(alone, float(work))
-
-    def _single_device_time(self) -> float:
-        return evaluator_of(Simulator(self.graph, self.cluster)).single_device_time()
 
     def _by_device(self, grid: Ints, values: ArrayLike) -> Floats:
         spread = np.zeros(self.cluster.num_devices)

@@ -57,8 +57,13 @@ class Trials(Spending):
         return StepModel(self.graph, self.cluster, self.request.choices(), self._build)
 
     def _step_model(self, choices: Choices) -> StepModel:
-        is_whole = choices.microbatches == 1 and choices.replica_devices is None
-        return self.whole if is_whole else StepModel(self.graph, self.cluster, choices, self._build)
+        if choices.replica_devices is not None:
+            return StepModel(self.graph, self.cluster, choices, whole=self.whole.evaluator)
+        return (
+            self.whole
+            if choices.microbatches == 1
+            else StepModel(self.graph, self.cluster, choices, self._build)
+        )
 
     def try_one_device(self) -> None:
         self.results.alone = one_device(
