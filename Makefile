@@ -12,6 +12,7 @@ test: .venv/.installed-dev
 test-gpu: .venv/.installed-dev
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a GPU, and torch sees none.')"
 	$(BIN)/pytest -q -m gpu
+	$(BIN)/python benchmarks/gpu_accuracy.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

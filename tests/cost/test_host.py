@@ -62,6 +62,11 @@ def test_auto_pipelines_only_as_far_as_the_host_keeps_up(placer):
     assert one.lower_bound <= one.step_time and sum(one.host_seconds) <= one.step_time
 
 
+def test_the_speed_up_is_against_one_device_with_the_whole_batch():
+    whole, split = (lp.place(layers(), gpus(4, 0.05), "contiguous", microbatches=count) for count in (1, 8))
+    assert split.single_device_time == whole.single_device_time < split.step_time
+
+
 def test_the_plan_says_what_it_assumed_and_is_scored_again_by_that(tmp_path):
     graph, cluster = layers(), gpus(4, 0.05)
     one, each = (

@@ -30,7 +30,7 @@ class Alternating:
         ({"granularity": "module"}, StepModel, "_in_program_order", 1),
         ({"microbatches": "auto"}, lp.Simulator, "plan", 2),  # of one device, which beats the placer
         ({"replicas": 2}, StepModel, "time", 1),
-        ({"replicas": 2}, StepModel, "plan_of_replicas", 1),
+        ({"replicas": 2}, StepModel, "_plan_of_replicas", 1),
     ],
 )
 def test_the_plan_is_that_of_an_undisturbed_run(monkeypatch, options, owner, step, call):

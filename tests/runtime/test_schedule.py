@@ -10,7 +10,7 @@ import laplacer as lp
 from laplacer.runtime import execution
 from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.matching import state_devices
-from laplacer.runtime.schedule import Run, Transfer, schedule
+from laplacer.runtime.schedule import Compute, Transfer, schedule
 from laplacer.sources.tracing.calls import Call
 
 
@@ -22,7 +22,7 @@ def peak_bytes(model, args, graph, plan, monkeypatch):
 
     def watched(self, instructions):
         for instruction in instructions:
-            if isinstance(instruction, Run):
+            if isinstance(instruction, Compute):
                 follow(self, [instruction._replace(drops=[])])
                 held = self.tensors[instruction.device]
                 # A plan counts a weight's gradient as state, not as the tensor that it briefly is.

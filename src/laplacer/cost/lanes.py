@@ -16,6 +16,7 @@ from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.threads import over_rows
 from laplacer.cost.walk import clear, duration
 from laplacer.jit import kernel, step
+from laplacer.lowering.copies import copies_of
 from laplacer.problem import Graph
 from laplacer.problem.arrays import Floats, Ints, floats, positions, row_starts
 from laplacer.timing import hold, later
@@ -51,13 +52,9 @@ class Lanes(NamedTuple):
 
 
 def compile_order(graph: Graph, tables: Tables, order: Ints) -> CompiledOrder:
-    """Keep, of each tensor's reads, the first by each group other than its producer's."""
-    where, (producers, readers) = positions(order), graph.edges
-    reads = np.flatnonzero(graph.group_of[producers] != graph.group_of[readers])
-    reads = reads[np.lexsort((where[producers[reads]], where[readers[reads]]))]
-    keys = graph.read_tensor[reads].astype(np.int64) * graph.num_groups + graph.group_of[readers[reads]]
-    reads = reads[np.sort(np.unique(keys, return_index=True)[1])]
-    tensors = graph.read_tensor[reads]
+    """Keep the reads that would be copies if every group had a device of its own."""
+    where, reads = positions(order), copies_of(graph, order, graph.group_of)
+    tensors = reads.tensor
     is_shared = np.bincount(tensors, minlength=graph.num_tensors) > 1
     latency = tables.latency.copy()
     np.fill_diagonal(latency, -np.inf)
@@ -65,8 +62,8 @@ def compile_order(graph: Graph, tables: Tables, order: Ints) -> CompiledOrder:
         times=tables.times.of(order),
         host=tables.host._replace(seconds=tables.host.seconds[order]) if tables.host.threads else tables.host,
         group=tables.group_of[order],
-        read_start=index(row_starts(where[readers[reads]], graph.num_ops)),
-        source_step=index(where[producers[reads]]),
+        read_start=index(row_starts(where[reads.reader], graph.num_ops)),
+        source_step=index(where[graph.tensor_producer[tensors]]),
         size=floats(graph.tensor_bytes[tensors]),
         memo=index((np.cumsum(is_shared) * is_shared)[tensors]),
         link_of=tables.link_of.ravel(),
@@ -128,10 +125,8 @@ def _fetch(program: CompiledOrder, lanes: Lanes, read: int, group: int) -> None:
 @step
 def _issue(program: CompiledOrder, lanes: Lanes, here: int, group: int) -> None:
     for lane in range(LANES):
-        thread, seconds = (
-            program.host.thread_of[lanes.device[group, lane]],
-            issue_time(program.host, here, lanes.copies[lane]),
-        )
+        thread = program.host.thread_of[lanes.device[group, lane]]
+        seconds = issue_time(program.host, here, lanes.copies[lane])
         lanes.ready[lane] = later(lanes.ready[lane], hold(lanes.device_free, (thread, lane), 0.0, seconds))
         lanes.copies[lane] = 0
 

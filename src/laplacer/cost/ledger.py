@@ -76,10 +76,8 @@ def book_group(tables: Tables, assignment: Index, ledger: Ledger, group: int, si
 def book(tables: Tables, assignment: Index, ledger: Ledger, tensor: int, sign: int) -> None:
     """Enter (sign 1) or withdraw (sign -1) the buffers of one tensor."""
     producer, amount, position = tables.producer[tensor], sign * tables.size[tensor], ledger.position
-    home, reads = (
-        assignment[tables.group_of[producer]],
-        range(tables.reader_start[tensor], tables.reader_start[tensor + 1]),
-    )
+    home = assignment[tables.group_of[producer]]
+    reads = range(tables.reader_start[tensor], tables.reader_start[tensor + 1])
     _enter(ledger, ledger.rise, producer, amount)
     for read in reads:
         reader = tables.readers[read]

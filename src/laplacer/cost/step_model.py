@@ -84,11 +84,14 @@ class StepModel:
     def plan(self, assignment: Ints, order: Ints, reduction: Reduction | None = None) -> Plan:
         """Raises `NoFitError` if it does not fit."""
         if self.is_replicated:
-            return self.plan_of_replicas(assignment, self.time(assignment, order, reduction))
+            return self._plan_of_replicas(self.time(assignment, order, reduction))
         return self.completed(self.model.plan(assignment, order))
 
-    def completed(self, own: Plan) -> Plan:
-        """The step's plan from `model`'s, where there is one replica."""
+    def completed(self, own: Plan, timed: TimedTasks | None = None) -> Plan:
+        """The step's plan from one of `model`'s. Replicas need their `timed` tasks too."""
+        if timed:
+            plan = self._plan_of_replicas(timed)
+            return replace(plan, placer=own.placer, details={**own.details, **plan.details})
         if self.lowered.keeps_order:
             own = self._in_program_order(own)
         return replace(own, modules=self.lowered.modules) if self.lowered.modules else own
@@ -105,10 +108,11 @@ class StepModel:
         bound = sound_bound(own.lower_bound, scored.step_time)
         return replace(own, lower_bound=bound, **{name: getattr(scored, name) for name in _FIGURES})
 
-    def plan_of_replicas(self, assignment: Ints, timed: TimedTasks) -> Plan:
+    def _plan_of_replicas(self, timed: TimedTasks) -> Plan:
         tasks, cluster, line = timed.tasks, self.cluster, timed.timeline
         graph, grid, has_host = tasks.graph, tasks.grid, self.evaluator.tables.host.threads > 0
         assert tasks.reduction and self._whole
+        assignment = tasks.device[np.unique(graph.group_of, return_index=True)[1]]
         check_rules(graph, self.evaluator.tables.obeyed(assignment)[graph.group_of], line.device)
         workspace = self.gradients(assignment).workspace(tasks.reduction)
         peaks = self._by_device(grid, self.evaluator.peaks_of(assignment, tasks.order) + workspace)

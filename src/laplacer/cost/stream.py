@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from laplacer.cost import bounds, lanes
-from laplacer.cost.model import CostModel
+from laplacer.cost.model import CostModel, evaluator_of
 from laplacer.cost.protocol import Capabilities
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.tasks import TimedTasks, time_tasks
@@ -70,6 +70,9 @@ class Simulator(CostModel):
         if self.tables.host.threads:
             seconds = np.pad(timed.host_seconds, (0, self.cluster.num_devices - len(timed.host_seconds)))
             fields |= {"host_seconds": seconds.tolist(), "processes": self.cluster.processes}
+        if self.graph.microbatches > 1 and not self._replaced:  # one device would not split the batch
+            whole = evaluator_of(Simulator(self.graph.whole, self.cluster))
+            fields["single_device_time"] = whole.single_device_time()
         if "timeline" in self._replaced:
             fields["timeline_peak_memory"] = self.timeline(ints(assignment), ints(order)).peak_memory.tolist()
         elif "peak_memory" not in self._replaced:  # else the timeline counts by other rules than the plan

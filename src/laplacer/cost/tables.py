@@ -129,10 +129,8 @@ def _allowed_devices(graph: Graph, cluster: Cluster) -> tuple[Index, Bools]:
             raise LaplacerError(
                 f"the pins and bars on the group of op {name!r} leave it no device. Lift one."
             )
-    rows, rule_of = (
-        {everywhere: 0} if len(left) < graph.num_groups else {},
-        np.zeros(graph.num_groups, np.uint32),
-    )
+    rows = {everywhere: 0} if len(left) < graph.num_groups else {}
+    rule_of = np.zeros(graph.num_groups, np.uint32)
     for group, bits in left.items():
         rule_of[group] = rows.setdefault(bits, len(rows))
     packed = np.array([list(bits.to_bytes(count // 8 + 1, "little")) for bits in rows], np.uint8)

@@ -149,10 +149,8 @@ def _add_collectives(events: TaskGraph, tasks: Tasks, cluster: Cluster) -> tuple
     enter, leave = np.zeros((2, len(collectives.op), len(grid)), np.int32)
     if tasks.reduction is None:
         return enter, leave
-    fabric, kinds = (
-        Fabric(cluster),
-        list(zip(collectives.device.tolist(), collectives.nbytes.tolist(), strict=True)),
-    )
+    fabric = Fabric(cluster)
+    kinds = list(zip(collectives.device.tolist(), collectives.nbytes.tolist(), strict=True))
     for (device_set, nbytes), equals in groupby(range(len(kinds)), key=kinds.__getitem__):
         rows, devices = list(equals), grid[:, device_set]
         if is_left_to_nccl(tasks.reduction, fabric):

@@ -101,10 +101,8 @@ class Timeline:
 
 def _previous_of_same(resource: Ints, sequence: np.ndarray) -> Ints:
     """For each item in `sequence`, the one before it on the same resource; -1 for all others."""
-    queue, previous = (
-        sequence[np.argsort(resource[sequence], kind="stable")],
-        np.full(len(resource), -1, np.int32),
-    )
+    queue = sequence[np.argsort(resource[sequence], kind="stable")]
+    previous = np.full(len(resource), -1, np.int32)
     follows = resource[queue[1:]] == resource[queue[:-1]]
     previous[queue[1:][follows]] = queue[:-1][follows]
     return previous

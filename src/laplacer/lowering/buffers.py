@@ -46,10 +46,8 @@ def buffers_of(
     where, stride, update = positions(order), int(device.max()) + 1, len(order)
     tensor = np.concatenate([np.arange(graph.num_tensors), copies.tensor])
     home = np.concatenate([device[graph.tensor_producer], copies.target])
-    keys, read_keys = (
-        tensor * stride + home,
-        graph.read_tensor.astype(np.int64) * stride + device[graph.read_op],
-    )
+    keys = tensor * stride + home
+    read_keys = graph.read_tensor.astype(np.int64) * stride + device[graph.read_op]
     by_key = np.argsort(keys, kind="stable")
     last_read = np.full(len(keys), -1, np.int32)
     np.maximum.at(last_read, by_key[np.searchsorted(keys[by_key], read_keys)], where[graph.read_op])

@@ -64,10 +64,8 @@ def place(
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
     start = None if warm_start is None else start_from(warm_start, method, replicas)
-    request, build = (
-        request_of(graph, cluster, granularity, microbatches, replicas, processes),
-        partial(build_cost_model, cost_model),
-    )
+    request = request_of(graph, cluster, granularity, microbatches, replicas, processes)
+    build = partial(build_cost_model, cost_model)
     if request.granularity == "module":
         import_module("laplacer.lowering.blocks")  # SciPy's graphs are slow to import, and imports are free
 

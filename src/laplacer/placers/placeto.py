@@ -35,7 +35,9 @@ class Placeto(StepwiseSettings, SearchPlacer):
         return TwoWayMessages(in_channels, out_channels)
 
     def load(self) -> None:
-        import_module("torch._dynamo")  # which the first optimizer would import on the clock
+        import torch
+
+        torch.optim.Adam([torch.zeros(1, requires_grad=True)])  # the first optimizer imports torch's compiler
         for module in ("rl.stepwise_trainer", "nn.graphsage", "nn.pgnn"):
             import_module(f"laplacer.{module}")
 

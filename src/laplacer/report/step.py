@@ -69,10 +69,8 @@ class Step:
     def links(self) -> list[Track]:
         """One for each physical link that carries something."""
         moves, graph, tracks = self.timeline.transfers, self.timeline.graph, []
-        sizes, critical = (
-            graph.tensor_bytes[moves.tensor],
-            np.isin(np.arange(len(moves.link)), self.critical[1]),
-        )
+        sizes = graph.tensor_bytes[moves.tensor]
+        critical = np.isin(np.arange(len(moves.link)), self.critical[1])
         carried = np.flatnonzero(sizes > 0)
         carried = carried[np.lexsort((moves.start[carried], moves.link[carried]))]
         for own in filter(len, np.split(carried, np.flatnonzero(np.diff(moves.link[carried])) + 1)):

@@ -121,10 +121,8 @@ def _rough_chain(
         start = later(start, outlook.rough_finish[sender] + hints.transfer_trips * moving)
     work = _work(tables, hints, group, device) / hints.microbatches
     slowdown = (work + 1e-3 * hints.unit) / (hints.mean_seconds[group] + 1e-3 * hints.unit)
-    outlook.rough_start[device], outlook.rough_end[device] = (
-        start,
-        start + slowdown * hints.chain_seconds[group],
-    )
+    outlook.rough_start[device] = start
+    outlook.rough_end[device] = start + slowdown * hints.chain_seconds[group]
 
 
 @routine
@@ -171,11 +169,9 @@ def describe(
     for device in range(devices):
         outlook.open[device] = outlook.fill[device] == emptiest
         delay, row = later(outlook.finish[device] - soonest, 0.0), outlook.features[device]
-        row[0], row[1], row[2] = (
-            squash(delay, 0.3 * unit),
-            squash(delay, 3 * unit),
-            squash(delay, 30 * unit),
-        )
+        row[0] = squash(delay, 0.3 * unit)
+        row[1] = squash(delay, 3 * unit)
+        row[2] = squash(delay, 30 * unit)
         delay = later(outlook.rough_end[device] - roughly_soonest, 0.0)
         row[18], row[19], row[20] = squash(delay, unit), squash(delay, 6 * unit), squash(delay, 40 * unit)
 

@@ -48,10 +48,8 @@ class Instance:
         samples, orders = new_samples(tables, count, scores), np.empty((count, len(self.ranks)), np.uint32)
 
         def run(rows: slice, random: RandomState) -> None:
-            schedule, outlook = (
-                new_partial_schedule(tables, insertion=self.insertion),
-                new_outlook(tables, self.hints),
-            )
+            schedule = new_partial_schedule(tables, insertion=self.insertion)
+            outlook = new_outlook(tables, self.hints)
             part = Samples._make(array[rows] for array in samples)
             decode(tables, schedule, Decoder(self.ranking, self.hints, guide, outlook, random, greedy), part)
             orders[rows] = order_by_start(self.ranking, part.starts)

@@ -144,11 +144,9 @@ def describe_rivals(
         op, row, start = agenda.rivals[rival], agenda.features[rival], agenda.starts[rival]
         seconds, shorter = duration(tables.times, op, device), agenda.path[leader] - agenda.path[op]
         row[0] = 1.0
-        row[1], row[2], row[3] = (
-            squash(shorter, 0.3 * unit),
-            squash(shorter, 3 * unit),
-            squash(shorter, 30 * unit),
-        )
+        row[1] = squash(shorter, 0.3 * unit)
+        row[2] = squash(shorter, 3 * unit)
+        row[3] = squash(shorter, 30 * unit)
         row[4], row[5] = squash(start - soonest, 0.1 * unit), squash(start - soonest, unit)
         row[6] = squash(start - soonest, 0.3 * unit + end - soonest - agenda.work_left[device])
         hold_up = (rival > 0) * later(start + seconds - agenda.starts[0], 0.0)

@@ -38,11 +38,9 @@ def cost_gradients(
 
     Each choice of device is penalised for the delays that follow it, and for a part of the whole plan's cost.
     """
-    evaluator, graph, blame = (
-        instance.evaluator,
-        instance.evaluator.graph,
-        np.zeros(samples.assignments.shape),
-    )
+    evaluator = instance.evaluator
+    graph = instance.evaluator.graph
+    blame = np.zeros(samples.assignments.shape)
     if evaluator.capabilities.time_rule != "max_load":  # loads do not depend on when an op starts
         horizon = _HORIZON * max(graph.microbatches, graph.num_ops / graph.num_groups / 2)
         ranks = _FORESIGHT * instance.ranks

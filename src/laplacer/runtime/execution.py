@@ -8,7 +8,7 @@ import torch
 
 from laplacer.runtime.draws import seeded
 from laplacer.runtime.invoke import Tensors, add_gradients, conform, invoke
-from laplacer.runtime.schedule import Copy, Instruction, Run, Transfer
+from laplacer.runtime.schedule import Compute, Copy, Instruction, Transfer
 from laplacer.sources.tracing.program import INPUT, Op, Value
 
 
@@ -71,33 +71,33 @@ class Execution:
     def follow(self, instructions: Iterable[Instruction]) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):  # the trace already holds any casts
             for instruction in instructions:
-                if isinstance(instruction, Run):
-                    self._run(instruction)
+                if isinstance(instruction, Compute):
+                    self._compute(instruction)
                 elif isinstance(instruction, Transfer):
                     self._transfer(instruction)
                 elif self.gradients:
                     self.gradients.reduce(instruction.nbytes)
 
-    def _run(self, run: Run) -> None:
-        op, device, tensors = run.op, self.devices[run.device], self.tensors[run.device][run.microbatch]
-        part = self.parts[run.microbatch]
+    def _compute(self, task: Compute) -> None:
+        op, device, tensors = task.op, self.devices[task.device], self.tensors[task.device][task.microbatch]
+        part = self.parts[task.microbatch]
         try:
             if op.kind == INPUT:
                 for value in op.outputs():
                     tensors[value] = conform(part.inputs[value].detach().to(device), value.layout)
             if op in part.seeds:
                 with seeded(device, part.seeds[op]):
-                    invoke(op, tensors, device, run.reuses)
+                    invoke(op, tensors, device, task.reuses)
             else:
-                invoke(op, tensors, device, run.reuses)
+                invoke(op, tensors, device, task.reuses)
             add_gradients(op, tensors, part.gradient_scale)
         except Exception as error:
-            error.add_note(f"in op {op.name!r} on device {run.device} ({device})")
+            error.add_note(f"in op {op.name!r} on device {task.device} ({device})")
             raise
-        for value in run.drops:
+        for value in task.drops:
             del tensors[value]
         if self.gradients:
-            for weight in run.completes:
+            for weight in task.completes:
                 self.gradients.add(tensors[weight])
 
     def _transfer(self, transfer: Transfer) -> None:

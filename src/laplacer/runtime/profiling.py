@@ -13,7 +13,7 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Graph
 from laplacer.runtime.devices import DeviceLike
 from laplacer.runtime.invoke import Tensors, view
-from laplacer.runtime.schedule import Run
+from laplacer.runtime.schedule import Compute
 from laplacer.runtime.stopwatch import Stopwatch
 from laplacer.sources.tracing import trace_program
 from laplacer.sources.tracing.attention_kernels import attention
@@ -134,7 +134,7 @@ def _time_ops(ops: list[Op], shared: set[Value], watch: Stopwatch) -> float:
     start = [_operands(op, device, count) for device in watch.devices]
     reuses = [value for value in op.rewrites if value not in shared]
     drops = list({term.value for _, term in op.gradients if term.value.producer is op})
-    runs = [Run(device, op, part, reuses, drops, []) for part in range(count) for device in devices]
+    runs = [Compute(device, op, part, reuses, drops, []) for part in range(count) for device in devices]
     watch.seconds(runs, start)  # the first call chooses kernels and fills the allocator's cache
     while watch.seconds(runs, start) < _SHORTEST_SAMPLE_SECONDS:
         runs *= 4

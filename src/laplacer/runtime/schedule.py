@@ -22,7 +22,7 @@ class Copy(NamedTuple):
     number: int
 
 
-class Run(NamedTuple):
+class Compute(NamedTuple):
     device: int
     op: Op
     microbatch: int
@@ -47,7 +47,7 @@ class Reduce(NamedTuple):
     nbytes: int
 
 
-Instruction = Run | Transfer | Reduce
+Instruction = Compute | Transfer | Reduce
 
 
 def schedule(call: CallTasks, room: Sequence[float]) -> list[Instruction]:
@@ -72,8 +72,8 @@ def schedule(call: CallTasks, room: Sequence[float]) -> list[Instruction]:
             for value in drops
             if value in op.rewrites and (value, part) not in copied and value.producer.kind != INPUT  # type: ignore[union-attr]
         ]
-        run = Run(device, op, part, reuses, drops, call.final_gradients.get(here, []))
-        instructions += *before[here], run, *after[here]
+        compute = Compute(device, op, part, reuses, drops, call.final_gradients.get(here, []))
+        instructions += *before[here], compute, *after[here]
     return instructions
 
 

@@ -33,10 +33,8 @@ class CallTasks(NamedTuple):
 
 def call_tasks(programs: Sequence[Program], plan: Plan, homes: Mapping[str, int]) -> CallTasks:
     """A call may be smaller than the planned one, so the graph is made from its own ops and sizes."""
-    ops, returned = (
-        _in_order(programs, plan, homes),
-        {value for each in programs for value in each.returned()},
-    )
+    ops = _in_order(programs, plan, homes)
+    returned = {value for each in programs for value in each.returned()}
     readers: dict[tuple[Value, int], list[int]] = {}
     for number, (op, part, _) in enumerate(ops):
         for value in (value for value in op.reads() if not value.is_state):

@@ -70,10 +70,8 @@ def _roomier_splits(search: Search, slowest: float) -> Iterator[Candidate]:
 
 
 def _drawback(evaluator: Evaluator, plan: Candidate) -> tuple[float, float]:
-    graph, fullness = (
-        evaluator.graph,
-        evaluator.peaks_of(plan.assignment, plan.order) / evaluator.cluster.memory,
-    )
+    graph = evaluator.graph
+    fullness = evaluator.peaks_of(plan.assignment, plan.order) / evaluator.cluster.memory
     copies = copies_of(graph, ints(plan.order), ints(plan.assignment)[graph.group_of]).tensor
     count = np.count_nonzero(graph.tensor_bytes[copies])
     return max(fullness.max(), _AMPLE) + _ROOM_PER_DOUBLING * np.log2(1 + count), plan.step_time

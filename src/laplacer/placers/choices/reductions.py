@@ -1,28 +1,62 @@
-"""The ways to all-reduce a placement's gradients that are worth simulating."""
+"""Choosing how a placement's gradients are all-reduced, by simulating the ways that are worth it."""
 
 import math
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from laplacer.collectives import Algorithm, Choice, choose
 from laplacer.cost.step_model import StepModel
+from laplacer.cost.tasks import TimedTasks
 from laplacer.lowering.collectives import SMALLEST_BUCKET, Gradients, finest_bucket
+from laplacer.placers.choices.results import Results
+from laplacer.placers.choices.spending import Spending
 from laplacer.problem import Cluster
 from laplacer.problem.arrays import Ints
 from laplacer.problem.replication import Reduction
+from laplacer.search.tracker import BRIEF
 
 _USUAL_MESSAGES = 2**18  # in a step: a reduction with more is not tried
 _TREES = ("knomial", "hierarchical")
-_SECONDS_PER_MESSAGE = 2e-6  # roughly, to simulate one
+_SECONDS_PER_MESSAGE, _SECONDS_PER_COPY = 2e-6, 1.5e-6  # roughly, to simulate one
 _SECONDS_PER_RANK = 1.5e-3  # roughly, to choose a tree and a ring
 
 HasTime = Callable[[float], bool]  # whether there is time for work of about so many seconds
 
 
-def ways_to_reduce(
+class ReductionTuner:
+    def __init__(self, spending: Spending, results: Results) -> None:
+        self.spending, self.results = spending, results
+        self.timing_seconds = 0.0  # what the last simulation of all replicas took
+
+    def best(
+        self, step: StepModel, assignment: Ints, order: Ints, thorough: bool, share: float
+    ) -> TimedTasks | None:
+        """The first way, which costs no evaluation, or if `thorough` the fastest. None if time is short."""
+        spending, best, has_time = self.spending, None, partial(self._has_time, share)
+        copies = len(step.lowered.tasks(assignment, order).copies.tensor) * step.choices.replicas
+        for its_order, reduction in _ways_to_reduce(step, assignment, order, has_time):
+            if self.results.has_a_plan and not spending.has_time_for(_SECONDS_PER_COPY * copies):
+                break
+            began = spending.seconds
+            timed = step.time(assignment, its_order, reduction)
+            spending.evaluations += best is not None
+            self.timing_seconds = spending.seconds - began
+            best = timed if best is None or timed.step_time < best.step_time else best
+            if not thorough or spending.is_spent() or not spending.has_time_for(self.timing_seconds):
+                break
+        return best
+
+    def _has_time(self, share: float, seconds: float) -> bool:
+        """Half of the time is left for other reductions and choices."""
+        if not (has_time := seconds <= BRIEF or self.spending.has_time_for(2 * seconds, share)):
+            self.spending.untried["every way to reduce the gradients"] = None
+        return has_time
+
+
+def _ways_to_reduce(
     step: StepModel, assignment: Ints, order: Ints, has_time: HasTime
 ) -> Iterator[tuple[Ints, Reduction]]:
     """Every reduction, then the default order: the placer did not know that late gradients cost time."""

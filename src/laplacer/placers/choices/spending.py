@@ -17,6 +17,7 @@ RunPlacer = Callable[[CostModel, Budget, Start | None], Plan]  # the placer, whi
 class Spending:
     def __init__(self, budget: Budget) -> None:
         self._budget, self._began, self.evaluations = budget, clock.now(), 0
+        self.untried: dict[str, None] = {}  # what the budget did not allow, in words
 
     @property
     def seconds(self) -> float:

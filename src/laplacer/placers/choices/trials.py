@@ -12,17 +12,17 @@ from laplacer.lowering import Choices
 from laplacer.placers.budget import Budget
 from laplacer.placers.choices.probing import one_device, probe
 from laplacer.placers.choices.prospects import Prospect
-from laplacer.placers.choices.reductions import ways_to_reduce
+from laplacer.placers.choices.reductions import ReductionTuner
 from laplacer.placers.choices.request import Request
 from laplacer.placers.choices.results import Found, Results
 from laplacer.placers.choices.spending import RunPlacer, Spending
 from laplacer.placers.protocol import closing_seconds
 from laplacer.problem import Cluster, Graph, Plan
-from laplacer.problem.arrays import Ints, ints
+from laplacer.problem.arrays import ints
 from laplacer.problem.plan import Progress
 from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search.fitting import refuse_if_nothing_fits
-from laplacer.search.tracker import BRIEF, Search
+from laplacer.search.tracker import Search
 
 _TUNING_SHARE, _TUNING_EVALUATIONS = 0.04, 8  # kept back from the placer, for choosing the reduction
 
@@ -34,7 +34,6 @@ class Trial:
     rank: tuple[float, float] = (math.inf, math.inf)  # the overflow and the step time of its probe
     probe: Search | None = None  # if that fits
     placed: Plan | None = None  # the placer's last plan, for one replica
-    timing_seconds: float = 0.0  # what simulating all replicas took
 
 
 class Trials(Spending):
@@ -45,7 +44,7 @@ class Trials(Spending):
         self.graph, self.cluster, self.request, self._build = graph.whole, cluster, request, build
         self.results = Results(probes_may_win=request.replicas is None)
         self.probes: list[dict[str, Any]] = []
-        self.untried: dict[str, None] = {}  # what the budget did not allow, in words
+        self._tuner = ReductionTuner(self, self.results)
         self._placer_untried: list[str] = []  # the same, in the placer's last run
         self._refusals: list[tuple[tuple[int, int], LaplacerError]] = []  # the lowest says most
         self._ruled_out: set[object] = set()  # families whose state alone is too large
@@ -106,13 +105,11 @@ class Trials(Spending):
         if search.fits:
             trial.probe = search
             trial.rank = 0.0, self._add_probe(trial, search, thorough=is_final, share=share)
-        grid = (
-            [range(self.cluster.num_devices)] if choices.replica_devices is None else choices.replica_devices
-        )
+        grid = choices.replica_devices
         self.probes.append(
             {
                 "replicas": choices.replicas,
-                "first_replica": ints(grid[0]).tolist(),
+                "first_replica": list(range(self.cluster.num_devices)) if grid is None else grid[0].tolist(),
                 "microbatches": choices.microbatches,
                 "step_time": trial.rank[1] if search.fits else None,
             }
@@ -125,15 +122,11 @@ class Trials(Spending):
 
     def _add_probe(self, trial: Trial, search: Search, thorough: bool, share: float) -> float:
         step, best, is_final = trial.step, search.incumbent, trial.prospect.kind == "data_parallel"
-        name, found = "single" if is_final else "probe", None
-        if not step.is_replicated:
-            found = Found(best.step_time, lambda: step.completed(search.plan(name)))
-        elif timed := self._time_replicas(trial, ints(best.assignment), ints(best.order), thorough, share):
-            found = Found(
-                timed.step_time,
-                partial(_plan_of_replicas, step, ints(best.assignment), timed, name, search.details),
-            )
-        return self._add(trial, found, is_probe=not is_final)
+        timed = None
+        if step.is_replicated:
+            timed = self._tuner.best(step, ints(best.assignment), ints(best.order), thorough, share)
+        own = Found(best.step_time, partial(search.plan, "single" if is_final else "probe"))
+        return self._add(trial, own, timed, None, is_probe=not is_final)
 
     def run(self, trial: Trial, run: RunPlacer, seconds: float, evaluations: float, thorough: bool) -> float:
         """Run the placer within these limits, and return the step time; infinity if nothing fitted."""
@@ -142,12 +135,10 @@ class Trials(Spending):
             seconds *= 1 - _TUNING_SHARE
             evaluations = max(evaluations - _TUNING_EVALUATIONS, evaluations / 2)
         if step.is_replicated or step.lowered.keeps_order:  # its plan is then made a second time
-            after = trial.timing_seconds + 2 * closing_seconds(step.lowered.graph, self.cluster)
+            after = self._tuner.timing_seconds + 2 * closing_seconds(step.lowered.graph, self.cluster)
             seconds = max(seconds - after, seconds / 2)
-        budget, start = (
-            self.part(seconds, evaluations),
-            partial(_resume, trial.placed) if trial.placed else None,
-        )
+        budget = self.part(seconds, evaluations)
+        start = partial(_resume, trial.placed) if trial.placed else None
         try:
             own = trial.placed = run(step.model, budget, start)
         except NoFitError as error:
@@ -167,58 +158,29 @@ class Trials(Spending):
         return step_time
 
     def _add_placed(self, trial: Trial, own: Plan, before: Progress, thorough: bool) -> float:
-        step, found, curve = trial.step, None, None
+        step, timed = trial.step, None
         if step.is_replicated:
-            assignment, order = own.resolve(step.lowered.graph)
-            if timed := self._time_replicas(trial, assignment, order, thorough, 1.0):
-                found = Found(
-                    timed.step_time,
-                    partial(_plan_of_replicas, step, assignment, timed, own.placer, own.details),
-                )
-        else:
-            found = Found(own.step_time, partial(step.completed, own))
-            curve = [
-                Progress(at + before.seconds, count + before.evaluations, time)
-                for at, count, time in own.curve
-            ]
+            timed = self._tuner.best(step, *own.resolve(step.lowered.graph), thorough, 1.0)
+        curve = [Progress(at + before.seconds, n + before.evaluations, time) for at, n, time in own.curve]
+        step_time = self._add(trial, Found(own.step_time, lambda: own), timed, curve, is_probe=False)
         self._placer_untried = list(own.details.get(UNTRIED, ()))
-        self.results.placer_has_finished |= found is not None and not self._placer_untried
-        return self._add(trial, found, is_probe=False, curve=curve)
+        self.results.placer_has_finished |= step_time < math.inf and not self._placer_untried
+        return step_time
 
     def _add(
-        self, trial: Trial, found: Found | None, is_probe: bool, curve: list[Progress] | None = None
+        self, trial: Trial, own: Found, timed: TimedTasks | None, curve: list[Progress] | None, is_probe: bool
     ) -> float:
-        if found is None:
+        """`own` is one replica's plan. If there are several, `timed` has them all, unless time ran out."""
+        if trial.step.is_replicated and timed is None:
             self.untried["every plan of one replica on all replicas"] = None
             return math.inf
-        curve = [Progress(self.seconds, self.evaluations, found.step_time)] if curve is None else curve
-        self.results.add(trial.prospect.kind, found, curve, is_probe)
-        return found.step_time
-
-    def _time_replicas(
-        self, trial: Trial, assignment: Ints, order: Ints, thorough: bool, share: float
-    ) -> TimedTasks | None:
-        """With the best reduction tried; None if there is no time. The first is no new evaluation."""
-        step, best = trial.step, None
-        copies = len(step.lowered.tasks(assignment, order).copies.tensor) * step.choices.replicas
-        for its_order, reduction in ways_to_reduce(
-            step, assignment, order, partial(self._has_time_to_reduce, share)
-        ):
-            if self.results.has_a_plan and not self.has_time_for(1.5e-6 * copies):
-                break
-            began, self.evaluations = self.seconds, self.evaluations + (best is not None)
-            timed = step.time(assignment, its_order, reduction)
-            trial.timing_seconds = self.seconds - began
-            best = timed if best is None or timed.step_time < best.step_time else best
-            if not thorough or self.is_spent() or not self.has_time_for(trial.timing_seconds):
-                break
-        return best
-
-    def _has_time_to_reduce(self, share: float, seconds: float) -> bool:
-        """Half of the time is left for other reductions and choices."""
-        if not (has_time := seconds <= BRIEF or self.has_time_for(2 * seconds, share)):
-            self.untried["every way to reduce the gradients"] = None
-        return has_time
+        step, step_time = trial.step, (timed or own).step_time
+        if timed or curve is None:
+            curve = [Progress(self.seconds, self.evaluations, step_time)]
+        self.results.add(
+            trial.prospect.kind, Found(step_time, lambda: step.completed(own.plan(), timed)), curve, is_probe
+        )
+        return step_time
 
     def plan(self, interrupted: bool) -> Plan:
         results, best = self.results, self.results.best_by_kind()
@@ -253,10 +215,3 @@ class Trials(Spending):
 
 def _resume(plan: Plan, search: Search) -> None:
     search.score(*plan.resolve(search.evaluator.graph))
-
-
-def _plan_of_replicas(
-    step: StepModel, assignment: Ints, timed: TimedTasks, placer: str, details: Any
-) -> Plan:
-    plan = step.plan_of_replicas(assignment, timed)
-    return replace(plan, placer=placer, details={**details, **plan.details})

@@ -62,10 +62,8 @@ def _list_uses(evaluator: Evaluator, block: Ints, blocks: int) -> _Uses:
     graph, (producers, readers) = evaluator.graph.whole, evaluator.graph.whole.edges
     order = evaluator.order[evaluator.order < graph.num_ops]
     when = positions(order)
-    sent, same_pass = (
-        np.full(graph.num_tensors, graph.num_ops - 1),
-        graph.backward[producers] == graph.backward[readers],
-    )
+    sent = np.full(graph.num_tensors, graph.num_ops - 1)
+    same_pass = graph.backward[producers] == graph.backward[readers]
     np.minimum.at(sent, graph.read_tensor, when[readers])
     np.maximum.at(sent, graph.read_tensor[same_pass], when[readers[same_pass]])
     ops = np.concatenate([graph.tensor_producer, readers])

@@ -13,10 +13,8 @@ from laplacer.search.exact.program import Formulation
 class LoadFormulation(Formulation):
     def __init__(self, evaluator: Evaluator, horizon: float) -> None:
         super().__init__(evaluator.tables, range(evaluator.graph.num_groups), horizon)
-        loads, self.order = (
-            load_tables(evaluator.graph, evaluator.cluster, evaluator.tables),
-            index(evaluator.order),
-        )
+        loads = load_tables(evaluator.graph, evaluator.cluster, evaluator.tables)
+        self.order = index(evaluator.order)
         work = by_group(evaluator.graph, evaluator.tables.times.by_device())
         terms = [
             [(self.ticks(work[group, device]), choices[device]) for group, choices in self.on.items()]

@@ -47,10 +47,8 @@ def _shift(gaps: Gaps, device: int, first: int, by: int) -> None:
     count = np.int64(gaps.length[device])
     for offset in range(count - first):
         gap = count - 1 - offset if by > 0 else first + offset
-        gaps.begin[device, gap + by], gaps.end[device, gap + by] = (
-            gaps.begin[device, gap],
-            gaps.end[device, gap],
-        )
+        gaps.begin[device, gap + by] = gaps.begin[device, gap]
+        gaps.end[device, gap + by] = gaps.end[device, gap]
     gaps.length[device] = count + by
 
 

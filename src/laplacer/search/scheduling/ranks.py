@@ -10,10 +10,8 @@ from laplacer.problem.arrays import Floats, Ints, positions
 
 def mean_transfer_seconds(evaluator: Evaluator) -> Floats:
     """Each tensor's transfer time, averaged over the pairs of devices."""
-    tables, pairs = (
-        evaluator.tables,
-        max(1, evaluator.cluster.num_devices * (evaluator.cluster.num_devices - 1)),
-    )
+    tables = evaluator.tables
+    pairs = max(1, evaluator.cluster.num_devices * (evaluator.cluster.num_devices - 1))
     seconds: Floats = (tables.latency.sum() + tables.size * tables.seconds_per_byte.sum()) / pairs
     return seconds * (tables.size > 0)
 

@@ -65,11 +65,9 @@ def _hand_over(line: Index, inside: Bools, source: int, devices: int, rng: np.ra
 def _slide(line: Index, rng: np.random.Generator) -> Index:
     """Shift one cut between devices along the line, or two neighbouring ones together."""
     moved, cuts = line.copy(), np.flatnonzero(np.diff(line)) + 1
-    first, length, onwards = (
-        rng.integers(len(cuts) or 1),
-        int(_LONGEST_SLIDE ** rng.random()),
-        rng.integers(2),
-    )
+    first = rng.integers(len(cuts) or 1)
+    length = int(_LONGEST_SLIDE ** rng.random())
+    onwards = rng.integers(2)
     for cut in cuts[first : first + rng.integers(1, 3)].tolist():
         if onwards:
             moved[cut : cut + length] = line[cut - 1]
