@@ -76,7 +76,12 @@ def random_gpus(seed, count=3):
     """Their host is about as slow as the ops of `traced_like(random_graph(...))`."""
     rng = np.random.default_rng(seed)
     devices = [
-        {"kind": "V100", "memory": 1e15, "speed": rng.choice([0.5, 1.0, 2.0]), "host_overhead": 0.3}
+        {
+            "kind": "V100",
+            "memory": 1e15,
+            "speed": rng.choice([0.5, 1.0, 2.0]),
+            "host_overhead": rng.choice([0.1, 0.3]),
+        }
         for _ in range(count)
     ]
     cluster = Cluster(devices, {"bandwidth": 1e9, "latency": 0.01})

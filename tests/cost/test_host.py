@@ -112,3 +112,20 @@ def test_replicas_that_share_nothing_take_the_time_of_the_slowest_alone(seed):
 def test_a_way_of_running_that_cannot_be_is_refused(cluster, options, words):
     with pytest.raises(lp.LaplacerError, match=words):
         lp.place(layers(), lp.load_cluster(cluster), "single", **options)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_slow_host_delays_only_its_own_devices():
+    fast = {"count": 2, "kind": "V100", "host_overhead": 1e-6, "host": "a"}
+    slow = {"kind": "V100", "speed": 0.5, "host_overhead": "1 s", "host": "b"}
+    cluster = lp.Cluster([fast, slow], {"bandwidth": 1e12}, network={"bandwidth": 1e10})
+    for options in ({"microbatches": 4}, {"replicas": 2}):
+        plan, alone = (
+            lp.place(layers(), each, "anneal", BUDGET, **options) for each in (cluster, gpus(2, 1e-6))
+        )
+        assert 0 < plan.lower_bound <= plan.step_time == pytest.approx(alone.step_time, rel=0.02)
+
+
+def test_the_critical_path_begins_where_the_host_held_an_op_up():
+    timeline = lp.Simulator(layers(), gpus(1, 1.0)).timeline([0] * 8)
+    assert timeline.critical_path()[0].tolist() == [timeline.order[-1]]

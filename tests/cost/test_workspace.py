@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from instances import chain, traced_like, uniform_cluster
+from instances import chain, fork_join, traced_like, uniform_cluster
 from torch.distributed._tools.mem_tracker import MemTracker
 
 import laplacer as lp
+from laplacer.search import Search
+from laplacer.search.room import ending_with_room
 
 OPTIMIZERS = {
     "sgd": lambda weights: torch.optim.SGD(weights, foreach=True),
@@ -88,3 +90,34 @@ def test_room_is_not_bought_with_much_time_and_ample_room_not_with_cuts():
     assert len(set(lp.place(graph, slow, "anneal", lp.Budget(evaluations=2000)).devices)) == 2
     small = replace(graph, state_bytes=graph.state_bytes / 10, tensor_bytes=graph.tensor_bytes / 1e6)
     assert len(set(lp.place(small, slow, "anneal", lp.Budget(evaluations=2000)).devices)) == 1
+
+
+def test_room_survives_the_choice_of_replicas():
+    graph = replace(
+        traced_like(chain(80, seconds=0.01, size=1e6, state=1.75e9)), gradient_bytes=(), batch_size=1
+    )
+    plan = lp.place(
+        graph, lp.load_cluster("4xA100-80GB"), "anneal", lp.Budget(evaluations=2000), replicas="auto"
+    )
+    assert plan.placer == "anneal" and max(np.divide(plan.peak_memory, plan.device_memory)) < 0.56
+    assert plan.curve[-1].step_time == plan.step_time and plan.curve[-1].evaluations < 100
+
+
+def test_a_roomier_split_that_is_much_faster_is_kept():
+    graph = replace(traced_like(fork_join(2, 4, size=1e3, state=1e9)), gradient_bytes=())
+    search = Search(lp.Simulator(graph, lp.load_cluster("2xA100-80GB").with_memory(9e9)), evaluations=1000)
+    with ending_with_room(search):
+        (alone,), _ = search.score(np.zeros(graph.num_groups))
+    assert search.best.step_time < 0.6 * alone
+
+
+def test_a_refusal_names_the_optimizers_copy():
+    graph = chain(1, state=12e9, training=True)
+    graph = replace(graph, gradient_bytes=3e9 * graph.backward, info={"optimizer": "adam"})
+    cluster = lp.load_cluster("1xV100").with_memory(13e9)
+    for refused in (
+        lambda: lp.place(graph, cluster, "single"),
+        lambda: lp.Simulator(graph, cluster).plan([0]),
+    ):
+        with pytest.raises(lp.NoFitError, match="optimizer=fused_adam avoids"):
+            refused()

@@ -85,3 +85,11 @@ def test_ctrl_c_during_the_probes_keeps_the_best_one():
 def test_another_word_is_refused():
     with pytest.raises(lp.LaplacerError, match=r"'many'.*'auto'"):
         lp.place(chain(), uniform_cluster(), "single", microbatches="many")
+
+
+@pytest.mark.parametrize("options", [{}, {"replicas": "auto"}])
+def test_a_deep_pipeline_is_found_where_shallow_ones_gain_nothing(options):
+    """A copy takes so long that one device is best up to four micro-batches."""
+    graph = replace(chain(2, size=1.7e9), batch_size=64, gradient_bytes=[1e12, 1e12])
+    plan = place(graph, uniform_cluster(2), **options)
+    assert plan.microbatches >= 32 and plan.step_time < 1.8

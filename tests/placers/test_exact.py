@@ -1,7 +1,15 @@
 import numpy as np
 import pytest
 from enumeration import best_step_time, tiny_problem
-from instances import chain, fork_join, random_cluster, random_graph, uniform_cluster
+from instances import (
+    chain,
+    fork_join,
+    random_cluster,
+    random_gpus,
+    random_graph,
+    traced_like,
+    uniform_cluster,
+)
 
 import laplacer as lp
 from laplacer.cost import COST_MODELS
@@ -15,6 +23,20 @@ from laplacer.search.exact.stream import WholeFormulation
 pytest.importorskip("ortools")
 AMPLE = lp.Budget(evaluations=20_000)
 COLD = Exact(warm_up=0)  # so that the solver, not annealing, finds the optimum
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_optimum_is_proved_with_a_host_and_workspaces(seed):
+    graph = traced_like(random_graph(seed, 5))
+    most = lp.Simulator(graph, random_gpus(seed, 1)).peak_memory([[0] * graph.num_groups]).max()
+    cluster = random_gpus(seed, 2).with_memory(float(most * (0.9 if seed % 2 else 2)))
+    if (best := best_step_time(lp.Simulator(graph, cluster))) == np.inf:
+        with pytest.raises(lp.NoFitError) as caught:
+            lp.place(graph, cluster, COLD, AMPLE)
+        assert caught.value.proved
+    else:
+        plan = lp.place(graph, cluster, COLD, AMPLE)
+        assert (plan.step_time, plan.lower_bound) == pytest.approx((best, best)) and plan.details["optimal"]
 
 
 @pytest.mark.parametrize("cost_model", ["stream", "max_load"])

@@ -194,3 +194,23 @@ def test_a_subclass_that_changes_no_rule_keeps_the_fast_paths(options, monkeypat
         plain.lower_bound,
         "stream",
     )
+
+
+def test_attributes_of_a_subclass_are_its_own():
+    class Busy(lp.Simulator):
+        def __init__(self, graph, cluster):
+            super().__init__(graph, cluster)
+            self.timeline, self._rules, self._replaced = [], {}, None
+
+    assert lp.place(GRAPH, CLUSTER, "anneal", BUDGET, cost_model=Busy).cost_model == "stream"
+
+
+def test_op_times_may_be_replaced_after_the_model_was_used():
+    class Late(lp.Simulator):
+        def __init__(self, graph, cluster):
+            super().__init__(graph, cluster)
+            self.lower_bound(), self.step_times([[0] * graph.num_groups] * 8)
+            self.op_seconds = 2 * self.op_seconds
+
+    assert lp.place(GRAPH, CLUSTER, "single", cost_model=Late).step_time == 12
+    assert Late(GRAPH, CLUSTER).step_times([[0] * GRAPH.num_groups] * 8)[0] == 12

@@ -75,3 +75,20 @@ def test_an_older_snapshots_own_kind_keeps_its_figures(tmp_path):
     (folder / ".laplacer-snapshot").write_text(json.dumps(snapshot))
     assert main(["evaluate", f"plan={folder}", f"out={tmp_path / 'again'}"]) == 0
     assert lp.load_plan(tmp_path / "again/plan.json").device_kinds == ["h200"] * 2
+
+
+def test_an_older_plan_that_no_longer_fits_is_evaluated_with_a_warning(stored, tmp_path, capsys):
+    plan, graph = stored
+    tight = lp.load_cluster("2xV100-pcie").with_memory(max(plan.peak_memory))
+    tight.save(tmp_path / "tight.yaml")
+    replace(graph, gradient_bytes=100 * graph.gradient_bytes).save(tmp_path / "graph.json")
+    command = [
+        "evaluate",
+        f"plan={FOLDER_V1}",
+        f"cluster={tmp_path / 'tight.yaml'}",
+        f"graph={tmp_path / 'graph.json'}",
+    ]
+    assert main(command) == 0
+    printed = capsys.readouterr()
+    assert "step time" in printed.out and "now counts more memory" in printed.err
+    assert main([*command, f"out={tmp_path / 'again'}"]) == 1

@@ -29,6 +29,7 @@ from laplacer.cli.targets import build
 from laplacer.cli.terminal import show
 from laplacer.cost.step_model import StepModel
 from laplacer.errors import LaplacerError, NoFitError
+from laplacer.lowering.workspace import is_modelled
 from laplacer.placers.entry import CostModelFactory, build_cost_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
 from laplacer.problem.batch_facts import batch_facts
@@ -63,7 +64,12 @@ def run(given: Config) -> None:
     cost_model = build(config.cost_model, "cost_model", _partial_=True) if config.cost_model else None
     with located(path):
         carried = carried_over(saved, graph)
-        plan = rescore(carried, graph, cluster, cost_model or saved.cost_model)
+        try:
+            plan = rescore(carried, graph, cluster, cost_model or saved.cost_model)
+        except NoFitError as error:
+            if out or not _fitted_by_earlier_count(saved, graph, cluster):
+                raise
+            plan = _despite_memory(carried, graph, cluster, cost_model or saved.cost_model, error)
     is_same_cluster = saved.cluster_fingerprint in ("", cluster.fingerprint)
     if carried is not saved:
         show("The model now traces to other ops. Each goes with its weights, its namesake or its input.")
@@ -89,6 +95,28 @@ def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostM
         seconds = format_seconds(step.model.step_times(assignment[None], order)[0])
         raise NoFitError(f"{error} Memory aside, a step would take {seconds} (simulated).") from None
     return _with_history(plan, saved, cluster)
+
+
+def _fitted_by_earlier_count(saved: Plan, graph: Graph, cluster: Cluster) -> bool:
+    """Plans without reserves are of version 0.1, which counted neither those nor workspaces."""
+    is_same_job = saved.graph_info.get("optimizer") == graph.info.get("optimizer")
+    if saved.device_reserve or saved.num_devices != cluster.num_devices or not is_same_job:
+        return False
+    return is_modelled(graph, cluster) and bool((saved.peak_memory <= cluster.memory + cluster.reserve).all())
+
+
+def _despite_memory(
+    saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory, error: NoFitError
+) -> Plan:
+    """Its figures, to be shown but not saved."""
+    plan = rescore(saved, graph, cluster.with_memory("1000 TB"), cost_model)
+    warnings.warn(f"laplacer now counts more memory than when this plan was made, and {error}", stacklevel=2)
+    return replace(
+        plan,
+        device_memory=cluster.memory.tolist(),
+        device_reserve=cluster.reserve.tolist(),
+        timeline_peak_memory=[],
+    )
 
 
 def _with_history(plan: Plan, saved: Plan, cluster: Cluster) -> Plan:

@@ -17,7 +17,7 @@ from laplacer.problem.arrays import Floats
 class _Adapted(CostModel):
     """A `Scorer` from outside, with the rest of a cost model filled in."""
 
-    _rules = Capabilities()
+    _built_in_rules = Capabilities()
 
     def __init__(self, scorer: Scorer, graph: Graph, cluster: Cluster) -> None:
         super().__init__(graph, cluster)

@@ -26,7 +26,7 @@ class DataflowSimulator(CostModel):
     """
 
     name = "dataflow"
-    _rules = Capabilities(uses_order=False, time_rule="dataflow", memory_rule="stream")
+    _built_in_rules = Capabilities(uses_order=False, time_rule="dataflow", memory_rule="stream")
 
     def __init__(
         self,

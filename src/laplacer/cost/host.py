@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from laplacer.cost.host_times import copy_issue_seconds, issue_seconds
+from laplacer.cost.host_times import copy_issue_seconds, host_overhead, issue_seconds
 from laplacer.jit import step
 from laplacer.problem import Cluster, Graph
-from laplacer.problem.arrays import Floats
+from laplacer.problem.arrays import Floats, floats
 from laplacer.timing import hold
 
 
 class Host(NamedTuple):
     """Threads are numbered after the devices, so that one array says when each of them is free."""
 
-    seconds: Floats  # (ops,) to issue each; empty if the host is not counted
+    seconds: Floats  # (ops,) to issue each, on the slowest host; empty if the host is not counted
     copy_seconds: float  # more for each input that must be copied to the op's device
+    pace: Floats  # (devices,) the share of those times that each device's host takes
     thread_of: NDArray[np.uint32]  # (devices,)
     threads: int
 
@@ -27,23 +28,24 @@ class Host(NamedTuple):
             return cls.none(devices)
         threads = 1 if cluster.processes == "one" else devices
         thread_of = (devices + np.arange(devices) % threads).astype(np.uint32)
-        return cls(seconds, copy_issue_seconds(cluster), thread_of, threads)
+        overheads = floats([host_overhead(device) for device in cluster.devices])
+        return cls(seconds, copy_issue_seconds(cluster), overheads / overheads.max(), thread_of, threads)
 
     @classmethod
     def none(cls, devices: int) -> "Host":
-        return cls(np.zeros(0), 0.0, np.zeros(devices, np.uint32), 0)
+        return cls(np.zeros(0), 0.0, np.zeros(devices), np.zeros(devices, np.uint32), 0)
 
-    def least_seconds(self) -> float:
-        """That the busiest thread takes."""
-        return float(self.seconds.sum()) / max(self.threads, 1)
+    def least_seconds(self, threads: int | None = None) -> float:
+        """That the busiest of so many threads takes; by default, of all."""
+        return float(self.seconds.sum() * self.pace.min()) / max(threads or self.threads, 1)
 
 
 @step
-def issue_time(host: Host, op: int, copies: int) -> Any:
-    return host.seconds[op] + copies * host.copy_seconds
+def issue_time(host: Host, op: int, device: int, copies: int) -> Any:
+    return (host.seconds[op] + copies * host.copy_seconds) * host.pace[device]
 
 
 @step
 def issue(host: Host, free: Floats, op: int, device: int, copies: int, ready: float) -> Any:
     """Issuing an op holds its device's thread. Returns when the op has been issued."""
-    return hold(free, host.thread_of[device], ready, issue_time(host, op, copies))
+    return hold(free, host.thread_of[device], ready, issue_time(host, op, device, copies))

@@ -125,9 +125,10 @@ def _fetch(program: CompiledOrder, lanes: Lanes, read: int, group: int) -> None:
 @step
 def _issue(program: CompiledOrder, lanes: Lanes, here: int, group: int) -> None:
     for lane in range(LANES):
-        thread = program.host.thread_of[lanes.device[group, lane]]
-        seconds = issue_time(program.host, here, lanes.copies[lane])
-        lanes.ready[lane] = later(lanes.ready[lane], hold(lanes.device_free, (thread, lane), 0.0, seconds))
+        device = lanes.device[group, lane]
+        seconds = issue_time(program.host, here, device, lanes.copies[lane])
+        issued = hold(lanes.device_free, (program.host.thread_of[device], lane), 0.0, seconds)
+        lanes.ready[lane] = later(lanes.ready[lane], issued)
         lanes.copies[lane] = 0
 
 

@@ -45,7 +45,7 @@ class MaxLoad(CostModel):
     """
 
     name = "max_load"
-    _rules = Capabilities(uses_order=False, time_rule="max_load", memory_rule="state")
+    _built_in_rules = Capabilities(uses_order=False, time_rule="max_load", memory_rule="state")
 
     @cached_property
     def _load_tables(self) -> LoadTables:
@@ -57,7 +57,7 @@ class MaxLoad(CostModel):
 
     def _own_loads(self, assignments: Index) -> Floats:
         """What `loads` returns, whoever wrote it."""
-        if "loads" not in self._replaced:
+        if "loads" not in self._replaced_members:
             return loads_of_each(self._load_tables, assignments)
         loads = self.loads(assignments.astype(np.int64))
         return checked(self, "loads", loads, len(assignments), self.cluster.num_devices)

@@ -23,6 +23,7 @@ from laplacer.problem.arrays import Bools, Floats, Ints
 _CELLS_PER_CHUNK = 100_000  # so that a chunk is still in the cache when its kernel reads it
 _TIME, _MEMORY = {"step_times", "loads"}, {"fits", "peak_memory"}
 _REPLACEABLE = _TIME | _MEMORY | {"lower_bound", "timeline", "plan"}
+_DERIVED = ("tables", "_replaced_members", "_bound", "_compiled", "_load_tables", "_event_rules")
 
 
 class CostModel:
@@ -34,7 +35,7 @@ class CostModel:
     """
 
     name = "custom"
-    _rules = Capabilities(memory_rule="stream")  # of the class, before a subclass replaces any
+    _built_in_rules = Capabilities(memory_rule="stream")  # of the class, before a subclass replaces any
 
     def __init__(self, graph: Graph, cluster: Cluster, microbatches: int | None = None) -> None:
         if not isinstance(graph, Graph) or not isinstance(cluster, Cluster):
@@ -45,18 +46,18 @@ class CostModel:
         self.graph = graph if microbatches is None else graph.split_batch(microbatches)
         self.cluster = cluster
         self.order: Ints = self.graph.order
-        self._given_tables = build_tables(self.graph, cluster, self._rules)
+        self._tables_as_given = build_tables(self.graph, cluster, self._built_in_rules)
         self.rows_scored = 0  # by `step_times`: the evaluations of a placer that keeps no count
 
     @cached_property
     def capabilities(self) -> Capabilities:
         """What a search may assume. A rule that a subclass replaces is dropped, unless it sets this too."""
-        return self._kept_rules()
+        return self._rules_not_replaced()
 
     @cached_property
     def op_seconds(self) -> Floats:
         """`(ops, devices)`."""
-        return self._given_tables.times.by_device()
+        return self._tables_as_given.times.by_device()
 
     def step_times(self, assignments: ArrayLike, order: ArrayLike | None = None) -> Floats:
         """Seconds for each row of devices, `(batch, graph.num_groups)`. Memory is ignored."""
@@ -84,7 +85,7 @@ class CostModel:
     def lower_bound(self) -> float:
         """A step time that no plan which fits can beat."""
         capabilities, tables = _capabilities_of(self), self.tables
-        if not capabilities.time_rule and "lower_bound" not in self._replaced:
+        if not capabilities.time_rule and "lower_bound" not in self._replaced_members:
             return 0.0  # the built-in arguments say nothing about other times
         if not capabilities.memory_rule:
             tables = tables._replace(capacity=np.full_like(tables.capacity, np.inf))
@@ -119,31 +120,39 @@ class CostModel:
 
     # What follows from a subclass's members. It is worked out on first use, after the subclass's `__init__`.
 
-    @cached_property
-    def _built_in(self) -> type:
-        return next(kind for kind in type(self).__mro__ if "_rules" in vars(kind))
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A subclass may replace a member after using the model. What followed from it is then dropped."""
+        super().__setattr__(name, value)
+        if name in _REPLACEABLE or name == "op_seconds":
+            for derived in (*_DERIVED, *["capabilities"] * (name in _TIME | _MEMORY)):
+                vars(self).pop(derived, None)
 
-    def _replaces(self, member: str) -> bool:
-        own, built_in = (getattr(kind, member, None) for kind in (type(self), self._built_in))
+    @cached_property
+    def _built_in_class(self) -> type:
+        return next(kind for kind in type(self).__mro__ if "_built_in_rules" in vars(kind))
+
+    def _replaces_member(self, member: str) -> bool:
+        own, built_in = (getattr(kind, member, None) for kind in (type(self), self._built_in_class))
         return built_in is not None and (member in vars(self) or own is not built_in)
 
     @cached_property
-    def _replaced(self) -> frozenset[str]:
-        has_own_times = self.tables is not self._given_tables
-        return frozenset([*filter(self._replaces, _REPLACEABLE), *["op_seconds"] * has_own_times])
+    def _replaced_members(self) -> frozenset[str]:
+        methods = (name for name in _REPLACEABLE if callable(getattr(self, name, None)))
+        has_own_times = self.tables is not self._tables_as_given
+        return frozenset([*filter(self._replaces_member, methods), *["op_seconds"] * has_own_times])
 
-    def _kept_rules(self) -> Capabilities:
-        time, memory = self._rules.time_rule, self._rules.memory_rule
+    def _rules_not_replaced(self) -> Capabilities:
+        time, memory = self._built_in_rules.time_rule, self._built_in_rules.memory_rule
         return replace(
-            self._rules,
-            time_rule=None if self._replaced & _TIME else time,
-            memory_rule=None if self._replaced & _MEMORY else memory,
+            self._built_in_rules,
+            time_rule=None if self._replaced_members & _TIME else time,
+            memory_rule=None if self._replaced_members & _MEMORY else memory,
         )
 
     def _own_tables(self) -> Tables:
         """With the times of `op_seconds`, whoever wrote it."""
-        given, devices = self._given_tables, self.cluster.num_devices
-        if not self._replaces("op_seconds"):
+        given, devices = self._tables_as_given, self.cluster.num_devices
+        if not self._replaces_member("op_seconds"):
             return given
         seconds = checked(self, "op_seconds", self.op_seconds, self.graph.num_ops, devices)
         if np.array_equal(seconds, given.times.by_device()):  # it was only read, and so cached
@@ -163,19 +172,23 @@ class CostModel:
 
 def _capabilities_of(model: CostModel) -> Capabilities:
     """A subclass may use the attribute's name for something else."""
-    return model.capabilities if isinstance(model.capabilities, Capabilities) else model._kept_rules()
+    return model.capabilities if isinstance(model.capabilities, Capabilities) else model._rules_not_replaced()
 
 
 def evaluator_of(model: CostModel) -> Evaluator:
     """It calls the members that a subclass has replaced, and for the rest goes straight to the kernels."""
-    replaced, devices, capabilities = model._replaced, model.cluster.num_devices, _capabilities_of(model)
+    replaced, devices, capabilities = (
+        model._replaced_members,
+        model.cluster.num_devices,
+        _capabilities_of(model),
+    )
 
     def member(name: str, built_in: Any, *row_shape: int) -> Any:
         return partial(ask, model, name, row_shape=row_shape) if name in replaced else built_in
 
     # Figures by other rules must not pass for the built-in model's.
     is_changed = not (capabilities.time_rule and capabilities.memory_rule) or "op_seconds" in replaced
-    is_inherited = model.name == model._built_in.name != CostModel.name  # type: ignore[attr-defined]
+    is_inherited = model.name == model._built_in_class.name != CostModel.name  # type: ignore[attr-defined]
     return Evaluator(
         model=model,
         graph=model.graph,
@@ -183,7 +196,7 @@ def evaluator_of(model: CostModel) -> Evaluator:
         order=model.order,
         tables=model.tables,
         capabilities=capabilities,
-        is_taken_on_trust=capabilities != model._kept_rules(),
+        is_taken_on_trust=capabilities != model._rules_not_replaced(),
         label=type(model).__name__ if is_changed and is_inherited else model.name,
         replaced=replaced,
         step_times=member("step_times", model._step_times),

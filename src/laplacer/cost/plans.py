@@ -17,7 +17,7 @@ from laplacer.problem.arrays import Bools, Floats, ints
 from laplacer.problem.op_sizes import NO_SIZES
 from laplacer.problem.plan_cluster import reserve_remedy
 from laplacer.problem.units import format_bytes
-from laplacer.sources.options import OPTIMIZER_COPIES
+from laplacer.sources.options import OPTIMIZER_COPIES, UPDATE_COPIES
 
 
 def scored_plan(
@@ -32,7 +32,7 @@ def scored_plan(
     check_rules(graph, tables.obeyed(assignment)[graph.group_of], device_of)
     (step_time,), (overflow,) = evaluator.score(assignment[None], order[None])
     if overflow > 0:
-        raise overflow_error(evaluator.cluster, peaks)
+        raise overflow_error(graph, evaluator.cluster, peaks)
     if step_time == np.inf:
         raise NoFitError(f"the plan takes an infinite time, by {evaluator.label}. Choose other devices.")
     alone = evaluator.single_device_time()
@@ -130,10 +130,23 @@ def check_rules(graph: Graph, allowed: Bools, device_of: np.ndarray) -> None:
         )
 
 
-def overflow_error(cluster: Cluster, peaks: Floats) -> NoFitError:
+def update_advice(graph: Graph, cluster: Cluster) -> str:
+    """For a refusal: the memory that only the optimizer's update needs, if any does."""
+    optimizer = str(graph.info.get("optimizer"))
+    if optimizer not in UPDATE_COPIES or not is_modelled(graph.whole, cluster):
+        return ""
+    needed = format_bytes(UPDATE_COPIES[optimizer] * graph.gradient_bytes.sum())
+    remedy = f", which optimizer=fused_{optimizer} avoids" * (f"fused_{optimizer}" in OPTIMIZER_COPIES)
+    return f" The update of {optimizer} copies the trained weights ({needed} in all){remedy}."
+
+
+def overflow_error(graph: Graph, cluster: Cluster, peaks: Floats) -> NoFitError:
     device = int((peaks - cluster.memory).argmax())
     if peaks[device] <= cluster.memory[device]:
         return NoFitError("the plan does not fit, by its cost model's `fits`. Choose other devices.")
     need, have = format_bytes(peaks[device]), format_bytes(cluster.memory[device])
     remedy = reserve_remedy(cluster, peaks) or "Move ops off it."
-    return NoFitError(f"the plan does not fit: device {device} needs {need} and has {have}. {remedy}")
+    return NoFitError(
+        f"the plan does not fit: device {device} needs {need} and has {have}. {remedy}"
+        + update_advice(graph, cluster)
+    )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from laplacer.cost.evaluator import Evaluator
+from laplacer.cost.host import Host
 from laplacer.cost.model import CostModel, evaluator_of
 from laplacer.cost.op_times import OpTimes, op_times
 from laplacer.cost.plans import (
@@ -63,7 +64,7 @@ class StepModel:
         if plan.replica_devices:
             check_replicable(whole := evaluator_of(build(graph.whole, cluster)))
             assignment = ints((assignment[:, None] == plan.replica_devices[0]).argmax(axis=1))
-        return cls(graph, cluster, Choices.of(plan), build, whole), assignment, order
+        return cls(graph, cluster, Choices.of(plan, cluster), build, whole), assignment, order
 
     def time(self, assignment: Ints, order: Ints, reduction: Reduction | None = None) -> TimedTasks:
         """By the stream model's rule."""
@@ -74,7 +75,7 @@ class StepModel:
                 "messages in a step, which is past the limit. "
                 "Use larger buckets or segments, or fewer replicas."
             )
-        return time_tasks(tasks, self.cluster, self._times, self.evaluator.tables.host)
+        return time_tasks(tasks, self.cluster, self._times, self._host)
 
     def gradients(self, assignment: Ints) -> Gradients:
         graph, grid = self.lowered.graph, self.lowered.replica_devices
@@ -110,14 +111,14 @@ class StepModel:
 
     def _plan_of_replicas(self, timed: TimedTasks) -> Plan:
         tasks, cluster, line = timed.tasks, self.cluster, timed.timeline
-        graph, grid, has_host = tasks.graph, tasks.grid, self.evaluator.tables.host.threads > 0
+        graph, grid, has_host = tasks.graph, tasks.grid, self._host.threads > 0
         assert tasks.reduction and self._whole
         assignment = tasks.device[np.unique(graph.group_of, return_index=True)[1]]
         check_rules(graph, self.evaluator.tables.obeyed(assignment)[graph.group_of], line.device)
         workspace = self.gradients(assignment).workspace(tasks.reduction)
         peaks = self._by_device(grid, self.evaluator.peaks_of(assignment, tasks.order) + workspace)
         if (peaks > cluster.memory).any():
-            raise overflow_error(cluster, peaks)
+            raise overflow_error(graph, cluster, peaks)
         by_set, busy = np.argsort(tasks.device, kind="stable"), np.zeros(grid.shape)
         sets, starts = np.unique(tasks.device[by_set], return_index=True)
         busy[:, sets] = self._times.of(by_set).sums(starts, grid[:, sets])
@@ -152,6 +153,12 @@ class StepModel:
         return (
             op_times(self.lowered.graph, self.cluster) if self.is_replicated else self.evaluator.tables.times
         )
+
+    @cached_property
+    def _host(self) -> Host:
+        if not self.is_replicated:
+            return self.evaluator.tables.host
+        return Host.of(self.lowered.graph, self.cluster.with_processes("per_device"))
 
     def _bound_of_replicas(self) -> float:
         """No plan with this many replicas and micro-batches is faster, on whichever devices."""

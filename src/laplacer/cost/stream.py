@@ -26,7 +26,7 @@ class Simulator(CostModel):
     """
 
     name = "stream"
-    _rules = Capabilities(time_rule="stream", memory_rule="stream")
+    _built_in_rules = Capabilities(time_rule="stream", memory_rule="stream")
     _compiled: tuple[Index, lanes.CompiledOrder] | None = None
 
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
@@ -68,13 +68,15 @@ class Simulator(CostModel):
     def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:
         timed, fields = self._time_tasks(assignment, order), dict[str, Any]()
         if self.tables.host.threads:
-            seconds = np.pad(timed.host_seconds, (0, self.cluster.num_devices - len(timed.host_seconds)))
+            seconds = np.pad(timed.host_seconds[0], (0, self.cluster.num_devices - timed.host_seconds.size))
             fields |= {"host_seconds": seconds.tolist(), "processes": self.cluster.processes}
-        if self.graph.microbatches > 1 and not self._replaced:  # one device would not split the batch
+        if self.graph.microbatches > 1 and not self._replaced_members:  # one device would not split the batch
             whole = evaluator_of(Simulator(self.graph.whole, self.cluster))
             fields["single_device_time"] = whole.single_device_time()
-        if "timeline" in self._replaced:
+        if "timeline" in self._replaced_members:
             fields["timeline_peak_memory"] = self.timeline(ints(assignment), ints(order)).peak_memory.tolist()
-        elif "peak_memory" not in self._replaced:  # else the timeline counts by other rules than the plan
+        elif (
+            "peak_memory" not in self._replaced_members
+        ):  # else the timeline counts by other rules than the plan
             fields["timeline_peak_memory"] = timed.timeline.peak_memory.tolist()
         return fields

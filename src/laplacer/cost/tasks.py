@@ -27,7 +27,7 @@ class TimedTasks:
     step_time: float
     compute_time: float  # when the last op of any replica ends
     timeline: Timeline  # the first replica's, on the whole cluster's devices
-    host_seconds: Floats  # to issue the ops of each of a replica's devices
+    host_seconds: Floats  # shaped as `tasks.grid`: to issue each device's ops
     collective_spans: Floats  # (collectives, 2): when the first replica enters and leaves each
 
 
@@ -67,7 +67,7 @@ def time_tasks(tasks: Tasks, cluster: Cluster, times: OpTimes, host: Host) -> Ti
         step_time=float(finish.max()),
         compute_time=float(finish[ends].max()),
         timeline=Timeline(graph, cluster, tasks.order, device, spans[0], spans[1], transfers),
-        host_seconds=floats(np.bincount(tasks.device, issuing.seconds, grid.shape[1])),
+        host_seconds=floats(np.bincount(tasks.device, issuing.seconds, grid.shape[1]) * host.pace[grid]),
         collective_spans=finish[np.column_stack([enter[:, 0], leave[:, 0]])],
     )
 
@@ -120,16 +120,12 @@ class _Issuing:
 
     def op_spans(self, row: Ints) -> Floats:
         """Each op's start and finish on one replica's devices, if its inputs never kept it waiting."""
-        tasks, times = self.tasks, self.times
-        alike = (times.speed if times.is_scaled else times.column_of)[row].tobytes() + times.column_of[
-            row
-        ].tobytes()
-        if alike not in self._spans:
-            spans = self._spans[alike] = np.empty((2, len(tasks.order)))
-            free = np.zeros(len(self.host.thread_of) + self.host.threads)
-            _follow_host(
-                self.host, tasks.order, tasks.device, self.copies, times.on(row[tasks.device]), free, spans
-            )
+        tasks, times, host, device = self.tasks, self.times, self.host, row[self.tasks.device]
+        traits = times.column_of, times.speed if times.is_scaled else times.column_of, host.pace
+        if (alike := b"".join(trait[row].tobytes() for trait in traits)) not in self._spans:
+            spans = self._spans[alike] = np.empty((2, len(device)))
+            free = np.zeros(len(host.thread_of) + host.threads)
+            _follow_host(host, tasks.order, device, self.copies, times.on(device), free, spans)
         return self._spans[alike]
 
 

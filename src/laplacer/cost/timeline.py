@@ -75,7 +75,10 @@ class Timeline:
         return born, np.abs(gone), buffers.nbytes
 
     def critical_path(self) -> tuple[Ints, Ints]:
-        """The ops, and the entries of `transfers`, of one unbroken chain that ends the step."""
+        """The ops, and the entries of `transfers`, of one unbroken chain that ends the step.
+
+        It begins with the step, or with an op that had to wait for the host.
+        """
         moves, count = self.transfers, self.graph.num_ops
         finish = np.concatenate([self.finish, moves.finish])  # events: ops, then transfers
         cause = np.concatenate(
@@ -94,7 +97,8 @@ class Timeline:
         events, event = [], int(self.finish.argmax())
         while event >= 0:
             events.append(event)
-            event = int(cause[event])
+            waited_for_host = event < count and self.start[event] > finish[cause[event]] * (1 + 1e-9)
+            event = -1 if waited_for_host else int(cause[event])
         path = ints(events[::-1])
         return path[path < count], path[path >= count] - count
 

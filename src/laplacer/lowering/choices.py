@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from laplacer.problem import Cluster
 from laplacer.problem.arrays import Ints, ints
 from laplacer.problem.plan_data import PlanData
 
@@ -17,10 +18,10 @@ class Choices:
     processes: str | None = None  # see `Cluster.with_processes`; None leaves it to the cluster
 
     @classmethod
-    def of(cls, plan: PlanData) -> "Choices":
+    def of(cls, plan: PlanData, cluster: Cluster) -> "Choices":
         """Granularity is left out: it only limits where a placer may cut, and the plan has its devices."""
         grid = ints(plan.replica_devices) if plan.replica_devices else None
-        return cls("op", plan.microbatches, grid, "per_device" if plan.processes == "per_device" else None)
+        return cls("op", plan.microbatches, grid, None if cluster.host_of.any() else plan.processes)
 
     @property
     def replicas(self) -> int:

@@ -104,7 +104,10 @@ class Cluster:
         return cluster
 
     def with_processes(self, processes: str) -> "Cluster":
-        """The same cluster, driven by "one" process, or by one "per_device" as under `torchrun`."""
+        """The same cluster, driven by "one" process, or by one "per_device" as under `torchrun`.
+
+        That is a way to run a plan, so the plan stores it, and a cluster file does not.
+        """
         if (name := str(processes).casefold()) not in PROCESSES:
             raise LaplacerError(f"processes = {processes!r} is not known. {suggest(name, PROCESSES)}")
         if name == "one" and self.host_of.any():

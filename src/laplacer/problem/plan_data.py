@@ -1,7 +1,7 @@
 """What a plan holds: every op's device, one order, and what the cost model says of them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +17,12 @@ class Progress(NamedTuple):
     seconds: float
     evaluations: int
     step_time: float
+
+
+def curve_down_to(curve: Sequence[Progress], step_time: float) -> list[Progress]:
+    """The curve of a search that settles for this step time: it ends where that was first reached."""
+    above = [point for point in curve if point.step_time > step_time]
+    return above + [point._replace(step_time=step_time) for point in curve[len(above) :][:1]]
 
 
 @with_config(ConfigDict(extra="forbid"))

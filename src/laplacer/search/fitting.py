@@ -3,6 +3,7 @@
 import numpy as np
 
 from laplacer.cost.evaluator import Evaluator
+from laplacer.cost.plans import update_advice
 from laplacer.errors import NoFitError
 from laplacer.problem.arrays import Floats
 from laplacer.problem.units import format_bytes
@@ -11,6 +12,10 @@ _REMEDY = (
     "Add devices or memory, lower the batch size, use a 16-bit dtype or a lighter optimizer, "
     "or try microbatches=auto."
 )
+
+
+def _remedy(evaluator: Evaluator) -> str:
+    return _REMEDY + update_advice(evaluator.graph, evaluator.cluster) * bool(evaluator.tables.update.any())
 
 
 def refuse_if_nothing_fits(evaluator: Evaluator) -> None:
@@ -22,7 +27,7 @@ def refuse_if_nothing_fits(evaluator: Evaluator) -> None:
     if total > memory.sum():
         raise NoFitError(
             f"no plan can fit: {graph.name} needs at least {format_bytes(total)}, and "
-            f"{evaluator.cluster.name} has {format_bytes(memory.sum())} in all. {_REMEDY}",
+            f"{evaluator.cluster.name} has {format_bytes(memory.sum())} in all. {_remedy(evaluator)}",
             proved=True,
         )
     room = np.where(evaluator.tables.allowed, memory, 0).max(axis=1)[evaluator.tables.rule_of]
@@ -31,7 +36,7 @@ def refuse_if_nothing_fits(evaluator: Evaluator) -> None:
         op = graph.op_names[int(np.argmax(graph.group_of == group))]
         raise NoFitError(
             f"no plan can fit: op {op!r} and its group need {format_bytes(per_group[group])} on one device, "
-            f"and the largest that they may use has {format_bytes(room[group])}. {_REMEDY}",
+            f"and the largest that they may use has {format_bytes(room[group])}. {_remedy(evaluator)}",
             proved=True,
         )
 
@@ -47,5 +52,5 @@ def none_found(evaluator: Evaluator, peaks: Floats, placer: str, spent: str) -> 
     )
     return NoFitError(
         f"{placer} found no plan that fits in {spent}, though one may exist: {nearest}. "
-        f"A larger budget for placer=lpca_gat or placer=anneal may find one. Otherwise: {_REMEDY}"
+        f"A larger budget for placer=lpca_gat or placer=anneal may find one. Otherwise: {_remedy(evaluator)}"
     )

@@ -14,7 +14,7 @@ from laplacer.search.contiguous.scoring import score_contiguous
 from laplacer.search.starts import on_one_device
 from laplacer.search.tracker import Candidate, Search
 
-_ABOUT_EQUAL = 0.01  # far below the error of estimated times. Measured ones must tie
+_ABOUT_EQUAL = 1.01  # far below the error of estimated times
 _AMPLE = 0.5  # more room than this share of a device is worth nothing
 _ROOM_PER_DOUBLING = 0.02  # the share of a device that halving the copies is worth
 _SHARE, _FEWEST_EVALUATIONS = 0.03, 200  # of the budget; a smaller budget is all spent on time
@@ -35,10 +35,16 @@ def ending_with_room(search: Search) -> Iterator[None]:
     with search.share(1 - _SHARE):
         yield
     if search.fits:
-        tolerance = _ABOUT_EQUAL if is_modelled(evaluator.graph, evaluator.cluster) else 1e-9
-        slowest = search.incumbent.step_time * (1 + tolerance)
-        plans = [search.incumbent, *_roomier_splits(search, slowest)]
-        search.settle_for(min(plans, key=lambda plan: _drawback(evaluator, plan)))
+        margin = about_equal(evaluator)
+        plans = [search.incumbent, *_roomier_splits(search, search.incumbent.step_time * margin)]
+        slowest = min(plan.step_time for plan in plans) * margin  # a split may be the fastest yet
+        equals = (plan for plan in plans if plan.step_time <= slowest)
+        search.settle_for(min(equals, key=lambda plan: _drawback(evaluator, plan)))
+
+
+def about_equal(evaluator: Evaluator) -> float:
+    """The ratio within which two step times count as the same. Plain measured times must tie."""
+    return _ABOUT_EQUAL if is_modelled(evaluator.graph, evaluator.cluster) else 1 + 1e-9
 
 
 def _roomier_splits(search: Search, slowest: float) -> Iterator[Candidate]:
@@ -48,7 +54,7 @@ def _roomier_splits(search: Search, slowest: float) -> Iterator[Candidate]:
     if search.affordable(1) and evaluator.total_seconds[alone[0]] <= slowest:
         (step_time,), (overflow,) = search.score(alone)
         if overflow == 0 and step_time <= slowest:
-            yield Candidate(0.0, step_time, alone, index(evaluator.order))
+            yield Candidate(0.0, float(step_time), alone, index(evaluator.order))
     shares = (
         evaluator.peaks_of(search.incumbent.assignment, search.incumbent.order) / evaluator.cluster.memory
     )

@@ -21,6 +21,7 @@ from laplacer.errors import LaplacerError, NoFitError
 from laplacer.problem import Plan
 from laplacer.problem.arrays import Floats, as_given
 from laplacer.problem.plan import Progress, check_order
+from laplacer.problem.plan_data import curve_down_to
 from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search import clock
 from laplacer.search.fitting import none_found
@@ -174,9 +175,8 @@ class Search:
 
     def settle_for(self, plan: Candidate) -> None:
         """Make a plan that fits the best, though it may be slower."""
-        if plan is not self.best:
-            self.best, self.curve = None, [point for point in self.curve if point.step_time > plan.step_time]
-            self.record(plan, 0)
+        self.record(plan, 0)
+        self.best, self.curve = plan, curve_down_to(self.curve, plan.step_time)
 
     def plan(self, placer: str, interrupted: bool = False) -> Plan:
         seconds, best = self.seconds, self.incumbent

@@ -28,6 +28,7 @@ class Prospect(NamedTuple):
     floor: float = 0.0  # no plan with these choices is faster
     guess: float = 0.0  # only decides what is tried first
     is_large: bool = False  # so slow to search that it is tried only while nothing fits
+    is_likeliest: bool = False  # of those without replicas
 
     @property
     def kind(self) -> str:
@@ -43,7 +44,7 @@ class Prospect(NamedTuple):
 
 
 def prospects(whole: Evaluator, request: Request) -> list[Prospect]:
-    """The kinds take turns, from the widest data parallelism, the fewest micro-batches and the best guess."""
+    """The kinds take turns. Each starts from its plainest choice, and goes on by its guesses."""
     found = sorted(_all_prospects(whole, request), key=lambda prospect: (prospect.is_large, prospect.guess))
     plain, alone, mixed = (
         [prospect for prospect in found if prospect.kind == kind]
@@ -51,7 +52,11 @@ def prospects(whole: Evaluator, request: Request) -> list[Prospect]:
     )
     widest = max(plain, key=lambda one: (one.choices.replicas, -one.choices.microbatches), default=None)
     plain.sort(key=lambda prospect: prospect is not widest)
-    alone.sort(key=lambda prospect: prospect.choices.microbatches)
+    alone[:1] = [prospect._replace(is_likeliest=True) for prospect in alone[:1]]
+    if request.replicas == 1:  # with no other kinds to try, there is time to start from the cheapest
+        alone.sort(key=lambda prospect: prospect.choices.microbatches)
+    else:
+        alone.sort(key=lambda prospect: prospect.choices.microbatches > 1)
     return [prospect for prospect in chain(*zip_longest(plain, alone, mixed)) if prospect]
 
 
@@ -78,7 +83,7 @@ def _all_prospects(whole: Evaluator, request: Request) -> Iterator[Prospect]:
                 work, path = work_and_path(replicas * count)
                 floor, pipeline = max(path, count * work / width), work * (1 + (count - 1) / width)
                 # The host takes as long to issue a part of the batch as all of it.
-                issuing = count * host.seconds.sum() / (max(host.threads, 1) if grid is None else width)
+                issuing = count * host.least_seconds(None if grid is None else width)
                 floor, pipeline = max(floor, issuing), max(pipeline, issuing)
                 computing = (floor + pipeline) / 2  # parallel branches beat a pipeline of stages
                 yield Prospect(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from laplacer.problem import Plan
-from laplacer.problem.plan import Progress
+from laplacer.problem.plan_data import Progress, curve_down_to
 
 
 class Found(NamedTuple):
@@ -21,6 +21,7 @@ class Results:
 
     def __init__(self, probes_may_win: bool) -> None:
         self.probes_may_win, self.placer_has_finished = probes_may_win, False
+        self.margin = 1.0  # the ratio within which the placer takes step times for equal
         self.alone: Found | None = None  # everything on one device
         self._best: dict[tuple[bool, str], Found] = {}  # by whether it is a probe's, and by kind
         self._points: list[tuple[bool, Progress]] = []
@@ -48,10 +49,13 @@ class Results:
         return not is_probe or self.probes_may_win or not self.placer_has_finished
 
     def best_by_kind(self) -> dict[str, Found]:
-        """Of equals, the placer's."""
-        best: dict[str, Found] = {}
-        for (is_probe, kind), found in sorted(self._best.items(), key=lambda item: item[0][0]):
-            if self._counts(is_probe) and (kind not in best or found.step_time < best[kind].step_time):
+        """A probe must be clearly faster than the placer, which may have traded a little time for room."""
+        best = {kind: found for (is_probe, kind), found in self._best.items() if not is_probe}
+        placed = min((found.step_time for found in best.values()), default=math.inf)
+        for (is_probe, kind), found in self._best.items():
+            is_a_tie = found.step_time < placed <= found.step_time * self.margin
+            is_faster = kind not in best or found.step_time < best[kind].step_time
+            if is_probe and self._counts(is_probe) and is_faster and not is_a_tie:
                 best[kind] = found
         if self.alone and all(self.alone.step_time * (1 + 1e-9) < found.step_time for found in best.values()):
             best["placement"] = self.alone
@@ -64,4 +68,4 @@ class Results:
             if self._counts(is_probe) and (not curve or point.step_time < curve[-1].step_time):
                 curve.append(point)
         is_reached = curve[-1].step_time <= last.step_time if curve else self.placer_has_finished
-        return curve if is_reached else [*curve, last]
+        return curve_down_to(curve, last.step_time) if is_reached else [*curve, last]

@@ -93,7 +93,9 @@ class _Climbs:
         self._ended_at: dict[object, int] = {}
 
     def has_ended(self, prospect: Prospect) -> bool:
-        return prospect.choices.microbatches > self._ended_at.get(prospect.family, float("inf"))
+        """A deep pipeline may gain where a shallow one did not, so the likeliest count is always tried."""
+        last = self._ended_at.get(prospect.family, float("inf"))
+        return prospect.choices.microbatches > last and not prospect.is_likeliest
 
     def gains(self, trial: Trial) -> bool:
         """Take note of a probe, and say whether it is clearly better than those with fewer micro-batches."""

@@ -22,6 +22,7 @@ from laplacer.problem.arrays import ints
 from laplacer.problem.plan import Progress
 from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search.fitting import refuse_if_nothing_fits
+from laplacer.search.room import about_equal
 from laplacer.search.tracker import Search
 
 _TUNING_SHARE, _TUNING_EVALUATIONS = 0.04, 8  # kept back from the placer, for choosing the reduction
@@ -163,6 +164,7 @@ class Trials(Spending):
             timed = self._tuner.best(step, *own.resolve(step.lowered.graph), thorough, 1.0)
         curve = [Progress(at + before.seconds, n + before.evaluations, time) for at, n, time in own.curve]
         step_time = self._add(trial, Found(own.step_time, lambda: own), timed, curve, is_probe=False)
+        self.results.margin = about_equal(step.evaluator)
         self._placer_untried = list(own.details.get(UNTRIED, ()))
         self.results.placer_has_finished |= step_time < math.inf and not self._placer_untried
         return step_time
@@ -196,7 +198,7 @@ class Trials(Spending):
             search_seconds=seconds,
             evaluations=evaluations,
             interrupted=interrupted or plan.interrupted,
-            curve=results.curve(Progress(seconds, evaluations, winner.step_time)),
+            curve=results.curve(Progress(seconds, evaluations, plan.step_time)),
             details={**plan.details, **self._details(plan, best)},
         )
 

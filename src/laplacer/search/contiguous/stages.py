@@ -44,7 +44,7 @@ def measure_stages(evaluator: Evaluator, sequence: Ints, most_cuts: int) -> Stag
 
     columns = tables.times.seconds[: graph.num_ops].T
     if tables.host.threads > 1:  # a stage is no faster than its own thread issues it
-        columns = np.maximum(columns, tables.host.seconds[: graph.num_ops])
+        columns = np.maximum(columns, tables.host.seconds[: graph.num_ops] * tables.host.pace.min())
     seconds = _running(np.array([np.bincount(place, column) for column in columns]))
     state, crossing = _running(tables.state[sequence]), passing(size)
     memory = state + _running(np.bincount(home, size, len(sequence)))

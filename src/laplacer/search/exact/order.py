@@ -27,6 +27,7 @@ class OrderedFormulation(WholeFormulation):
         for producer, reader in zip(*evaluator.graph.edges, strict=True):
             self.sat.add(self.position[producer] < self.position[reader])
         self.first_read = {key: self._first_read(*key) for key in self.copies}
+        self.issuing = [self._add_issuing(op) for op in self.at] if self.tables.host.threads else []
         self._order_ops()
         self._order_copies()
         for device in () if evaluator.is_roomy else self.devices:
@@ -48,12 +49,36 @@ class OrderedFormulation(WholeFormulation):
         self.sat.add(left >= right).only_enforce_if(~less)
         return less
 
+    def _add_issuing(self, op: int) -> tuple[Any, Any]:
+        """When the host begins and ends to issue the op, and the copies that it is the first to read."""
+        host, begin, end = self.tables.host, self.new_time(), self.new_time()
+        terms = [
+            (self.ticks(host.seconds[op] * pace), on) for pace, on in zip(host.pace, self.at[op], strict=True)
+        ]
+        for (tensor, target), copy in self.copies.items():
+            if op in self.readers[tensor]:
+                is_first, fetches = (
+                    self._is_less(self.position[op], self.first_read[tensor, target] + 1),
+                    self.sat.new_bool_var(""),
+                )
+                for sent in copy.sent_by.values():
+                    self.sat.add_bool_or([~self.at[op][target], ~is_first, ~sent, fetches])
+                terms.append((self.ticks(host.copy_seconds * host.pace[target]), fetches))
+        self.sat.add(end == begin + self.weighted(terms))
+        self.sat.add(end <= self.start[op])
+        return begin, end
+
     def _order_ops(self) -> None:
         for op, other in combinations(self.at, 2):
             leads = self._is_less(self.position[op], self.position[other])
             together = [] if self.at[op] is self.at[other] else [~self._apart(op, other)]
             self.sat.add(self.end[op] <= self.start[other]).only_enforce_if([leads, *together])
             self.sat.add(self.end[other] <= self.start[op]).only_enforce_if([~leads, *together])
+            if self.issuing:
+                one, two = self.issuing[op], self.issuing[other]
+                same_thread = together if self.tables.host.threads > 1 else []
+                self.sat.add(one[1] <= two[0]).only_enforce_if([leads, *same_thread])
+                self.sat.add(two[1] <= one[0]).only_enforce_if([~leads, *same_thread])
 
     def _order_copies(self) -> None:
         """A link serves copies by their first reader, then by their producer, then by tensor number."""
@@ -93,13 +118,20 @@ class OrderedFormulation(WholeFormulation):
         return born, dies
 
     def _limit_memory(self, device: int) -> None:
-        """Along the order, the tensors on a device fit in what its state leaves free."""
+        """Along the order, the tensors and workspaces on a device fit in what its state leaves free."""
         stays, sizes = [], []
         for tensor in np.flatnonzero(self.tables.size).tolist():
             born, dies = self._lifetime(tensor, device)
             length = self.sat.new_int_var(0, self.count + 1, "")
             stays.append(self.sat.new_interval_var(born, length, dies + 1, ""))
             sizes.append(int(self.tables.size[tensor]))
+        held = [(self.position[op], self.at[op][device], self.tables.workspace[op]) for op in self.at]
+        held += [
+            (self.count, choices[device], self.tables.update[group]) for group, choices in self.on.items()
+        ]
+        for place, is_here, nbytes in (each for each in held if each[2]):
+            stays.append(self.sat.new_optional_fixed_size_interval_var(place, 1, is_here, ""))
+            sizes.append(int(nbytes))
         free = self.sat.new_int_var(0, self.room(device), "")
         self.sat.add(free + self.held(self.tables.state, device) == self.room(device))
         self.sat.add_cumulative(stays, sizes, free)

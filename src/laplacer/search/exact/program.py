@@ -126,7 +126,13 @@ def _interchangeable(tables: Tables, first: int, second: int) -> bool:
     swap[[first, second]] = second, first
     pairs = np.ix_(swap, swap)
     links, swapped_links = (number_by_first(a.ravel()) for a in (tables.link_of, tables.link_of[pairs]))
-    traits = tables.times.column_of, tables.times.slowdowns(), tables.capacity, tables.allowed
+    traits = (
+        tables.times.column_of,
+        tables.times.slowdowns(),
+        tables.host.pace,
+        tables.capacity,
+        tables.allowed,
+    )
     return (
         all(np.array_equal(a, a[..., swap]) for a in traits)
         and all(np.array_equal(a, a[pairs]) for a in (tables.latency, tables.seconds_per_byte))

@@ -132,7 +132,9 @@ def inputs_ready(
                     send(tables, schedule.link_free, source, device, size, produced)
         ready = later(ready, arrives)
     if host.threads:
-        ready = later(ready, schedule.device_free[host.thread_of[device]] + issue_time(host, op, copies))
+        ready = later(
+            ready, schedule.device_free[host.thread_of[device]] + issue_time(host, op, device, copies)
+        )
         if book:
             issue(host, schedule.device_free, op, device, copies, 0.0)
     return ready, moving, local
