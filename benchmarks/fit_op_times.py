@@ -23,18 +23,21 @@ from laplacer.cost.gpu.formulas import Rates, kernel_seconds
 from laplacer.cost.gpu.kernels import Target
 from laplacer.cost.gpu.launches import by_form, kernels_of
 from laplacer.cost.host_times import CALLS, PASSES, calls_and_passes
+from laplacer.cost.plans import optimizer_time
 from laplacer.fidelity.data_files import TEST, TRAIN, VALIDATION
 from laplacer.fidelity.kernels import read_timings
-from laplacer.fidelity.predictions import cluster_of, seconds_beside, traced_steps
+from laplacer.fidelity.predictions import cluster_of, traced_steps
 from laplacer.fidelity.steps import AUTOCAST_IMAGES, SMALL_IMAGES, TRANSFORMERS, read_steps
-from laplacer.problem.hardware import LAUNCH_OVERHEAD
+from laplacer.problem.hardware import KINDS, LAUNCH_OVERHEAD
 
 # The priors' standard deviations, in natural logarithms.
 SPREAD = {"traffic": 0.25, "work": 0.4, "edge": 0.7, "load": 0.4, "start": 0.3}
-SPREAD |= {"shared": 0.4, "host": 0.3, "machine": 0.3, "architecture": 0.05, "family": 0.04, "kind": 0.03}
+SPREAD |= {"shared": 0.4, "host": 0.3, "machine": 0.3, "architecture": 0.06, "family": 0.1, "kind": 0.04}
+LOOSER = {"power": 8, "launch": 2}  # for these factors of a GPU
 NOISE = 0.3  # the scale of the loss. It is above the errors, since a source's rows are far from independent
 STEP_WEIGHTS = {TRANSFORMERS: 2, AUTOCAST_IMAGES: 1, SMALL_IMAGES: 0.5}
 KERNEL_WEIGHT = 60  # of all rows of one source, family and GPU together, at most
+FEW_STEPS = 5  # a GPU's typical error counts the mean of all GPUs as this many steps of its own
 REFERENCE_HOST = "hf_train_memory"  # the only host-bound runs of PyTorch 2. Each other host has its own speed
 HEAD = """\
 # The coefficients of the model of a GPU's op times. benchmarks/fit_op_times.py writes this file.
@@ -47,14 +50,18 @@ HEAD = """\
 #           wave's idle time that is lost. split: idle SMs shorten a long sum by their ratio to this power.
 #           tensor_load, plain_load: FLOPs to bring a byte into a tile. misaligned: their factor for rows that
 #           are not aligned. score_extra: FLOPs for a mask or dropout on one score of attention.
+#           throttle: the share by which a long product slows down. burst: the seconds at which half of
+#           that is reached.
 # variants  [traffic, work, edge, load, start]. traffic: times the least time for its bytes. work: times the
 #           least time for its FLOPs, or for a stream FLOPs for each element. edge: FLOPs for each result of
 #           a product, score of attention or row of a stream. load: times the shared load. start: its fixed
 #           cost, in multiples of a device's `launch_overhead`.
-# architecture, family, kind  [tensor, plain, memory, issue]: factors on the time of tensor cores, of other
-#           products, of memory and of instructions. A GPU's three rows multiply, and a missing one is all 1.
+# architecture, family, kind  [tensor, plain, memory, issue, power, launch]: factors on the time of tensor
+#           cores, of other products, of memory and of instructions, on `throttle` and on `start`.
+#           A GPU's three rows multiply, and a missing one is all 1.
 # host      seconds: to issue a pointwise op without autograd. The others are factors, by call and by pass.
-# typical_error  The mean error in step time on the test split.
+# typical_error  The mean error in step time on the test split, over the kind's family. Where that has few
+#           steps, it is drawn towards the mean of all GPUs.
 """
 
 
@@ -82,7 +89,8 @@ def step_case(step, graph):
     cluster = cluster_of(step.gpu)
     usage = usage_of(graph, sheet := cluster.devices[0].datasheet)
     by_op = (usage.row_of, usage.time_share, usage.launch_share, *calls_and_passes(graph))
-    beside = seconds_beside(step, graph, cluster)
+    update = optimizer_time(graph, cluster, np.zeros(graph.num_ops, int)) if step.optimizer else 0.0
+    beside = step.upload_seconds + update
     return Case(step, sheet, usage.launched, *(column[graph.order] for column in by_op), beside)
 
 
@@ -103,7 +111,7 @@ class Parameters:
         if (section, key, name) not in self.index:
             self.index[section, key, name] = len(self.prior)
             self.prior.append(np.log(prior))
-            self.spread.append(spread or SPREAD[section])
+            self.spread.append(spread or SPREAD[section] * LOOSER.get(name, 1))
         return self.index[section, key, name]
 
     def picker(self, *columns):
@@ -179,11 +187,11 @@ class Problem:
         for kernels, rates, pickers in self.forms:
             fit = {name: np.exp(picker @ logs) for name, picker in pickers.items()}
             seconds.append(now := kernel_seconds(kernels, rates, fit))
-            starts.append(fit["start"] * LAUNCH_OVERHEAD)
+            starts.append(fit["start"] * fit["launch"] * LAUNCH_OVERHEAD)
             if with_derivatives:
                 moved = {name: kernel_seconds(kernels, rates, fit | {name: fit[name] * 1.01}) for name in fit}
                 slopes.append(sum(pickers[name] * ((moved[name] - now) / 0.01)[:, None] for name in fit))
-                start_slopes.append(pickers["start"] * starts[-1][:, None])
+                start_slopes.append((pickers["start"] + pickers["launch"]) * starts[-1][:, None])
         of_rows = [self.sums @ np.concatenate(values) for values in (seconds, starts)]
         busy = of_rows[0][self.row_of] * self.time_share + of_rows[1][self.row_of] * self.launch_share
         issue = np.exp(self.host @ logs) * self.is_issued
@@ -262,18 +270,20 @@ def load(data, cache, wanted=lambda step: True):
 
 
 def left_out_rows(problem, logs, is_seen):
-    """For each family of GPUs: the test split's errors with and without its rows in the fit."""
+    """For each family of GPUs: the errors with and without its rows in the fit."""
     families, kinds = np.array([case.sheet.family for case in problem.cases]), problem.column("family")
     is_test, errors = problem.column("split") == TEST, problem.errors(logs)
-    groups = {name: kinds == name for name in (TRANSFORMERS, AUTOCAST_IMAGES)}
-    groups["kernels"] = ~np.isin(kinds, list(STEP_WEIGHTS))
+    groups = {name: (kinds == name) & is_test for name in (TRANSFORMERS, AUTOCAST_IMAGES)}
+    groups["kernels"] = ~np.isin(kinds, list(STEP_WEIGHTS)) & is_test
+    groups["BERT, which the host was fitted to"] = (problem.column("source") == REFERENCE_HOST) & ~is_test
     unseen = np.full(len(errors), np.nan)
-    for family in sorted(set(families[is_test & np.any(list(groups.values()), axis=0)])):
+    for family in sorted(set(families[np.any(list(groups.values()), axis=0)])):
         is_own = families == family
         unseen[is_own] = problem.errors(problem.fit(is_seen & ~is_own, logs, rounds=8))[is_own]
     for name, in_group in groups.items():
-        for family in (*sorted(set(families[in_group & is_test])), "all"):
-            rows = in_group & is_test & ((families == family) | (family == "all"))
+        own = sorted(set(families[in_group]))
+        for family in own + ["all"] * (len(own) > 1):
+            rows = in_group & ((families == family) | (family == "all"))
             yield [
                 name,
                 family,
@@ -282,14 +292,20 @@ def left_out_rows(problem, logs, is_seen):
             ]
 
 
-def write_coefficients(problem, logs, is_seen):
-    content, kinds = problem.parameters.content(logs), problem.column("kind")
-    errors, is_step = np.abs(problem.errors(logs)), np.isin(problem.column("family"), list(STEP_WEIGHTS))
+def typical_errors(problem, logs, is_seen):
+    """For the kinds in the fit whose family has whole steps in it. Those of batch 12 mostly time a host."""
+    families, errors = np.array([case.sheet.family for case in problem.cases]), np.abs(problem.errors(logs))
+    is_step = np.isin(problem.column("family"), [TRANSFORMERS, AUTOCAST_IMAGES])
     is_reported = is_step & (problem.column("split") == TEST)
-    calibrated = sorted(set(kinds[is_reported].tolist()) & set(kinds[is_seen].tolist()))
-    content["typical_error"] = {
-        k: round(float(errors[is_reported & (kinds == k)].mean()), 2) for k in calibrated
-    }
+    for kind in sorted(set(problem.column("kind")[is_seen].tolist())):
+        if ((is_own := families == KINDS[kind].family) & is_step & is_seen).any():
+            own = [*errors[is_own & is_reported], *[errors[is_reported].mean()] * FEW_STEPS]
+            yield kind, round(float(np.mean(own)), 2)
+
+
+def write_coefficients(problem, logs, is_seen):
+    content = problem.parameters.content(logs)
+    content["typical_error"] = dict(typical_errors(problem, logs, is_seen))
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=104)
     COEFFICIENTS_FILE.write_text(f"{HEAD}\n{text}")
 

@@ -1,7 +1,7 @@
 """What fit_op_times.py believes before it sees data. A coefficient that no measurement reaches keeps this."""
 
 SHARED = {"overlap": 3, "last_wave": 0.6, "split": 0.8, "tensor_load": 24, "plain_load": 3}
-SHARED |= {"misaligned": 5, "score_extra": 20}
+SHARED |= {"misaligned": 5, "score_extra": 20, "throttle": 0.1, "burst": 5e-4}
 HOST = {"seconds": 10e-6, "plain": 1, "norm": 2, "product": 2, "convolution": 2.5, "attention": 4}
 HOST |= {"inference": 1, "forward": 1.5, "backward": 1.2, "compiled": 0.8}
 FIXED = ("plain", "inference")  # they define the host's unit
@@ -26,6 +26,8 @@ VARIANTS |= {
         "convolution": 1.15,
         "first_convolution": 1.5,
         "grouped_convolution": 1.5,
+        "odd_grouped_convolution": 2,
+        "planar_convolution": 1.3,
         "plain_convolution": 1.3,
         "winograd": 0.9,
     }.items()
@@ -48,14 +50,15 @@ VARIANTS |= {
 }
 VARIANTS |= {
     "pointwise": _variant(1.12, 15),
+    "activation": _variant(1.12, 50),
+    "winograd_filters": _variant(1.5, 100),
     "fused": _variant(1.2, 15),
     "fill": _variant(1.1, 5),
     "cast": _variant(1.15, 50),
     "strided": _variant(1.15, 70),
     "transposition": _variant(1.8, 100),
     "concatenation": _variant(1.2, 70, start=0.7),
-    "layout_change": _variant(1.15, 50, start=1.5),
-    "layout_change_1x1": _variant(0.8, 30, start=1),
+    "layout_change": _variant(2, 50, start=1.5),
     "random": _variant(1.15, 60),
     "reduction": _variant(1.2, 20, 1000, 1),
     "column_reduction": _variant(1.4, 30, start=1.5),
@@ -66,8 +69,8 @@ VARIANTS |= {
     "log_softmax_backward": _variant(1.4, 40, 1000),
     "layer_norm": _variant(1.2, 50, 20000, 0.8),
     "layer_norm_backward": _variant(1.8, 80, 20000, 2),
-    "group_norm": _variant(1.7, 120, start=2),
-    "group_norm_backward": _variant(1.9, 120, start=3),
+    "group_norm": _variant(1.7, 60, 600000, 2),
+    "group_norm_backward": _variant(1.9, 60, 600000, 3),
     "pool": _variant(1.2, 30, 200),
     "pool_backward": _variant(1.5, 30, 300, 1),
     "resampling": _variant(1.3, 250),

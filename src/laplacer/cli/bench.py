@@ -6,7 +6,7 @@ laplacer bench experiment=paper out=out/paper workers=40 hydra/launcher=submitit
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -22,6 +22,8 @@ from laplacer.cli.progress import progress_bar
 from laplacer.cli.terminal import show, tell
 from laplacer.errors import LaplacerError, escape_controls, suggest
 from laplacer.experiments import Run, write_report, write_results
+from laplacer.experiments.fidelity import FidelityExperiment, compare, is_fidelity_experiment
+from laplacer.experiments.fidelity_report import FIDELITY_FILES, write_fidelity_report
 from laplacer.experiments.grid import Cell
 from laplacer.experiments.markup import Table, print_tables
 from laplacer.experiments.measure import Outcome, machine, versions
@@ -51,6 +53,7 @@ def launch(command: Command) -> None:
         swept
         or composed.hydra.runtime.choices["hydra/launcher"] == "basic"
         or is_reduce_experiment(composed.get("experiment"))
+        or is_fidelity_experiment(composed.get("experiment"))
     ):
         command.start()
         return
@@ -74,6 +77,8 @@ def launch(command: Command) -> None:
 def run(config: Config) -> None:
     if is_reduce_experiment(config.experiment):
         _run_reduce(config)
+    elif is_fidelity_experiment(config.experiment):
+        _run_fidelity(config)
     elif config.shard is not None:  # the command that launched it holds the folder
         bench = Run(make_grid(config), OutputFolder(config.out).path)
         if not 0 <= config.shard < (shards := config.workers or 0):
@@ -86,10 +91,7 @@ def run(config: Config) -> None:
 
 def _run_reduce(config: Config) -> None:
     """No placer runs, so it is one short job with nothing to share out or resume."""
-    if unused := [name for name, value in vars(config).items() if name in _GRID_KEYS and value is not None]:
-        raise LaplacerError(
-            f"experiment reduce takes no {unused[0]}. Set experiment.ranks or experiment.sizes."
-        )
+    _refuse_keys(config, "reduce", _GRID_KEYS, "Set experiment.ranks or experiment.sizes.")
     out = OutputFolder(config.out, (RESULTS_FILE, CONFIG_FILE, *TABLE_FILES), config_as_input(config))
     with located("experiment reduce"):
         experiment = validate(ReduceExperiment, config.experiment)
@@ -103,6 +105,30 @@ def _run_reduce(config: Config) -> None:
     with out:
         print_tables(out.save(write, _FILES))
     show(f"Wrote results.csv, tables.md and tables.tex to {out.path}")
+
+
+def _run_fidelity(config: Config) -> None:
+    """One job. It resumes through `experiment.cache`, since tracing is all that takes time."""
+    _refuse_keys(
+        config, "fidelity", set(_GRID_KEYS) - {"data"}, "Set experiment.sources or experiment.share."
+    )
+    out = OutputFolder(config.out, (*FIDELITY_FILES, CONFIG_FILE), config_as_input(config))
+    with located("experiment fidelity"), progress_bar() as bar:
+        experiment = validate(FidelityExperiment, config.experiment)
+        results = compare(experiment, config.data, partial(bar.track, description="Tracing"))
+
+    def write(folder: Path) -> list[Table]:
+        save_config(config, folder)
+        return write_fidelity_report(experiment, results, folder)
+
+    with out:
+        print_tables(out.save(write, (*_FILES, *FIDELITY_FILES)))
+    show(f"Wrote {', '.join(FIDELITY_FILES)} to {out.path}")
+
+
+def _refuse_keys(config: Config, experiment: str, keys: Collection[str], remedy: str) -> None:
+    if unused := [name for name, value in vars(config).items() if name in keys and value is not None]:
+        raise LaplacerError(f"experiment {experiment} takes no {unused[0]}. {remedy}")
 
 
 def _workers(config: Config, bench: Run) -> int:

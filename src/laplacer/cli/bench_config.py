@@ -18,7 +18,7 @@ from laplacer.problem.files import located, validate
 class Config:
     experiment: Any = group("the grid of runs; `laplacer list` shows them all")
     out: str = key("the folder for results.csv and all else", "out")
-    data: str | None = key("the folder in which graphs are found, for experiment=measured", None)
+    data: str | None = key("the folder of graphs for experiment=measured, or of timings for fidelity", None)
     graphs: Any = key("run only these, such as [vgg16,nmt]", None)
     methods: Any = key("run only these, such as [heft,anneal]", None)
     seeds: Any = key("a count or a list, in place of the experiment's", None)

@@ -22,9 +22,9 @@ _OPS_IN_A_COPY = 3
 def issue_seconds(graph: Graph, cluster: Cluster) -> Floats:
     """By op, with its share of the views and module calls that the graph leaves out.
 
-    A part of the batch takes as long to issue as all of it. The time is zero for an op whose time was measured
-    or that launches nothing, and on devices of no known kind that state no `host_overhead`. Where the
-    devices differ, the slowest host counts.
+    A part of the batch takes as long to issue as all of it. The time is zero for an op that was measured or
+    launches nothing, and on devices of no known kind that state no `host_overhead`. Where the devices
+    differ, the slowest host counts.
     """
     overhead = np.zeros(graph.num_ops)
     for device in distinct_devices(cluster, {"memory", "host", "speed"})[0]:

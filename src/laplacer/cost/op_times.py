@@ -158,7 +158,7 @@ def _terms_on(graph: Graph, device: Device) -> tuple[Floats, Floats, Floats]:
         cost = estimate(graph, sheet)
         work = np.where(modelled, cost.seconds * parts, work)
         short, long = (np.where(modelled, cost.launches * device.launch_overhead, t) for t in (short, long))
-    return work, short, long
+    return work, floats(short), floats(long)
 
 
 def _roofline(graph: Graph, device: Device, needed: Bools, has_work: Bools) -> Floats:

@@ -3,7 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from laplacer.problem.op_sizes import Operand, OpSizes
+import numpy as np
+
+from laplacer.cost.op_times import op_times
+from laplacer.problem import Cluster, Graph
+from laplacer.problem.arrays import Floats, floats
+from laplacer.problem.op_sizes import Operand, OpSizes, size_columns
 
 Shape = tuple[int, ...]
 OVER_ROWS = {
@@ -13,6 +18,19 @@ OVER_ROWS = {
     "group_norm": ("native_group_norm", "native_group_norm_backward"),
 }
 _BITS = {"float64": 64, "float32": 32, "float16": 16, "bfloat16": 16, "bool": 8, "int64": 64}
+
+
+def seconds_of(ops: Sequence[OpSizes], cluster: Cluster) -> Floats:
+    """Each op's time on the first device, without TF32."""
+    graph = Graph(
+        op_names=tuple(map(str, range(len(ops)))),
+        flops=floats([op.flops for op in ops]),
+        bytes_moved=floats([op.bytes_moved for op in ops]),
+        half=np.array([op.operands[0].bits == 16 for op in ops]),
+        info={"tf32": False},
+        **size_columns(ops),
+    )
+    return op_times(graph, cluster).on(np.zeros(1, int))
 
 
 def tensor(shape: Shape, dtype: str) -> Operand:

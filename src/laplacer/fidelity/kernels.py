@@ -11,7 +11,7 @@ from laplacer.problem.op_sizes import OpSizes
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # NeuSight times one call on an idle GPU, so the host's time is inside. Short calls are little else.
-_NEUSIGHT_FLOOR, _NEUSIGHT_SHORTEST = 10e-6, 100e-6
+_NEUSIGHT_FLOOR, _NEUSIGHT_SHORTEST = 10e-6, 200e-6
 _MODEL_SPLITS = {"neusight:bert_large": TRAIN, "neusight:gpt2_large": VALIDATION}  # as for their whole steps
 
 
@@ -56,13 +56,15 @@ def _sizes(row: Row, *columns: str) -> list[int]:
     return [int(positive(row[column])) for column in columns]
 
 
-def _products(dtype: str) -> str:
-    return "products, float32" if dtype == "float32" else "products, 16 bits"
+def _product(row: Row, column: str, sizes: list[int], batch: int = 1) -> Iterator[Timing]:
+    (m, n, k), dtype = sizes, _DTYPES[row["dtype"]]
+    family = "products, float32" if dtype == "float32" else "products, 16 bits"
+    yield from _timing(row, column, family, ops.product(batch, m, n, k, dtype))
 
 
 def _aic_gemm(row: Row) -> Iterator[Timing]:
-    if dtype := _DTYPES.get(row["dtype"]):  # the float8 rows also quantise, in a kernel of their own
-        yield from _timing(row, "time_ms", _products(dtype), ops.product(1, *_sizes(row, *"mnk"), dtype))
+    if row["dtype"] != "fp8":  # the float8 rows also quantise, in a kernel of their own
+        yield from _product(row, "time_ms", _sizes(row, *"mnk"))
 
 
 def _aic_attention(row: Row) -> Iterator[Timing]:
@@ -74,9 +76,8 @@ def _aic_attention(row: Row) -> Iterator[Timing]:
 
 
 def _deepbench_gemm(row: Row) -> Iterator[Timing]:
-    dtype = _DTYPES[row["dtype"]]
-    sizes = [size + -size % 8 * (dtype == "float16") for size in _sizes(row, *"mnk")]  # as its harness pads
-    yield from _timing(row, "time_ms", _products(dtype), ops.product(1, *sizes, dtype))
+    is_padded = row["dtype"] == "fp16"  # by its harness, for the tensor cores
+    yield from _product(row, "time_ms", [size + -size % 8 * is_padded for size in _sizes(row, *"mnk")])
 
 
 def _deepbench_conv(row: Row) -> Iterator[Timing]:
@@ -90,8 +91,7 @@ def _deepbench_conv(row: Row) -> Iterator[Timing]:
 
 
 def _neusight_matmul(row: Row) -> Iterator[Timing]:
-    dtype = _DTYPES[row["dtype"]]
-    yield from _timing(row, "time_ms", _products(dtype), ops.product(*_sizes(row, "batch", *"mnk"), dtype))
+    yield from _product(row, "time_ms", _sizes(row, *"mnk"), _sizes(row, "batch")[0])
 
 
 def _neusight_conv(row: Row) -> Iterator[Timing]:
@@ -139,7 +139,7 @@ def _vidur(row: Row) -> Iterator[Timing]:
         ("up_proj_ms", (1 + int(row["gated"])) * ffn // shards, hidden),
         ("down_proj_ms", hidden, ffn // shards),
     ):
-        yield from _timing(row, column, _products(dtype), ops.product(1, tokens, n, k, dtype))
+        yield from _product(row, column, [tokens, n, k])
     if row["model"] == "phi-2":  # the others have kernels of their own for these
         norm = ops.over_rows("layer_norm", (tokens, hidden), dtype)[0]
         yield from _timing(row, "norm_ms", "norms and softmax", norm)
@@ -154,7 +154,8 @@ def _liger(row: Row) -> Iterator[Timing]:
     sizes = {key: int(value) for key, value in (pair.split("=") for pair in row["shape"].split())}
     if name in ops.OVER_ROWS:
         shape = tuple(sizes[key] for key in ("MCH" if name == "group_norm" else "MN"))
-        passes = ops.over_rows(name, shape, dtype)
+        groups = (("group", sizes["C"] // sizes["channels_per_group"]),) if name == "group_norm" else ()
+        passes = [op._replace(attributes=groups) for op in ops.over_rows(name, shape, dtype)]
     elif name == "cross_entropy":
         passes = ops.cross_entropy((sizes["B"] * sizes["T"], sizes["V"]), dtype)
     elif name == "embedding":
@@ -163,5 +164,5 @@ def _liger(row: Row) -> Iterator[Timing]:
     else:
         return
     yield from _timing(row, "fwd_ms", family, passes[0])
-    if len(passes) > 1 and positive(row["fwd_ms"]) > _NEUSIGHT_SHORTEST * 1e3:  # else autograd is the limit
+    if len(passes) > 1 and positive(row["fwd_ms"]) > 0.1:  # else autograd is the limit
         yield from _timing(row, "fwd_bwd_ms", family, *passes)

@@ -1,22 +1,47 @@
 """What laplacer predicts for each published measurement."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from laplacer.cost.gpu import optimizer_seconds
 from laplacer.errors import LaplacerError
+from laplacer.fidelity import collectives
+from laplacer.fidelity.data_files import TEST, TRAIN
+from laplacer.fidelity.example_ops import seconds_of
+from laplacer.fidelity.kernels import Timing
 from laplacer.fidelity.steps import Step, Workload
+from laplacer.placers import place
 from laplacer.problem import Cluster, Graph
-from laplacer.problem.hardware import PCIE_BANDWIDTH
 from laplacer.problem.kinds import read_gpu_name, suggest_kind
+from laplacer.sources.options import with_optimizer
 
 _PARAMETER_TOLERANCE = 0.02
-_UPLOAD_BANDWIDTH = PCIE_BANDWIDTH[3]
+
+
+class Comparison(NamedTuple):
+    quantity: str  # one of the four below
+    family: str
+    source: str
+    split: str
+    gpu: str
+    case: str
+    measured: float  # seconds or bytes
+    predicted: float
+
+    @property
+    def error(self) -> float:
+        return self.predicted / self.measured - 1
+
+
+STEP_TIME, PEAK_MEMORY, KERNEL_TIME, COLLECTIVE_TIME = (
+    "step time",
+    "peak memory",
+    "kernel time",
+    "collective time",
+)
 
 
 @cache
@@ -28,7 +53,10 @@ def cluster_of(gpu: str) -> Cluster:
 
 
 def traced_steps(
-    steps: Iterable[Step], cache: Path | None, skipped: Counter[str]
+    steps: Iterable[Step],
+    cache: Path | None,
+    skipped: Counter[str],
+    track: Callable[[Any], Iterable[Any]] = iter,
 ) -> Iterator[tuple[Step, Graph]]:
     """Each step with its graph. `skipped` counts the others, by the reason."""
     from laplacer.fidelity.models import traced  # it imports torch
@@ -36,7 +64,7 @@ def traced_steps(
     alike: dict[Workload, list[Step]] = {}
     for step in steps:
         alike.setdefault(step.workload, []).append(step)
-    for workload, measured in alike.items():
+    for workload, measured in track(alike.items()):
         try:
             graph = traced(workload, cache)
         except ImportError:
@@ -49,15 +77,42 @@ def traced_steps(
             if step.parameters and abs(graph.info["parameters"] / step.parameters - 1) > _PARAMETER_TOLERANCE:
                 skipped["the model has changed since it was measured"] += 1
             else:
-                yield step, replace(graph, info={**graph.info, "tf32": step.tf32, "compiled": step.compiled})
+                info = {**graph.info, "tf32": step.tf32, "compiled": step.compiled}
+                yield step, with_optimizer(replace(graph, info=info), step.optimizer)
 
 
-def seconds_beside(step: Step, graph: Graph, cluster: Cluster) -> float:
-    """What the measurement includes and a plan's step time does not."""
-    seconds = step.uploaded_bytes / _UPLOAD_BANDWIDTH
-    if step.optimizer:
-        sizes = graph.gradient_bytes.sum(), int(np.count_nonzero(graph.gradient_bytes))
-        seconds += optimizer_seconds(
-            cluster.devices[0], step.optimizer, *sizes, fused=step.is_optimizer_fused
-        )
-    return seconds
+def compare_step(step: Step, graph: Graph) -> Iterator[Comparison]:
+    cluster, workload = cluster_of(step.gpu), step.workload
+    plan = place(graph, cluster, "single")
+    seconds = step.upload_seconds + plan.step_time + plan.optimizer_time * bool(step.optimizer)
+    words = [workload.model, "training" if workload.training else "inference"]
+    words += [f"{workload.batch}x{workload.length}", workload.autocast or workload.dtype, workload.attention]
+    words += (
+        ["channels_last"] * workload.channels_last + ["compiled"] * step.compiled + ["tf32"] * bool(step.tf32)
+    )
+    labels = step.family, step.source, step.split, cluster.devices[0].kind, " ".join(words)
+    yield Comparison(STEP_TIME, *labels, step.seconds, seconds)
+    if step.peak_bytes:
+        yield Comparison(PEAK_MEMORY, *labels, step.peak_bytes, plan.peak_memory[0])
+
+
+def compare_kernels(timings: Sequence[Timing]) -> Iterator[Comparison]:
+    for gpu in dict.fromkeys(timing.gpu for timing in timings):
+        own, cluster = [timing for timing in timings if timing.gpu == gpu], cluster_of(gpu)
+        seconds = iter(seconds_of([op for timing in own for op in timing.ops], cluster).tolist())
+        for timing in own:
+            first = timing.ops[0]
+            shapes = ("x".join(map(str, operand.shape)) for operand in first.operands)
+            case = " ".join([first.op_type, first.operands[0].dtype, *shapes])
+            labels = timing.family, timing.source, timing.split, cluster.devices[0].kind, case
+            yield Comparison(KERNEL_TIME, *labels, timing.seconds, sum(next(seconds) for _ in timing.ops))
+
+
+def compare_collectives(data: Path) -> Iterator[Comparison]:
+    """From 1 MiB up, on the machines that their sources describe."""
+    for row in collectives.compare(data) if (data / "collectives").is_dir() else ():
+        if row.nbytes >= 2**20 and not row.caveat:
+            family = row.collective.replace("_", "-") + (", between hosts" if row.hosts > 1 else "")
+            labels = family, row.source, TRAIN if row.is_fitted else TEST, row.gpu
+            case = f"{row.nbytes:.0f} bytes on {row.ranks} ranks"
+            yield Comparison(COLLECTIVE_TIME, *labels, case, row.measured_seconds, row.predicted_seconds)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from laplacer.fidelity.data_files import TEST, TRAIN, VALIDATION, Row, positive, read_cases, split_of
 from laplacer.problem.files import read_json
+from laplacer.problem.hardware import PCIE_BANDWIDTH
 
 TRANSFORMERS, AUTOCAST_IMAGES, SMALL_IMAGES = (
     "transformers",
@@ -55,8 +56,7 @@ class Step(NamedTuple):
     tf32: bool | None = None
     compiled: bool = False
     optimizer: str | None = None
-    is_optimizer_fused: bool = False
-    uploaded_bytes: float = 0.0  # from the host
+    upload_seconds: float = 0.0  # to copy the batch from the host
     peak_bytes: float | None = None
     parameters: float | None = None  # as published, to notice a model that has changed since
 
@@ -126,8 +126,7 @@ def _ladder(row: Row) -> Iterator[Step]:
         batch * length / positive(row["tokens_per_s"]),
         tf32=row["dtype"] != "fp32",
         compiled=row["compiled"] == "1",
-        optimizer="adamw",
-        is_optimizer_fused=row["fused_adamw"] == "1",
+        optimizer="fused_adamw" if row["fused_adamw"] == "1" else "adamw",
     )
 
 
@@ -154,5 +153,12 @@ def _torchvision(row: Row) -> Iterator[Step]:
     # PyTorch had TF32 on for products too, until version 1.12.
     split = _image_split(name)
     yield Step(
-        "torchvision_b12", SMALL_IMAGES, split, row["gpu"], workload, seconds, True, uploaded_bytes=uploaded
+        "torchvision_b12",
+        SMALL_IMAGES,
+        split,
+        row["gpu"],
+        workload,
+        seconds,
+        True,
+        upload_seconds=uploaded / PCIE_BANDWIDTH[3],
     )

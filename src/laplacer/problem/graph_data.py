@@ -49,7 +49,7 @@ class GraphData:
     read_tensor: Ints = _UNSET
     read_op: Ints = _UNSET
     # An op's time on a device is the first that is not NaN of `kind_seconds[device.kind]`,
-    # `seconds`, and the roofline of `flops` (at the 16-bit rate if `half`) and `bytes_moved`.
+    # `seconds`, and an estimate from its sizes, or from `flops` (16-bit if `half`) and `bytes_moved`.
     kind_seconds: Mapping[str, Floats] = field(default_factory=dict)
     seconds: Floats = _UNSET
     flops: Floats = _UNSET

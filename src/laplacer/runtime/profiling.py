@@ -57,7 +57,7 @@ def with_measured_times(
 ) -> Graph:
     """Each distinct op and shape is timed once, on random inputs, so the model need not fit."""
     watch = Stopwatch([device] if isinstance(device, DeviceLike) else device, repeats)
-    if len(names := {_device_name(each) for each in watch.devices}) > 1:
+    if len(names := {device_name(each) for each in watch.devices}) > 1:
         raise LaplacerError(
             f"the devices are of several kinds, {sorted(names)}. Profile each with its `kind`."
         )
@@ -71,7 +71,7 @@ def with_measured_times(
         if op.kind != INPUT:
             alike.setdefault(_signature(op, shared), []).append(op)
     seconds, failures = graph.seconds.copy(), {}
-    with torch.random.fork_rng(watch.gpus), _kernels_as_traced(graph.info.get("tf32")):
+    with torch.random.fork_rng(watch.gpus), kernels_as_traced(graph.info.get("tf32")):
         for ops in track(list(alike.values())):
             try:
                 seconds[[graph.op_index[op.name] for op in ops]] = _time_ops(ops, shared, watch)
@@ -80,7 +80,7 @@ def with_measured_times(
     for name, reason in list(failures.items())[:1]:
         warnings.warn(
             f"{len(failures)} of {len(alike)} distinct ops did not run on {min(names)} and keep their "
-            f"roofline times. The first is {name!r}: {reason}",
+            f"estimated times. The first is {name!r}: {reason}",
             stacklevel=3,
         )
     facts = {"device": min(names), "distinct_ops": len(alike), "not_measured": list(failures)}
@@ -90,7 +90,7 @@ def with_measured_times(
 
 
 @contextmanager
-def _kernels_as_traced(tf32: bool | None) -> Iterator[None]:
+def kernels_as_traced(tf32: bool | None) -> Iterator[None]:
     with ExitStack() as stack:
         for device in ("cuda", "cpu"):  # the trace holds every cast
             stack.enter_context(torch.autocast(device, enabled=False))
@@ -101,7 +101,7 @@ def _kernels_as_traced(tf32: bool | None) -> Iterator[None]:
         yield
 
 
-def _device_name(device: torch.device) -> str:
+def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 

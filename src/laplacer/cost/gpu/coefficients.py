@@ -13,7 +13,7 @@ from laplacer.problem.yaml_files import read_yaml
 
 COEFFICIENTS_FILE = Path(__file__).with_name("coefficients.yaml")
 OF_A_VARIANT = ("traffic", "work", "edge", "load", "start")
-OF_A_GPU = ("tensor", "plain", "memory", "issue")
+OF_A_GPU = ("tensor", "plain", "memory", "issue", "power", "launch")
 LEVELS = ("architecture", "family", "kind")  # a GPU's factors are the product of those of its levels
 
 

@@ -10,6 +10,8 @@ from laplacer.problem.op_sizes import Operand, OpSizes
 CONVOLUTIONS = ("convolution", "convolution_backward", "Conv", "ConvInteger", "ConvTranspose")
 FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = "", "_input_gradient", "_weight_gradient"
 _CHANNEL_MULTIPLE, _FEW_CHANNELS = 8, 4  # tensor cores need the first; a first layer is padded to the second
+_USUAL_GROUP_WIDTHS = (4, 8, 16, 32)  # those for which cuDNN has kernels of their own
+_PLANE_MULTIPLE = 4
 
 
 class _Convolution(NamedTuple):
@@ -82,18 +84,28 @@ def _implicit_product(layer: _Convolution, name: str) -> list[Kernel]:
         INPUT_GRADIENT: (pixels * layer.stride, inputs, outputs * max(taps / layer.stride, 1)),
         WEIGHT_GRADIENT: (outputs, inputs * taps, pixels),
     }[name]
+    variant, sizes = _variant(layer), (layer.groups, m, n, k, layer.on_tensor_cores)
+    kernels: list[Kernel] = [Product(variant + name, layer.dtype, layer.nbytes, layer.flops, *sizes)]
+    if variant == "winograd":  # it first turns each 3 × 3 filter into one of 6 × 6
+        kernels.append(Stream("winograd_filters", "float32", 5 * layer.weight.nbytes, 0, layer.weight.numel))
+    # Tensor cores want channels that are innermost and aligned, so cuDNN copies tensors that are not.
+    is_planar = not layer.channels_last and variant != "planar_convolution"
+    if layer.on_tensor_cores and (is_planar or (is_padded and layer.groups == 1)):
+        elements = layer.input.numel + layer.weight.numel + layer.output.numel
+        kernels.append(Stream("layout_change", "float32", layer.nbytes, 0, elements))
+    return kernels
+
+
+def _variant(layer: _Convolution) -> str:
     if not layer.on_tensor_cores:
         is_winograd = layer.weight.shape[2:] == (3, 3) and layer.stride == layer.groups == 1
-        variant = "winograd" if is_winograd else "plain_convolution"
-    elif layer.groups > 1:
-        variant = "grouped_convolution"
-    else:
-        variant = "first_convolution" if inputs == _FEW_CHANNELS else "convolution"
-    sizes = layer.groups, m, n, k, layer.on_tensor_cores
-    kernels: list[Kernel] = [Product(variant + name, layer.dtype, layer.nbytes, layer.flops, *sizes)]
-    if layer.on_tensor_cores and (not layer.channels_last or (is_padded and layer.groups == 1)):
-        # Tensor cores want the channels last, so cuDNN copies the tensors into that layout and back.
-        variant = "layout_change" + "_1x1" * (taps == layer.stride == 1 and not layer.channels_last)
-        elements = layer.input.numel + layer.weight.numel + layer.output.numel
-        kernels.append(Stream(variant, "float32", 2 * layer.nbytes, 0, elements))
-    return kernels
+        return "winograd" if is_winograd else "plain_convolution"
+    if layer.groups > 1:
+        is_usual = layer.weight.shape[1] in _USUAL_GROUP_WIDTHS
+        return "grouped_convolution" if is_usual else "odd_grouped_convolution"
+    if layer.weight.shape[1] <= _FEW_CHANNELS:
+        return "first_convolution"
+    is_aligned = math.prod(layer.input.shape[2:]) % _PLANE_MULTIPLE == 0
+    # With a 1 × 1 window, each sample is a plain matrix product in either layout.
+    is_product = layer.taps == layer.stride == 1 and is_aligned and not layer.channels_last
+    return "planar_convolution" if is_product else "convolution"

@@ -14,7 +14,7 @@ from laplacer.problem.arrays import Bools, Floats, Ints, floats
 from laplacer.problem.hardware import Datasheet
 from laplacer.problem.op_sizes import NO_SIZES
 
-_LARGE = 2.0**40  # FLOPs or bytes of a kernel that stands for many sizes, and is scaled to each
+_LARGE = 2.0**37  # FLOPs or bytes of a kernel that stands for many sizes, and is scaled to each
 
 
 class Usage(NamedTuple):
@@ -75,7 +75,7 @@ def usage_of(graph: Graph, sheet: Datasheet) -> Usage:
         np.maximum(computing, moving),
         np.maximum(flops / peak, nbytes / sheet.memory_bandwidth),
     )
-    # An op whose `flops` or `bytes_moved` were changed since its sizes were taken scales as its roofline does.
+    # If an op's `flops` or `bytes_moved` no longer agree with its sizes, it scales as its roofline does.
     is_sized = of_sizes > 0
     share = np.divide(roofline, of_sizes, out=np.zeros(whole.num_ops), where=is_sized)
     share = np.where(shrinks, share / parts, share)

@@ -42,9 +42,9 @@ def kernel_seconds(kernels: Product | Attention | Stream, gpu: Rates, fit: Coeff
     """Without the fixed cost of a launch. Computing and moving bytes overlap, and neither beats its peak."""
     moving = kernels.nbytes / gpu.bandwidth * fit["traffic"] * fit["memory"]
     if isinstance(kernels, Product):
-        computing = _product(kernels, gpu, fit)
+        computing = _throttled(_product(kernels, gpu, fit), fit)
     elif isinstance(kernels, Attention):
-        computing = _attention(kernels, gpu, fit)
+        computing = _throttled(_attention(kernels, gpu, fit), fit)
     else:
         computing = (kernels.elements * fit["work"] + kernels.rows * fit["edge"]) / gpu.issue_rate
         computing = computing * fit["issue"] * np.maximum(gpu.sms / kernels.blocks, 1)
@@ -58,6 +58,11 @@ def _overlapped(first: Any, second: Any, power: Any) -> Any:
     """Their sum if `power` is 1, and nearer to the longer one as it grows."""
     longer = np.maximum(np.maximum(first, second), 1e-30)
     return longer * (1 + (np.minimum(first, second) / longer) ** power) ** (1 / power)
+
+
+def _throttled(seconds: Any, fit: Coefficients) -> Any:
+    """A long run of dense arithmetic meets the power limit, and the clock falls."""
+    return seconds * (1 + fit["throttle"] * fit["power"] * seconds / (seconds + fit["burst"]))
 
 
 def _waves(tiles: Any, gpu: Rates, fit: Coefficients) -> Any:

@@ -10,7 +10,7 @@ from laplacer.problem import Graph
 from laplacer.problem.arrays import Bools, Floats, Ints, floats
 from laplacer.problem.microbatches import part_bytes
 
-_RECOMPUTED = ("pointwise", "concatenation", "fill")
+_RECOMPUTED = ("pointwise", "concatenation")
 _FUSED = (*_RECOMPUTED, "random", "lookup", "reduction", "softmax", "layer_norm", "batch_norm", "group_norm")
 
 

@@ -1,5 +1,6 @@
 """From ops' sizes to the kernels that they launch, and to the time that those take on a device."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -20,8 +21,7 @@ _READERS = dict.fromkeys(products.LEFT_OPERAND, products.product_kernels)
 _READERS |= dict.fromkeys(products.GROUPED, products.grouped_kernels)
 _READERS |= dict.fromkeys(products.ATTENTION, products.attention_kernels)
 _READERS |= dict.fromkeys(CONVOLUTIONS, convolution_kernels)
-_SQUARE = 4096  # the side of a product that runs as well as a usual one
-_MOST_STREAMED_FLOPS = 16  # for each byte. An op of unknown type with more is taken for a product
+_MOST_STREAMED_FLOPS = 16  # for each element. An op of unknown type with more is taken for a product
 
 
 class Cost(NamedTuple):
@@ -41,7 +41,8 @@ def kernels_of(op: OpSizes, target: Target) -> Sequence[Kernel]:
     try:
         if reader := _READERS.get(op.op_type.removesuffix("_")):
             return reader(op, target)
-        if op.flops <= _MOST_STREAMED_FLOPS * op.bytes_moved:
+        elements = max(tensor.numel for tensor in (*op.operands, *op.results) if tensor)
+        if op.flops <= _MOST_STREAMED_FLOPS * elements:
             return stream_kernels(op)
     except (ArithmeticError, LookupError, StopIteration, TypeError, ValueError):
         pass  # an empty tensor, or a file whose sizes do not suit the op's type
@@ -50,10 +51,10 @@ def kernels_of(op: OpSizes, target: Target) -> Sequence[Kernel]:
 
 
 def usual_product(dtype: str, target: Target, flops: float, nbytes: float) -> Product:
-    """For an op of which only the FLOPs and the bytes are known."""
+    """Of square matrices, for an op of which only the FLOPs and the bytes are known."""
     on_tensor_cores = dtype in target.tensor_dtypes
-    variant, k = "product" if on_tensor_cores else "plain_product", flops / (2 * _SQUARE**2)
-    return Product(variant, dtype, nbytes, flops, 1, _SQUARE, _SQUARE, k, on_tensor_cores)
+    variant, side = "product" if on_tensor_cores else "plain_product", math.cbrt(flops / 2)
+    return Product(variant, dtype, nbytes, flops, 1, side, side, side, on_tensor_cores)
 
 
 def by_form(launched: Iterable[Sequence[Kernel]]) -> Iterator[tuple[Ints, Any]]:
@@ -62,7 +63,7 @@ def by_form(launched: Iterable[Sequence[Kernel]]) -> Iterator[tuple[Ints, Any]]:
     for form in (Product, Attention, Stream):
         if chosen := [(op, *kernel) for op, kernel in listed if type(kernel) is form]:
             ops, variants, dtypes, *sizes = zip(*chosen, strict=True)
-            yield ints(ops), form(variants, dtypes, *np.array(sizes, float))  # type: ignore[arg-type]
+            yield ints(ops), form(variants, dtypes, *np.array(sizes, float))
 
 
 def cost_of(launched: Sequence[Sequence[Kernel]], sheet: Datasheet) -> Cost:
@@ -71,5 +72,5 @@ def cost_of(launched: Sequence[Sequence[Kernel]], sheet: Datasheet) -> Cost:
     for ops, kernels in by_form(launched):
         fit = coefficients_for(sheet, kernels.variant)
         np.add.at(cost.seconds, ops, kernel_seconds(kernels, Rates.of(sheet, kernels.dtype), fit))
-        np.add.at(cost.launches, ops, fit["start"])
+        np.add.at(cost.launches, ops, fit["start"] * fit["launch"])
     return cost

@@ -22,19 +22,16 @@ _TENSORS_PER_LAUNCH = 48
 _HOST_SECONDS = 1e-6  # for each tensor of each call; assumed
 
 
-def optimizer_seconds(
-    device: Device, optimizer: str, weight_bytes: float, tensors: int, *, fused: bool = False
-) -> float:
+def optimizer_seconds(device: Device, optimizer: str, weight_bytes: float, tensors: int) -> float:
     """To update `tensors` trained weights of `weight_bytes` in all. Zero on a device without rates.
 
     The default implementation makes a pass over memory for each step of its formula. A fused one reads
     the weights, the gradients and the slots once.
     """
     name, sheet = optimizer_name(optimizer), device.datasheet
-    fused |= name.startswith("fused_")
     if sheet is None or not weight_bytes:
         return 0.0
-    calls = (2 * OPTIMIZER_COPIES[name] - 1,) if fused else _FOREACH_CALLS[name]
+    calls = (2 * OPTIMIZER_COPIES[name] - 1,) if name.startswith("fused_") else _FOREACH_CALLS[name]
     nbytes, launches = (
         sum(calls) * weight_bytes,
         len(calls) * math.ceil(max(tensors, 1) / _TENSORS_PER_LAUNCH),

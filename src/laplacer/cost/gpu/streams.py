@@ -23,7 +23,6 @@ _BY_NAME = {
         "scatter": "embedding_dense_backward index_put index_add index_copy cumsum cumprod histc",
         "sort": "sort topk argsort",
         "concatenation": "cat stack concat constant_pad_nd pad",
-        "fill": "nll_loss_backward nll_loss2d_backward",
         "transposition": "transpose",
     }.items()
     for name in names.split()
@@ -39,6 +38,8 @@ _BY_PART = {
     "reduce": "reduction",
     **dict.fromkeys(("dropout", "rand", "bernoulli", "normal", "uniform"), "random"),
 }
+_TRANSCENDENTAL = ("gelu", "silu", "mish", "sigmoid", "erf", "exp", "log", "softplus", "sin", "cos")
+_BLOCK_THREADS = 1024
 _WARP_ROW, _CACHED_ROW = 1024, 16384  # the longest rows that softmax keeps in registers, and in a cache
 
 
@@ -61,6 +62,8 @@ def stream_kernels(op: OpSizes) -> list[Kernel]:
     family, largest = family_of(op.op_type), max(tensors, key=lambda tensor: tensor.numel)
     backward = "_backward" * ("backward" in op.op_type)
     kernel = Stream(family, _rate_dtype(largest), op.bytes_moved, op.flops, largest.numel)
+    if op.op_type.startswith("nll_loss") and backward:  # zeros, but for one entry of each row
+        return [kernel._replace(variant="fill")]
     if family == "pointwise":
         return [kernel._replace(variant=_pointwise_variant(op, tensors, largest))]
     if family == "reduction":
@@ -69,16 +72,21 @@ def stream_kernels(op: OpSizes) -> list[Kernel]:
         return [_over_rows(op, kernel, largest, backward)]
     if family == "batch_norm":
         has_statistics = "_training" * bool(op.attribute("training") and not backward)
-        variant = family + "_channels_last" * is_channels_last(largest) + has_statistics + backward
-        planes = 0 if is_channels_last(largest) else math.prod(largest.shape[:2])
+        is_planar = _innermost(largest) != 1 - len(largest.shape)
+        variant = family + "_channels_last" * (not is_planar) + has_statistics + backward
+        planes = math.prod(largest.shape[:2]) * is_planar
         return [kernel._replace(variant=variant, rows=planes)]
     if family == "pool":
         return [_pool(op, kernel, tensors, backward)]
-    if family in ("lookup", "fill"):  # neither reads the whole of its largest operand
-        written = [result for result in op.results if result]
-        kernel = kernel._replace(elements=sum(result.numel for result in written))
-        return [kernel._replace(nbytes=sum(each.nbytes for each in written)) if family == "fill" else kernel]
-    return [kernel._replace(variant=family + backward) if family == "group_norm" else kernel]
+    if family == "lookup":
+        return [kernel._replace(elements=sum(result.numel for result in op.results if result))]
+    if family == "group_norm":
+        rows = largest.shape[0] * op.attribute("group", largest.shape[1])
+        return [kernel._replace(variant=family + backward, rows=rows, blocks=rows)]
+    if op.op_type == "upsample_bilinear2d" and not is_channels_last(largest):
+        # It has a thread for each pixel of one plane, which loops over all samples and channels.
+        return [kernel._replace(blocks=math.ceil(math.prod(tensors[-1].shape[2:]) / _BLOCK_THREADS))]
+    return [kernel]
 
 
 def _rate_dtype(tensor: Operand) -> str:
@@ -103,6 +111,8 @@ def _pointwise_variant(op: OpSizes, tensors: list[Operand], largest: Operand) ->
         return "strided"
     if len({tensor.dtype for tensor in arrays} - {"bool"}) > 1:
         return "cast"
+    if any(part in op.op_type.casefold() for part in _TRANSCENDENTAL):
+        return "activation"
     return "pointwise" if op.operands else "fill"
 
 

@@ -1,0 +1,101 @@
+"""The files of experiment `fidelity`: every comparison, tables of the errors, and a plot."""
+
+import csv
+import io
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laplacer.experiments.fidelity import FidelityExperiment, Results
+from laplacer.experiments.markup import Table
+from laplacer.experiments.outputs import TABLE_FILES, write_tables
+from laplacer.fidelity.data_files import TEST
+from laplacer.fidelity.predictions import COLLECTIVE_TIME, KERNEL_TIME, PEAK_MEMORY, STEP_TIME, Comparison
+from laplacer.problem.files import write_atomic
+
+FIDELITY_FILES = _ROWS_FILE, _PLOT_FILE, *_ = ("comparisons.csv", "fidelity.png", *TABLE_FILES)
+_TABLES = (  # each one's quantity, and what its rows are grouped by
+    (STEP_TIME, ("family",)),
+    (STEP_TIME, ("source", "gpu")),
+    (PEAK_MEMORY, ("source", "gpu")),
+    (KERNEL_TIME, ("family",)),
+    (KERNEL_TIME, ("family", "gpu")),
+    (COLLECTIVE_TIME, ("family",)),
+)
+_COLUMNS = ["unseen cases", "mean error", "median error", "median ratio", "fitted cases", "their mean error"]
+_NOTE = (
+    "An error is the absolute difference as a share of the measured value, and a ratio is predicted ÷ "
+    "measured. Unseen cases are the test split. Fitted cases are the others, which the fit of times saw."
+)
+
+
+def write_fidelity_report(experiment: FidelityExperiment, results: Results, folder: Path) -> list[Table]:
+    rows = [(*one[:-2], f"{one.measured:.6g}", f"{one.predicted:.6g}") for one in results.comparisons]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([Comparison._fields, *rows])
+    write_atomic(folder / _ROWS_FILE, text.getvalue())
+    write_atomic(folder / _PLOT_FILE, _plot(results.comparisons))
+    tables = [_table(results.comparisons, *layout) for layout in _TABLES]
+    skipped = [[reason, str(count)] for reason, count in results.skipped.items()]
+    tables = [
+        table for table in (*tables, Table("Steps left out", "", ["reason", "cases"], skipped)) if table.rows
+    ]
+    tables[0].note = _NOTE
+    sample = f" A share of {experiment.share:g} of the image models was traced." * (experiment.share < 1)
+    write_tables(folder, "fidelity", experiment.about + sample, tables, ["fidelity"])
+    return tables
+
+
+def _grouped(
+    comparisons: Sequence[Comparison], keys: Sequence[str]
+) -> dict[tuple[str, ...], list[Comparison]]:
+    groups = defaultdict(list)
+    for one in comparisons:
+        groups[tuple(getattr(one, key) for key in keys)].append(one)
+    return dict(sorted(groups.items()))
+
+
+def _table(comparisons: Sequence[Comparison], quantity: str, keys: Sequence[str]) -> Table:
+    rows = []
+    for labels, own in _grouped([one for one in comparisons if one.quantity == quantity], keys).items():
+        errors, is_unseen = np.array([one.error for one in own]), np.array([one.split == TEST for one in own])
+        rows.append([*labels, *_figures(errors[is_unseen]), *_figures(errors[~is_unseen])[:2]])
+    names = [key.replace("gpu", "GPU") for key in keys]
+    return Table(f"{quantity.capitalize()}, by {' and '.join(names)}", "", [*names, *_COLUMNS], rows)
+
+
+def _figures(errors: np.ndarray) -> list[str]:
+    if not len(errors):
+        return ["0", "-", "-", "-"]
+    sizes = np.abs(errors)
+    return [
+        str(len(errors)),
+        f"{sizes.mean():.1%}",
+        f"{np.median(sizes):.1%}",
+        f"{1 + np.median(errors):.2f}",
+    ]
+
+
+def _plot(comparisons: Sequence[Comparison]) -> bytes:
+    """Predicted ÷ measured against measured. The fitted cases are faint."""
+    from matplotlib.figure import Figure  # slow to import
+
+    panels, figure = _grouped(comparisons, ["quantity"]), Figure(figsize=(12, 8), layout="constrained")
+    for place, ((quantity,), own) in enumerate(reversed(panels.items()), 1):
+        axes, unit = figure.add_subplot(2, 2, place), "bytes" if quantity == PEAK_MEMORY else "seconds"
+        for color, ((family,), cases) in enumerate(_grouped(own, ["family"]).items()):
+            points = [one.measured for one in cases], [1 + one.error for one in cases]
+            opacity: Any = [0.8 if one.split == TEST else 0.15 for one in cases]
+            axes.scatter(*points, s=3 if len(own) > 3000 else 12, c=f"C{color}", alpha=opacity, linewidths=0)
+            axes.scatter([], [], c=f"C{color}", label=family)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(title=quantity, xlabel=f"measured {unit}", ylabel="predicted ÷ measured")
+        axes.set(xscale="log", yscale="log", ylim=(0.2, 5))
+        axes.set_yticks(ticks := (0.25, 0.5, 0.8, 1, 1.25, 2, 4), list(map(str, ticks)))
+        axes.minorticks_off()
+        axes.grid(alpha=0.25)
+        axes.legend(fontsize="small", frameon=False, loc="upper right")
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=100)
+    return picture.getvalue()
