@@ -133,7 +133,7 @@ def test_a_mistake_is_refused_before_any_run(bench, argument, words):
 SHIPPED = [path.stem for path in (Path(__file__).parents[2] / "configs/experiment").glob("*.yaml")]
 
 
-@pytest.mark.parametrize("name", sorted(set(SHIPPED) - {"reduce"}))  # which has no placers
+@pytest.mark.parametrize("name", sorted(set(SHIPPED) - {"reduce", "fidelity"}))  # which have no placers
 def test_every_method_of_a_shipped_experiment_can_be_built(laplacer, name):
     from laplacer.placers import PLACERS
 
