@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from laplacer.cost.host_times import copy_issue_seconds, issue_seconds
+from laplacer.cost.host_times import copy_issue_seconds, host_overhead, issue_seconds
 from laplacer.lowering.workspace import workspace_of
 
 
@@ -34,7 +34,10 @@ def step_time(sim, assignment, order):
                     begins + cluster.latency[pair] + size / cluster.bandwidth[pair]
                 )
         thread = "thread", target * (cluster.processes == "per_device")
-        busy[thread] += to_issue[op] + copies * to_issue.any() * copy_issue_seconds(cluster)
+        if to_issue.any():
+            overheads = [host_overhead(each) for each in cluster.devices]
+            slowest = to_issue[op] + copies * copy_issue_seconds(cluster)
+            busy[thread] += slowest * overheads[target] / max(overheads)
         begins = max(
             [busy["device", target], busy[thread], *(present[tensor, target] for tensor in inputs[op])]
         )

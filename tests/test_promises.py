@@ -134,7 +134,11 @@ def test_a_version_1_snapshot_stands_in_for_the_graph_and_the_config(tmp_path):
         (folder / name).unlink()
     assert main(["evaluate", f"plan={folder}", f"out={tmp_path / 'again'}"]) == 0
     plan, again = lp.load_plan(folder / "plan.json"), lp.load_plan(tmp_path / "again/plan.json")
-    assert (again.step_time, *again.peak_memory) == pytest.approx((plan.step_time, *plan.peak_memory))
+    # Its op times are estimates, which are today's, so it is held against the files that it stands in for.
+    assert main(["evaluate", f"plan={FOLDER_V1}", f"out={tmp_path / 'with_files'}"]) == 0
+    expected = lp.load_plan(tmp_path / "with_files/plan.json")
+    assert (again.step_time, *again.peak_memory) == pytest.approx((expected.step_time, *expected.peak_memory))
+    assert again.graph_fingerprint == plan.graph_fingerprint
     assert again.cluster_fingerprint == plan.cluster_fingerprint
 
 

@@ -68,12 +68,13 @@ def test_the_update_has_a_time_of_its_own():
     assert sgd.step_time == adam.step_time and "more for the update" in str(adam)
 
 
-def test_measured_times_on_devices_of_no_kind_keep_the_plain_count():
+def test_a_measured_profile_keeps_the_plain_count():
     graph = chain(2, state=4e9, training=True)
     graph = replace(graph, gradient_bytes=1e9 * graph.backward, info={"optimizer": "adam"})
     plain = lp.place(graph, uniform_cluster(1), "single")
     assert (plain.peak_memory, plain.optimizer_time) == ([8e9], 0) and "uncalibrated" in str(plain)
-    assert lp.place(graph, lp.load_cluster("1xV100"), "single").peak_memory == [10e9]
+    gpu, estimated = lp.load_cluster("1xV100"), replace(graph, seconds=(), flops=[1e9] * 4)
+    assert [lp.place(each, gpu, "single").peak_memory for each in (graph, estimated)] == [[8e9], [10e9]]
 
 
 @pytest.mark.parametrize("placer", ["anneal", "lpca_gat", "contiguous"])
@@ -113,7 +114,7 @@ def test_a_roomier_split_that_is_much_faster_is_kept():
 
 def test_a_refusal_names_the_optimizers_copy():
     graph = chain(1, state=12e9, training=True)
-    graph = replace(graph, gradient_bytes=3e9 * graph.backward, info={"optimizer": "adam"})
+    graph = replace(graph, seconds=(), flops=[1e9] * 2, gradient_bytes=3e9 * graph.backward, info={"optimizer": "adam"})
     cluster = lp.load_cluster("1xV100").with_memory(13e9)
     for refused in (
         lambda: lp.place(graph, cluster, "single"),

@@ -18,11 +18,12 @@ class Workspace(NamedTuple):
 
 
 def is_modelled(graph: Graph, cluster: Cluster) -> bool:
-    """False for measured times on devices of no known kind, of which nothing says that they run PyTorch."""
-    is_estimated = np.isnan(graph.seconds) & (graph.sizes_of != NO_SIZES)
+    """Whether these are PyTorch's ops on GPUs. It takes two of: sizes, estimated times, a known kind."""
+    is_estimated = np.isnan(graph.seconds) & ((graph.flops > 0) | (graph.bytes_moved > 0))
     for seconds in graph.kind_seconds.values():
         is_estimated &= np.isnan(seconds)
-    return bool(is_estimated.any()) or any(device.known_kind for device in cluster.devices)
+    signs = (graph.sizes_of != NO_SIZES).any(), is_estimated.any(), any(d.known_kind for d in cluster.devices)
+    return sum(map(bool, signs)) >= 2
 
 
 def workspace_of(graph: Graph, cluster: Cluster) -> Workspace:
