@@ -114,7 +114,9 @@ def test_a_roomier_split_that_is_much_faster_is_kept():
 
 def test_a_refusal_names_the_optimizers_copy():
     graph = chain(1, state=12e9, training=True)
-    graph = replace(graph, seconds=(), flops=[1e9] * 2, gradient_bytes=3e9 * graph.backward, info={"optimizer": "adam"})
+    graph = replace(
+        graph, seconds=(), flops=[1e9] * 2, gradient_bytes=3e9 * graph.backward, info={"optimizer": "adam"}
+    )
     cluster = lp.load_cluster("1xV100").with_memory(13e9)
     for refused in (
         lambda: lp.place(graph, cluster, "single"),

@@ -75,7 +75,6 @@ def test_other_options_trace_the_model_again():
     assert graph.state_bytes.sum() == 2 * lp.load_graph("nmt").info["parameters"]
 
 
-@pytest.mark.xfail(strict=True, reason="the shipped graphs are of trace version 1: run remake_graphs.py")
 def test_the_shipped_file_is_what_the_tracer_gives():
     shipped = lp.load_graph("bert")
     traced, _ = bundled_example("bert", Options()).trace()
