@@ -38,7 +38,8 @@ def test_transformers_match_the_published_count_of_two_flops_per_weight_and_toke
     graph, (parameters, layers, width, looked_up) = lp.load_graph(name), TRANSFORMERS[name]
     length = graph.info["sequence_length"]
     assert graph.info["parameters"] == pytest.approx(parameters * 1e6, rel=0.005)
-    per_token = 2e6 * (parameters - looked_up) + 4 * layers * length * width
+    seen = length if name == "bert" else length / 2  # a causal model's token attends to those before it
+    per_token = 2e6 * (parameters - looked_up) + 4 * layers * seen * width
     assert forward_flops(graph) == pytest.approx(per_token * length, rel=0.02)
 
 

@@ -26,7 +26,7 @@ LANES = 16
 
 class CompiledOrder(NamedTuple):
     times: OpTimes  # by step
-    host: Host  # by step
+    host: Host | None  # by step. None compiles to a kernel of its own, which is a tenth faster
     group: Index  # (steps,)
     read_start: Index
     source_step: Index  # (reads,)
@@ -60,7 +60,7 @@ def compile_order(graph: Graph, tables: Tables, order: Ints) -> CompiledOrder:
     np.fill_diagonal(latency, -np.inf)
     return CompiledOrder(
         times=tables.times.of(order),
-        host=tables.host._replace(seconds=tables.host.seconds[order]) if tables.host.threads else tables.host,
+        host=tables.host._replace(seconds=tables.host.seconds[order]) if tables.host.threads else None,
         group=tables.group_of[order],
         read_start=index(row_starts(where[reads.reader], graph.num_ops)),
         source_step=index(where[graph.tensor_producer[tensors]]),
@@ -82,7 +82,7 @@ def step_times(program: CompiledOrder, assignments: Index) -> Floats:
             ready=np.empty(LANES),
             pair=np.empty(LANES, np.uint32),
             copies=np.zeros(LANES, np.uint32),
-            device_free=np.empty((devices + program.host.threads, LANES)),
+            device_free=np.empty((devices + (program.host.threads if program.host else 0), LANES)),
             link_free=np.empty((int(program.link_of.max()) + 1, LANES)),
             sent=np.empty((int(program.memo.max(initial=0)) + 1, (devices + 63) // 64, LANES), np.uint64),
         )
@@ -117,19 +117,24 @@ def _fetch(program: CompiledOrder, lanes: Lanes, read: int, group: int) -> None:
             lanes.link_free, (program.link_of[pair], lane), lanes.finish[source_step, lane], seconds
         )
         lanes.ready[lane] = later(lanes.ready[lane], arrives)
-    if program.host.threads:
+    _count_copies(program.host, program, lanes)
+
+
+@step
+def _count_copies(host: Host | None, program: CompiledOrder, lanes: Lanes) -> None:
+    if host is not None:
         for lane in range(LANES):
             lanes.copies[lane] += program.latency[lanes.pair[lane]] >= 0
 
 
 @step
-def _issue(program: CompiledOrder, lanes: Lanes, here: int, group: int) -> None:
-    for lane in range(LANES):
-        device = lanes.device[group, lane]
-        seconds = issue_time(program.host, here, device, lanes.copies[lane])
-        issued = hold(lanes.device_free, (program.host.thread_of[device], lane), 0.0, seconds)
-        lanes.ready[lane] = later(lanes.ready[lane], issued)
-        lanes.copies[lane] = 0
+def _issue(host: Host | None, lanes: Lanes, here: int, group: int) -> None:
+    if host is not None:
+        for lane in range(LANES):
+            device = lanes.device[group, lane]
+            seconds = issue_time(host, here, device, lanes.copies[lane])
+            issued = hold(lanes.device_free, (host.thread_of[device], lane), 0.0, seconds)
+            lanes.ready[lane], lanes.copies[lane] = later(lanes.ready[lane], issued), 0
 
 
 @kernel
@@ -149,8 +154,7 @@ def _run(program: CompiledOrder, assignments: Index, lanes: Lanes, times: Floats
                 lanes.ready[lane] = 0.0
             for read in range(program.read_start[here], program.read_start[here + 1]):
                 _fetch(program, lanes, read, group)
-            if program.host.threads:
-                _issue(program, lanes, here, group)
+            _issue(program.host, lanes, here, group)
             for lane in range(LANES):
                 device = lanes.device[group, lane]
                 seconds = duration(program.times, here, device)

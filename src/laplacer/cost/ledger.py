@@ -11,7 +11,7 @@ import numpy as np
 
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.threads import over_rows
-from laplacer.cost.walk import clear, copy_into
+from laplacer.cost.walk import clear
 from laplacer.jit import kernel, routine, step
 from laplacer.problem.arrays import Bools, Floats
 from laplacer.timing import later
@@ -117,7 +117,8 @@ def _scan_block(tables: Tables, assignment: Index, order: Index, ledger: Ledger,
         op = order[here]
         device = assignment[tables.group_of[op]]
         level = change[device] + ledger.rise[op]
-        peak[device], change[device] = later(peak[device], level), level - ledger.fall[op]
+        peak[device] = later(peak[device], level + tables.workspace[op])
+        change[device] = level - ledger.fall[op]
         if ledger.sends_freed[op]:
             for read in range(tables.input_start[op], tables.input_start[op + 1]):
                 tensor = tables.inputs[read]
@@ -149,14 +150,15 @@ def settle(tables: Tables, assignment: Index, order: Index, ledger: Ledger) -> f
 @routine
 def open_ledger(tables: Tables, assignment: Index, order: Index, ledger: Ledger) -> float:
     """Book a whole plan afresh, and settle it."""
-    copy_into(ledger.rise, tables.workspace)
-    copy_into(ledger.fall, tables.workspace)
+    clear(ledger.rise)
+    clear(ledger.fall)
     clear(ledger.update)
     clear(ledger.sends_freed)
     clear(ledger.state)
     for here in range(len(order)):
         ledger.position[order[here]] = here
-        ledger.stale[here >> ledger.block_bits] = True
+    for block in range(len(ledger.stale)):
+        ledger.stale[block] = True
     for group in range(len(assignment)):
         book_group(tables, assignment, ledger, group, 1)
     for tensor in range(len(tables.size)):

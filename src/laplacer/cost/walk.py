@@ -110,12 +110,20 @@ def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
 
 
 @kernel
-def simulate(tables: Tables, assignment: Index, order: Index, out: WalkTimes) -> float:
+def simulate(tables: Tables, assignment: Index, order: Index, out: WalkTimes) -> Any:
+    """Returns the step time. The walk is inlined twice, so that a host that is not counted costs nothing."""
+    if tables.host.threads:
+        return _walk(tables, assignment, order, out, np.bool_(True))
+    return _walk(tables, assignment, order, out, np.bool_(False))
+
+
+@step
+def _walk(tables: Tables, assignment: Index, order: Index, out: WalkTimes, has_host: bool) -> float:
     """Walk the order: fetch each op's missing inputs, then run it when it is issued and its device is free.
 
     A finished op posts its outputs to their remote readers, so every inbox is in the plan order of
     the producers without a sort. A tensor goes to a device once; later readers there run after the
-    first, so they need not wait for it again. Returns the step time.
+    first, so they need not wait for it again.
     """
     clear(out.received)
     clear(out.device_free)
@@ -136,7 +144,7 @@ def simulate(tables: Tables, assignment: Index, order: Index, out: WalkTimes) ->
                 out.inbox[first + kept], out.arrives[first + kept] = tensor, arrives
                 kept, copies = kept + 1, copies + (tables.size[tensor] > 0)
                 ready = later(ready, arrives)
-        if tables.host.threads:
+        if has_host:
             out.issued[op] = issue(tables.host, out.device_free, op, device, copies, 0.0)
             ready = later(ready, out.issued[op])
         start, finish = compute(tables, out.device_free, op, device, ready)

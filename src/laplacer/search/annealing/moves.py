@@ -167,7 +167,7 @@ def add_shift(
                     _add_op(move, op)
 
 
-@routine
+@step
 def toggle(tables: Tables, reads: CrossGroupReads, draft: Draft, move: Move) -> None:
     """Make the move, or take it back."""
     for entry in range(move.counts[GROUPS]):

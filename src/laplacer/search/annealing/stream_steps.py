@@ -45,7 +45,7 @@ class AnnealingSettings(NamedTuple):
 _Problem = tuple[Tables, CrossGroupReads, int]  # with the count of windows
 
 
-@routine
+@step
 def draw_move(tables: Tables, reads: CrossGroupReads, chain: ChainState, window: int) -> None:
     """Fill in `chain.move`, which may come out empty."""
     draft, move, random, movable = chain.draft, chain.move, chain.random, chain.windows.movable

@@ -173,11 +173,26 @@ def record_exits(tables: Tables, draft: Draft, base: WalkTimes, windows: Windows
             _extend_tails(tables, draft, base, windows, draft.order[walked])
 
 
-@routine
+@step
 def resimulate(
     tables: Tables, reads: CrossGroupReads, draft: Draft, base: WalkTimes, windows: Windows, window: int
 ) -> float:
     """The step time with this window as the draft now has it, and all else as in `base`."""
+    if tables.host.threads:  # inlined twice, as in `simulate`
+        return float(_walk_window(tables, reads, draft, base, windows, window, np.bool_(True)))
+    return float(_walk_window(tables, reads, draft, base, windows, window, np.bool_(False)))
+
+
+@step
+def _walk_window(
+    tables: Tables,
+    reads: CrossGroupReads,
+    draft: Draft,
+    base: WalkTimes,
+    windows: Windows,
+    window: int,
+    has_host: bool,
+) -> float:
     device_free, link_free = windows.device_free[MAX_WINDOWS], windows.link_free[window]
     begin, longest, used = windows.begin[window], windows.floor[window], 0
     copy_into(device_free, windows.device_free[window])
@@ -200,7 +215,7 @@ def resimulate(
                 used, copies = used + 1, copies + (reads.size[read] > 0)
                 ready = later(ready, send(tables, link_free, source, device, reads.size[read], produced))
                 longest = later(longest, link_free[link] + windows.link_tail[window, link])
-        if tables.host.threads:
+        if has_host:
             ready = later(ready, issue(tables.host, device_free, op, device, copies, 0.0))
         _, windows.finish[op] = compute(tables, device_free, op, device, ready)
         longest = later(longest, windows.finish[op] + windows.send_tail[op])
