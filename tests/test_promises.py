@@ -98,6 +98,13 @@ def test_a_version_1_file_opens_whole(name, load, tmp_path):
     assert lost(content(V1 / name), content(tmp_path / name)) == []
 
 
+@pytest.mark.parametrize("path", sorted(V1.with_name("v2").iterdir()), ids=lambda path: path.name)
+def test_a_version_2_file_opens_whole(path, tmp_path):
+    load = {"graph": lp.load_graph, "cluster": lp.load_cluster, "plan": lp.load_plan}[path.stem.split("-")[0]]
+    load(path).save(tmp_path / path.name)
+    assert content(path)["version"] == 2 and lost(content(path), content(tmp_path / path.name)) == []
+
+
 def test_version_1_results_open_whole(tmp_path):
     write_results(read_results(V1 / "results.csv"), tmp_path / "results.csv")
     assert lost(content(V1 / "results.csv"), content(tmp_path / "results.csv")) == []

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import laplacer as lp
 from laplacer.sources.tracing import attention_kernels, trace_program
-from laplacer.sources.tracing.program import Layout
+from laplacer.sources.tracing.program import TensorLayout
 
 CORES = ["cpu:0", "cpu:1", "cpu:2"]
 
@@ -47,7 +47,7 @@ def test_the_backward_op_reads_what_cudas_kernels_save():
     assert backward.reads()[1:] == [*forward.reads(), *forward.results]
     on_meta = [ref.layout.empty("meta") for ref in forward.args[:3]]
     flash = torch.ops.aten._scaled_dot_product_flash_attention(*on_meta, 0.1, True)
-    assert [value.layout for value in forward.results] == list(map(Layout.of, flash[:2]))
+    assert [value.layout for value in forward.results] == list(map(TensorLayout.of, flash[:2]))
 
     forward, backward = attention_ops(Attention("bool").bfloat16(), x)
     assert backward.args[4] == forward.args[3] and forward.args[3].value.producer.group == forward.group

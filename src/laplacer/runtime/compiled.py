@@ -20,7 +20,7 @@ from laplacer.runtime.tasks import call_tasks
 from laplacer.runtime.weights import put
 from laplacer.sources.options import OPTIMIZER_COPIES
 from laplacer.sources.tracing.calls import Call, state_names
-from laplacer.sources.tracing.program import Layout, Ref, Value
+from laplacer.sources.tracing.program import Ref, TensorLayout, Value
 
 # A plan shrinks every tensor with the micro-batches, though a loss, say, stays as large.
 _SLIGHT_OVERRUN = 0.01
@@ -81,7 +81,9 @@ class CompiledCall:
             if value.constant is not None:
                 return _constant(value)
             home, tensor = self.homes[value.names[0]], named[value.names[0]].detach().contiguous()
-            return transport.share(Value(Layout.of(tensor)), tensor if transport.holds(home) else None, home)
+            return transport.share(
+                Value(TensorLayout.of(tensor)), tensor if transport.holds(home) else None, home
+            )
 
         own = next(device for index, device in enumerate(devices) if transport.holds(index))
         feed = self.split.feed(call, fetch, own)

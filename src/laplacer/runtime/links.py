@@ -6,7 +6,7 @@ from laplacer.errors import LaplacerError
 from laplacer.runtime.devices import DeviceLike
 from laplacer.runtime.schedule import Copy, Transfer
 from laplacer.runtime.stopwatch import Start, Stopwatch
-from laplacer.sources.tracing.program import Layout, Value
+from laplacer.sources.tracing.program import TensorLayout, Value
 
 _SMALL_BYTES, _LARGE_BYTES = 4, 2**24
 
@@ -18,7 +18,7 @@ def measure_link(source: DeviceLike, target: DeviceLike, *, repeats: int = 5) ->
         raise LaplacerError(f"nothing is copied from {home} to itself. Name two, like cpu:0 and cpu:1.")
 
     def seconds_per_hop(size: int, hops: int) -> float:
-        value = Value(Layout((size,), (1,), torch.uint8))
+        value = Value(TensorLayout((size,), (1,), torch.uint8))
         start: Start = [[{value: torch.zeros(size, dtype=torch.uint8, device=home)}], [{}]]
         copies = [Copy(value, 0, hop % 2, 1 - hop % 2, hop) for hop in range(hops)]
         legs = [(Transfer(c.source, "send", c, True), Transfer(c.target, "receive", c)) for c in copies]

@@ -15,7 +15,7 @@ from laplacer.runtime.matching import check_same_state
 from laplacer.runtime.traces import Traces
 from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.calls import Call, state_names
-from laplacer.sources.tracing.program import Layout, Value
+from laplacer.sources.tracing.program import TensorLayout, Value
 from laplacer.sources.tracing.torch_internals import TABLES, ImmovableModule
 
 
@@ -135,7 +135,9 @@ class PlacedModel(ImmovableModule):
         for tensor, names in state_names(self._model).items():
             home, values = self._homes[names[0]], tensor.detach().contiguous()
             own = values if self._transport.holds(home) else None
-            gathered |= dict.fromkeys(names, self._transport.share(Value(Layout.of(values)), own, home).cpu())
+            gathered |= dict.fromkeys(
+                names, self._transport.share(Value(TensorLayout.of(values)), own, home).cpu()
+            )
         return {name: gathered.get(name, entry) for name, entry in self._model.state_dict().items()}
 
     def _elsewhere(self) -> list[str]:

@@ -17,7 +17,7 @@ from laplacer.runtime.schedule import Compute
 from laplacer.runtime.stopwatch import Stopwatch
 from laplacer.sources.tracing import trace_program
 from laplacer.sources.tracing.attention_kernels import attention
-from laplacer.sources.tracing.program import INPUT, Layout, Op, Program, Ref, Value
+from laplacer.sources.tracing.program import INPUT, Op, Program, Ref, TensorLayout, Value
 
 _PAST_THE_CACHE_BYTES = 2**27  # more than the last cache of a GPU, or of a group of cores
 _SHORTEST_SAMPLE_SECONDS = 1e-3  # so that starting and waiting for the devices is a small part of it
@@ -152,7 +152,7 @@ def _operands(op: Op, device: torch.device, count: int) -> list[Tensors]:
     return sets
 
 
-def _sample(layout: Layout, device: torch.device, lowest: float) -> torch.Tensor:
+def _sample(layout: TensorLayout, device: torch.device, lowest: float) -> torch.Tensor:
     """Positive floats suit logarithms and roots, zero is a valid index, and a full mask selects the most."""
     tensor = layout.empty(device)
     if tensor.is_floating_point():

@@ -16,7 +16,7 @@ from laplacer.runtime.placed import PlacedModel
 from laplacer.runtime.processes import ProcessTransport
 from laplacer.runtime.weights import Weights, place_state
 from laplacer.sources.tracing.calls import Call
-from laplacer.sources.tracing.program import Layout, Value
+from laplacer.sources.tracing.program import TensorLayout, Value
 
 
 class ReplicatedModel(PlacedModel):
@@ -89,7 +89,7 @@ class ReplicatedModel(PlacedModel):
         else:
             pieces = []
             for leader, size in sizes.items():
-                layout = Layout.of(own.new_empty(split.shape(output, size), device="meta"))
+                layout = TensorLayout.of(own.new_empty(split.shape(output, size), device="meta"))
                 pieces.append(world.share(Value(layout), own if world.holds(leader) else None, leader))
         return split.join(output, pieces, list(sizes.values()))
 
@@ -97,7 +97,7 @@ class ReplicatedModel(PlacedModel):
         for tensor in (tensor.detach() for tensor in tensors if not tensor.is_meta):
             values = tensor.contiguous()
             tensor.copy_(
-                self._across.share(Value(Layout.of(values)), values if self._number == 0 else None, 0)
+                self._across.share(Value(TensorLayout.of(values)), values if self._number == 0 else None, 0)
             )
 
     def _share_buffers(self) -> None:

@@ -16,17 +16,17 @@ INPUT, RESIDENT, ACCUMULATE = "input", "resident", "accumulate_grad"  # kinds of
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Layout":
+    def of(cls, tensor: torch.Tensor) -> "TensorLayout":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @classmethod
-    def dense(cls, tensor: torch.Tensor) -> "Layout":
+    def dense(cls, tensor: torch.Tensor) -> "TensorLayout":
         """Without gaps or overlaps, but with the tensor's dimensions in the same order in memory."""
         strides, step = [0] * tensor.dim(), 1
         for dim in sorted(range(tensor.dim()), key=lambda dim: (tensor.stride(dim), -dim)):
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
 class Value:
     """A dense block of memory: one op's result, or resident state if it has no producer."""
 
-    layout: Layout
+    layout: TensorLayout
     producer: "Op | None" = field(default=None, repr=False)
     names: tuple[str, ...] = ()  # of a parameter or buffer; a tied one has several
     is_parameter: bool = False
@@ -78,7 +78,7 @@ class Ref:
     """How an op sees a value. Any chain of views comes down to a shape, strides and an offset."""
 
     value: Value
-    layout: Layout
+    layout: TensorLayout
     offset: int = 0
 
     @cached_property

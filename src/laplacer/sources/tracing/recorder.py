@@ -19,7 +19,7 @@ from laplacer.sources.tracing.aten_calls import (
 )
 from laplacer.sources.tracing.cuda_results import arguments_read_on_cuda, results_on_cuda
 from laplacer.sources.tracing.effects import Effects
-from laplacer.sources.tracing.program import INPUT, Layout, Op, Program, Ref, Value
+from laplacer.sources.tracing.program import INPUT, Op, Program, Ref, TensorLayout, Value
 from laplacer.sources.tracing.tidy import tidy
 from laplacer.sources.tracing.torch_internals import (
     ITEM,
@@ -84,7 +84,7 @@ class Recorder(TorchDispatchMode):
         """A parameter or buffer, or without names a constant."""
         is_parameter = bool(names) and isinstance(real, torch.nn.Parameter)
         # A dense copy of a tensor that shares its memory would miss the writes to the others.
-        layout = Layout.of(real) if real in self.sharing else Layout.dense(real)
+        layout = TensorLayout.of(real) if real in self.sharing else TensorLayout.dense(real)
         value = Value(layout, None, names, is_parameter, None if names else real)
         for other in (self.stand_ins[each] for each in self.sharing.get(real, ()) if each in self.stand_ins):
             value.aliases.append(self._values[other.untyped_storage()])
@@ -107,7 +107,9 @@ class Recorder(TorchDispatchMode):
 
     def ref(self, tensor: torch.Tensor) -> Ref:
         tensor = self._fake(tensor)
-        return Ref(self._values[tensor.untyped_storage()], Layout.of(tensor), int(tensor.storage_offset()))
+        return Ref(
+            self._values[tensor.untyped_storage()], TensorLayout.of(tensor), int(tensor.storage_offset())
+        )
 
     def output(self, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
@@ -211,7 +213,7 @@ class Recorder(TorchDispatchMode):
         return getattr(test.args[0].value.producer, "kind", "") == "rand"
 
     def _new_value(self, tensor: torch.Tensor, op: Op) -> Value:
-        value = self._values[tensor.untyped_storage()] = Value(Layout.of(tensor), op)
+        value = self._values[tensor.untyped_storage()] = Value(TensorLayout.of(tensor), op)
         return value
 
     def _keep(self, op: Op, tensor: Any, written: Sequence[Any]) -> Any:
@@ -230,7 +232,7 @@ class Recorder(TorchDispatchMode):
         if not shared and tensor.untyped_storage().nbytes() == tensor.nbytes:
             return tensor
         with self.paused():
-            return Layout.dense(tensor).empty("cpu")
+            return TensorLayout.dense(tensor).empty("cpu")
 
     def _write(self, op: Op, tensor: torch.Tensor) -> None:
         old = self.ref(tensor).value

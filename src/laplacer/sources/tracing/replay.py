@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from laplacer.sources.tracing.aten_calls import flat_results
-from laplacer.sources.tracing.program import Formula, Layout, Op, Ref, Value
+from laplacer.sources.tracing.program import Formula, Op, Ref, TensorLayout, Value
 from laplacer.sources.tracing.torch_internals import evaluate
 
 Tensors = dict[Value, torch.Tensor]
@@ -19,7 +19,7 @@ def view(ref: Ref, tensors: Tensors) -> torch.Tensor:
     return base.as_strided(ref.layout.shape, ref.layout.stride, base.storage_offset() + ref.offset)
 
 
-def conform(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+def conform(tensor: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
     """Views were worked out on the traced strides, and a device's kernel may have chosen others."""
     if tensor.stride() == layout.stride or tensor.shape != layout.shape:
         return tensor
@@ -41,7 +41,7 @@ def run_op(
             seen[old] = tensors[new] = tensors[old] if old in reuses else tensors[old].clone()
     args = [_argument(item, seen) for item in op.args]
     kwargs = {key: _argument(item, seen) for key, item in op.kwargs.items()}
-    if "device" in kwargs or (op.args and type(op.args[0]) is Layout):
+    if "device" in kwargs or (op.args and type(op.args[0]) is TensorLayout):
         kwargs["device"] = device
     result = function(*args, **kwargs)
     for value, tensor in zip(op.results, flat_results(result), strict=False):
@@ -55,7 +55,7 @@ def _argument(item: Any, tensors: Tensors) -> Any:
     kind = type(item)
     if kind is Ref:
         return view(item, tensors)
-    if kind is Layout:  # only its shape is used, as by `zeros_like`
+    if kind is TensorLayout:  # only its shape is used, as by `zeros_like`
         return item.empty("meta")
     if kind is list or kind is tuple:
         return [part if type(part) is int else _argument(part, tensors) for part in item]

@@ -6,7 +6,7 @@ from laplacer.problem.op_sizes import UNKNOWN_BATCH, Operand, OpSizes
 from laplacer.problem.op_sizes_file import stored_attributes
 from laplacer.sources.tracing.batching.dims import BatchDims
 from laplacer.sources.tracing.op_costs import LOOKUPS
-from laplacer.sources.tracing.program import Layout, Op, Ref
+from laplacer.sources.tracing.program import Op, Ref, TensorLayout
 
 # The arguments that sway an op's time, by their names in its schema. None of them depends on the batch size.
 _ATTRIBUTES = {
@@ -46,7 +46,7 @@ def sizes_of(op: Op, flops: float, batch: BatchDims) -> OpSizes:
 
 
 @lru_cache(maxsize=4096)
-def _operand(layout: Layout, batch_dim: int, name: str = "", is_weight: bool = False) -> Operand:
+def _operand(layout: TensorLayout, batch_dim: int, name: str = "", is_weight: bool = False) -> Operand:
     shape, strides, dtype = layout
     broadcast = tuple(dim for dim, size in enumerate(shape) if size != 1 and not strides[dim])
     # Dimensions that are broadcast or of length 1 have no place in memory, so they stay where they are.

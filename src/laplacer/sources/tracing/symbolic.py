@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from laplacer.errors import LaplacerError
 from laplacer.sources.tracing.aten_calls import aten, tensors_in
 from laplacer.sources.tracing.indexing import SymbolicIndices
-from laplacer.sources.tracing.program import SYMBOLIC, Formula, Layout, Op, Program, Ref, Value
+from laplacer.sources.tracing.program import SYMBOLIC, Formula, Op, Program, Ref, TensorLayout, Value
 from laplacer.sources.tracing.recorder import Recorder
 from laplacer.sources.tracing.torch_internals import ITEM, assume, expression
 
@@ -45,7 +45,7 @@ class SymbolicRecorder(Recorder):
             self._sources[fresh[0]] = self.ops[-1].outputs()
             self._items[fresh[0]] = self.ops[-1].outputs()[0]
         elif fresh and len(self.ops) > count:  # the op finds a size, as `nonzero` does
-            found = Value(Layout((), (), torch.int64), self.ops[-1])
+            found = Value(TensorLayout((), (), torch.int64), self.ops[-1])
             self.ops[-1].results.append(found)
             self._sources |= {symbol: [found] for symbol in fresh}
         elif fresh:  # a view, such as `x[:n]`
@@ -66,7 +66,7 @@ class SymbolicRecorder(Recorder):
     def ref(self, tensor: torch.Tensor) -> Ref:
         tensor = self._fake(tensor)
         offset: Any = tensor.storage_offset()
-        return Ref(self._values[tensor.untyped_storage()], Layout.of(tensor), offset)
+        return Ref(self._values[tensor.untyped_storage()], TensorLayout.of(tensor), offset)
 
     def output(self, leaf: Any) -> Any:
         if isinstance(leaf, SYMBOLIC):
@@ -89,7 +89,7 @@ class SymbolicRecorder(Recorder):
 
     def _resolve(self, op: Op) -> None:
         arguments, layouts = [*op.args, *op.kwargs.values()], [value.layout for value in op.outputs()]
-        seen: list[Any] = [*op.refs(), *(item for item in op.args if type(item) is Layout)]
+        seen: list[Any] = [*op.refs(), *(item for item in op.args if type(item) is TensorLayout)]
         carried = _symbols([value.layout for value in op.reads()])  # these arrive with their tensors
         op.needs = self._needs([symbol for symbol in _symbols(arguments) if symbol not in carried])
         is_sized = bool(_symbols([*seen, *layouts]) or _symbols(arguments).keys() - self._items.keys())
@@ -101,7 +101,7 @@ class SymbolicRecorder(Recorder):
             op.assumes = (op.assumes or LARGEST_SIZE) if bounded else _UNBOUNDED
 
         def resolved(item: Any) -> Any:
-            if isinstance(item, Ref | Layout):
+            if isinstance(item, Ref | TensorLayout):
                 return _bounded(item)
             if isinstance(item, list | tuple):
                 return type(item)(map(resolved, item))
@@ -143,4 +143,4 @@ def _bounded(item: Any) -> Any:
     if isinstance(item, Ref):
         return Ref(item.value, _bounded(item.layout), 0 if _symbols([item.offset]) else item.offset)
     shape, stride = (tuple(_largest(size) or 0 for size in sizes) for sizes in item[:2])
-    return Layout(shape, stride, item.dtype)
+    return TensorLayout(shape, stride, item.dtype)

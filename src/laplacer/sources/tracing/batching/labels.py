@@ -7,7 +7,7 @@ from torch import Tensor
 
 from laplacer.sources.tracing.aten_calls import aten
 from laplacer.sources.tracing.batching.linearity import MEAN
-from laplacer.sources.tracing.program import Layout, Op, Value
+from laplacer.sources.tracing.program import Op, TensorLayout, Value
 
 
 def counts_labels(op: Op) -> bool:
@@ -23,7 +23,7 @@ def label_count(loss: Op) -> Value:
         op = Op("full", aten.full.default, ((), labels.layout.numel), {"dtype": dtype, "device": None})
     else:
         op = Op("sum", _count, (labels, named["weight"], named["ignore_index"], dtype))
-    op.results.append(count := Value(Layout((), (), dtype), op))
+    op.results.append(count := Value(TensorLayout((), (), dtype), op))
     return count
 
 

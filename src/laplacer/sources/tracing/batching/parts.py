@@ -12,7 +12,7 @@ from laplacer.sources.tracing.batching import linearity
 from laplacer.sources.tracing.batching.analysis import Analysis
 from laplacer.sources.tracing.batching.labels import counts_labels, label_count, weigh_by_labels
 from laplacer.sources.tracing.batching.samples import Axis
-from laplacer.sources.tracing.program import INPUT, Formula, Layout, Op, Program, Ref, Value
+from laplacer.sources.tracing.program import INPUT, Formula, Op, Program, Ref, TensorLayout, Value
 
 _SHAPES = ("size", "input_size", "input_sizes")  # arguments that give the result's shape
 
@@ -124,7 +124,7 @@ class _Part:
         mean = whole.results[0] if whole.results else None
         if counts_labels(whole):
             count = whole.results[1]
-            op.results[1] = own = Value(Layout((), (), op.args[0].layout.dtype), op)
+            op.results[1] = own = Value(TensorLayout((), (), op.args[0].layout.dtype), op)
             total = self._insert(op, INPUT, None, (), own.layout)
             self.given[total] = label_count(whole)
             self._values |= {count: total} if count else {}
@@ -142,7 +142,9 @@ class _Part:
         value = self._insert(beside, "mul", aten.mul.Tensor, (Ref(item.value, layout), self.share), layout)
         return replace(item, value=value)
 
-    def _insert(self, beside: Op, kind: str, function: Any, args: tuple[Any, ...], layout: Layout) -> Value:
+    def _insert(
+        self, beside: Op, kind: str, function: Any, args: tuple[Any, ...], layout: TensorLayout
+    ) -> Value:
         op = Op(kind, function, args, backward=beside.backward, module=beside.module, group=beside.group)
         op.name, op.after = f"{beside.name} (a part's share)", list(beside.after)
         op.results.append(value := Value(layout, op))
@@ -160,7 +162,7 @@ class _Part:
     def ref(self, whole: Ref, axis: Axis | None = None) -> Ref:
         return Ref(self._value(whole.value), *self._view(whole, axis))
 
-    def _view(self, whole: Ref, axis: Axis | None) -> tuple[Layout, int]:
+    def _view(self, whole: Ref, axis: Axis | None) -> tuple[TensorLayout, int]:
         """`axis` is needed only where one value is broadcast to all the samples."""
         (shape, strides, dtype), offset = whole.layout, whole.offset
         if axis := axis or self.samples.axis(whole):
@@ -169,7 +171,7 @@ class _Part:
             period = stride * self.samples.size
             strides = tuple(step if step % period else self._resized(step) for step in strides)
             offset = self._moved(offset, stride)
-        return Layout(shape, strides, dtype), offset
+        return TensorLayout(shape, strides, dtype), offset
 
     def _moved(self, offset: int, stride: int) -> int:
         """An offset into the first sample of some copy of the batch, where samples are `stride` apart."""
