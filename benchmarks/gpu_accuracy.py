@@ -82,13 +82,13 @@ def peak_bytes(step, model, training):
 
 def kernel_seconds(step):
     """The time in kernels: in all, and for each op of a placed model."""
-    run = execution.Execution._run
+    run = execution.Execution._compute
 
     def labelled(self, instruction):
         with torch.profiler.record_function(f"op {instruction.op.name}"):
             run(self, instruction)
 
-    with patch.object(execution.Execution, "_run", labelled), torch.profiler.profile() as profile:
+    with patch.object(execution.Execution, "_compute", labelled), torch.profiler.profile() as profile:
         step()
         torch.cuda.synchronize()
     host = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CPU]
