@@ -50,6 +50,20 @@ def test_ops_work_and_sizes(tmp_path):
     assert lp.place(graph, lp.load_cluster("2xV100-pcie"), "single").step_time > 0
 
 
+@pytest.mark.parametrize(("element", "dtype"), [("BFLOAT16", "bfloat16"), ("DOUBLE", "float64")])
+def test_a_backward_op_runs_at_the_rate_of_the_weights_dtype(tmp_path, element, dtype):
+    element, shape = getattr(onnx.TensorProto, element), [2048, 2048]
+    x, y = (onnx.helper.make_tensor_value_info(name, element, shape) for name in "xy")
+    weight = onnx.TensorProto(name="w", dims=shape, data_type=element)
+    model = onnx.helper.make_graph([node("MatMul", ["x", "w"], ["y"])], "net", [x], [y], [weight])
+    onnx.save(onnx.helper.make_model(model), path := tmp_path / "net.onnx")
+    graph, cluster = lp.load_graph(path, training=True, dtype=dtype), lp.load_cluster("1xT4")
+    seconds = lp.Simulator(graph, cluster).op_seconds[graph.backward, 0].sum()
+    assert graph.flops[graph.backward].sum() / seconds <= cluster.devices[0].datasheet.peak_flops[dtype]
+    with pytest.raises(lp.LaplacerError, match="cannot honour dtype = float16"):
+        lp.load_graph(path, dtype="float16")
+
+
 def test_external_weights_are_not_read(tmp_path):
     path = convnet(tmp_path / "net.onnx", save_as_external_data=True, location="weights", size_threshold=0)
     (tmp_path / "weights").unlink()

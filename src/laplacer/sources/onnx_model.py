@@ -33,11 +33,12 @@ def read_onnx(path: Path, options: Options) -> Graph:
             model = _read_model(path)
             info: dict[str, Any] = {"source": "onnx", "training": training, "optimizer": optimizer}
             sizes, named = fix_inputs(model.graph, options, path)
+            running, tensors = infer_tensors(model, named)
+            nodes, results = working_nodes(onnx, model.graph, running, tensors)
+            info |= _dtype_fact([tensors[weight] for node in nodes for weight in node.weights])
             options.refuse_unless(
                 info | sizes, "the file fixes that. Leave it out, or export the model again."
             )
-            running, tensors = infer_tensors(model, named)
-            nodes, results = working_nodes(onnx, model.graph, running, tensors)
             builder = _build(nodes, results, tensors, OPTIMIZER_COPIES[optimizer] if optimizer else None)
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, *_MALFORMED) as error:
             raise LaplacerError(f"not a valid ONNX model ({error}). Export it again.") from None
@@ -66,6 +67,15 @@ def _read_model(path: Path) -> Any:
         if math.prod(weight.dims) > LARGEST_SHAPE_CONSTANT:
             weight.CopyFrom(onnx.TensorProto(name=weight.name, dims=weight.dims, data_type=weight.data_type))
     return inliner.inline_local_functions(model) if model.functions else model
+
+
+def _dtype_fact(weights: list[Tensor]) -> dict[str, str]:
+    """That of most of the weights' bytes, unless they are quantised. Backward ops are timed at its rate."""
+    nbytes = Counter[str]()
+    for weight in weights:
+        nbytes[weight.dtype] += math.ceil(weight.nbytes)
+    dtype = max(nbytes, key=nbytes.__getitem__, default="")
+    return {"dtype": dtype} if dtype in ("float16", "bfloat16", "float32", "float64") else {}
 
 
 def _differentiated(
