@@ -223,3 +223,18 @@ def test_only_a_measured_kind_at_its_own_rates_has_a_typical_error():
     assert 0 < typical_error(gpu("H100").devices[0]) < 0.3
     for cluster in (gpu("MI300X"), gpu("H100", flops=1e13), lp.Cluster([OWN_GPU])):
         assert typical_error(cluster.devices[0]) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "autocast", "is_noted"),
+    [
+        ("V100", "bfloat16", True),
+        ("T4", "bfloat16", True),
+        ("T4", "float16", False),
+        ("L4", "bfloat16", False),
+    ],
+)
+def test_the_summary_names_gpus_without_bfloat16(kind, autocast, is_noted):
+    graph = lp.load_graph("vgg16")
+    plan = lp.place(replace(graph, info={**graph.info, "autocast": autocast}), gpu(kind), "single")
+    assert (f"{kind}: no bfloat16 units" in str(plan)) == is_noted

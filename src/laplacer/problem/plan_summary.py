@@ -26,7 +26,7 @@ def summarize(plan: PlanData) -> str:
         )
     if plan.optimizer_time:
         lines.append(f"  optimizer    {format_seconds(plan.optimizer_time)} more for the update")
-    lines += _accuracy_lines(plan) + precision_lines(plan.graph_info) + host_lines(plan)
+    lines += _accuracy_lines(plan) + precision_lines(plan.graph_info, plan.device_kinds) + host_lines(plan)
     if plan.microbatches > 1:
         lines.append(f"  pipeline     {plan.microbatches} micro-batches")
     lines += _replica_lines(plan)
