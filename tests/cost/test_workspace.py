@@ -68,6 +68,29 @@ def test_the_update_has_a_time_of_its_own():
     assert sgd.step_time == adam.step_time and "more for the update" in str(adam)
 
 
+@pytest.mark.parametrize(
+    "cluster, dtype, is_known",
+    [
+        ("1xH100", "float32", True),
+        ("1xH100", "bfloat16", True),
+        ("1xH100", "float64", False),
+        ("1xV100", "bfloat16", False),
+    ],
+)
+def test_an_error_is_stated_only_for_steps_like_the_measured_ones(cluster, dtype, is_known):
+    dtype = getattr(torch, dtype)
+    graph = lp.trace(Net().to(dtype), torch.zeros(8, 256, dtype=dtype))
+    plan = lp.place(graph, lp.load_cluster(cluster), "single")
+    assert ("uncalibrated" not in str(plan)) == is_known
+    assert plan.typical_error >= 0.07 if is_known else plan.typical_error is None
+
+
+def test_the_host_is_blamed_only_where_the_gpu_waits_for_it():
+    plan = lp.place(lp.trace(Net(), torch.zeros(8, 256)), lp.load_cluster("1xH100"), "single")
+    assert "The host limits" in str(plan)
+    assert "The host limits" not in str(replace(plan, busy_seconds=[0.98 * plan.step_time]))
+
+
 def test_a_measured_profile_keeps_the_plain_count():
     graph = chain(2, state=4e9, training=True)
     graph = replace(graph, gradient_bytes=1e9 * graph.backward, info={"optimizer": "adam"})

@@ -16,6 +16,7 @@ from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Bools, Floats, ints
 from laplacer.problem.op_sizes import NO_SIZES
 from laplacer.problem.plan_cluster import reserve_remedy
+from laplacer.problem.precision_summary import lacks_bfloat16
 from laplacer.problem.units import format_bytes
 from laplacer.sources.options import OPTIMIZER_COPIES, UPDATE_COPIES
 
@@ -101,7 +102,15 @@ def expected_error(graph: Graph, cluster: Cluster) -> float | None:
     is_estimated = np.isnan(graph.seconds) & (graph.sizes_of != NO_SIZES)
     if None in errors or graph.kind_seconds or not (has_work.any() and is_estimated[has_work].all()):
         return None
-    return max(error or 0.0 for error in errors)
+    return max(error or 0.0 for error in errors) if _is_like_measured_steps(graph, cluster) else None
+
+
+def _is_like_measured_steps(graph: Graph, cluster: Cluster) -> bool:
+    """Those ran in PyTorch, none in float64, and none in bfloat16 on a GPU without units for it."""
+    dtype = graph.info.get("autocast") or graph.info.get("dtype")
+    if dtype == "bfloat16" and any(lacks_bfloat16(device.kind) for device in cluster.devices):
+        return False
+    return graph.info.get("source") != "onnx" and graph.info.get("dtype") != "float64"
 
 
 def beats_bound(step_time: float, bound: float) -> bool:

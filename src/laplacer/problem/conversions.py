@@ -129,7 +129,10 @@ def _edge_bytes(node: Any, successor: Any, edge: dict[Any, Any]) -> float:
 
 
 def to_networkx(graph: GraphData) -> "nx.DiGraph":
-    """The inverse of `from_networkx`. Each edge also has the `bytes` that it carries."""
+    """A digraph that `from_networkx` reads. Each edge also has the `bytes` that it carries.
+
+    Op sizes and batch dimensions are left out, so ops that come back are timed by FLOPs and bytes alone.
+    """
     import networkx as nx
 
     digraph = nx.DiGraph(**{key: getattr(graph, key) for key in GRAPH_ATTRIBUTES})

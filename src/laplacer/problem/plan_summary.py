@@ -39,7 +39,7 @@ def summarize(plan: PlanData) -> str:
 def _accuracy_lines(plan: PlanData) -> list[str]:
     if plan.typical_error is not None:
         return [f"  accuracy     typically within {plan.typical_error:.0%} of one such GPU's measured step"]
-    return ["  accuracy     uncalibrated: not compared with measured steps on such devices"]
+    return ["  accuracy     uncalibrated: no error is known for such a graph on such devices"]
 
 
 def describe_bound(plan: PlanData) -> str:

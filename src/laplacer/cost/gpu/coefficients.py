@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -45,5 +46,8 @@ def typical_error(device: Device) -> float | None:
         and device.half_flops == listed.peak_flops["float16"]
         and device.memory_bandwidth in (listed.memory_bandwidth, listed.memory_bandwidth_as_card)
     )
-    error: float | None = fitted()["typical_error"].get(kind)
-    return error if has_listed_rates else None
+    errors: dict[str, float] = fitted()["typical_error"]
+    if not has_listed_rates or kind not in errors:
+        return None
+    # A kind that beats the mean was mostly measured on easier models, which promises nothing for others.
+    return max(errors[kind], round(fmean(errors.values()), 2))
