@@ -8,6 +8,7 @@ It also writes results/op_times_left_out.md: the errors on each GPU when the fit
 
 import argparse
 from collections import Counter, defaultdict
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,15 @@ import yaml
 from common import table, write_result
 from scipy import sparse
 
-from laplacer.cost.gpu.coefficients import COEFFICIENTS_FILE, LEVELS, OF_A_GPU, OF_A_VARIANT, fitted
+from laplacer.cost.gpu.coefficients import (
+    COEFFICIENTS_FILE,
+    LEVELS,
+    OF_A_GPU,
+    OF_A_VARIANT,
+    USUAL_WATTS,
+    factors_by_power,
+    fitted,
+)
 from laplacer.cost.gpu.estimate import usage_of
 from laplacer.cost.gpu.formulas import Rates, kernel_seconds
 from laplacer.cost.gpu.kernels import Target
@@ -59,6 +68,8 @@ HEAD = """\
 # architecture, family, kind  [tensor, plain, memory, issue, power, launch]: factors on the time of tensor
 #           cores, of other products, of memory and of instructions, on `throttle` and on `start`.
 #           A GPU's three rows multiply, and a missing one is all 1.
+# unmeasured  In place of the rows of family and kind, for a known GPU whose family has none:
+#           usual * (its watts / 300) ** exponent.
 # host      seconds: to issue a pointwise op without autograd. The others are factors, by call and by pass.
 # typical_error  The mean error in step time on the test split, over the kind's family. Where that has few
 #           steps, it is drawn towards the mean of all GPUs.
@@ -90,7 +101,7 @@ def step_case(step, graph):
     usage = usage_of(graph, sheet := cluster.devices[0].datasheet)
     by_op = (usage.row_of, usage.time_share, usage.launch_share, *calls_and_passes(graph))
     update = optimizer_time(graph, cluster, np.zeros(graph.num_ops, int)) if step.optimizer else 0.0
-    beside = step.upload_seconds + update
+    beside = step.upload_seconds + step.other_seconds + update
     return Case(step, sheet, usage.launched, *(column[graph.order] for column in by_op), beside)
 
 
@@ -248,6 +259,33 @@ class Problem:
         ]
         return np.array(shares) * is_seen
 
+    def sheets(self, is_among):
+        return list(dict.fromkeys(case.sheet for case in compress(self.cases, is_among)))
+
+    def law_of_power(self, logs, is_seen):
+        """A ridge regression of the seen kinds' own factors on their power limits, in logarithms."""
+        sheets, of = self.sheets(is_seen), self.parameters.of
+        power = np.log([sheet.watts / USUAL_WATTS for sheet in sheets])
+        own = np.array(
+            [
+                [logs[of("family", s.family, n)] + logs[of("kind", s.kind, n)] for n in OF_A_GPU]
+                for s in sheets
+            ]
+        )
+        exponent = (power - power.mean()) @ own / (power.var() * (len(sheets) + 1))
+        return {"usual": np.exp(own.mean(axis=0) - exponent * power.mean()), "exponent": exponent}
+
+    def with_unmeasured(self, logs, is_seen):
+        """`logs`, with the factors that the library gives to the GPUs of unseen families."""
+        logs, law, of = logs.copy(), self.law_of_power(logs, is_seen), self.parameters.of
+        families = {sheet.family for sheet in self.sheets(is_seen)}
+        for sheet in self.sheets(~is_seen):
+            if sheet.family not in families:
+                for name, factor in zip(OF_A_GPU, factors_by_power(law, sheet.watts), strict=True):
+                    logs[of("family", sheet.family, name)] = 0
+                    logs[of("kind", sheet.kind, name)] = np.log(factor)
+        return logs
+
     def errors(self, logs):
         """As the library predicts: with the reference host for all."""
         logs = logs.copy()
@@ -263,23 +301,36 @@ class Problem:
 def load(data, cache, wanted=lambda step: True):
     parameters = Parameters()
     fitted().update(parameters.content(parameters.prior))  # so that no result depends on the last fit
+    fitted()["unmeasured"] = {"usual": [1] * len(OF_A_GPU), "exponent": [0] * len(OF_A_GPU)}
     cases = [kernel_case(timing) for timing in read_timings(data / "kernels")]
     steps = filter(wanted, read_steps(data / "models"))
     cases += [step_case(step, graph) for step, graph in traced_steps(steps, cache, Counter())]
     return Problem(cases, parameters)
 
 
+def predict_other_work(problem, logs, cache):
+    """`load` went by the priors for what some test steps do beside training. The reports go by the fit."""
+    fitted().update(problem.parameters.content(logs))
+    for index, case in enumerate(problem.cases):
+        if before := getattr(case.measured, "other_seconds", 0):
+            step, _ = next(traced_steps([case.measured], cache, Counter()))
+            problem.beside[index] += step.other_seconds - before
+
+
 def left_out_rows(problem, logs, is_seen):
     """For each family of GPUs: the errors with and without its rows in the fit."""
     families, kinds = np.array([case.sheet.family for case in problem.cases]), problem.column("family")
-    is_test, errors = problem.column("split") == TEST, problem.errors(logs)
+    is_test = problem.column("split") == TEST
+    errors = problem.errors(problem.with_unmeasured(logs, is_seen))
     groups = {name: (kinds == name) & is_test for name in (TRANSFORMERS, AUTOCAST_IMAGES)}
     groups["kernels"] = ~np.isin(kinds, list(STEP_WEIGHTS)) & is_test
     groups["BERT, which the host was fitted to"] = (problem.column("source") == REFERENCE_HOST) & ~is_test
-    unseen = np.full(len(errors), np.nan)
+    unseen, without_power = np.full((2, len(errors)), np.nan)
     for family in sorted(set(families[np.any(list(groups.values()), axis=0)])):
         is_own = families == family
-        unseen[is_own] = problem.errors(problem.fit(is_seen & ~is_own, logs, rounds=8))[is_own]
+        refitted = problem.fit(is_other := is_seen & ~is_own, logs, rounds=8)
+        unseen[is_own] = problem.errors(problem.with_unmeasured(refitted, is_other))[is_own]
+        without_power[is_own] = problem.errors(refitted)[is_own]
     for name, in_group in groups.items():
         own = sorted(set(families[in_group]))
         for family in own + ["all"] * (len(own) > 1):
@@ -288,13 +339,14 @@ def left_out_rows(problem, logs, is_seen):
                 name,
                 family,
                 rows.sum(),
-                *(f"{np.abs(each[rows]).mean():.1%}" for each in (errors, unseen)),
+                *(f"{np.abs(each[rows]).mean():.1%}" for each in (errors, unseen, without_power)),
             ]
 
 
 def typical_errors(problem, logs, is_seen):
     """For the kinds in the fit whose family has whole steps in it. Those of batch 12 mostly time a host."""
-    families, errors = np.array([case.sheet.family for case in problem.cases]), np.abs(problem.errors(logs))
+    families = np.array([case.sheet.family for case in problem.cases])
+    errors = np.abs(problem.errors(problem.with_unmeasured(logs, is_seen)))
     is_step = np.isin(problem.column("family"), [TRANSFORMERS, AUTOCAST_IMAGES])
     is_reported = is_step & (problem.column("split") == TEST)
     for kind in sorted(set(problem.column("kind")[is_seen].tolist())):
@@ -305,6 +357,11 @@ def typical_errors(problem, logs, is_seen):
 
 def write_coefficients(problem, logs, is_seen):
     content = problem.parameters.content(logs)
+    for level in ("family", "kind"):
+        seen = {getattr(sheet, level) for sheet in problem.sheets(is_seen)}
+        content[level] = {name: factors for name, factors in content[level].items() if name in seen}
+    law = problem.law_of_power(logs, is_seen)
+    content["unmeasured"] = {name: values.round(3).tolist() for name, values in law.items()}
     content["typical_error"] = dict(typical_errors(problem, logs, is_seen))
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=104)
     COEFFICIENTS_FILE.write_text(f"{HEAD}\n{text}")
@@ -327,14 +384,17 @@ def main():
         for family in sorted(set(families)):
             print(f"{family}: {errors[(families == family) & (splits == VALIDATION)].mean():.1%}")
         return
+    predict_other_work(problem, logs, options.cache)
     write_coefficients(problem, logs, is_seen)
     write_result(
         "op_times_left_out",
         "Op times on a GPU that the fit never saw",
         "Mean absolute error on the test split. For `left out`, the model is fitted again without any row of "
-        "that family of GPUs, which it then knows by its datasheet and its architecture alone.",
+        "that family of GPUs, which it then knows by its datasheet and its architecture alone. The last "
+        "column shows that without the factors that follow from its power limit.",
         table(
-            ["rows", "GPU", "cases", "as shipped", "left out"], list(left_out_rows(problem, logs, is_seen))
+            ["rows", "GPU", "cases", "as shipped", "left out", "and without its power"],
+            list(left_out_rows(problem, logs, is_seen)),
         ),
     )
 

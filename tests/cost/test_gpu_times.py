@@ -12,6 +12,7 @@ from torch import nn
 import laplacer as lp
 from laplacer.cost import op_times as op_times_module
 from laplacer.cost.gpu import optimizer_seconds, typical_error
+from laplacer.cost.gpu.coefficients import OF_A_GPU, coefficients_for
 from laplacer.cost.op_times import op_times
 from laplacer.fidelity import example_ops as ops
 from laplacer.fidelity.example_ops import seconds_of
@@ -238,3 +239,14 @@ def test_the_summary_names_gpus_without_bfloat16(kind, autocast, is_noted):
     graph = lp.load_graph("vgg16")
     plan = lp.place(replace(graph, info={**graph.info, "autocast": autocast}), gpu(kind), "single")
     assert (f"{kind}: no bfloat16 units" in str(plan)) == is_noted
+
+
+def test_only_a_known_gpu_that_was_not_measured_goes_by_its_power_limit():
+    def factors(sheet, watts):
+        fit = coefficients_for(replace(sheet, watts=watts), ["product"])
+        return {name: fit[name] for name in OF_A_GPU}
+
+    for kind in ("A6000", "RTX3080Ti-Laptop"):
+        assert factors(KINDS[kind], 70)["power"] > factors(KINDS[kind], 700)["power"]
+    for sheet in (KINDS["A100"], KINDS["H100-PCIe"], lp.Cluster([OWN_GPU]).devices[0].datasheet):
+        assert factors(sheet, 70) == factors(sheet, 700)

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from laplacer.cost.op_times import op_times
 from laplacer.errors import LaplacerError
 from laplacer.fidelity import collectives
 from laplacer.fidelity.data_files import TEST, TRAIN
@@ -76,15 +77,33 @@ def traced_steps(
         for step in measured:
             if step.parameters and abs(graph.info["parameters"] / step.parameters - 1) > _PARAMETER_TOLERANCE:
                 skipped["the model has changed since it was measured"] += 1
-            else:
-                info = {**graph.info, "tf32": step.tf32, "compiled": step.compiled}
-                yield step, with_optimizer(replace(graph, info=info), step.optimizer)
+                continue
+            seconds = _unfused_loss_seconds(graph, step) if step.compiled and step.has_eager_loss else 0.0
+            if step.evaluations:
+                forward = _as_run(traced(workload._replace(training=False), cache), step)
+                seconds += step.evaluations * place(forward, cluster_of(step.gpu), "single").step_time
+            yield step._replace(other_seconds=seconds), with_optimizer(_as_run(graph, step), step.optimizer)
+
+
+def _as_run(graph: Graph, step: Step) -> Graph:
+    return replace(graph, info={**graph.info, "tf32": step.tf32, "compiled": step.compiled})
+
+
+def _unfused_loss_seconds(graph: Graph, step: Step) -> float:
+    """What cross-entropy loses outside `torch.compile`. A graph is compiled whole or not at all."""
+    is_loss = [name.startswith(("_log_softmax", "nll_loss")) for name in graph.op_types]
+    eager, fused = (
+        op_times(_as_run(graph, each), cluster_of(step.gpu)).seconds[is_loss].sum()
+        for each in (step._replace(compiled=False), step)
+    )
+    return float(eager - fused)
 
 
 def compare_step(step: Step, graph: Graph) -> Iterator[Comparison]:
     cluster, workload = cluster_of(step.gpu), step.workload
     plan = place(graph, cluster, "single")
-    seconds = step.upload_seconds + plan.step_time + plan.optimizer_time * bool(step.optimizer)
+    seconds = plan.step_time + plan.optimizer_time * bool(step.optimizer)
+    seconds += step.upload_seconds + step.other_seconds
     words = [workload.model, "training" if workload.training else "inference"]
     words += [f"{workload.batch}x{workload.length}", workload.autocast or workload.dtype, workload.attention]
     words += (

@@ -57,6 +57,9 @@ class Step(NamedTuple):
     compiled: bool = False
     optimizer: str | None = None
     upload_seconds: float = 0.0  # to copy the batch from the host
+    evaluations: float = 0.0  # forward passes without gradients, on average
+    has_eager_loss: bool = False  # though the model is compiled
+    other_seconds: float = 0.0  # what those two add, which `traced_steps` predicts
     peak_bytes: float | None = None
     parameters: float | None = None  # as published, to notice a model that has changed since
 
@@ -117,6 +120,9 @@ def _ladder(row: Row) -> Iterator[Step]:
     batch, length = int(row["batch"]), int(row["seq_len"])
     config = json.dumps({"vocabulary": int(row["vocab"]), "is_native": row["native_norm_gelu"] == "1"})
     workload = Workload("torch", row["model"], True, batch, length, _DTYPES[row["dtype"]], config=config)
+    # The source's timer runs on while it evaluates two batches. Its first script, at a batch of 8, does so
+    # every 15 steps, and its last one every 10.
+    evaluations = 2 / (15 if batch == 8 else 10)
     yield Step(
         "gpt2_a100_ladder",
         TRANSFORMERS,
@@ -127,6 +133,8 @@ def _ladder(row: Row) -> Iterator[Step]:
         tf32=row["dtype"] != "fp32",
         compiled=row["compiled"] == "1",
         optimizer="fused_adamw" if row["fused_adamw"] == "1" else "adamw",
+        evaluations=evaluations,
+        has_eager_loss=True,
     )
 
 

@@ -5,6 +5,7 @@
 #          bfloat16 then run at float32's rate, and float8 at float16's.
 # memory   MiB, as the driver shows them. `sold_as` lists the sizes in GB by which this very part goes.
 # bandwidth  Of the memory, in GB/s. `l2` is in MiB, and `sms` counts SMs or compute units.
+# watts    The board's power limit.
 # pcie     The generation. Every kind has 16 lanes.
 # nvlink   The count of links, the GB/s that a send reaches over one, and how a machine wires them: a `switch`,
 #          a `mesh` of all pairs, the DGX-1's `cube`, or a `bridge` between two cards. For AMD, Infinity Fabric.
@@ -29,6 +30,7 @@ P4:
   bandwidth: 192
   sms: 20
   l2: 2
+  watts: 75
   pcie: 3
   source: NVIDIA Tesla P4 datasheet
   checked: {}
@@ -42,6 +44,7 @@ P100-PCIe:
   bandwidth: 732
   sms: 56
   l2: 4
+  watts: 250
   pcie: 3
   source: NVIDIA Tesla P100 for PCIe datasheet
   checked: {}
@@ -53,6 +56,7 @@ TITAN-Xp:
   bandwidth: 548
   sms: 30
   l2: 3
+  watts: 250
   pcie: 3
   source: NVIDIA TITAN Xp product page
   checked: {}
@@ -64,6 +68,7 @@ V100:
   bandwidth: 900
   sms: 80
   l2: 6
+  watts: 300
   pcie: 3
   nvlink: [6, 22.5, cube]
   network: 400
@@ -79,6 +84,7 @@ V100-PCIe:
   bandwidth: 900
   sms: 80
   l2: 6
+  watts: 250
   pcie: 3
   source: NVIDIA V100 datasheet
   checked: {lightning: tflops}
@@ -90,6 +96,7 @@ T4:
   bandwidth: 320
   sms: 40
   l2: 4
+  watts: 70
   pcie: 3
   source: NVIDIA T4 datasheet
   checked: {lightning: float32 float16, listings: float64 bandwidth sms l2 pcie}
@@ -101,6 +108,7 @@ RTX2080Ti:
   bandwidth: 616
   sms: 68
   l2: 5.5
+  watts: 260
   pcie: 3
   nvlink: [2, 20, bridge]
   source: NVIDIA Turing architecture whitepaper, Founders Edition
@@ -113,6 +121,7 @@ TITAN-RTX:
   bandwidth: 672
   sms: 72
   l2: 6
+  watts: 280
   pcie: 3
   nvlink: [2, 20, bridge]
   source: NVIDIA TITAN RTX product page
@@ -125,6 +134,7 @@ A100:
   bandwidth: 1555
   sms: 108
   l2: 40
+  watts: 400
   pcie: 4
   nvlink: [12, 20, switch]
   network: 1600
@@ -140,6 +150,7 @@ A100-PCIe:
   bandwidth: 1555
   sms: 108
   l2: 40
+  watts: 250
   pcie: 4
   nvlink: [12, 20, bridge]
   source: NVIDIA A100 datasheet
@@ -154,6 +165,7 @@ A100-80GB:
   bandwidth_as_card: 1935  # the one figure in which the PCIe card differs
   sms: 108
   l2: 40
+  watts: 400
   pcie: 4
   nvlink: [12, 20, switch]
   network: 1600
@@ -167,6 +179,7 @@ A10G:
   bandwidth: 600
   sms: 80
   l2: 6
+  watts: 300
   pcie: 4
   source: NVIDIA A10G datasheet for AWS. The A10 is another GPU
   checked: {smi: memory, listings: bandwidth}
@@ -178,6 +191,7 @@ A40:
   bandwidth: 696
   sms: 84
   l2: 6
+  watts: 300
   pcie: 4
   nvlink: [4, 12, bridge]
   source: NVIDIA A40 datasheet
@@ -190,6 +204,7 @@ A6000:
   bandwidth: 768
   sms: 84
   l2: 6
+  watts: 300
   pcie: 4
   nvlink: [4, 12, bridge]
   source: NVIDIA Ampere GA102 architecture whitepaper, RTX A6000
@@ -204,6 +219,7 @@ RTX3080Ti-Laptop:
   bandwidth: 512
   sms: 58
   l2: 4
+  watts: 150  # the top of its range, which starts at 80
   pcie: 4
   source: NVIDIA's comparison of RTX 30 laptops, at the highest boost clock of 1,590 MHz. Many laptops allow less
   checked: {}
@@ -215,6 +231,7 @@ RTX3090:
   bandwidth: 936
   sms: 82
   l2: 6
+  watts: 350
   pcie: 4
   nvlink: [4, 12, bridge]
   source: NVIDIA Ampere GA102 architecture whitepaper
@@ -227,6 +244,7 @@ L4:
   bandwidth: 300
   sms: 58
   l2: 48
+  watts: 72
   pcie: 4
   source: NVIDIA Ada architecture whitepaper
   checked: {lightning: float32 tf32 float16 bfloat16, smi: memory}
@@ -238,6 +256,7 @@ L40S:
   bandwidth: 864
   sms: 142
   l2: 96
+  watts: 350
   pcie: 4
   source: NVIDIA L40S datasheet
   checked: {aic: float16 float8 bandwidth pcie, smi: memory}
@@ -249,6 +268,7 @@ RTX4090:
   bandwidth: 1008
   sms: 128
   l2: 72
+  watts: 450
   pcie: 4
   source: NVIDIA Ada architecture whitepaper
   checked: {lightning: float32 tf32, smi: memory}
@@ -260,6 +280,7 @@ H100:
   bandwidth: 3350
   sms: 132
   l2: 50
+  watts: 700
   pcie: 5
   nvlink: [18, 20.6, switch]
   network: 3200
@@ -275,6 +296,7 @@ H100-PCIe:
   bandwidth: 2000
   sms: 114
   l2: 50
+  watts: 350
   pcie: 5
   nvlink: [12, 20.6, bridge]
   source: NVIDIA Hopper architecture whitepaper
@@ -289,6 +311,7 @@ H100-NVL:
   bandwidth: 3900
   sms: 132
   l2: 50
+  watts: 400
   pcie: 5
   nvlink: [12, 20.6, bridge]
   source: NVIDIA H100 datasheet, one card of the pair
@@ -301,6 +324,7 @@ H200:
   bandwidth: 4800
   sms: 132
   l2: 50
+  watts: 700
   pcie: 5
   nvlink: [18, 20.6, switch]
   network: 3200
@@ -314,6 +338,7 @@ GH200:
   bandwidth: 4000
   sms: 132
   l2: 60
+  watts: 700  # the H100's. The module's limit of up to 1,000 includes its CPU
   pcie: 5
   nvlink: [18, 20.6, mesh]
   network: 1600
@@ -327,6 +352,7 @@ B200:
   bandwidth: 8000
   sms: 148
   l2: 126
+  watts: 1000
   pcie: 5
   nvlink: [18, 40, switch]
   network: 3200
@@ -340,6 +366,7 @@ RTX5090:
   bandwidth: 1792
   sms: 170
   l2: 96
+  watts: 575
   pcie: 5
   source: NVIDIA RTX Blackwell architecture whitepaper
   checked: {listings: float64 float32 tf32 bandwidth sms l2 pcie, smi: memory}
@@ -351,6 +378,7 @@ RTX-PRO-6000:
   bandwidth: 1792
   sms: 188
   l2: 128
+  watts: 600
   pcie: 5
   source: NVIDIA RTX PRO Blackwell architecture whitepaper, Workstation Edition
   checked: {listings: bandwidth sms pcie, smi: memory}
@@ -364,6 +392,7 @@ RTX-PRO-6000-MaxQ:
   bandwidth: 1792
   sms: 188
   l2: 128
+  watts: 300
   pcie: 5
   source: NVIDIA RTX PRO Blackwell architecture whitepaper, Max-Q Workstation Edition
   checked: {smi: memory}
@@ -377,6 +406,7 @@ RTX-PRO-6000-Server:
   bandwidth: 1597
   sms: 188
   l2: 128
+  watts: 600
   pcie: 5
   source: NVIDIA RTX PRO 6000 Server Edition datasheet, at 2,430 MHz. aic gives a bandwidth of 1,792
   checked: {aic: bfloat16 float8 memory pcie}
@@ -388,6 +418,7 @@ MI100:
   bandwidth: 1229
   sms: 120
   l2: 8
+  watts: 300
   pcie: 4
   source: AMD Instinct MI100 datasheet
   checked: {rocm: pcie}
@@ -399,6 +430,7 @@ MI210:
   bandwidth: 1638
   sms: 104
   l2: 8
+  watts: 300
   pcie: 4
   source: AMD Instinct MI210 datasheet
   checked: {}
@@ -410,6 +442,7 @@ MI250:
   bandwidth: 1638
   sms: 104
   l2: 8
+  watts: 280
   pcie: 4
   source: AMD Instinct MI250 datasheet, halved. Each of its two dies is a device. Their uneven links are left out
   checked: {}
@@ -421,6 +454,7 @@ MI300X:
   bandwidth: 5300
   sms: 304
   l2: 32
+  watts: 750
   pcie: 5
   nvlink: [7, 48, mesh]
   network: 3200

@@ -49,6 +49,7 @@ class Datasheet:
     memory_bandwidth_as_card: float
     sms: int
     l2_bytes: float
+    watts: float
     pcie_generation: int
     nvlinks: int
     nvlink_bandwidth: float  # of one link
@@ -88,6 +89,7 @@ def _datasheet(kind: str, entry: Mapping[str, Any]) -> Datasheet:
         memory_bandwidth_as_card=entry.get("bandwidth_as_card", entry["bandwidth"]) * 1e9,
         sms=entry["sms"],
         l2_bytes=entry["l2"] * 2.0**20,
+        watts=entry["watts"],
         pcie_generation=entry["pcie"],
         nvlinks=nvlinks,
         nvlink_bandwidth=link_rate * 1e9,

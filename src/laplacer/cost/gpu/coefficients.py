@@ -1,6 +1,6 @@
 """The fitted coefficients, which benchmarks/fit_op_times.py remakes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from laplacer.problem import Device
-from laplacer.problem.hardware import KINDS, Datasheet
+from laplacer.problem.arrays import Floats, floats
+from laplacer.problem.hardware import FAMILIES, KINDS, Datasheet
 from laplacer.problem.yaml_files import read_yaml
 
 COEFFICIENTS_FILE = Path(__file__).with_name("coefficients.yaml")
 OF_A_VARIANT = ("traffic", "work", "edge", "load", "start")
 OF_A_GPU = ("tensor", "plain", "memory", "issue", "power", "launch")
 LEVELS = ("architecture", "family", "kind")  # a GPU's factors are the product of those of its levels
+USUAL_WATTS = 300
 
 
 @cache
@@ -29,8 +31,15 @@ def coefficients_for(sheet: Datasheet, variants: Sequence[str]) -> dict[str, Any
     content = fitted()
     of_variants = np.array([content["variants"][variant] for variant in variants]).T
     levels = [content[level].get(getattr(sheet, level), [1] * len(OF_A_GPU)) for level in LEVELS]
+    if sheet.family in FAMILIES and sheet.family not in content["family"]:
+        levels.append(factors_by_power(content["unmeasured"], sheet.watts))
     names, values = (*OF_A_VARIANT, *OF_A_GPU), (*of_variants, *np.prod(levels, axis=0))
     return {**content["shared"], **dict(zip(names, values, strict=True))}
+
+
+def factors_by_power(law: Mapping[str, Sequence[float]], watts: float) -> Floats:
+    """They stand in for those of a family and kind that were not measured."""
+    return floats(np.multiply(law["usual"], np.power(watts / USUAL_WATTS, law["exponent"])))
 
 
 def typical_error(device: Device) -> float | None:

@@ -17,6 +17,8 @@
 # architecture, family, kind  [tensor, plain, memory, issue, power, launch]: factors on the time of tensor
 #           cores, of other products, of memory and of instructions, on `throttle` and on `start`.
 #           A GPU's three rows multiply, and a missing one is all 1.
+# unmeasured  In place of the rows of family and kind, for a known GPU whose family has none:
+#           usual * (its watts / 300) ** exponent.
 # host      seconds: to issue a pointwise op without autograd. The others are factors, by call and by pass.
 # typical_error  The mean error in step time on the test split, over the kind's family. Where that has few
 #           steps, it is drawn towards the mean of all GPUs.
@@ -122,7 +124,6 @@ family:
   P4: [1.0, 1.046, 1.004, 1.001, 2.573, 1.0]
   RTX-PRO-6000: [1.095, 1.0, 1.081, 1.035, 1.027, 0.8831]
   RTX2080Ti: [1.018, 0.9864, 1.026, 1.003, 0.982, 1.013]
-  RTX3080Ti: [1.0, 1.0, 1.0, 1.0, 1.0, 1.0]
   RTX3090: [0.868, 1.0, 0.9594, 1.016, 0.6652, 1.185]
   RTX4090: [0.8491, 1.0, 0.9057, 1.012, 0.4854, 0.9683]
   RTX5090: [0.9542, 1.001, 1.014, 0.999, 0.7979, 0.9997]
@@ -148,7 +149,6 @@ kind:
   RTX-PRO-6000-MaxQ: [1.016, 1.0, 1.06, 1.005, 1.151, 0.9994]
   RTX-PRO-6000-Server: [0.9987, 1.0, 0.9553, 1.001, 0.8729, 0.9812]
   RTX2080Ti: [1.003, 0.9979, 1.004, 1.0, 0.9969, 1.001]
-  RTX3080Ti-Laptop: [1.0, 1.0, 1.0, 1.0, 1.0, 1.0]
   RTX3090: [0.9774, 1.0, 0.9934, 1.003, 0.9325, 1.028]
   RTX4090: [0.974, 1.0, 0.9843, 1.002, 0.8821, 0.9948]
   RTX5090: [0.9926, 1.0, 1.002, 0.9999, 0.9638, 1.0]
@@ -159,6 +159,9 @@ kind:
   V100-PCIe: [1.0, 0.9713, 0.9916, 1.011, 0.8674, 1.014]
 host: {attention: 3.553, backward: 1.126, compiled: 0.8006, convolution: 5.611, forward: 2.039, inference: 1.0,
   norm: 1.582, plain: 1.0, product: 1.683, seconds: 1.523e-05}
-typical_error: {A100: 0.12, A100-80GB: 0.12, A100-PCIe: 0.12, H100: 0.04, L4: 0.12, MI100: 0.06, MI210: 0.1,
-  MI250: 0.1, P100-PCIe: 0.08, P4: 0.08, RTX-PRO-6000-MaxQ: 0.07, RTX-PRO-6000-Server: 0.07, RTX3090: 0.08,
+unmeasured:
+  usual: [1.015, 0.981, 1.022, 1.003, 0.972, 1.063]
+  exponent: [-0.018, -0.028, -0.056, -0.015, -0.593, -0.098]
+typical_error: {A100: 0.09, A100-80GB: 0.09, A100-PCIe: 0.09, H100: 0.04, L4: 0.12, MI100: 0.06, MI210: 0.1,
+  MI250: 0.09, P100-PCIe: 0.08, P4: 0.08, RTX-PRO-6000-MaxQ: 0.07, RTX-PRO-6000-Server: 0.07, RTX3090: 0.08,
   RTX4090: 0.07, RTX5090: 0.05, T4: 0.08, V100: 0.06, V100-PCIe: 0.06}
