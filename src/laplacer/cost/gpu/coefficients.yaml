@@ -162,6 +162,6 @@ host: {attention: 3.553, backward: 1.126, compiled: 0.8006, convolution: 5.611, 
 unmeasured:
   usual: [1.015, 0.981, 1.022, 1.003, 0.972, 1.063]
   exponent: [-0.018, -0.028, -0.056, -0.015, -0.593, -0.098]
-typical_error: {A100: 0.09, A100-80GB: 0.09, A100-PCIe: 0.09, H100: 0.04, L4: 0.12, MI100: 0.06, MI210: 0.1,
+typical_error: {A100: 0.1, A100-80GB: 0.1, A100-PCIe: 0.1, H100: 0.04, L4: 0.12, MI100: 0.06, MI210: 0.1,
   MI250: 0.09, P100-PCIe: 0.08, P4: 0.08, RTX-PRO-6000-MaxQ: 0.07, RTX-PRO-6000-Server: 0.07, RTX3090: 0.08,
   RTX4090: 0.07, RTX5090: 0.05, T4: 0.08, V100: 0.06, V100-PCIe: 0.06}
