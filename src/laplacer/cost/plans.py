@@ -14,9 +14,9 @@ from laplacer.errors import NoFitError
 from laplacer.lowering.workspace import is_modelled
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Bools, Floats, ints
+from laplacer.problem.hardware import BEFORE_AMPERE
 from laplacer.problem.op_sizes import NO_SIZES
 from laplacer.problem.plan_cluster import reserve_remedy
-from laplacer.problem.precision_summary import lacks_bfloat16
 from laplacer.problem.units import format_bytes
 from laplacer.sources.options import OPTIMIZER_COPIES, UPDATE_COPIES
 
@@ -108,7 +108,8 @@ def expected_error(graph: Graph, cluster: Cluster) -> float | None:
 def _is_like_measured_steps(graph: Graph, cluster: Cluster) -> bool:
     """Those ran in PyTorch, none in float64, and none in bfloat16 on a GPU without units for it."""
     dtype = graph.info.get("autocast") or graph.info.get("dtype")
-    if dtype == "bfloat16" and any(lacks_bfloat16(device.kind) for device in cluster.devices):
+    sheets = (device.datasheet for device in set(cluster.devices))
+    if dtype == "bfloat16" and any(sheet and sheet.architecture in BEFORE_AMPERE for sheet in sheets):
         return False
     return graph.info.get("source") != "onnx" and graph.info.get("dtype") != "float64"
 

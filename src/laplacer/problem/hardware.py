@@ -30,6 +30,8 @@ PRESETS = (
     *("mixed-pcie", "two-host"),
 )
 
+BEFORE_AMPERE = ("Pascal", "Volta", "Turing")  # these have neither bfloat16 units nor flash attention
+
 # The units that run a dtype on a GPU that has none made for it.
 _FALLBACK = {"tf32": "float32", "float16": "float32", "bfloat16": "float32", "float8": "float16"}
 

@@ -59,7 +59,7 @@ class PlanData:
     host_seconds: list[float] = field(default_factory=list)  # to issue its ops; empty if that is not counted
     processes: str | None = None  # "one" or "per_device", where `host_seconds` is counted
     optimizer_time: float = 0.0  # the update, which `step_time` leaves out
-    typical_error: float | None = None  # of step times on such devices; None if they are uncalibrated
+    typical_error: float | None = None  # of such steps on such devices; None if none like them were measured
     single_device_time: float | None = None  # on the fastest device alone, memory aside
     # How it was made.
     cost_model: str = "stream"

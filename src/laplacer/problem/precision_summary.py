@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from laplacer.errors import escape_controls
-from laplacer.problem.hardware import KINDS
+from laplacer.problem.hardware import BEFORE_AMPERE, KINDS
 from laplacer.problem.kinds import read_gpu_name
 
 _TF32 = {None: "TF32 for convolutions only", True: "TF32", False: "no TF32"}
@@ -23,7 +23,7 @@ def precision_lines(info: Mapping[str, Any], kinds: Sequence[str]) -> list[str]:
     lines = [", ".join(parts)] if parts else []
     if dtype == "float32" and named and named != dtype:
         lines.append(f"float32 is the default, though the config names {named}: dtype=auto takes that")
-    if (autocast or dtype) == "bfloat16" and (older := sorted(filter(lacks_bfloat16, set(kinds)))):
+    if (autocast or dtype) == "bfloat16" and (older := sorted(filter(_lacks_bfloat16, set(kinds)))):
         lines.append(f"{', '.join(older)}: no bfloat16 units, so products run at float32's rate. Try float16")
         lines.append("there, attention in bfloat16 is not fused, and needs more memory than is counted")
     if info.get("grouped_heads_without_flash"):
@@ -33,6 +33,6 @@ def precision_lines(info: Mapping[str, Any], kinds: Sequence[str]) -> list[str]:
     ]
 
 
-def lacks_bfloat16(kind: str) -> bool:
+def _lacks_bfloat16(kind: str) -> bool:
     gpu = read_gpu_name(kind)
-    return gpu is not None and KINDS[gpu.kind].architecture in ("Pascal", "Volta", "Turing")
+    return gpu is not None and KINDS[gpu.kind].architecture in BEFORE_AMPERE

@@ -7,10 +7,9 @@ than `flops` at the peak rate of `dtype`.
 import math
 from typing import NamedTuple
 
-from laplacer.problem.hardware import Datasheet
+from laplacer.problem.hardware import BEFORE_AMPERE, Datasheet
 
 _WITHOUT_TF32 = ("CDNA1", "CDNA2")
-_WITHOUT_FLASH = ("Pascal", "Volta", "Turing")
 
 
 class Product(NamedTuple):
@@ -72,7 +71,7 @@ class Target(NamedTuple):
         dtypes = {dtype for dtype in ("float16", "bfloat16", "float8") if peaks[dtype] > peaks["float32"]}
         if "bfloat16" in dtypes and sheet.architecture not in ("", *_WITHOUT_TF32):
             dtypes.add("tf32")
-        return cls(frozenset(dtypes), sheet.architecture not in _WITHOUT_FLASH, tf32)
+        return cls(frozenset(dtypes), sheet.architecture not in BEFORE_AMPERE, tf32)
 
     def math_dtype(self, dtype: str, is_convolution: bool = False) -> str:
         """The key of `Datasheet.peak_flops` that holds for operands of this dtype."""
