@@ -1,6 +1,5 @@
 """LPCA-GAT (Han, Zeng et al., The Computer Journal 68(2), doi:10.1093/comjnl/bxae102)."""
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -97,7 +96,7 @@ class LpcaGat(SearchPlacer):
             elif isinstance(self.encoder, str):
                 policy = design.build()
             else:
-                policy = Policy(copy.deepcopy(self.encoder), instance)
+                policy = Policy(self.encoder, instance)
             best, search.details["episodes"] = self._play(search, instance, policy)
         if best is not None:
             search.details["policy_step_time"] = None if best.overflow else best.step_time

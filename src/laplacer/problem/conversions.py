@@ -1,4 +1,4 @@
-"""Graphs to and from networkx, and to PyG."""
+"""Graphs to and from networkx."""
 
 import math
 import reprlib
@@ -15,9 +15,8 @@ from laplacer.problem.graph_data import AMOUNT_COLUMNS, FLAG_COLUMNS, GraphData,
 from laplacer.problem.graph_rows import OP_COLUMNS, GraphRows, build_graph, check_amount
 from laplacer.problem.networkx_attributes import GRAPH_ATTRIBUTES, Attributes, possible_size
 
-if TYPE_CHECKING:  # both are slow to import, so only the functions that need them do
+if TYPE_CHECKING:  # slow to import, so only the functions that need it do
     import networkx as nx
-    from torch_geometric.data import Data
 
 _TIME_ATTRIBUTES = ("seconds", "flops", "bytes_moved", "kind_seconds")
 _Edges = list[tuple[Any, dict[Any, Any]]]  # a node's successors, each with the attributes of its edge
@@ -157,21 +156,3 @@ def to_networkx(graph: GraphData) -> "nx.DiGraph":
         size = edge["bytes"] + float(graph.tensor_bytes[tensor])
         digraph.add_edge(*ends, outputs=[*edge["outputs"], slots[tensor]], bytes=size)
     return digraph
-
-
-def to_pyg(graph: GraphData) -> "Data":
-    """`x`: log(1 + v) of microseconds, FLOPs, bytes moved, state and output bytes, then the backward flag.
-
-    `edge_attr` is log(1 + bytes) of the tensor read, and `group` each op's group.
-    """
-    import torch
-    from torch_geometric.data import Data
-
-    output_bytes = np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops)
-    sizes = [np.nan_to_num(graph.seconds) * 1e6, graph.flops, graph.bytes_moved, graph.state_bytes]
-    return Data(
-        x=torch.tensor(np.column_stack([*np.log1p([*sizes, output_bytes]), graph.backward])).float(),
-        edge_index=torch.tensor(np.stack(graph.edges)).long(),
-        edge_attr=torch.tensor(np.log1p(graph.tensor_bytes[graph.read_tensor, None])).float(),
-        group=torch.tensor(graph.group_of).long(),
-    )

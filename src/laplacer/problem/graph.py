@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from laplacer.problem.cluster import Cluster
 from laplacer.problem.columns import as_tuple, check_length
-from laplacer.problem.conversions import from_networkx, to_networkx, to_pyg
+from laplacer.problem.conversions import from_networkx, to_networkx
 from laplacer.problem.files import PathLike, located, read_json
 from laplacer.problem.graph_data import MAX_OPS as MAX_OPS
 from laplacer.problem.graph_data import GraphData
@@ -73,9 +74,11 @@ class Graph(GraphData):
     def to_networkx(self) -> "nx.DiGraph":
         return to_networkx(self.whole)
 
-    def to_pyg(self) -> "Data":
-        """One node per op and one edge per read; see `conversions.to_pyg` for the columns."""
-        return to_pyg(self)
+    def to_pyg(self, cluster: Cluster | None = None) -> "Data":
+        """With a cluster, the `Data` that a policy's encoder gets. Without, a node for each op."""
+        from laplacer.rl import pyg
+
+        return pyg.by_op(self) if cluster is None else pyg.as_encoders_get_it(self, cluster)
 
     def __repr__(self) -> str:
         return (

@@ -1,6 +1,6 @@
 """The encoders that the policy can use: ours, its parts alone, and the rivals'."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Literal
 
@@ -13,9 +13,9 @@ from laplacer.nn.fused.index import HeteroIndex
 from laplacer.nn.graphsage import GraphSAGE
 from laplacer.nn.pgnn import PGNN
 from laplacer.rl.node_features import EDGE_FEATURES, RELATIONS
+from laplacer.rl.outside_encoder import EncoderFactory
 
 EncoderName = Literal["none", "gat", "lpca", "lpca_gat", "graphsage", "pgnn"]
-EncoderFactory = Callable[..., nn.Module]  # called with `in_channels` and `out_channels`
 _HEADS = 4
 
 

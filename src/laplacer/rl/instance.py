@@ -10,6 +10,7 @@ from torch_geometric.data import Data
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index
 from laplacer.cost.threads import in_threads, num_threads
+from laplacer.nn.grouped_data import GroupedData
 from laplacer.nn.spectral import Reading, laplacian_pca
 from laplacer.problem.arrays import Floats, ints, number_by_first, positions
 from laplacer.rl.decoder import Decoder, Guide, Samples, Singles, decode, new_samples
@@ -111,12 +112,15 @@ def prepare(
         hints = hints._replace(
             positions=np.array(scores[node_of_op[first_op]] / stride, np.float32, order="C")
         )
-    data = Data(
+    label_of_node = np.empty(len(x), np.int64)
+    label_of_node[node_of_op] = labels[graph.group_of]
+    data = GroupedData(
         x=torch.tensor(x, dtype=torch.float32),
         edge_index=torch.tensor(edge_index, dtype=torch.long),
         edge_type=torch.tensor(edge_type, dtype=torch.long),
         edge_attr=torch.tensor(edge_attr, dtype=torch.float32),
         lpca=torch.tensor(scores, dtype=torch.float32),
+        group=torch.from_numpy(label_of_node),
     )
     nodes = torch.tensor(node_of_op, dtype=torch.long)
     return Instance(

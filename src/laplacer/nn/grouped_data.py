@@ -1,0 +1,12 @@
+"""The PyG `Data` that laplacer hands out."""
+
+from typing import Any
+
+from torch_geometric.data import Data
+
+
+class GroupedData(Data):
+    """`group` numbers each node's group. In a `Batch` the numbers go on from one graph to the next."""
+
+    def __inc__(self, key: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+        return int(value.max()) + 1 if key == "group" else super().__inc__(key, value, *args, **kwargs)
