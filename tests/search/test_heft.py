@@ -43,3 +43,17 @@ def test_more_gaps_than_are_remembered():
         builder.add_tensor(f"n{step}", 0, [f"n{step + 1}"] * (step < 1199))
     graph = builder.build(pinned={f"n{step}": step % 2 for step in range(1200)})
     assert heft_schedule(evaluator_of(lp.Simulator(graph, uniform_cluster()))).makespan == 1200
+
+
+def test_with_contention_it_does_not_queue_transfers_on_one_link():
+    """Each branch alone would gain by leaving, but all would wait for the same link."""
+    builder = lp.GraphBuilder()
+    builder.add_op("source", seconds=1)
+    for branch in range(12):
+        builder.add_op(f"branch{branch}", seconds=1)
+        builder.add_tensor("source", 3e9, [f"branch{branch}"])
+    graph, cluster = builder.build(), lp.Cluster([{"memory": 1e12, "count": 2}], {"bandwidth": 1e9})
+    plain, single, aware = (
+        lp.place(graph, cluster, name).step_time for name in ("heft", "single", "heft_contention")
+    )
+    assert aware < single < plain

@@ -8,7 +8,7 @@ from laplacer.placers.cem import CrossEntropy
 from laplacer.placers.contiguous import Contiguous
 from laplacer.placers.entry import place as place
 from laplacer.placers.exact import Exact
-from laplacer.placers.heft import Heft
+from laplacer.placers.heft import Heft, HeftContention
 from laplacer.placers.layers import Layers
 from laplacer.placers.lpca_gat import LpcaGat
 from laplacer.placers.m_etf import MEtf
@@ -28,6 +28,7 @@ __all__ = [
     "CrossEntropy",
     "Exact",
     "Heft",
+    "HeftContention",
     "Layers",
     "LpcaGat",
     "MEtf",

@@ -6,7 +6,7 @@ from laplacer.placers.brkga import Brkga
 from laplacer.placers.cem import CrossEntropy
 from laplacer.placers.contiguous import Contiguous
 from laplacer.placers.exact import Exact
-from laplacer.placers.heft import Heft
+from laplacer.placers.heft import Heft, HeftContention
 from laplacer.placers.layers import Layers
 from laplacer.placers.lpca_gat import LpcaGat
 from laplacer.placers.m_etf import MEtf
@@ -22,6 +22,7 @@ _CLASSES: list[type[SearchPlacer]] = [
     Anneal,
     Exact,
     Heft,
+    HeftContention,
     Brkga,
     CrossEntropy,
     Contiguous,

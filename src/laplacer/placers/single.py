@@ -6,7 +6,7 @@ import numpy as np
 
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.search import Search
-from laplacer.search.pipeline import ending_with_schedules
+from laplacer.search.reordering import ending_with_orders
 from laplacer.search.starts import on_one_device
 
 
@@ -16,8 +16,10 @@ class Single(SearchPlacer):
 
     name = "single"
 
+    reorder: bool = False  # anneal the order of the best plan
+
     def run(self, search: Search) -> None:
-        with ending_with_schedules(search):
+        with ending_with_orders(search, self.reorder):
             self._try_devices(search)
 
     def _try_devices(self, search: Search) -> None:

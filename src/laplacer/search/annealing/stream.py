@@ -43,7 +43,9 @@ def moves_left(search: Search) -> float:
 class StreamChain:
     """One thread's plan, and all its scratch space."""
 
-    def __init__(self, search: Search, reads: CrossGroupReads, start: Candidate) -> None:
+    def __init__(
+        self, search: Search, reads: CrossGroupReads, start: Candidate, keeps_devices: bool = False
+    ) -> None:
         tables = self.tables = search.evaluator.tables
         self.reads, self.cost, self.overflows = reads, math.inf, start.overflow > 0
         self.state = ChainState(
@@ -57,6 +59,7 @@ class StreamChain:
             saved=(index(start.assignment), index(start.order)),
             best=(index(start.assignment), index(start.order)),
             pipelined=search.evaluator.graph.microbatches > 1,
+            keeps_devices=keeps_devices or len(tables.capacity) == 1,
             # Only the clock needs it: without one, how often the kernel returns would only change the plan.
             link_work=search.evaluator.cluster.num_links * math.isfinite(search.max_seconds),
         )
@@ -93,10 +96,16 @@ class StreamAnnealer:
     """Cools geometrically over the budget. Memory's price rises while the leading chain overflows."""
 
     def __init__(
-        self, search: Search, start: Candidate, cooled: float = 0.0, cut_chances: csr_array | None = None
+        self,
+        search: Search,
+        start: Candidate,
+        cooled: float = 0.0,
+        cut_chances: csr_array | None = None,
+        keeps_devices: bool = False,
     ) -> None:
         evaluator = search.evaluator
         self.search, self.threads, self.cooled = search, num_threads(), cooled
+        self.keeps_devices = keeps_devices
         meetings = moves_left(search) / (_MOVES_PER_MEETING * evaluator.graph.num_ops)
         self.meetings = int(np.clip(meetings, *_MEETINGS))
         self.work = float(np.clip(_WORK_PER_SECOND * (search.max_seconds - search.seconds), *_WORK))
@@ -107,7 +116,7 @@ class StreamAnnealer:
         self.fair_price = 0.0 if evaluator.is_roomy else (start.step_time or 1.0) / mean_memory
 
     def new_chain(self, start: Candidate) -> StreamChain:
-        return StreamChain(self.search, self.reads, start)
+        return StreamChain(self.search, self.reads, start, self.keeps_devices)
 
     def settings(self, progress: float, moves: float, leader: StreamChain | None) -> AnnealingSettings:
         if leader:

@@ -37,6 +37,7 @@ class ChainState(NamedTuple):
     saved: Solution  # to go back to if the round is rejected
     best: Solution
     pipelined: bool
+    keeps_devices: bool  # whether moves change only the order
     link_work: int  # what a round spends on every link's state, counted as ops simulated
 
 
@@ -61,7 +62,7 @@ def draw_move(tables: Tables, reads: CrossGroupReads, chain: ChainState, window:
             here = rival
     op = draft.order[here]
     moves.begin_move(move)
-    if roll < _SHIFT_SHARE or not movable[tables.group_of[op]] or len(tables.capacity) == 1:
+    if roll < _SHIFT_SHARE or not movable[tables.group_of[op]] or chain.keeps_devices:
         moves.add_shift(tables, draft, move, here, begin, end, random)
         return
     target, direction = moves.nearby_device(reads, draft, op, random), 2 * below(random, 2) - 1

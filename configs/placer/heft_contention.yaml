@@ -1,0 +1,1 @@
+_target_: laplacer.placers.HeftContention
