@@ -6,9 +6,10 @@ from torch_geometric.data import Data
 
 import laplacer as lp
 from laplacer.cost.model import evaluator_of
+from laplacer.nn.two_way_messages import TwoWayMessages
 from laplacer.placers import PLACERS, Placeto
 from laplacer.rl.episodes import NodeGraph
-from laplacer.rl.stepwise_policy import TwoWayMessages, pooling_weights
+from laplacer.rl.stepwise_policy import pooling_weights
 
 BUDGET = lp.Budget(evaluations=10**6, threads=1)
 

@@ -1,5 +1,6 @@
 """The encoders that the policy can use: ours, its parts alone, and the rivals'."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Literal
@@ -40,9 +41,10 @@ class PlacementEncoder(nn.Module):
             ("op", f"{name} {way}", "op") for name in relations for way in ("along", "against")
         ]
         self.embed = nn.Linear(in_channels + components, out_channels)
+        heads = math.gcd(_HEADS, out_channels)
         self.attention = nn.ModuleList(
             FusedHeteroGAT(
-                (["op"], self.edge_types), out_channels, out_channels // _HEADS, _HEADS, edge_dim=edge_dim
+                (["op"], self.edge_types), out_channels, out_channels // heads, heads, edge_dim=edge_dim
             )
             for _ in range(layers)
         )

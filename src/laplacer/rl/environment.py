@@ -53,7 +53,7 @@ class PlacementEnv:
         else:
             starts = self._nodes.random_placements(1, self.np_random)
         evaluator, orders = evaluator_of(self.simulator), index(self.simulator.order)[None]
-        self._episode = Episodes(self._nodes, lambda rows: evaluator.score(index(rows), orders), starts)
+        self._episode = Episodes(self._nodes, lambda rows, _: evaluator.score(index(rows), orders), starts)
         return self._observe(self._episode)
 
     def step(self, action: Any) -> tuple[Features, float, bool, bool, Info]:

@@ -1,16 +1,21 @@
 """Placeto's decision process, for many episodes in lockstep."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from laplacer.cost.evaluator import Evaluator
+from laplacer.cost.ledger_bank import LedgerBank
 from laplacer.cost.tables import Index, index
 from laplacer.problem.arrays import Floats, Ints, number_by_first, positions
+from laplacer.search import Search
+from laplacer.search.scheduling.ranks import mean_transfer_seconds
 
 Features = NDArray[np.float32]
-Score = Callable[[Index], tuple[Floats, Floats]]  # a device per group -> step times, overflows
+# From a device for each group, and the numbers of those rows' episodes, to step times and overflows.
+Score = Callable[[Index, np.ndarray], tuple[Floats, Floats]]
 
 
 class NodeGraph:
@@ -34,8 +39,10 @@ class NodeGraph:
 
         ends = np.sort(node_of_op[np.stack(graph.edges)], axis=0).astype(np.int64)
         crosses = ends[0] != ends[1]
-        keys = np.unique(ends[0, crosses] * self.num_nodes + ends[1, crosses])
+        keys, edge_of = np.unique(ends[0, crosses] * self.num_nodes + ends[1, crosses], return_inverse=True)
         self.edge_index = np.stack(np.divmod(keys, self.num_nodes))
+        moving = np.bincount(edge_of, mean_transfer_seconds(evaluator)[graph.read_tensor[crosses]], len(keys))
+        self.edge_costs = np.log1p(moving * self.num_nodes / self.serial_time).astype(np.float32)
 
         sent, owner = np.unique(graph.read_tensor[crosses]), node_of_op[graph.tensor_producer]
         totals = [
@@ -65,14 +72,16 @@ class Episodes:
     A step's reward is the drop in `cost`: the step time, with a penalty where memory overflows.
     """
 
-    def __init__(self, nodes: NodeGraph, score: Score, starts: Index) -> None:
+    def __init__(self, nodes: NodeGraph, score: Score, starts: Index, markup: float = 1.0) -> None:
+        self.markup = markup  # of the penalty
         self.nodes, self.score, self.placements, self.current = nodes, score, starts.copy(), 0
-        self.step_time, self.overflow = score(starts[:, nodes.node_of_group])
+        self.step_time, self.overflow = score(starts[:, nodes.node_of_group], np.arange(len(starts)))
 
     @property
     def cost(self) -> Floats:
         """The penalty is added, not multiplied, and mild: a steep one drowns the other rewards in noise."""
-        return self.step_time + self.nodes.serial_time * (0.05 * (self.overflow > 0) + 1.5 * self.overflow)
+        penalty = self.nodes.serial_time * (0.05 * (self.overflow > 0) + 1.5 * self.overflow)
+        return self.step_time + self.markup * penalty
 
     @property
     def done(self) -> bool:
@@ -84,6 +93,23 @@ class Episodes:
         self.placements[:, self.current] = devices
         self.current += 1
         if len(moved):
-            assignments = self.placements[moved][:, self.nodes.node_of_group]
-            self.step_time[moved], self.overflow[moved] = self.score(assignments)
+            assignments = self.placements[moved].take(self.nodes.node_of_group, axis=1)
+            self.step_time[moved], self.overflow[moved] = self.score(assignments, moved)
         return before - self.cost
+
+
+class CountedScore:
+    """A `Score` that a search counts. Each episode keeps a ledger of its memory, which a step only amends."""
+
+    def __init__(self, search: Search, episodes: int) -> None:
+        self.search, self.evaluator = search, search.evaluator
+        if self.evaluator.rule == "stream":
+            self.ledgers = LedgerBank(self.evaluator.tables, index(self.evaluator.order), episodes)
+            self.evaluator = replace(self.evaluator, peak_memory=self._peaks)
+
+    def __call__(self, assignments: Index, episodes: np.ndarray) -> tuple[Floats, Floats]:
+        self.episodes = episodes
+        return self.search.score_by(self.evaluator, assignments)
+
+    def _peaks(self, assignments: Index, orders: Index) -> Floats:
+        return self.ledgers.peaks(self.episodes[: len(assignments)], assignments)

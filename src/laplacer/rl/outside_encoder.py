@@ -21,11 +21,11 @@ class OutsideEncoder(nn.Module):
 
     def __init__(self, source: EncoderFactory | nn.Module, example: Data, out_channels: int) -> None:
         super().__init__()
-        is_finished = isinstance(source, nn.Module)
-        self.module = (
-            copy.deepcopy(source) if is_finished else _made_by(source, example.x.shape[1], out_channels)
-        )
-        self.width = _embedding_width(self.module.eval(), example, is_finished)
+        if isinstance(source, nn.Module):
+            self.module = copy.deepcopy(source)
+        else:
+            self.module = _made_by(source, example.x.shape[1], out_channels)
+        self.width = _embedding_width(self.module.eval(), example, isinstance(source, nn.Module))
         self.train()
 
     def forward(self, data: Data) -> Tensor:
@@ -65,6 +65,7 @@ def _embedding_width(encoder: nn.Module, example: Data, is_finished: bool) -> in
             "with `_partial_: true`), and laplacer sets in_channels."
         ) from error
     if not isinstance(embeddings, Tensor) or embeddings.dim() != 2 or len(embeddings) != nodes:
-        found = tuple(embeddings.shape) if isinstance(embeddings, Tensor) else type(embeddings).__name__
+        kind = "Data" if isinstance(embeddings, Data) else type(embeddings).__name__
+        found = tuple(embeddings.shape) if isinstance(embeddings, Tensor) else kind
         raise LaplacerError(f"{name} returned {found}. Return a tensor of shape ({nodes}, width).")
     return embeddings.shape[1]

@@ -137,11 +137,17 @@ class Search:
 
         Rows past the budget's evaluations are not scored, and get infinity for both.
         """
+        return self.score_by(self.evaluator, assignments, orders)
+
+    def score_by(
+        self, evaluator: Evaluator, assignments: ArrayLike, orders: ArrayLike | None = None
+    ) -> tuple[Floats, Floats]:
+        """`score`, through an evaluator that gives the same answers as the search's own, but sooner."""
         rows = np.atleast_2d(index(assignments))
         sequences = np.atleast_2d(index(self.evaluator.order if orders is None else orders))
         times, overflow = np.full((2, len(rows)), np.inf)
         if count := self.affordable(len(rows)):
-            times[:count], overflow[:count] = self.evaluator.score(rows[:count], sequences[:count])
+            times[:count], overflow[:count] = evaluator.score(rows[:count], sequences[:count])
             top = np.lexsort((times, overflow))[0]
             self.record(
                 Candidate(overflow[top], times[top], rows[top], sequences[top % len(sequences)]), count
