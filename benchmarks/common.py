@@ -14,6 +14,7 @@ from pathlib import Path
 import numba
 
 import laplacer as lp
+from laplacer.experiments.origin import source_name
 from laplacer.problem.files import write_atomic
 
 RESULTS = Path(__file__).parent / "results"
@@ -69,11 +70,12 @@ def table(header, rows):
 
 
 def write_result(name, title, *sections, gpu="no GPU used"):
-    """Replace results/<name>.md, headed by the command and the machine."""
+    """Replace results/<name>.md, headed by the command, the commit and the machine."""
     command = " ".join(["python", f"benchmarks/{Path(sys.argv[0]).name}", *sys.argv[1:]])
     libraries = ", ".join(f"{library} {version(library)}" for library in ("numpy", "numba", "torch"))
     machine = f"{numba.config.NUMBA_DEFAULT_NUM_THREADS} cores ({platform.machine()}), {gpu}"
-    heading = f"# {title}\n\n`{command}` on {machine}; Python {platform.python_version()}, {libraries}."
+    software = f"{source_name()}, Python {platform.python_version()}, {libraries}"
+    heading = f"# {title}\n\n`{command}` on {machine}; {software}."
     text = "\n\n".join([heading, *sections]) + "\n"
     write_atomic(RESULTS / f"{name}.md", text)
     print(text)

@@ -55,6 +55,20 @@ def test_bench_writes_a_row_per_run_and_tables_rebuilds_its_report(bench, laplac
         assert Path("alone", name).read_text() == Path("o", name).read_text()
 
 
+def test_titled_budgets_are_separate_comparisons_and_rows_say_how_to_remake_them(bench):
+    budgets = "[{evaluations: 20, title: One}, {evaluations: 20, title: Two, methods: [fixed]}]"
+    content = EXPERIMENT.replace("[{evaluations: 20}]", budgets) + "    versus: [[fixed, random]]"
+    Path("configs/experiment/mine.yaml").write_text(content)
+    assert bench("seeds=[0,1]", "data=my data", "redo=fixed").status == 0 and calls() == ["0 0", "0 1"]
+    command = "laplacer bench experiment=mine 'seeds=[0,1]' data=DIR --config-dir CONFIGS"
+    assert [(row.budget_title, row.command) for row in read_results("o")[3:5]] == [
+        ("One", command),
+        ("Two", command),
+    ]
+    text = Path("o/tables.md").read_text()
+    assert command in text and "## Two, at 20 evaluations: step time" in text
+
+
 def test_an_interrupted_run_resumes_with_no_cell_lost_or_repeated(bench):
     Path("broken").touch()
     assert bench(TROUBLE + "interrupt").status == 130

@@ -32,11 +32,35 @@ def test_each_graph_counts_once_whatever_its_step_time():
     assert stats.step_reduction(pairs).value == pytest.approx(0.25)
 
 
-def test_no_fit_loses_its_pair_and_a_failure_is_in_none():
+def test_no_fit_counts_before_step_time_and_a_failure_is_in_no_pair():
     ours = [run(None), run(1, seed=1), run(None, seed=2), run(None, seed=3, error="broke")]
     theirs = [run(9), run(2, seed=1), run(None, seed=2), run(1, seed=3)]
     pairs = stats.pair_up(ours, theirs)
-    assert stats.record(pairs) == (1, 1, 1) and stats.step_reduction(pairs).value == 0.5
+    assert stats.record(pairs) == (0, 0, 1) and stats.step_reduction(pairs).value == 0.5
+    assert stats.record([(run(None), run(None))]) == (0, 1, 0)
+
+
+@pytest.mark.parametrize("seeds", [1, 2, 20])
+def test_repeating_a_deterministic_run_adds_no_confidence(seeds):
+    times = dict(zip("abcdefgh", [9, 9, 9, 9, 5, 5, 5, 5], strict=True))
+    pairs = [(run(time, g, seed), run(10, g, seed)) for g, time in times.items() for seed in range(seeds)]
+    assert stats.record(pairs) == (8, 0, 0) and stats.record(pairs).p_value == pytest.approx(2 / 2**8)
+    assert stats.step_reduction(pairs).interval == pytest.approx((0.15, 0.45))
+
+
+def test_a_problem_goes_to_the_lower_mean_and_not_to_most_seeds():
+    pairs = [(run(time, seed=seed), run(2, seed=seed)) for seed, time in enumerate([1, 1, 9])]
+    assert stats.record(pairs) == (0, 0, 1)
+
+
+def test_a_paired_interval_covers_the_mean_over_unseen_problems():
+    rng, covered = np.random.default_rng(0), []
+    for gains in rng.normal(0.2, 0.1, (60, 12)):
+        times = 1 - gains[:, None] + rng.normal(0, 0.02, (12, 3))
+        pairs = [(run(time, str(g), seed), run(1, str(g), seed)) for (g, seed), time in np.ndenumerate(times)]
+        low, high = stats.step_reduction(pairs).interval
+        covered.append(low < 0.2 < high)
+    assert np.mean(covered) > 0.85
 
 
 @pytest.mark.parametrize(("wins", "losses"), [(5, 0), (3, 3), (2, 9), (700, 600)])

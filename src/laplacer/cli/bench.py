@@ -16,6 +16,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from laplacer.cli.bench_config import Config, as_names, make_grid
 from laplacer.cli.command import SWEEP_FILE, Command, Task, as_object
+from laplacer.cli.command_line import bench_command
 from laplacer.cli.config_file import CONFIG_FILE, config_as_input, save_config
 from laplacer.cli.folders import OutputFolder
 from laplacer.cli.progress import progress_bar
@@ -27,6 +28,7 @@ from laplacer.experiments.fidelity_report import FIDELITY_FILES, write_fidelity_
 from laplacer.experiments.grid import Cell
 from laplacer.experiments.markup import Table, print_tables
 from laplacer.experiments.measure import Outcome, machine, versions
+from laplacer.experiments.origin import origin_of, source_name
 from laplacer.experiments.outputs import REPORT_FILES, TABLE_FILES
 from laplacer.experiments.reduce_report import write_reduce_report, write_reduce_results
 from laplacer.experiments.reduce_trees import ReduceExperiment, is_reduce_experiment, simulate
@@ -98,9 +100,9 @@ def _run_reduce(config: Config) -> None:
         results = list(simulate(experiment))
 
     def write(folder: Path) -> list[Table]:
-        write_reduce_results(results, folder / RESULTS_FILE)
+        write_reduce_results(results, folder / RESULTS_FILE, bench_command(), source_name())
         save_config(config, folder)
-        return write_reduce_report(experiment, results, folder)
+        return write_reduce_report(experiment, results, folder, origin_of(bench_command(), source_name()))
 
     with out:
         print_tables(out.save(write, _FILES))
@@ -119,7 +121,7 @@ def _run_fidelity(config: Config) -> None:
 
     def write(folder: Path) -> list[Table]:
         save_config(config, folder)
-        return write_fidelity_report(experiment, results, folder)
+        return write_fidelity_report(experiment, results, folder, origin_of(bench_command(), source_name()))
 
     with out:
         print_tables(out.save(write, (*_FILES, *FIDELITY_FILES)))
@@ -144,7 +146,7 @@ def _running(config: Config, *more_files: str) -> Iterator[tuple[Run, OutputFold
     OutputFolder(str(out.path / CELLS))  # only to refuse now if no cell could be saved
     if not 0 <= (config.workers or 0) <= _MOST_WORKERS:
         raise LaplacerError(f"workers = {config.workers}. Give 0 to {_MOST_WORKERS}.")
-    bench, redo = Run(make_grid(config), out.path), as_names(config.redo) or []
+    bench, redo = Run(make_grid(config), out.path, bench_command()), as_names(config.redo) or []
     if unknown := [name for name in redo if name not in bench.grid.methods]:
         raise LaplacerError(
             f"redo names {unknown[0]!r}, which does not run. {suggest(unknown[0], bench.grid.methods)}"

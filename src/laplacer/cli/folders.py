@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -27,6 +28,7 @@ class OutputFolder:
 
     `files` are the names that the verb will write. Of these, `inputs` are what the run was started from,
     and stay as they are; `revised` ones are replaced by a newer version of themselves, whoever wrote them.
+    A name with a `*` stands for files whose names are known only when they are written.
 
         with OutputFolder("out", ["a.txt"]) as out:
             out.save(lambda folder: write_atomic(folder / "a.txt", work()), ["a.txt"])
@@ -92,6 +94,9 @@ class OutputFolder:
 
     def _commit(self, staging: Path, names: Sequence[str]) -> None:
         """All old files go before any new one comes, so a kill leaves files of one run only."""
+        names = _spelled_out(
+            names, [*_listing(staging), *_listing(self.path), *Manifest.of(self.path).checksums]
+        )
         spared = [name for name in names if self._inputs.get(name) == checksum(self.path / name)]
         new = {name: found for name in names if name not in spared and (found := checksum(staging / name))}
         before = self._refuse_foreign(new)
@@ -122,7 +127,7 @@ class OutputFolder:
 
     def _refuse_foreign(self, names: Collection[str]) -> Manifest:
         manifest = Manifest.of(self.path)
-        for name in names:
+        for name in _spelled_out(names, manifest.checksums):
             if os.path.lexists(self.path / name) and not self._owns(manifest, name):
                 if Manifest.of(self.path) != manifest or not os.path.lexists(self.path / name):
                     return self._refuse_foreign(names)  # another run is saving just now
@@ -155,6 +160,17 @@ class OutputFolder:
             Path(scratch, main).rename(kept)
             return f"Its {main} was kept as {escape_controls(str(kept))} instead."
         return "The temporary folder has no room either, so the result is lost."
+
+
+def _listing(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir()]
+
+
+def _spelled_out(names: Collection[str], known: Collection[str]) -> list[str]:
+    """Each name with a `*` gives way to the known names that match it."""
+    patterns = [name for name in names if "*" in name]
+    matches = sorted({name for name in known if any(fnmatchcase(name, one) for one in patterns)})
+    return [*(name for name in names if name not in patterns), *matches]
 
 
 @contextmanager

@@ -28,11 +28,12 @@ def protect(override: str, text_keys: Collection[str], multirun: bool) -> str:
         raise LaplacerError(f"{name} is empty. Give it a value, or leave it out.")
     if not _exists(value) and (value == "null" or value[0] == value[-1] in "'\"" or _SWEEP.fullmatch(value)):
         return override
-    choices = _choices(value) if multirun and name != "out" else [value]
+    choices = split_paths(value) if multirun and name != "out" else [value]
     return f"{name}={','.join(map(quoted, choices))}"
 
 
-def _choices(value: str) -> list[str]:
+def split_paths(value: str) -> list[str]:
+    """At each comma that is no part of an existing path."""
     pieces, choices = value.split(","), []
     while pieces:
         longest = next((n for n in range(len(pieces), 1, -1) if _exists(",".join(pieces[:n]))), 1)

@@ -3,13 +3,22 @@
 from collections.abc import Callable, Sequence
 
 from laplacer.experiments import statistics as stats
-from laplacer.experiments.entries import INTERVALS, NOTHING, case_names, group_by, percent, shown
+from laplacer.experiments.entries import (
+    INTERVALS,
+    Section,
+    case_names,
+    convergence_mark,
+    convergence_note,
+    group_by,
+    listed,
+    percent,
+    sentences,
+    shown,
+)
 from laplacer.experiments.markup import Table
 from laplacer.experiments.results import Row
 
-# Han, Zeng et al., The Computer Journal 68(2), doi:10.1093/comjnl/bxae102: its abstract's two figures.
-_PUBLISHED = ["13.24%", "96.38%"]
-_PAPERS_METHOD, _PAPERS_RIVALS = "lpca_gat_unrefined", ("placeto", "graphsage", "pgnn")
+_ENOUGH_PROBLEMS = 10  # a percentile interval over fewer covers clearly less than it claims
 Pairings = dict[tuple[str, str], list[stats.Pair]]  # by method and rival
 
 
@@ -20,66 +29,121 @@ def _baseline(rows: Sequence[Row]) -> str:
 def pairings(rows: Sequence[Row]) -> Pairings:
     """Each method against the baseline, then against those that it names."""
     runs = group_by(rows, lambda row: row.placer)
-    wanted = [(method, _baseline(rows)) for method in runs]
-    wanted += [(method, rival) for method, own in runs.items() for rival in own[0].versus]
-    pairs = {
-        (one, other): stats.pair_up(runs[one], runs.get(other, [])) for one, other in wanted if one != other
-    }
-    return {names: found for names, found in pairs.items() if found}
+    wanted = [(method, [_baseline(rows)]) for method in runs]
+    for method, own in runs.items():
+        wanted += [(method, [rival] if isinstance(rival, str) else rival) for rival in own[0].versus]
+    pairs = {}
+    for method, names in wanted:
+        found = {name: stats.pair_up(runs[method], runs.get(name, [])) for name in names if name != method}
+        if found := {name: own for name, own in found.items() if own}:
+            pairs[method, _rival_name(list(found))] = _against_the_better(list(found.values()))
+    return pairs
+
+
+def _rival_name(names: Sequence[str]) -> str:
+    return (
+        names[0] if len(names) == 1 else f"the {'better' if len(names) == 2 else 'best'} of {listed(names)}"
+    )
+
+
+def _against_the_better(rivals: Sequence[Sequence[stats.Pair]]) -> list[stats.Pair]:
+    """One rival is chosen for each problem. A choice for each seed would credit them with their luck."""
+    choices: dict[tuple[str, str], list[list[stats.Pair]]] = {}
+    for own in (own for pairs in rivals for own in stats.by_problem(pairs)):
+        choices.setdefault(own[0][0].case, []).append(own)
+    return [
+        pair
+        for options in choices.values()
+        for pair in min(options, key=lambda own: stats.standing([theirs for _, theirs in own]))
+    ]
+
+
+def _saving(saved: stats.Estimate | None, pairs: Sequence[stats.Pair], remark: str = "") -> str:
+    """With one problem the interval can only be over seeds, which the entry itself must say."""
+    text = percent(saved)
+    remarks = ["one problem"] * (text.endswith("]") and len(stats.by_problem(pairs)) == 1)
+    remarks += [remark] * bool(remark)
+    return text + f" ({'; '.join(remarks)})" * bool(remarks)
 
 
 def step_entry(pairs: Sequence[stats.Pair]) -> str:
-    both = sum(ours.fits and theirs.fits for ours, theirs in pairs)
-    return percent(stats.step_reduction(pairs)) + f" (both fit in {both}/{len(pairs)})" * (both < len(pairs))
+    both = [(ours, theirs) for ours, theirs in pairs if ours.fits and theirs.fits]
+    remark = f"both fit in {len(both)}/{len(pairs)} runs" * (len(both) < len(pairs))
+    return _saving(stats.step_reduction(both), both, remark)
 
 
-def _race_entry(
+def race_entry(
     pairs: Sequence[stats.Pair], race: Callable[[stats.Pair], tuple[float, float]] = stats.race
 ) -> str:
     reached = stats.reached(pairs)
-    saved = percent(stats.reduction(pairs, race)) if reached else NOTHING
-    return saved + f" (reached in {reached}/{len(pairs)})" * (reached < len(pairs))
+    remark = f"reached in {reached}/{len(pairs)} runs" * (reached < len(pairs))
+    return _saving(stats.reduction(pairs, race) if reached else None, pairs, remark)
 
 
-def beside_the_paper(pairs: Pairings, budget: str) -> Table:
-    lines = [
-        [
-            f"{_PAPERS_METHOD} against {rival}",
-            step_entry(found),
-            _race_entry(found),
-            _race_entry(found, stats.race_against_whole_search),
-        ]
-        for rival in _PAPERS_RIVALS
-        if (found := pairs.get((_PAPERS_METHOD, rival)))
-    ]
-    return Table(
-        f"Beside the published figures, at {budget}",
-        "Ours are simulated, averaged over problems, and count the search time to reach the rival's final "
-        "step time: against when the rival first had it, and against the rival's whole search. "
-        f"The paper's abstract names neither its rival nor how it counted. {INTERVALS}",
-        ["comparison", "step time lower by", "search time lower by", "against its whole search"],
-        [["published for LPCA-GAT", *_PUBLISHED, NOTHING], *lines] if lines else [],
+def search_entry(pairs: Sequence[stats.Pair]) -> str:
+    return _saving(
+        stats.reduction(pairs, lambda pair: (pair[0].search_seconds, pair[1].search_seconds)), pairs
     )
 
 
-def paired_comparisons(pairs: Pairings, budget: str) -> Table:
+def ended_early(pairs: Sequence[stats.Pair]) -> str:
+    short = sum((row.episodes or 0) < (row.budget_episodes or 0) for pair in pairs for row in pair)
+    return f"{short}/{2 * len(pairs)}"
+
+
+def marked_names(names: tuple[str, str], pairs: Sequence[stats.Pair]) -> list[str]:
+    return [name + convergence_mark(runs) for name, runs in zip(names, zip(*pairs, strict=True), strict=True)]
+
+
+def paired_notes(pairs: Pairings) -> str:
+    """What the intervals and marks of a table of paired comparisons mean."""
+    runs = [row for found in pairs.values() for pair in found for row in pair]
+    cases, has_seeds = {row.case for row in runs}, len({row.seed for row in runs}) > 1
+    counts = [len(stats.by_problem(found)) for found in pairs.values()]
+    if len(cases) > 1:
+        intervals = sentences(
+            "In brackets, 95% bootstrap intervals that resample the problems"
+            + (", and the seeds within each." if has_seeds else ", each run with one seed."),
+            min(counts) < _ENOUGH_PROBLEMS
+            and f"With fewer than {_ENOUGH_PROBLEMS} problems they are too narrow.",
+            has_seeds and min(counts) == 1 and "With one problem they are over its seeds alone.",
+            len({graph for graph, _ in cases}) < len(cases)
+            and "A graph counts once for each cluster, though these problems are not independent.",
+        )
+    elif has_seeds:
+        intervals = "In brackets, 95% bootstrap intervals over seeds, which say nothing of other problems."
+    else:
+        intervals = "One problem and one seed give no interval."
+    return sentences(intervals, convergence_note(runs))
+
+
+def paired_comparisons(pairs: Pairings, section: Section) -> Table:
+    header = ["method", "rival", "problems", "step time lower by", "win/tie/loss", "p"]
+    header += (
+        ["search time lower by", "runs that ended early"]
+        if section.has_episodes
+        else ["time to reach lower by"]
+    )
     lines = []
-    for (method, rival), found in pairs.items():
-        record, problems = stats.record(found), len({ours.case for ours, _ in found})
-        score, p_value = "/".join(map(str, record)), f"{record.p_value:.2g}"
-        lines.append([method, rival, str(problems), step_entry(found), score, p_value, _race_entry(found)])
-    return Table(
-        f"Paired comparisons at {budget}",
+    for names, found in pairs.items():
+        record = stats.record(found)
+        score = ["/".join(map(str, record)), f"{record.p_value:.2g}"]
+        times = [search_entry(found), ended_early(found)] if section.has_episodes else [race_entry(found)]
+        lines.append([*marked_names(names, found), str(sum(record)), step_entry(found), *score, *times])
+    note = sentences(
         "Runs are paired by problem and seed. Percentages are means over problems; negative is a loss. "
-        "A run with no fitting plan loses its pair, and is left out of the step time. p is the sign test's. "
-        "The last column compares the times at which each first had the rival's final step time; a run that "
-        f"never did is charged the whole search. {INTERVALS}",
-        ["method", "rival", "problems", "step time lower by", "win/tie/loss", "p", "time to reach lower by"],
-        lines,
+        "Win/tie/loss counts problems: the side with more runs that fit wins, and else the one with the "
+        "lower mean over seeds. p is the two-sided sign test's over problems.",
+        "A run ends early at the budget's cap in seconds, or when it meets the lower bound."
+        if section.has_episodes
+        else "The last column compares the times at which each first had the rival's final step time; a run "
+        "that never did is charged the whole search.",
+        paired_notes(pairs),
     )
+    return Table(section.heading("Paired comparisons"), note, header, lines, section.name("paired"))
 
 
-def times_to_reach(rows: Sequence[Row], pairs: Pairings, budget: str) -> Table:
+def times_to_reach(rows: Sequence[Row], pairs: Pairings, section: Section) -> Table:
     names, baseline = case_names(rows), _baseline(rows)
     own = [row for row in rows if row.placer == baseline]
     against = {method: found for (method, rival), found in pairs.items() if rival == baseline}
@@ -87,17 +151,22 @@ def times_to_reach(rows: Sequence[Row], pairs: Pairings, budget: str) -> Table:
     for method, found in ({baseline: stats.pair_up(own, own)} | against if against else {}).items():
         entries = []
         for case in names:
-            times = [
-                stats.time_to_reach(ours, stats.quality(rival)) for ours, rival in found if ours.case == case
-            ]
+            here = [pair for pair in found if pair[0].case == case]
+            times = [stats.time_to_reach(ours, stats.quality(rival)) for ours, rival in here]
             hits = [time for time in times if time is not None]
             missed = f" ({len(hits)}/{len(times)} did)" * (len(hits) < len(times))
-            entries.append(shown(stats.mean(hits) if hits else None, 1e3) + missed)
+            mark = convergence_mark([ours for ours, _ in here])
+            entries.append(shown(stats.mean(hits) if hits else None, 1e3) + missed + mark)
         lines.append([method, *entries])
     table = Table(
-        f"Search time in ms to reach {baseline}'s final step time at {budget}",
-        f"Wall time, set-up included; the mean of the runs that got there. {INTERVALS}",
+        section.heading(f"Search time in ms to reach {baseline}'s final step time"),
+        sentences(
+            "Wall time, set-up included; the mean of the runs that got there.",
+            INTERVALS,
+            convergence_note(rows),
+        ),
         ["method", *names.values()],
         lines,
+        section.name("time to reach"),
     )
     return table.transposed("problem") if len(names) > max(len(lines), 7) and lines else table

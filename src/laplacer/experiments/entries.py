@@ -2,14 +2,40 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from laplacer.experiments import statistics as stats
 from laplacer.experiments.results import Row
 
 Key = TypeVar("Key")
 NOTHING = "-"
-INTERVALS = "In brackets, 95% bootstrap intervals over seeds."
+INTERVALS = "In brackets, 95% bootstrap intervals over the seeds of that one problem."
+
+
+class Section(NamedTuple):
+    """One entry of an experiment's budgets. Its runs are compared with each other, and with no others."""
+
+    title: str
+    budget: str
+    has_episodes: bool
+
+    @classmethod
+    def of(cls, row: Row) -> "Section":
+        return cls(row.budget_title, row.budget or "the given budget", bool(row.budget_episodes))
+
+    @property
+    def in_evaluations(self) -> bool:
+        """Whether the budget counts work and not seconds, by the words of `BudgetEntry.label`."""
+        return self.has_episodes or self.budget.endswith(" evaluations")
+
+    def heading(self, subject: str) -> str:
+        if self.title:
+            return f"{self.title}, at {self.budget}: {subject[0].lower()}{subject[1:]}"
+        return f"{subject} at {self.budget}"
+
+    def name(self, kind: str) -> str:
+        """What a file or a label is named after. Unlike a heading, it holds no result and no method."""
+        return " / ".join(filter(None, (kind, self.title, self.budget)))
 
 
 def group_by(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
@@ -22,6 +48,26 @@ def group_by(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[R
 def case_names(rows: Sequence[Row]) -> dict[tuple[str, str], str]:
     one_cluster = len({row.cluster for row in rows}) == 1
     return {row.case: row.graph if one_cluster else f"{row.graph} on {row.cluster}" for row in rows}
+
+
+def listed(names: Iterable[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def sentences(*parts: object) -> str:
+    """Leaves out the parts that are empty or false."""
+    return " ".join(str(part) for part in parts if part)
+
+
+def convergence_mark(runs: Sequence[Row]) -> str:
+    late = stats.unconverged(runs)
+    return f" †{late}/{sum(not row.error for row in runs)}" if late else ""
+
+
+def convergence_note(runs: Iterable[Row]) -> str:
+    note = "† counts the runs that had not converged when they ended; a larger budget may improve them."
+    return note if stats.unconverged(runs) else ""
 
 
 def shown(estimate: stats.Estimate | None, scale: float, unit: str = "") -> str:

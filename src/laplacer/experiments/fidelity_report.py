@@ -5,18 +5,22 @@ import io
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from laplacer.experiments.fidelity import FidelityExperiment, Results
 from laplacer.experiments.markup import Table
-from laplacer.experiments.outputs import TABLE_FILES, write_tables
+from laplacer.experiments.origin import Origin
+from laplacer.experiments.outputs import TABLE_FILES, write_figure, write_tables
 from laplacer.fidelity.data_files import TEST
 from laplacer.fidelity.predictions import COLLECTIVE_TIME, KERNEL_TIME, PEAK_MEMORY, STEP_TIME, Comparison
 from laplacer.problem.files import write_atomic
 
-FIDELITY_FILES = _ROWS_FILE, _PLOT_FILE, *_ = ("comparisons.csv", "fidelity.png", *TABLE_FILES)
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FIDELITY_FILES = _ROWS_FILE, *_ = ("comparisons.csv", "fidelity.png", "fidelity.pdf", *TABLE_FILES)
 _TABLES = (  # each one's quantity, and what its rows are grouped by
     (STEP_TIME, ("family",)),
     (STEP_TIME, ("source", "gpu")),
@@ -32,11 +36,13 @@ _NOTE = (
 )
 
 
-def write_fidelity_report(experiment: FidelityExperiment, results: Results, folder: Path) -> list[Table]:
+def write_fidelity_report(
+    experiment: FidelityExperiment, results: Results, folder: Path, origin: Origin | None = None
+) -> list[Table]:
     rows = [(*one[:-2], f"{one.measured:.6g}", f"{one.predicted:.6g}") for one in results.comparisons]
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows([Comparison._fields, *rows])
     write_atomic(folder / _ROWS_FILE, text.getvalue())
-    write_atomic(folder / _PLOT_FILE, _plot(results.comparisons))
+    write_figure(_plot(results.comparisons), folder, "fidelity")
     tables = [_table(results.comparisons, *layout) for layout in _TABLES]
     skipped = [[reason, str(count)] for reason, count in results.skipped.items()]
     tables = [
@@ -44,7 +50,7 @@ def write_fidelity_report(experiment: FidelityExperiment, results: Results, fold
     ]
     tables[0].note = _NOTE
     sample = f" A share of {experiment.share:g} of the image models was traced." * (experiment.share < 1)
-    write_tables(folder, "fidelity", experiment.about + sample, tables, ["fidelity"])
+    write_tables(folder, "fidelity", experiment.about + sample, tables, ["fidelity"], origin)
     return tables
 
 
@@ -78,7 +84,7 @@ def _figures(errors: np.ndarray) -> list[str]:
     ]
 
 
-def _plot(comparisons: Sequence[Comparison]) -> bytes:
+def _plot(comparisons: Sequence[Comparison]) -> "Figure":
     """Predicted ÷ measured against measured. The fitted cases are faint."""
     from matplotlib.figure import Figure  # slow to import
 
@@ -88,7 +94,15 @@ def _plot(comparisons: Sequence[Comparison]) -> bytes:
         for color, ((family,), cases) in enumerate(_grouped(own, ["family"]).items()):
             points = [one.measured for one in cases], [1 + one.error for one in cases]
             opacity: Any = [0.8 if one.split == TEST else 0.15 for one in cases]
-            axes.scatter(*points, s=3 if len(own) > 3000 else 12, c=f"C{color}", alpha=opacity, linewidths=0)
+            is_dense = len(own) > 3000  # as vectors, so many points make a PDF slow to open
+            axes.scatter(
+                *points,
+                s=3 if is_dense else 12,
+                c=f"C{color}",
+                alpha=opacity,
+                linewidths=0,
+                rasterized=is_dense,
+            )
             axes.scatter([], [], c=f"C{color}", label=family)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set(title=quantity, xlabel=f"measured {unit}", ylabel="predicted ÷ measured")
@@ -97,5 +111,4 @@ def _plot(comparisons: Sequence[Comparison]) -> bytes:
         axes.minorticks_off()
         axes.grid(alpha=0.25)
         axes.legend(fontsize="small", frameon=False, loc="upper right")
-    figure.savefig(picture := io.BytesIO(), format="png", dpi=100)
-    return picture.getvalue()
+    return figure

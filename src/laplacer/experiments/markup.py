@@ -21,6 +21,7 @@ _LATEX = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
     "[": "{[}",
     "]": "{]}",
     "*": "{*}",
+    "†": r"$\dagger$",
 }
 # Labels often hold these, and pdfLaTeX has them only in formulas.
 _GREEK = (
@@ -41,10 +42,11 @@ class Table:
     note: str
     header: list[str]
     rows: list[list[str]]
+    name: str = ""  # its file and its label are named after this, or else after the title
 
     def transposed(self, corner: str) -> "Table":
         header, *rows = map(list, zip(self.header, *self.rows, strict=True))
-        return Table(self.title, self.note, [corner, *header[1:]], rows)
+        return Table(self.title, self.note, [corner, *header[1:]], rows, self.name)
 
 
 def _one_line(text: str) -> str:
@@ -54,6 +56,17 @@ def _one_line(text: str) -> str:
 def markdown_text(text: str) -> str:
     escaped = re.sub(r"[\\`*|<>&~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])[(\[]", r"\\\g<0>", _one_line(text))
     return f"**{escaped}**" if isinstance(text, Best) else escaped
+
+
+def markdown_code(text: str) -> str:
+    """Fenced with more backticks than it holds in a row."""
+    text = _one_line(text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def latex_comment(text: str) -> str:
+    return f"% {_one_line(text)}"
 
 
 def latex_text(text: str) -> str:
@@ -71,7 +84,7 @@ def to_markdown(table: Table) -> str:
     )
 
 
-def to_latex(table: Table) -> str:
+def to_latex(table: Table, label: str = "") -> str:
     header, *rows = (
         "    " + " & ".join(map(latex_text, line)) + r" \\" for line in (table.header, *table.rows)
     )
@@ -80,6 +93,7 @@ def to_latex(table: Table) -> str:
             r"\begin{table}",
             r"  \centering",
             rf"  \caption{{{latex_text(table.title)}. {latex_text(table.note)}}}",
+            *[rf"  \label{{{label}}}"] * bool(label),
             r"  \smallskip",
             r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"  \begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",

@@ -19,6 +19,7 @@ from laplacer.cost.model import evaluator_of
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.experiments.cases import Case
 from laplacer.experiments.grid import Cell
+from laplacer.experiments.origin import source_commit
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.entry import build_cost_model
 from laplacer.problem import Cluster, Graph, GraphBuilder, Plan
@@ -34,7 +35,7 @@ _warm: set[str] = set()
 def measure(cell: Cell) -> Outcome:
     """Finding no plan that fits is a result. Any other exception is a failure, kept in `error`."""
     try:
-        return _search(cell) | {"machine": machine(), "versions": versions()}
+        return _search(cell) | {"machine": machine(), "versions": versions(), "commit": source_commit()}
     except (Exception, SystemExit) as error:
         reason = str(error) if isinstance(error, LaplacerError) else f"{type(error).__name__}: {error}"
         return failure(reason) | {"traceback": traceback.format_exc()}
@@ -71,6 +72,7 @@ def _search(cell: Cell) -> Outcome:
                 "search_seconds": clock.now() - began,
                 "evaluations": sum(search.evaluations for search in searches),
                 "episodes": next((search.details.get("episodes") for search in searches), None),
+                "converged": next((search.details.get("converged") for search in searches), None),
             }
     if plan.interrupted:
         raise KeyboardInterrupt  # a search that was cut short is no result
@@ -92,6 +94,7 @@ def _columns(plan: Plan, graph: Graph) -> Outcome:
         "search_seconds": plan.search_seconds,
         "evaluations": int(plan.evaluations),
         "episodes": plan.details.get("episodes"),
+        "converged": plan.details.get("converged"),
         "policy_step_time": plan.details.get("policy_step_time"),
         "curve": [(float(f"{at:.4g}"), int(count), float(f"{time:.8g}")) for at, count, time in curve],
     }

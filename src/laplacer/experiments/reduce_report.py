@@ -12,6 +12,7 @@ from pydantic import create_model
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.experiments.markup import Table
+from laplacer.experiments.origin import Origin, origin_of
 from laplacer.experiments.outputs import write_tables
 from laplacer.experiments.reduce_trees import METHODS, ReduceExperiment, Result
 from laplacer.experiments.results import read_records
@@ -21,8 +22,9 @@ from laplacer.problem.units import format_bytes, format_seconds
 PAPER = {"k-nomial": "46%, on small and medium messages", "hierarchical binomial": "30%"}
 
 
-def write_reduce_results(results: list[Result], path: Path) -> None:
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([Result._fields, *results])
+def write_reduce_results(results: list[Result], path: Path, command: str = "", source: str = "") -> None:
+    lines = [(*Result._fields, "command", "source"), *((*one, command, source) for one in results)]
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(lines)
     write_atomic(path, text.getvalue())
 
 
@@ -49,12 +51,17 @@ def read_reduce_results(path: Path) -> list[Result]:
     return results
 
 
+def read_reduce_origin(path: Path) -> Origin:
+    _, values = read_records(path, Result._fields)[0]
+    return origin_of(values.get("command", ""), values.get("source", ""))
+
+
 def write_reduce_report(
-    experiment: ReduceExperiment | None, results: list[Result], folder: Path
+    experiment: ReduceExperiment | None, results: list[Result], folder: Path, origin: Origin | None = None
 ) -> list[Table]:
-    """Write tables.md and tables.tex. Without the experiment, they do not describe its machine."""
+    """Write the tables. Without the experiment, they do not describe its machine."""
     tables = make_tables(experiment, results)
-    write_tables(folder, "reduce", experiment.about if experiment else "", tables)
+    write_tables(folder, "reduce", experiment.about if experiment else "", tables, origin=origin)
     return tables
 
 
@@ -72,7 +79,8 @@ def make_tables(experiment: ReduceExperiment | None, results: list[Result]) -> l
         if method != "binomial":
             title = f"Simulated gain over the binomial tree: {method}"
             note = "The share of the time saved." + " The best radix is in brackets." * ("k-nomial" in method)
-        tables.append(Table(title, note, ["mapping", "overhead", "ranks", *map(format_bytes, sizes)], rows))
+        header = ["mapping", "overhead", "ranks", *map(format_bytes, sizes)]
+        tables.append(Table(title, note, header, rows, method))
     return tables
 
 
@@ -103,7 +111,7 @@ def _summary(experiment: ReduceExperiment | None, by_method: dict[str, list[Resu
         "The paper (Zhao et al. 2020) ran on another machine, so its figures are no target for these."
     )
     header = ["method", "mapping", "overhead", "least", "median", "most", "the paper reports"]
-    return Table(f"Simulated gain over the binomial {_collective(experiment)}", note, header, rows)
+    return Table(f"Simulated gain over the binomial {_collective(experiment)}", note, header, rows, "summary")
 
 
 def _machine(experiment: ReduceExperiment) -> str:

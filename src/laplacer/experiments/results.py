@@ -45,8 +45,10 @@ class Row(BaseModel):
     evaluations: int = 0
     fits: bool
     budget: str = ""
+    budget_title: str = ""
     other_step_times: dict[str, Quantity] = Field({})  # one column each: step_time_<cost model>
     episodes: int | None = None
+    converged: bool | None = None  # None for a method that does not say
     policy_step_time: Quantity | None = None
     lower_bound: Quantity | None = None
     single_device_time: Quantity | None = None
@@ -56,16 +58,20 @@ class Row(BaseModel):
     budget_episodes: int | None = None
     threads: int | None = None
     baseline: str = ""
-    versus: Annotated[list[str], _Json] = Field([])
+    versus: Annotated[list[str | list[str]], _Json] = Field([])  # a list stands for the better of its methods
     ops: int | None = None
     groups: int | None = None
     devices: int | None = None
     bandwidth: Quantity | None = None
     memory: Quantity | None = None
+    memory_share: Quantity | None = None
+    fingerprint: str = ""  # of the graph and the cluster
     nearest_training_graph: str = ""
     similarity: Quantity | None = None
     machine: str = ""
     versions: str = ""
+    commit: str = ""
+    command: str = ""
     settings: Annotated[dict[str, Any], _Json] = Field({})
     # Seconds, evaluations and step time of each improvement.
     curve: Annotated[list[tuple[Quantity, int, Quantity]], _Json] = Field([])
@@ -79,6 +85,11 @@ class Row(BaseModel):
     @property
     def case(self) -> tuple[str, str]:
         return self.graph, self.cluster
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What no two rows of one file share."""
+        return self.case, self.placer, self.budget_title, self.budget, self.seed
 
     @property
     def progress(self) -> list[tuple[float, float]]:
@@ -131,7 +142,7 @@ def read_results(path: PathLike) -> list[Row]:
         with located(f"{path}: line {line}"):
             others = {n.removeprefix(_OTHER_MODEL): values[n] for n in values if n.startswith(_OTHER_MODEL)}
             row = validate(Row, values | {"other_step_times": others})
-            if rows.setdefault((row.case, row.placer, row.budget, row.seed), row) is not row:
+            if rows.setdefault(row.identity, row) is not row:
                 raise LaplacerError(f"{row.placer} has run on {row.graph} with this seed above. Drop one.")
     return list(rows.values())
 

@@ -16,8 +16,8 @@ CELLS = "cells"
 
 
 class Run:
-    def __init__(self, grid: Grid, folder: Path) -> None:
-        self.grid, self.folder = grid, folder
+    def __init__(self, grid: Grid, folder: Path, command: str = "") -> None:
+        self.grid, self.folder, self.command = grid, folder, command
         # Seed by seed, so that a partial run is balanced; within a seed, in an order that favours no method.
         self.cells = sorted({cell.key: cell for cell in grid.cells}.values(), key=lambda c: (c.seed, c.key))
 
@@ -62,6 +62,7 @@ class Run:
             "placer": cell.label,
             "seed": cell.seed,
             "budget": cell.budget_entry.label,
+            "budget_title": cell.budget_entry.title,
             "budget_episodes": cell.budget_entry.episodes,
             "threads": cell.budget.threads,
             "cost_model": experiment.cost_model
@@ -73,6 +74,9 @@ class Run:
             "devices": case.cluster.num_devices,
             "bandwidth": case.cluster.bandwidth.min() if case.cluster.num_devices > 1 else None,
             "memory": case.cluster.memory.min(),
+            "memory_share": case.entry.memory_share,
+            "fingerprint": case.fingerprint[:16],
+            "command": self.command,
             "nearest_training_graph": nearest.name,
             "similarity": nearest.similarity,
             "settings": cell.placer.recipe,

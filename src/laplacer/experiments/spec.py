@@ -67,7 +67,8 @@ class Method(Record):
     settings: dict[str, Any] = Field({})
     groups: _Groups | None = None  # the experiment's if not given
     graphs: list[str] | None = None  # only on these
-    versus: list[str] = Field([])  # methods to compare with, beside the experiment's baseline
+    # Methods to compare with, beside the baseline. A list stands for the better of them on each problem.
+    versus: list[str | list[str]] = Field([])
 
 
 class BudgetEntry(Record):
@@ -76,6 +77,7 @@ class BudgetEntry(Record):
     episodes: Count | None = None  # for the methods that have this setting; `seconds` then is a cap
     methods: list[str] | None = None  # only for these
     seeds: _Seeds | None = None  # the experiment's if not given
+    title: str = ""  # of its tables
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:
@@ -111,14 +113,17 @@ class Experiment(Record):
     def _names_exist(self) -> Self:
         _require("baseline", [self.baseline] if self.baseline else None, self.methods)
         for label, method in self.methods.items():
-            _require(f"methods.{label}.versus", method.versus, self.methods)
+            for rivals in method.versus:
+                _require(
+                    f"methods.{label}.versus", [rivals] if isinstance(rivals, str) else rivals, self.methods
+                )
             _require(f"methods.{label}.graphs", method.graphs, self.graphs)
         for label, graph in self.graphs.items():
             _require(f"graphs.{label}.clusters", graph.clusters, self.clusters)
         for index, budget in enumerate(self.budgets):
             _require(f"budgets[{index}].methods", budget.methods, self.methods)
-        if len({budget.label for budget in self.budgets}) < len(self.budgets):
-            raise ValueError("two budgets are the same. Drop one")
+        if len({(budget.title, budget.label) for budget in self.budgets}) < len(self.budgets):
+            raise ValueError("two budgets are the same. Drop one, or give each a title")
         return self
 
 

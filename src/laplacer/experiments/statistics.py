@@ -1,7 +1,8 @@
 """Means, paired comparisons and their bootstrap intervals.
 
-The graphs are a fixed set, so only seeds are resampled, within each graph. A run with no fitting plan
-has no step time to average: it loses every pair that it is in, and each average says what it left out.
+The problem is the unit of every comparison: more seeds sharpen the figure of one problem, and are no
+further evidence about others. A run with no fitting plan has no step time to average, so it counts against
+its method first, and each average says what it left out.
 """
 
 import math
@@ -20,13 +21,15 @@ Pair = tuple[Row, Row]
 
 
 class Estimate(NamedTuple):
-    """A value and its 95% percentile interval, which one seed cannot give."""
+    """A value and its 95% percentile interval, which one run cannot give."""
 
     value: float
     interval: tuple[float, float] | None
 
 
 class Record(NamedTuple):
+    """Counts of problems."""
+
     wins: int
     ties: int
     losses: int
@@ -39,13 +42,19 @@ class Record(NamedTuple):
 
 
 def _bootstrap(strata: Sequence[Floats], of_means: Callable[[Floats], Floats]) -> Estimate:
-    """Each stratum is `(seeds, columns)`. The statistic is averaged over strata."""
+    """Each stratum is `(seeds, columns)`. The statistic is averaged over strata.
+
+    The interval resamples the strata, and then the seeds within each one that was drawn.
+    """
     rng = np.random.default_rng(0)
     value = float(np.mean([of_means(stratum.mean(axis=0)) for stratum in strata]))
-    if all(len(stratum) == 1 for stratum in strata):
+    if len(strata) == len(strata[0]) == 1:
         return Estimate(value, None)
     draws = [one[rng.integers(len(one), size=(RESAMPLES, len(one)))].mean(axis=1) for one in strata]
-    low, high = np.percentile(np.mean([of_means(draw) for draw in draws], axis=0), [2.5, 97.5])
+    within = np.array([of_means(draw) for draw in draws])  # (strata, resamples)
+    shape = RESAMPLES, len(strata)
+    drawn = within[rng.integers(len(strata), size=shape), rng.integers(RESAMPLES, size=shape)]
+    low, high = np.percentile(drawn.mean(axis=1), [2.5, 97.5])
     return Estimate(value, (float(low), float(high)))
 
 
@@ -61,12 +70,17 @@ def pair_up(ours: Iterable[Row], theirs: Iterable[Row]) -> list[Pair]:
     ]
 
 
-def reduction(pairs: Iterable[Pair], values: Callable[[Pair], tuple[float, float]]) -> Estimate | None:
-    """1 - our mean / their mean on each graph, averaged over the graphs."""
-    strata: dict[tuple[str, str], list[tuple[float, float]]] = {}
+def by_problem(pairs: Iterable[Pair]) -> list[list[Pair]]:
+    problems: dict[tuple[str, str], list[Pair]] = {}
     for pair in pairs:
-        strata.setdefault(pair[0].case, []).append(values(pair))
-    arrays = [np.array(stratum) + 1e-300 for stratum in strata.values()]  # 0 against 0 is no change
+        problems.setdefault(pair[0].case, []).append(pair)
+    return list(problems.values())
+
+
+def reduction(pairs: Iterable[Pair], values: Callable[[Pair], tuple[float, float]]) -> Estimate | None:
+    """1 - our mean / their mean on each problem, averaged over the problems."""
+    # The offset makes 0 against 0 no change.
+    arrays = [np.array([values(pair) for pair in own]) + 1e-300 for own in by_problem(pairs)]
     return _bootstrap(arrays, lambda means: 1 - means[..., 0] / means[..., 1]) if arrays else None
 
 
@@ -80,10 +94,26 @@ def step_reduction(pairs: Iterable[Pair]) -> Estimate | None:
     return reduction(fitting, lambda pair: (quality(pair[0]), quality(pair[1])))
 
 
+def standing(runs: Sequence[Row]) -> tuple[float, float]:
+    """A method's share of runs with no fit on one problem, then the others' mean. Lower is better."""
+    times = [quality(row) for row in runs if row.fits]
+    return 1 - len(times) / len(runs), float(np.mean(times)) if times else math.inf
+
+
+def _beats(ours: Sequence[Row], theirs: Sequence[Row]) -> bool:
+    misses, time = standing(ours)
+    return (misses, time * (1 + TIE)) < standing(theirs)
+
+
 def record(pairs: Sequence[Pair]) -> Record:
-    wins = sum(quality(ours) * (1 + TIE) < quality(theirs) for ours, theirs in pairs)
-    losses = sum(quality(theirs) * (1 + TIE) < quality(ours) for ours, theirs in pairs)
-    return Record(wins, len(pairs) - wins - losses, losses)
+    sides = [tuple(zip(*own, strict=True)) for own in by_problem(pairs)]
+    wins = sum(_beats(ours, theirs) for ours, theirs in sides)
+    losses = sum(_beats(theirs, ours) for ours, theirs in sides)
+    return Record(wins, len(sides) - wins - losses, losses)
+
+
+def unconverged(runs: Iterable[Row]) -> int:
+    return sum(row.converged is False for row in runs)
 
 
 def time_to_reach(row: Row, step_time: float) -> float | None:
@@ -109,8 +139,16 @@ def reached(pairs: Iterable[Pair]) -> int:
     return sum(time_to_reach(ours, quality(theirs)) is not None for ours, theirs in pairs)
 
 
-def best_so_far(row: Row, seconds: Floats) -> Floats:
+def improvements(row: Row, in_evaluations: bool = False) -> list[tuple[float, float]]:
+    """When the run improved, in seconds or in evaluations, and to what step time."""
+    if not in_evaluations or not row.fits:
+        return row.progress
+    counts = [count for _, count, _ in row.curve] or [row.evaluations]
+    return [(count, time) for count, (_, time) in zip(counts, row.progress, strict=True)]
+
+
+def best_so_far(row: Row, moments: Floats, in_evaluations: bool = False) -> Floats:
     """The run's best step time at each moment; infinite before its first fit."""
-    points = row.progress
+    points = improvements(row, in_evaluations)
     steps = np.array([math.inf, *(time for _, time in points)])
-    return steps[np.searchsorted([at for at, _ in points], seconds, side="right")]
+    return steps[np.searchsorted([at for at, _ in points], moments, side="right")]

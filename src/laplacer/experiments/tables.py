@@ -5,28 +5,35 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from laplacer.experiments import statistics as stats
-from laplacer.experiments.comparisons import (
-    beside_the_paper,
-    paired_comparisons,
-    pairings,
-    step_entry,
-    times_to_reach,
+from laplacer.experiments.comparisons import paired_comparisons, pairings, times_to_reach
+from laplacer.experiments.conditions import conditions
+from laplacer.experiments.entries import (
+    INTERVALS,
+    Section,
+    case_names,
+    convergence_mark,
+    convergence_note,
+    group_by,
+    sentences,
+    shown,
 )
-from laplacer.experiments.entries import INTERVALS, case_names, group_by, percent, shown
 from laplacer.experiments.markup import Best, Table
+from laplacer.experiments.published import beside_the_paper, encoder_pairings
 from laplacer.experiments.results import Row
 from laplacer.problem.units import format_bytes, format_seconds
 
 
 def make_tables(rows: Sequence[Row]) -> list[Table]:
     tables: list[Table] = []
-    for budget, runs in group_by(rows, lambda row: row.budget or "the given budget").items():
-        tables += _search_times(runs, budget) if runs[0].budget_episodes else _equal_budget(runs, budget)
+    for section, runs in group_by(rows, Section.of).items():
+        tables += _of_section(section, runs, [row for row in rows if row.budget == runs[0].budget])
     tables += [_problems(rows), _failures(rows)]
     return [table for table in tables if table.rows]
 
 
-def _per_case(rows: Sequence[Row], value: Callable[[Row], float | None], title: str, note: str) -> Table:
+def _per_case(
+    rows: Sequence[Row], value: Callable[[Row], float | None], title: str, note: str, name: str
+) -> Table:
     """Methods by problems. `value` is in seconds, and None for a run with no fitting plan."""
     names, runs = case_names(rows), group_by(rows, lambda row: (row.placer, row.case))
     methods, columns = list(dict.fromkeys(row.placer for row in rows)), []
@@ -40,6 +47,7 @@ def _per_case(rows: Sequence[Row], value: Callable[[Row], float | None], title: 
             gaps = [f"{failed} failed"] * bool(failed)
             gaps += [f"{len(values)}/{len(own) - failed} fit"] * (len(values) < len(own) - failed)
             entries[method] = shown(estimate, 1e3) + (f" ({', '.join(gaps)})" if gaps else "")
+            entries[method] += convergence_mark(own)
             if estimate and not gaps:
                 complete[method] = estimate.value
         lowest = min(complete.values(), default=0) * (1 + stats.TIE)
@@ -47,48 +55,67 @@ def _per_case(rows: Sequence[Row], value: Callable[[Row], float | None], title: 
             [Best(text) if complete.get(one, math.inf) <= lowest else text for one, text in entries.items()]
         )
     lines = [list(line) for line in zip(methods, *columns, strict=True)]
-    table = Table(title, f"{note} {INTERVALS}", ["method", *names.values()], lines)
+    table = Table(
+        title, sentences(note, INTERVALS, convergence_note(rows)), ["method", *names.values()], lines, name
+    )
     return table.transposed("problem") if len(names) > max(len(methods), 7) else table
 
 
-def _equal_budget(rows: Sequence[Row], budget: str) -> Iterator[Table]:
-    note = "Simulated; the mean of the runs that fit. Bold is the lowest among methods whose runs all fit."
-    title = f"Step time in ms at {budget}"
-    pairs = pairings(rows)
-    yield beside_the_paper(pairs, budget)
-    yield _per_case(
-        rows, lambda row: row.step_time if row.fits else None, f"{title}, {rows[0].cost_model} model", note
-    )
+def _of_section(section: Section, rows: Sequence[Row], same_budget: Sequence[Row]) -> Iterator[Table]:
+    encoders = encoder_pairings(rows)
+    pairs = pairings(rows) | encoders
+    yield beside_the_paper(encoders, same_budget, section)
+    yield from _step_times(section, rows)
+    if section.has_episodes:
+        title, note = section.heading("Search time in ms"), "Wall time, set-up included."
+        yield _per_case(rows, lambda row: row.search_seconds, title, note, section.name("search time"))
+    yield paired_comparisons(pairs, section)
+    if not section.has_episodes:
+        yield times_to_reach(rows, pairs, section)
+    yield _episodes(section, rows)
+
+
+def _step_times(section: Section, rows: Sequence[Row]) -> Iterator[Table]:
+    def table(
+        runs: Sequence[Row], value: Callable[[Row], float | None], what: str, kind: str, first: str = ""
+    ) -> Table:
+        note = (
+            "Simulated; the mean of the runs that fit. Bold is the lowest among methods whose runs all fit."
+        )
+        title = f"{section.heading('Step time in ms')}, {what}"
+        return _per_case(runs, value, title, sentences(first, note, conditions(runs)), section.name(kind))
+
+    searched = f"{rows[0].cost_model} model"
+    yield table(rows, lambda row: row.step_time if row.fits else None, searched, "step time")
     for model in dict.fromkeys(name for row in rows for name in row.other_step_times):
-        again = f"The same plans, found under the {rows[0].cost_model} model and scored again. {note}"
-        yield _per_case(rows, partial(_under, model), f"{title}, {model} model", again)
+        again = f"The same plans, found under the {searched} and scored again."
+        # Merged results may hold methods that were never scored under it, which is not a failure to fit.
+        scored = [row for row in rows if model in row.other_step_times or not row.fits]
+        yield table(scored, partial(_under, model), f"{model} model", f"step time under {model}", again)
     policies = {row.placer for row in rows if row.policy_step_time is not None}
     if any(row.policy_step_time not in (None, row.step_time) for row in rows):
-        own = f"Without the one-device plan, other starts and refinement. {note}"
+        own = "Without the one-device plan, other starts and refinement."
         sampled = [row for row in rows if row.placer in policies]
-        yield _per_case(sampled, lambda row: row.policy_step_time, f"{title}, the policy's own best", own)
-    yield paired_comparisons(pairs, budget)
-    yield times_to_reach(rows, pairs, budget)
+        yield table(
+            sampled, lambda row: row.policy_step_time, "the policy's own best", "policy step time", own
+        )
 
 
 def _under(model: str, row: Row) -> float | None:
     return row.other_step_times.get(model)
 
 
-def _search_times(rows: Sequence[Row], budget: str) -> Iterator[Table]:
-    note = "Wall time, set-up included. An episode is one sampled plan."
-    yield _per_case(rows, lambda row: row.search_seconds, f"Search time in ms at {budget}", note)
-    lines = []
-    for (method, rival), found in pairings(rows).items():
-        saved = stats.reduction(found, lambda pair: (pair[0].search_seconds, pair[1].search_seconds))
-        short = sum((row.episodes or 0) < (row.budget_episodes or 0) for pair in found for row in pair)
-        lines.append([method, rival, percent(saved), step_entry(found), f"{short}/{2 * len(found)}"])
-    yield Table(
-        f"Paired comparisons at {budget}",
-        f"A run ends early at the budget's cap in seconds, or when it meets the lower bound. {INTERVALS}",
-        ["method", "rival", "search time lower by", "step time lower by", "runs that ended early"],
-        lines,
+def _episodes(section: Section, rows: Sequence[Row]) -> Table:
+    played, lines = [row for row in rows if row.episodes is not None], []
+    for method, runs in group_by(played, lambda row: row.placer).items():
+        counts = [row.episodes or 0 for row in runs]
+        figures = sum(counts) / len(counts), min(counts), max(counts)
+        lines.append([method + convergence_mark(runs), *(f"{figure:,.0f}" for figure in figures)])
+    note = sentences(
+        "Per run, over all problems and seeds. An episode is one sampled plan.", convergence_note(played)
     )
+    header = ["method", "mean", "fewest", "most"]
+    return Table(section.heading("Episodes played"), note, header, lines, section.name("episodes"))
 
 
 def _problems(rows: Sequence[Row]) -> Table:
@@ -116,7 +143,7 @@ def _problems(rows: Sequence[Row]) -> Table:
         for case, runs in group_by(rows, lambda row: row.case).items()
     ]
     note = "Where there are two numbers of groups, some methods got a coarsened graph and some the full one."
-    return Table("The problems", note, ["problem", *columns], lines if columns else [])
+    return Table("The problems", note, ["problem", *columns], lines if columns else [], "problems")
 
 
 def _failures(rows: Sequence[Row]) -> Table:
