@@ -194,6 +194,11 @@ def test_quality_against_time_has_a_point_per_budget():
     assert make_plots(rows)["quality"].axes[0].lines[0].get_xydata().tolist() == [[1, 1.5], [5, 1]]
 
 
+def test_quality_is_plotted_though_no_method_ran_on_every_problem():
+    rows = [run("a", 1), run("b", 2), run("large", 1, graph="h")]
+    assert [line.get_label() for line in make_plots(rows)["quality"].axes[0].lines] == ["a", "b"]
+
+
 def test_scaling_is_plotted_along_what_varies():
     facts = {"bandwidth": 1e9, "ops": 9, "single_device_time": 8}
     rows = [run("a", 8 / count, cluster=str(count), devices=count, **facts) for count in (2, 4, 8)]

@@ -169,17 +169,25 @@ def _points(
         _band(axes, x, ends, style)
 
 
+def _on_shared_problems(rows: Sequence[Row]) -> list[Row]:
+    """Means compare only over the same problems. Take the methods' set of them that shows most."""
+    ran_on = {
+        method: {row.case for row in own} for method, own in group_by(rows, lambda row: row.placer).items()
+    }
+    sets = list(ran_on.values())
+    cases = max(sets, key=lambda one: len(one) * sum(one <= other for other in sets), default=set())
+    return [row for row in rows if row.case in cases and cases <= ran_on[row.placer]]
+
+
 def _quality(rows: Sequence[Row], styles: Styles) -> Figure:
     """One point per budget, or else the one budget's curves. An average needs every run to have a fit."""
     title, in_evaluations = rows[0].budget_title, all(Section.of(row).in_evaluations for row in rows)
     best = {case: min(map(quality, runs)) for case, runs in group_by(rows, lambda row: row.case).items()}
-    rows = [row for row in rows if 0 < best[row.case] < math.inf]
+    rows = _on_shared_problems([row for row in rows if 0 < best[row.case] < math.inf])
     figure, (axes,) = _panels(1)
     several, cases = len({row.budget for row in rows}) > 1, {row.case for row in rows}
     moments = _moments(rows, in_evaluations) if rows else np.zeros(0)
     for method, own in group_by(rows, lambda row: row.placer).items():
-        if {row.case for row in own} != cases:
-            continue
         missing = sum(not row.fits for row in own)
         style: dict[str, Any] = styles[method] | {
             "label": method + f" (no fit in {missing} runs)" * bool(missing)
@@ -197,7 +205,8 @@ def _quality(rows: Sequence[Row], styles: Styles) -> Figure:
             )
             axes.plot(moments, mean, drawstyle="steps-post", **style)
             _band(axes, moments, list(seeds.values()), style, "post")
-    axes.set(xlabel=_axis_name(in_evaluations), ylabel="simulated step time / best found, mean over problems")
+    averaged = f"mean over {len(cases)} problems" if len(cases) > 1 else "on one problem"
+    axes.set(xlabel=_axis_name(in_evaluations), ylabel=f"simulated step time / best found,\n{averaged}")
     drawn = [np.asarray(line.get_xydata()) for line in axes.lines]
     if any((np.isfinite(xy[:, 1]) & (xy[:, 0] > 0)).any() for xy in drawn):
         axes.set_xscale("log")
