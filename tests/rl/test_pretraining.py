@@ -11,7 +11,7 @@ from laplacer.rl import curriculum, pretraining
 from laplacer.rl.cuts import training as cut_training
 from laplacer.rl.policy_file import SHIPPED, load_policy
 from laplacer.rl.pretraining import DECODER, pretrain
-from laplacer.rl.training_settings import ALL_FAMILIES, TrainingSettings
+from laplacer.rl.training_settings import ALL_FAMILIES, TrainingSettings, validation_size
 from laplacer.sources.generators import FAMILIES, generate_graph
 
 SIZES = {"steps": 6, "problems_per_step": 2, "problems": 3, "validation_problems": 1, "checkpoint_every": 2}
@@ -89,9 +89,8 @@ def test_the_shipped_policy_is_small_and_made_by_the_defaults():
     training = dict(load_policy().training)
     assert training.pop("curve")[-1][0] == TrainingSettings().steps
     assert training.pop("cut_curve")[-1][0] == training.pop("round") > 0
-    assert training == {
-        k: list(v) if isinstance(v, tuple) else v for k, v in asdict(TrainingSettings()).items()
-    }
+    defaults = TrainingSettings(validation_problems=validation_size(TrainingSettings()))
+    assert training == {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(defaults).items()}
     assert SHIPPED.stat().st_size < 2e6
 
 

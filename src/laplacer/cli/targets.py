@@ -79,11 +79,10 @@ def _check_settings(node: Mapping[str, Any], where: str) -> None:
             raise LaplacerError(f"{where}.{name} = {value!r}. {suggest(str(value), _CONVERSIONS)}")
         if isinstance(value, Mapping) and "_target_" in value:
             _check_settings(value, f"{where}.{name}")
-            needed = [one.name for one in _parameters(value["_target_"], where) if one.default is one.empty]
-            if "in_channels" in needed and not value.keys() & {"in_channels", "_partial_", "_args_"}:
-                raise LaplacerError(
-                    f"{where}.{name} needs in_channels. Add `_partial_: true`, and laplacer gives it."
-                )
+    if not node.keys() & {"in_channels", "_partial_", "_args_"}:
+        needed = [one.name for one in _parameters(node["_target_"], where) if one.default is one.empty]
+        if "in_channels" in needed:
+            raise LaplacerError(f"{where} needs in_channels. Add `_partial_: true`, and laplacer gives it.")
 
 
 def build(node: Any, where: str, **extra: Any) -> Any:

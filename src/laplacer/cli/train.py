@@ -6,12 +6,14 @@
 Ctrl-C or SIGTERM saves a checkpoint. Run the same command again to resume from the one in `out`.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 
 from laplacer.cli.folders import OutputFolder
 from laplacer.cli.progress import progress_bar
 from laplacer.cli.schema import key
+from laplacer.cli.targets import build
 from laplacer.cli.terminal import show
 from laplacer.rl.training_settings import TrainingSettings
 
@@ -27,9 +29,10 @@ def run(config: Config) -> None:
     from laplacer.rl.pretraining import FILES, pretrain
 
     out = OutputFolder(config.out, FILES)
-    settings = TrainingSettings(
-        **{entry.name: getattr(config, entry.name) for entry in fields(TrainingSettings)}
-    )
+    values = {entry.name: getattr(config, entry.name) for entry in fields(TrainingSettings)}
+    if isinstance(config.encoder, Mapping):
+        values["encoder"] = build(config.encoder, "encoder")
+    settings = TrainingSettings(**values)
     with out:
         out.reserve()
         with progress_bar() as bar:

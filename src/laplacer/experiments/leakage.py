@@ -37,9 +37,9 @@ def training_graphs(policy: str) -> Iterator[tuple[str, Graph]]:
 
     Tracing is slow, so the first variant of each architecture stands for all.
     """
-    from laplacer.rl.policy_file import SHIPPED, load_policy  # this imports torch
+    from laplacer.rl.policy_file import SHIPPED, read_training  # this imports torch
 
-    settings = load_policy(SHIPPED if policy == "shipped" else policy).training
+    settings = read_training(SHIPPED if policy == "shipped" else policy)
     if missing := [name for name in ("seed", "problems", "families", "graphs") if name not in settings]:
         raise LaplacerError(f"{policy} does not record its {missing[0]}. Give a file from `laplacer train`.")
     traced = {source: load_graph(source) for source in settings["graphs"]}

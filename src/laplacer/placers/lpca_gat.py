@@ -24,7 +24,7 @@ from laplacer.search.starts import on_one_device
 if TYPE_CHECKING:
     from laplacer.rl.instance import Instance
     from laplacer.rl.policy import Policy
-    from laplacer.rl.policy_file import Design, SavedPolicy
+    from laplacer.rl.policy_file import SavedPolicy
 
 _ORDER_SHARE = 0.08  # of the policy's budget
 _MOVES_PER_EPISODE = 300  # about how many of the local search's evaluations take as long as one sampled plan
@@ -36,8 +36,9 @@ class LpcaGat(SearchPlacer):
 
     `pretrained` is a policy file, False for fresh weights, or True for the shipped ones, which are
     used only with the encoder settings that they were trained for. `encoder` is a name, an
-    `nn.Module`, or a function of `in_channels` and `out_channels` that makes one. If any setting but
-    `pretrained` differs from its default, the decoder is first fine-tuned on the whole problem.
+    `nn.Module`, or a function of `in_channels` and `out_channels` that makes one; a file that was
+    trained with such an encoder needs it again. If any other setting differs from its default, or there
+    are no trained weights, the decoder is first fine-tuned on the whole problem.
     """
 
     name = "lpca_gat"
@@ -61,35 +62,37 @@ class LpcaGat(SearchPlacer):
 
     def run(self, search: Search) -> None:
         search.details.update(policy_step_time=None, episodes=0)
+        saved = self._saved()
         if not self.refine:
             with ending_with_schedules(search):
                 search.score(on_one_device(search.evaluator))
-                self._run_decoder(search)
+                self._run_decoder(search, saved)
                 fall_back_if_cut_short(search)
             return
         from laplacer.rl.guidance import guided_search, predict_cuts
 
-        saved = self._saved()
         with ending_with_room(search):
             if saved and saved.cuts and not self._has_decoder_settings():
                 guided_search(saved, saved.cuts, search)
             else:
                 score_classical(search)
-                self._run_decoder(search)
+                self._run_decoder(search, saved)
                 search_in_levels(search, saved and saved.cuts and partial(predict_cuts, saved.cuts))
 
     def _has_decoder_settings(self) -> bool:
-        settings = (entry for entry in fields(LpcaGat) if entry.name != "pretrained")
+        """Those that only describe the trained networks do not count."""
+        of_networks = ("pretrained", "encoder", "components", "reading", "position_features")
+        settings = (entry for entry in fields(LpcaGat) if entry.name not in of_networks)
         return any(getattr(self, entry.name) != entry.default for entry in settings)
 
-    def _run_decoder(self, search: Search) -> None:
+    def _run_decoder(self, search: Search, saved: "SavedPolicy | None") -> None:
         from laplacer.rl.policy import Policy, isolated_torch
+        from laplacer.rl.policy_file import Design
 
-        if not self._may_decode(search):
+        if not self._may_decode(search, saved.policy if saved else None):
             return
         with isolated_torch(search.seed), search.share(self.policy_share if self.refine else 1):
-            saved = self._saved()
-            design = saved.design if saved else self._design()
+            design = saved.design if saved else Design.of(self)
             instance = design.prepare(search.evaluator, insertion=self.decoder != "append")
             if saved:
                 policy = saved.policy
@@ -102,13 +105,14 @@ class LpcaGat(SearchPlacer):
             search.details["policy_step_time"] = None if best.overflow else best.step_time
             score_other_schedules(search, best.assignment, best.order)
 
-    def _may_decode(self, search: Search) -> bool:
+    def _may_decode(self, search: Search, policy: "Policy | None") -> bool:
         """A decoder that only gives the annealer one more start must leave it time."""
         from laplacer.rl.trainer import pass_seconds
 
         if search.solved:
             return False
-        if search.exhausted or not search.has_time_for(pass_seconds(search.evaluator) * (1 + self.refine)):
+        seconds = pass_seconds(search.evaluator, policy) * (1 + self.refine)
+        if search.exhausted or not search.has_time_for(seconds):
             search.leave_out("the policy")
             return False
         return True
@@ -134,27 +138,20 @@ class LpcaGat(SearchPlacer):
             return self.episodes or math.inf
         return float(np.ceil(search.max_evaluations / _MOVES_PER_EPISODE))
 
-    def _design(self) -> "Design":
-        from laplacer.rl.policy_file import Design
-
-        settings = {name: getattr(self, name) for name in Design.model_fields}
-        return Design.model_validate(
-            settings | ({} if isinstance(self.encoder, str) else {"encoder": "none"})
-        )
-
     def _saved(self) -> "SavedPolicy | None":
         """The trained networks, unless it is to start from fresh weights."""
-        from laplacer.rl.policy import isolated_torch
-        from laplacer.rl.policy_file import Design, load_policy, shipped_policy
+        from laplacer.rl.guidance import read_policy
+        from laplacer.rl.policy_file import Design, shipped_policy
 
-        is_named = isinstance(self.encoder, str)
         if not isinstance(self.pretrained, str):
-            is_usable = self.pretrained and is_named and shipped_policy().design == self._design()
+            is_usable = self.pretrained and shipped_policy().design == Design.of(self)
             return shipped_policy() if is_usable else None
-        with isolated_torch(0):
-            saved = load_policy(self.pretrained)
-        if not is_named or self._design() not in (Design(), saved.design):
-            raise LaplacerError(
-                f"{self.pretrained} was trained with {saved.design}. Leave those settings out."
-            )
+        saved = read_policy(self.pretrained, None if isinstance(self.encoder, str) else self.encoder)
+        for name, default in Design().model_dump(exclude_none=True).items():
+            given, trained = getattr(self, name), getattr(saved.design, name)
+            if not callable(given) and given not in (default, trained):
+                raise LaplacerError(
+                    f"{self.pretrained} was trained with {name} = {trained!r}, not {given!r}. "
+                    "Leave that setting out."
+                )
         return saved

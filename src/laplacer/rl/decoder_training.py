@@ -7,7 +7,7 @@ from laplacer.cost import Simulator
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.model import evaluator_of
 from laplacer.rl.instance import Instance
-from laplacer.rl.policy import Policy
+from laplacer.rl.policy import Policy, in_training
 from laplacer.rl.reinforce import Emphasis, as_guide, as_singles, cost_gradients, order_gradient
 from laplacer.rl.trainer import greedy_pass
 from laplacer.search import Search, penalized
@@ -32,7 +32,8 @@ def as_decoded(model: Simulator, rng: np.random.Generator) -> Evaluator:
 
 def add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random.Generator) -> None:
     """Devices are judged in their likeliest order, and orders against others for the same devices."""
-    weights, evaluator = policy(instance), instance.evaluator
+    with in_training(policy):
+        weights, evaluator = policy(instance), instance.evaluator
     priorities = as_singles(weights.order)
     samples, orders = instance.decode(as_guide(instance, weights.devices), count, rng, scores=True)
     likeliest = instance.sequence(priorities, samples.assignments, orders, None)

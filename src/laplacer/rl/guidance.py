@@ -7,11 +7,12 @@ import torch
 
 from laplacer.problem.arrays import Floats
 from laplacer.rl.cuts.network import CutNetwork, prediction_seconds
+from laplacer.rl.outside_encoder import EncoderFactory
 from laplacer.rl.policy import isolated_torch
-from laplacer.rl.policy_file import SavedPolicy
+from laplacer.rl.policy_file import SavedPolicy, load_policy
 from laplacer.rl.reinforce import as_singles
 from laplacer.rl.trainer import greedy_pass, pass_seconds
-from laplacer.search import Search
+from laplacer.search import Search, clock
 from laplacer.search.annealing.stream import moves_left
 from laplacer.search.multilevel.coarse_model import CoarseModel
 from laplacer.search.multilevel.coarse_search import CoarseSearch
@@ -26,9 +27,16 @@ _MOST_LEVELS = 5  # that `decode_levels` contracts to
 _FEWEST_SECONDS = 0.1  # of a level. In less, annealing makes better use of the time that a pass takes
 
 
+def read_policy(path: str, encoder: EncoderFactory | None) -> SavedPolicy:
+    """As for the shipped policy, the budget's clock stands still: this is no work on the problem."""
+    with clock.stopped(), isolated_torch(0):
+        return load_policy(path, encoder)
+
+
 def predict_cuts(network: CutNetwork, search: Search, groups: GroupGraph) -> Floats | None:
     """A prediction is of no use unless it leaves time to search."""
-    if not len(groups.source) or not search.may_begin("the policy", 2 * prediction_seconds(search.evaluator)):
+    seconds = prediction_seconds(search.evaluator, network)
+    if not len(groups.source) or not search.may_begin("the policy", 2 * seconds):
         return None
     with isolated_torch(search.seed):
         return network.predict(search.evaluator, groups)
@@ -38,7 +46,8 @@ def guided_search(saved: SavedPolicy, cuts: CutNetwork, search: Search) -> None:
     """The decoder starts the first level or, where annealing would starve, the real problem."""
     evaluator, moves = search.evaluator, moves_left(search)
     is_starved = _FEWEST_MOVES < moves < _STARVED * evaluator.graph.num_ops * evaluator.cluster.num_devices
-    if is_starved and pass_seconds(evaluator) < _PASS_SHARE * (search.max_seconds - search.seconds):
+    seconds_left = search.max_seconds - search.seconds
+    if is_starved and pass_seconds(evaluator, saved.policy) < _PASS_SHARE * seconds_left:
         search.score(on_one_device(evaluator))
         _decode_start(saved, search, search)
         search_in_levels(search, partial(predict_cuts, cuts))
@@ -50,7 +59,7 @@ def _decode_start(saved: SavedPolicy, search: Search, level: Search) -> None:
     """One greedy pass on a level of a search, noted in the search's details."""
     if level.solved or level.max_seconds - level.seconds < _FEWEST_SECONDS:
         return
-    if level.exhausted or not level.has_time_for(2 * pass_seconds(level.evaluator)):
+    if level.exhausted or not level.has_time_for(2 * pass_seconds(level.evaluator, saved.policy)):
         search.leave_out("the policy")
         return
     with isolated_torch(search.seed):
@@ -64,7 +73,7 @@ def _decode_start(saved: SavedPolicy, search: Search, level: Search) -> None:
 def decode_levels(saved: SavedPolicy, search: Search, reorder: bool) -> None:
     """One greedy pass on the graph as it is, and one on each of a few contractions by the predicted cuts."""
     evaluator = search.evaluator
-    if not search.may_begin("the policy", pass_seconds(evaluator)):
+    if not search.may_begin("the policy", pass_seconds(evaluator, saved.policy)):
         return
     instance = saved.design.prepare(evaluator)
     plan = greedy_pass(search, instance, saved.policy, reorder)
@@ -87,8 +96,9 @@ def _decode_contractions(saved: SavedPolicy, cuts: CutNetwork, search: Search, r
     groups = group_graph(evaluator)
     if (odds := predict_cuts(cuts, search, groups)) is None:
         return
+    seconds = pass_seconds(evaluator, saved.policy)
     for size in sizes:
-        if search.affordable(2) < 2 or search.exhausted or not search.has_time_for(pass_seconds(evaluator)):
+        if search.affordable(2) < 2 or search.exhausted or not search.has_time_for(seconds):
             return
         model = CoarseModel(evaluator, contract(groups, np.argsort(odds, kind="stable"), size))
         level = CoarseSearch(search, model)

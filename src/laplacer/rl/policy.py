@@ -43,7 +43,9 @@ class _Head(nn.Sequential):
 
 
 class Policy(nn.Module):
-    """Knows nothing of the number of devices."""
+    """Knows nothing of the number of devices. It is in eval mode, but while it is being trained."""
+
+    seconds_per_node = 0.0  # that an outside encoder was found to take
 
     def __init__(self, encoder: EncoderFactory | nn.Module, example: Instance | None = None) -> None:
         """An encoder from outside needs an `example`, to be tried on."""
@@ -55,6 +57,7 @@ class Policy(nn.Module):
             self.encoder = OutsideEncoder(encoder, example.data, WIDTH)
             width = self.encoder.width
         self.device_head, self.order_head = _Head(width, FEATURES), _Head(width, ORDER_FEATURES)
+        self.eval()
 
     def forward(self, instance: Instance) -> Weights:
         embeddings = self.encoder(instance.data)
@@ -65,6 +68,16 @@ class Policy(nn.Module):
             self.device_head(embeddings.index_select(0, of_group)),
             self.order_head(embeddings).index_select(0, of_op),
         )
+
+
+@contextmanager
+def in_training(network: nn.Module) -> Iterator[None]:
+    """Inside, an encoder's dropout is on and its running statistics move."""
+    network.train()
+    try:
+        yield
+    finally:
+        network.eval()
 
 
 @contextmanager

@@ -3,8 +3,8 @@
 import json
 import math
 from collections.abc import Callable
-from dataclasses import asdict, replace
-from functools import cache, partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.interrupts import interrupts_deferred
-from laplacer.problem.files import PathLike, as_path, validate, write_atomic
+from laplacer.problem.files import PathLike, as_path, write_atomic
 from laplacer.rl.curriculum import TRAINING, VALIDATION, Curriculum, training_graph
 from laplacer.rl.cuts import training as cut_training
 from laplacer.rl.cuts.network import CutNetwork
@@ -21,8 +21,9 @@ from laplacer.rl.cuts.training import Progress
 from laplacer.rl.decoder_training import add_gradient, against_heft, as_decoded
 from laplacer.rl.instance import Instance
 from laplacer.rl.policy import isolated_torch
-from laplacer.rl.policy_file import Design, SavedPolicy, load_policy
-from laplacer.rl.training_settings import ALL_FAMILIES, TrainingSettings
+from laplacer.rl.policy_file import Design, SavedPolicy, load_policy, read_training
+from laplacer.rl.training_settings import ALL_FAMILIES, TrainingSettings, validation_size
+from laplacer.rl.weights import weights_of
 from laplacer.sources.generators import FAMILIES
 
 FILES = _CHECKPOINT, _POLICY, _CURVE = "checkpoint.safetensors", "policy.safetensors", "validation.csv"
@@ -39,6 +40,8 @@ def pretrain(
     out: PathLike,
     progress: Progress = lambda stage, done, total: None,
     store: Store | None = None,
+    *,
+    cache: PathLike | None = None,
 ) -> SavedPolicy:
     """Write `checkpoint.safetensors`, `policy.safetensors` and `validation.csv` to `out`.
 
@@ -47,7 +50,7 @@ def pretrain(
     whole step. `store`, if given, is handed a function that writes the files to a folder of its choice.
     """
     with isolated_torch(settings.seed):
-        run = _Run(settings, as_path(out), progress, store)
+        run = _Run(settings, as_path(out), progress, store, cache)
         run.train_decoder()
         run.train_cuts()
         return run.save()
@@ -57,14 +60,25 @@ class _Run:
     """All that a checkpoint holds, and the stages that change it."""
 
     def __init__(
-        self, settings: TrainingSettings, folder: Path, progress: Progress, store: Store | None
+        self,
+        settings: TrainingSettings,
+        folder: Path,
+        progress: Progress,
+        store: Store | None,
+        cache: PathLike | None,
     ) -> None:
         self.design, self.device = _checked(settings)
-        saved = load_policy(folder / _CHECKPOINT) if (folder / _CHECKPOINT).exists() else None
-        self.settings = _as_resumed(settings, saved, folder / _CHECKPOINT) if saved else settings
-        self.curriculum, self.progress = Curriculum(self.settings, folder / CACHE), progress
+        self.outside = settings.encoder if callable(settings.encoder) else None
+        fresh = self.design.build(self.outside)
+        weights_of(fresh)
+        self.design, checkpoint = self.design.named_after(fresh), folder / _CHECKPOINT
+        if checkpoint.exists():
+            settings = _as_resumed(settings, self.design, checkpoint)
+        saved = load_policy(checkpoint, self.outside) if checkpoint.exists() else None
+        self.settings, self.progress = settings, progress
+        self.curriculum = Curriculum(settings, folder / CACHE if cache is None else as_path(cache))
         self.store: Store = store or (lambda write: write(folder))
-        self.policy = (saved.policy if saved else self.design.build()).to(self.device)
+        self.policy = (saved.policy if saved else fresh).to(self.device)
         self.optimizer = torch.optim.Adam(self.policy.parameters(), settings.learning_rate, fused=True)
         state: dict[int, dict[str, torch.Tensor]] = {}
         for key, tensor in saved.optimizer.items() if saved else ():
@@ -82,7 +96,7 @@ class _Run:
         return np.random.default_rng((self.settings.seed, *stream))
 
     def save(self) -> SavedPolicy:
-        training = {**asdict(self.settings), "curve": self.curve}
+        training = {**_recorded(self.settings, self.design), "curve": self.curve}
         training |= {"step": self.step} if self.step > self.curve[-1][0] else {}  # else the curve tells it
         training |= {"cut_curve": self.cut_curve, "round": self.round} if self.cuts else {}
         saved = SavedPolicy(self.policy, self.design, training, {}, self.cuts)
@@ -93,7 +107,7 @@ class _Run:
     def train_decoder(self) -> None:
         settings = self.settings
 
-        @cache
+        @lru_cache(None)
         def problem(stream: int, number: int) -> Instance:
             model = self.curriculum.problem(stream, number)
             instance = self.design.prepare(as_decoded(model, self.rng(_CONTRACTION, stream, number)))
@@ -103,7 +117,7 @@ class _Run:
         def validate_if_due() -> None:
             is_due = self.step % settings.checkpoint_every == 0 or self.step == settings.steps
             if not self.curve or (is_due and self.step > self.curve[-1][0]):
-                problems = [problem(VALIDATION, number) for number in range(settings.validation_problems)]
+                problems = [problem(VALIDATION, number) for number in range(validation_size(settings))]
                 self.curve.append([self.step, against_heft(self.policy, problems)])
                 if self.step:
                     self.save()
@@ -146,7 +160,7 @@ class _Run:
     def _imitated(self) -> CutNetwork:
         settings, searched = self.settings, cut_training.search_problems(self.curriculum, self.progress)
         torch.default_generator.manual_seed(settings.seed)
-        network = self.design.build_cuts().to(self.device)
+        network = self.design.build_cuts(self.outside).to(self.device)
 
         def learning_rate(step: int) -> float:
             self.progress("imitation", step, settings.steps)
@@ -161,7 +175,7 @@ class _Run:
 
     def _validate_cuts(self, network: CutNetwork, after_round: int) -> None:
         if self.round == after_round and after_round not in dict(self.cut_curve):
-            count = min(self.settings.validation_problems, self.settings.problems)
+            count = min(validation_size(self.settings), self.settings.problems)
             models = [self.curriculum.problem(VALIDATION, number) for number in range(count)]
             self.cut_curve.append([after_round, cut_training.against_traffic(network, models)])
             self.save()
@@ -173,12 +187,12 @@ def _learning_rate(settings: TrainingSettings, step: int) -> float:
 
 
 def _checked(settings: TrainingSettings) -> tuple[Design, torch.device]:
-    least = dict.fromkeys(
-        ("steps", "problems_per_step", "problems", "validation_problems", "checkpoint_every"), 1
-    )
+    least = dict.fromkeys(("steps", "problems_per_step", "problems", "checkpoint_every"), 1)
     for name, lowest in (least | {"samples": 2, "seed": 0, "learning_rate": 1e-12}).items():
         if not lowest <= getattr(settings, name) < 2**31:
             raise LaplacerError(f"{name} = {getattr(settings, name)}. Give a number from {lowest}.")
+    if validation_size(settings) < 1:
+        raise LaplacerError(f"validation_problems = {settings.validation_problems}. Give a number from 1.")
     for family in set(settings.families) - set(ALL_FAMILIES):
         raise LaplacerError(f"there is no graph family {family!r}. {suggest(family, ALL_FAMILIES)}")
     if not (settings.families or settings.graphs):
@@ -191,17 +205,25 @@ def _checked(settings: TrainingSettings) -> tuple[Design, torch.device]:
         raise LaplacerError(
             f"this machine has no device {settings.device!r}. Choose from: {', '.join(devices)}."
         )
-    design = validate(Design, {name: getattr(settings, name) for name in Design.model_fields})
+    design = Design.of(settings)
     return design, torch.device(settings.device.lower())
 
 
-def _as_resumed(settings: TrainingSettings, saved: SavedPolicy, checkpoint: Path) -> TrainingSettings:
-    if tuple(settings.families) == ALL_FAMILIES and saved.training.get("families") == list(FAMILIES):
+def _recorded(settings: TrainingSettings, design: Design) -> dict[str, Any]:
+    encoder = f"outside: {design.outside_encoder}" if design.outside_encoder else design.encoder
+    return vars(settings) | {"encoder": encoder, "validation_problems": validation_size(settings)}
+
+
+def _as_resumed(settings: TrainingSettings, design: Design, checkpoint: Path) -> TrainingSettings:
+    training = read_training(checkpoint)
+    if settings.validation_problems is None:
+        settings = replace(settings, validation_problems=training.get("validation_problems"))
+    if tuple(settings.families) == ALL_FAMILIES and training.get("families") == list(FAMILIES):
         settings = replace(settings, families=tuple(FAMILIES))  # the default that version 1 had
-    for name, value in json.loads(json.dumps(asdict(settings))).items():
-        if name not in _MAY_CHANGE_ON_RESUME and saved.training.get(name) != value:
+    for name, value in json.loads(json.dumps(_recorded(settings, design))).items():
+        if name not in _MAY_CHANGE_ON_RESUME and training.get(name) != value:
             raise LaplacerError(
-                f"{checkpoint} was trained with {name} = {saved.training.get(name)!r}, not {value!r}. "
+                f"{checkpoint} was trained with {name} = {training.get(name)!r}, not {value!r}. "
                 "Give the same settings to resume, or another `out`."
             )
     return settings

@@ -9,6 +9,7 @@ import torch
 
 from laplacer.cost.evaluator import Evaluator
 from laplacer.rl.decoder import Samples
+from laplacer.rl.example_problem import PREPARING_SECONDS, most_nodes
 from laplacer.rl.features import FEATURES
 from laplacer.rl.instance import Instance
 from laplacer.rl.policy import Policy
@@ -27,9 +28,10 @@ _PATIENCE = 20  # batches, and one more for every eight groups
 _OPS_PER_BATCH = 3_000_000  # counted once per device; larger problems get smaller batches
 
 
-def pass_seconds(evaluator: Evaluator) -> float:
+def pass_seconds(evaluator: Evaluator, policy: Policy | None = None) -> float:
     """Roughly how long it takes to prepare a problem for the policy, and to decode one plan."""
-    return 1e-5 * evaluator.graph.num_ops + _decoding_seconds(evaluator)
+    encoding = policy.seconds_per_node * most_nodes(evaluator) if policy else 0
+    return PREPARING_SECONDS * evaluator.graph.num_ops + encoding + _decoding_seconds(evaluator)
 
 
 def _decoding_seconds(evaluator: Evaluator) -> float:
@@ -147,6 +149,7 @@ class _Learner:
     def __init__(self, policy: Policy, instance: Instance, learning_rate: float) -> None:
         groups, devices = instance.evaluator.graph.num_groups, instance.evaluator.cluster.num_devices
         self.policy, self.instance = copy.deepcopy(policy), instance
+        self.policy.train(learning_rate > 0 and len(instance.data.x) > 1)  # BatchNorm needs two nodes
         self.bias = torch.zeros(groups, devices, requires_grad=True)
         self.offsets = torch.zeros(groups, len(FEATURES), requires_grad=True)
         tables: dict[str, Any] = {"params": [self.bias, self.offsets], "lr": _TABLE_LEARNING_RATE}

@@ -22,13 +22,23 @@ class TrainingSettings:
     samples: int = _setting("plans sampled for each problem of a mini-batch", 12)
     learning_rate: float = _setting("Adam's, before it falls along a cosine", 0.004)
     problems: int = _setting("how many problems to train on", 1500)
-    validation_problems: int = _setting("how many others to validate on", 100)
+    validation_problems: int | None = _setting(
+        "how many others to validate on; a quarter as many, 2 to 100", None
+    )
     families: tuple[str, ...] = _setting("of generated graphs and of traced architectures", ALL_FAMILIES)
     graphs: tuple[str, ...] = _setting("bundled names or files", ("resnet50", "vgg16", "inception_v3"))
-    encoder: str = _setting("none, gat, lpca, lpca_gat, graphsage or pgnn", "lpca_gat")
+    encoder: Any = _setting(
+        "none, gat, lpca, lpca_gat, graphsage, pgnn, or a _target_ of your own", "lpca_gat"
+    )
     components: int = _setting("of LPCA", 8)
     reading: str = _setting("of LPCA: smooth or literal", "smooth")
     position_features: bool = _setting("whether the decoder sees LPCA distances", True)
     seed: int = _setting("fixes the problems, the first weights and the samples", 0)
     checkpoint_every: int = _setting("steps between checkpoints and validations", 1000)
     device: str = _setting("where the network runs: cpu, cuda or cuda:N", "cpu")
+
+
+def validation_size(settings: TrainingSettings) -> int:
+    if settings.validation_problems is not None:
+        return settings.validation_problems
+    return min(max(settings.problems // 4, 2), 100)

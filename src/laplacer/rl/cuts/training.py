@@ -13,6 +13,7 @@ from laplacer.problem.arrays import Floats, floats
 from laplacer.rl.curriculum import TRAINING, Curriculum
 from laplacer.rl.cuts.network import TILTS, CutNetwork, tilt_features
 from laplacer.rl.cuts.searches import cuts_of_long_search, on_all_cores, short_search_cost
+from laplacer.rl.policy import in_training
 from laplacer.search.multilevel.contraction import group_graph
 
 Progress = Callable[[str, int, int], None]  # the stage, how much of it is done, and out of how much
@@ -69,7 +70,8 @@ def imitate(
             data, is_cut = examples[number]
             # A component's sign is arbitrary, and nothing should be learned from it.
             data.lpca = data.lpca * data.lpca.new_tensor(rng.choice([-1, 1], data.lpca.shape[1]))
-            torch.nn.functional.binary_cross_entropy_with_logits(network(data), is_cut).backward()
+            with in_training(network):
+                torch.nn.functional.binary_cross_entropy_with_logits(network(data), is_cut).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
 
