@@ -78,7 +78,7 @@ def test_the_policy_gradient_moves_the_tilt_to_where_searches_end_lower(monkeypa
     monkeypatch.setattr(training, "short_search_cost", cost)
     before, rng = cost(model, 0, odds_of(network, model)), np.random.default_rng(0)
     for number in range(1, 9):
-        network.tilt = training.improved_tilt(network, [model] * 16, number, rng)
+        network.tilt, _ = training.improved_tilt(network, [model] * 16, number, rng)
     assert cost(model, 0, odds_of(network, model)) < 0.6 * before
 
 

@@ -15,9 +15,10 @@ from laplacer.cli import main
 from laplacer.cost.model import evaluator_of
 from laplacer.experiments.leakage import training_graphs
 from laplacer.placers import LpcaGat, Pretrained
-from laplacer.rl import curriculum, guidance
+from laplacer.rl import curriculum, guidance, pretraining
 from laplacer.rl.cuts import searches
 from laplacer.rl.cuts.network import prediction_seconds
+from laplacer.rl.decoder_training import add_gradient
 from laplacer.rl.policy import isolated_torch
 from laplacer.rl.policy_file import SHIPPED, load_policy
 from laplacer.rl.pretraining import pretrain
@@ -26,7 +27,7 @@ from laplacer.rl.weights import weights_of
 from laplacer.search.multilevel.contraction import group_graph
 from laplacer.sources.generators import generate_graph
 
-GRAPH, CLUSTER = generate_graph("branches", 60, seed=3), lp.load_cluster("4xV100-pcie")
+GRAPH, CLUSTER = generate_graph("branches", 30, seed=3), lp.load_cluster("4xV100-pcie")
 BUDGET = lp.Budget(evaluations=300)
 SIZES = {"steps": 4, "problems_per_step": 1, "problems": 2, "validation_problems": 1, "samples": 2}
 TINY = TrainingSettings(**SIZES, families=("towers",), graphs=())
@@ -64,9 +65,12 @@ class Bare(nn.Module):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def brief_searches():
+def small_problems():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(searches, "_MOST_EVALUATIONS", 100)
+        patch.setattr(
+            curriculum, "generate_graph", lambda family, _, *more: generate_graph(family, 12, *more)
+        )
+        patch.setattr(searches, "_MOST_EVALUATIONS", 30)
         yield
 
 
@@ -84,15 +88,19 @@ def outputs(saved):
 
 
 @pytest.mark.parametrize("encoder", [Gine, Odd, Bare()], ids=["dropout", "odd weights", "no weights"])
-def test_a_run_resumes_to_the_same_weights_and_its_file_to_the_same_outputs(encoder, tmp_path):
-    def press_ctrl_c(stage, done, total):
-        if done == 2:
+def test_a_run_resumes_to_the_same_weights_and_its_file_to_the_same_outputs(encoder, tmp_path, monkeypatch):
+    def press_ctrl_c(*arguments):
+        """In the second step, whose forward pass has moved BatchNorm's statistics."""
+        calls.append(figures := add_gradient(*arguments))
+        if len(calls) == 2:
             raise KeyboardInterrupt
+        return figures
 
-    settings = replace(TINY, encoder=encoder)
+    settings, calls = replace(TINY, encoder=encoder), []
     unbroken = pretrain(settings, tmp_path / "unbroken", cache=tmp_path / "cache")
+    monkeypatch.setattr(pretraining, "add_gradient", press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
-        pretrain(settings, tmp_path / "broken", press_ctrl_c)
+        pretrain(settings, tmp_path / "broken")
     pretrain(settings, tmp_path / "broken", cache=tmp_path / "cache")
     loaded = load_policy(tmp_path / "broken/policy.safetensors", encoder)
     for network in ("policy", "cuts"):
@@ -152,10 +160,14 @@ def test_the_shipped_weights_are_not_given_to_an_outside_encoder():
 
 @pytest.mark.parametrize(
     ("encoder", "message"),
-    [(Odd, "'outside: Gine', not 'outside: Odd'"), ("gat", "not 'gat'"), (partial(Gine, hidden=8), "hidden")],
+    [
+        (Odd, "'outside: Gine', not 'outside: Odd'"),
+        ("gat", "not 'gat'"),
+        (partial(Gine, dropout=0.1), "encoder.dropout = 0.5, not 0.1"),
+    ],
 )
 def test_resuming_with_another_encoder_is_refused(trained, encoder, message):
-    with pytest.raises(lp.LaplacerError, match=message.replace("hidden", "trained with")):
+    with pytest.raises(lp.LaplacerError, match=message):
         pretrain(replace(TINY, encoder=encoder), trained[1].removesuffix("policy.safetensors"))
 
 

@@ -31,7 +31,7 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
         pretrain(TINY, tmp_path / "broken", press_ctrl_c)
     halfway, steps = load_policy(tmp_path / "broken/policy.safetensors").policy, []
     resumed = pretrain(TINY, tmp_path / "broken", note)
-    assert steps == [3, 4, 5, 6]
+    assert steps == [4, 5, 6]
     torch.testing.assert_close(resumed.policy.state_dict(), unbroken.policy.state_dict(), rtol=0, atol=0)
     assert not halfway.device_head[-1].weight.equal(resumed.policy.device_head[-1].weight)
     assert not halfway.order_head[-1].weight.equal(resumed.policy.order_head[-1].weight)
@@ -40,7 +40,7 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
         pretrain(replace(TINY, seed=1), tmp_path / "broken")
 
 
-@pytest.mark.parametrize("stage", ["long searches", "imitation", "policy gradient"])
+@pytest.mark.parametrize("stage", ["long searches", "imitation", "policy_gradient"])
 def test_the_cut_network_resumes_from_any_stage_to_the_same_weights(stage, tmp_path, monkeypatch):
     monkeypatch.setattr(pretraining, "_STEPS_PER_ROUND", 2)
     monkeypatch.setattr(cut_training, "PAIRS_PER_ROUND", 2)

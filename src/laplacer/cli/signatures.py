@@ -39,6 +39,7 @@ _STARTS = {
     "checkpoint.safetensors": _POLICY,
     "policy.safetensors": _POLICY,
     "validation.csv": rb"step,simulated_cost_over_heft\n",
+    "curves.csv": rb"stage,step,reward,loss,entropy,learning_rate,validation\n",
     "link.yaml": rb"link: \{bandwidth: \S+ GB/s, latency: \S+ us\}\n\Z",
 }
 # A user's own file can look like these, from `graph.save` or `--cfg job`, say. A verb leaves none alone.

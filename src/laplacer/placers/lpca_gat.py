@@ -16,7 +16,7 @@ from laplacer.placers.settings import Count
 from laplacer.search import Candidate, Search
 from laplacer.search.balancing import fall_back_if_cut_short
 from laplacer.search.classical import score_classical
-from laplacer.search.multilevel.descent import search_in_levels
+from laplacer.search.multilevel.descent import descend
 from laplacer.search.pipeline import ending_with_schedules, score_other_schedules
 from laplacer.search.room import ending_with_room
 from laplacer.search.starts import on_one_device
@@ -77,7 +77,7 @@ class LpcaGat(SearchPlacer):
             else:
                 score_classical(search)
                 self._run_decoder(search, saved)
-                search_in_levels(search, saved and saved.cuts and partial(predict_cuts, saved.cuts))
+                descend(search, saved and saved.cuts and partial(predict_cuts, saved.cuts))
 
     def _has_decoder_settings(self) -> bool:
         """Those that only describe the trained networks do not count."""

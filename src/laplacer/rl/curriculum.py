@@ -19,12 +19,14 @@ from laplacer.problem.hardware import PRESETS
 from laplacer.rl.training_settings import TrainingSettings
 from laplacer.sources import load_cluster, load_graph
 from laplacer.sources.architectures import ARCHITECTURES, trace_architecture
-from laplacer.sources.generators import generate_graph
+from laplacer.sources.generators import FAMILIES, generate_graph
 
 TRAINING, VALIDATION = range(2)  # independent streams of random numbers
 _BUNDLED_SHARE, _PIPELINED_SHARE, _TIGHT_SHARE = 0.15, 0.08, 0.3
 _ARCHITECTURE_SHARE, _PIPELINED_ARCHITECTURES = 0.8, 0.15
-_PROBLEMS_PER_VARIANT = (150, 750)  # for each stream: so many training problems buy a trace of each family
+_PROBLEMS_PER_VARIANT = 150  # so many training problems buy a trace of each family
+_GRAPH_SEEDS = 2**31  # training graphs have seeds below this, and validation graphs from it on
+_VALIDATION_VARIANTS = 2
 _MOST_OPS = 6000  # with micro-batches
 _ROOM, _DRAWS = 0.85, 4  # a problem is drawn again if its bound is above this share of one device's time
 _PRESET_KINDS = (
@@ -41,10 +43,13 @@ class Curriculum:
         self.settings, self._folder, self._graphs = settings, folder / version("laplacer"), dict[str, Graph]()
 
     def problem(self, stream: int, number: int) -> Simulator:
+        """A validation problem follows from its number and the families alone. No run trains on its graph."""
         settings = self.settings
-        variants = [-(-settings.problems // count) for count in _PROBLEMS_PER_VARIANT]
-        seeds = range(sum(variants[:stream]), sum(variants[: stream + 1]))  # the streams share no graph
-        trace = partial(self._traced, seeds)
+        if stream == VALIDATION:
+            trace = partial(self._traced, range(_GRAPH_SEEDS, _GRAPH_SEEDS + _VALIDATION_VARIANTS))
+            families = sorted(set(settings.families or FAMILIES))
+            return draw_problem((0, stream, number), families, (), trace, _GRAPH_SEEDS)
+        trace = partial(self._traced, range(-(-settings.problems // _PROBLEMS_PER_VARIANT)))
         return draw_problem((settings.seed, stream, number), settings.families, settings.graphs, trace)
 
     def kept(self, name: str) -> Path:
@@ -79,6 +84,7 @@ def draw_problem(
     families: Sequence[str],
     graphs: Sequence[str],
     trace: Callable[[str, int], Graph] = trace_architecture,
+    first_graph_seed: int = 0,
 ) -> Simulator:
     """2 to 16 devices, some unequal or sharing links; some problems are pipelined or short of memory."""
     rng = np.random.default_rng(seed)
@@ -92,9 +98,8 @@ def draw_problem(
         microbatches = int(np.gcd(min(microbatches, 2), graph.batch_size or 2))
     else:
         layers = int(rng.integers(40, 250) / microbatches**0.5)
-        graph = generate_graph(
-            str(rng.choice(generated)), layers, int(rng.integers(2**31)), rng.random() < 0.8
-        )
+        family, graph_seed = str(rng.choice(generated)), first_graph_seed + int(rng.integers(_GRAPH_SEEDS))
+        graph = generate_graph(family, layers, graph_seed, rng.random() < 0.8)
         cluster = _draw_cluster(graph, rng)
     return _with_memory(graph, cluster, microbatches, rng)
 

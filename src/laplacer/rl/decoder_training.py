@@ -2,13 +2,24 @@
 
 import numpy as np
 import torch
+from scipy.special import entr
 
 from laplacer.cost import Simulator
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.model import evaluator_of
+from laplacer.rl.curves import Figures
+from laplacer.rl.decoder import Samples
 from laplacer.rl.instance import Instance
 from laplacer.rl.policy import Policy, in_training
-from laplacer.rl.reinforce import Emphasis, as_guide, as_singles, cost_gradients, order_gradient
+from laplacer.rl.reinforce import (
+    Emphasis,
+    as_guide,
+    as_singles,
+    gradients_of,
+    log_chances,
+    order_gradient,
+    penalties,
+)
 from laplacer.rl.trainer import greedy_pass
 from laplacer.search import Search, penalized
 from laplacer.search.multilevel.coarse_model import CoarseModel
@@ -30,7 +41,7 @@ def as_decoded(model: Simulator, rng: np.random.Generator) -> Evaluator:
     return evaluator_of(CoarseModel(evaluator, contract(groups, by_traffic(groups), count)))
 
 
-def add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random.Generator) -> None:
+def add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random.Generator) -> Figures:
     """Devices are judged in their likeliest order, and orders against others for the same devices."""
     with in_training(policy):
         weights, evaluator = policy(instance), instance.evaluator
@@ -40,22 +51,38 @@ def add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random.
     costs = penalized(*evaluator.score(samples.assignments, likeliest.orders))
     first = np.zeros(_ORDERS, int)
     varied = instance.sequence(priorities, samples.assignments[first], orders[first], rng)
+    shares = penalties(instance, samples, costs, _EMPHASIS)
     gradients = (
-        cost_gradients(instance, samples, costs, _EMPHASIS)[0],
+        gradients_of(samples, shares)[0],
         order_gradient(varied, penalized(*evaluator.score(samples.assignments[first], varied.orders))),
     )
     torch.autograd.backward(weights, [torch.from_numpy(part).to(weights.order.device) for part in gradients])
+    return {
+        "reward": float(np.log(evaluator.single_device_time() / costs).mean()),
+        "loss": float((shares * log_chances(samples)).sum()),
+        "entropy": _entropy(samples),
+    }
+
+
+def _entropy(samples: Samples) -> float:
+    """Of a choice of device, in nats. The score of a bias is 1 if its device was chosen, less its chance."""
+    is_chosen = samples.assignments[..., None] == np.arange(samples.bias_scores.shape[2])
+    return float(entr(np.clip(is_chosen - samples.bias_scores, 0, 1)).sum(axis=2).mean())
 
 
 @torch.no_grad()
 def against_heft(policy: Policy, instances: list[Instance]) -> float:
-    """The geometric mean of one greedy pass's cost over HEFT's, overflow penalised in both."""
+    """The geometric mean of one greedy pass's cost over HEFT's, overflow penalised in both.
+
+    HEFT's is the better of its plans with and without regard to link contention.
+    """
     ratios = []
     for instance in instances:
         ours, rival = Search(instance.evaluator.model), Search(instance.evaluator.model)
         found = greedy_pass(ours, instance, policy)
         score_other_schedules(ours, found.assignment, found.order)
         score_heft(rival)
+        score_heft(rival, contention=True)
         overflow, step_times = np.transpose([ours.incumbent.rank, rival.incumbent.rank])
         ratios.append(np.divide(*penalized(step_times, overflow)))
     return float(np.exp(np.log(ratios).mean()))

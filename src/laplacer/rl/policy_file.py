@@ -76,7 +76,7 @@ class SavedPolicy(NamedTuple):
     policy: Policy
     design: Design
     training: Mapping[str, Any]  # how it was trained
-    optimizer: Mapping[str, Tensor]  # empty but in a checkpoint
+    optimizer: Mapping[str, Tensor]  # the optimizers' state and the curves; empty but in a checkpoint
     cuts: CutNetwork | None = None
 
     def save(self, path: PathLike) -> None:

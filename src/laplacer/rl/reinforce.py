@@ -34,7 +34,12 @@ def as_singles(weights: Tensor) -> Singles:
 def cost_gradients(
     instance: Instance, samples: Samples, costs: Floats, emphasis: Emphasis
 ) -> tuple[Singles, Singles]:
-    """REINFORCE, with the batch's mean as the baseline: the gradients for the weights and the bias.
+    """REINFORCE, with the batch's mean as the baseline: the gradients for the weights and the bias."""
+    return gradients_of(samples, penalties(instance, samples, costs, emphasis))
+
+
+def penalties(instance: Instance, samples: Samples, costs: Floats, emphasis: Emphasis) -> Singles:
+    """`(samples, groups)`. The loss is the sum of each choice's log-probability times its penalty.
 
     Each choice of device is penalised for the delays that follow it, and for a part of the whole plan's cost.
     """
@@ -47,11 +52,20 @@ def cost_gradients(
         delays_after(evaluator.tables, instance.ranking, ranks, samples.starts, 1 - 1 / horizon, blame)
     excess = _standardised(blame, instance.hints.unit * graph.microbatches)
     excess += emphasis.whole_plan * _standardised(costs, emphasis.resolution * costs.mean())[:, None]
+    log_chance = log_chances(samples)
+    shares: Singles = (excess + emphasis.entropy * (log_chance - log_chance.mean(axis=0))).astype(np.float32)
+    shares /= blame.size
+    return shares
+
+
+def log_chances(samples: Samples) -> Singles:
+    """`(samples, groups)`, of the devices that were chosen."""
     surprise = np.take_along_axis(samples.bias_scores, samples.assignments[..., None], axis=2)[..., 0]
-    log_chance = np.log(np.maximum(1 - surprise, 1e-6))
-    shares = (excess + emphasis.entropy * (log_chance - log_chance.mean(axis=0))).astype(
-        np.float32
-    ) / blame.size
+    logarithms: Singles = np.log(np.maximum(1 - surprise, 1e-6))
+    return logarithms
+
+
+def gradients_of(samples: Samples, shares: Singles) -> tuple[Singles, Singles]:
     by_weight, by_bias = (
         np.einsum("sg,sgk->gk", shares, s) for s in (samples.weight_scores, samples.bias_scores)
     )

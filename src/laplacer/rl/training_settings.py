@@ -17,7 +17,9 @@ def _setting(meaning: str, default: Any) -> Any:
 class TrainingSettings:
     """The defaults made the shipped policy."""
 
-    steps: int = _setting("optimizer steps of each network; 250 also buy a round of policy gradient", 10_000)
+    steps: int = _setting(
+        "of each network, and 250 buy a round of policy gradient; raise it to extend a run", 10_000
+    )
     problems_per_step: int = _setting("the size of a mini-batch", 6)
     samples: int = _setting("plans sampled for each problem of a mini-batch", 12)
     learning_rate: float = _setting("Adam's, before it falls along a cosine", 0.004)
@@ -34,7 +36,7 @@ class TrainingSettings:
     reading: str = _setting("of LPCA: smooth or literal", "smooth")
     position_features: bool = _setting("whether the decoder sees LPCA distances", True)
     seed: int = _setting("fixes the problems, the first weights and the samples", 0)
-    checkpoint_every: int = _setting("steps between checkpoints and validations", 1000)
+    checkpoint_every: int = _setting("steps between validations, each with a checkpoint", 1000)
     device: str = _setting("where the network runs: cpu, cuda or cuda:N", "cpu")
 
 

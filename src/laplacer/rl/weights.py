@@ -21,6 +21,10 @@ def weights_of(network: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     return {name: value for name, value in state.items() if not is_lazy(value)}
 
 
+def buffers_of(network: nn.Module) -> list[Tensor]:
+    return [buffer for buffer in network.buffers() if not is_lazy(buffer)]
+
+
 def difference(network: nn.Module, weights: Mapping[str, Tensor]) -> str | None:
     """The first reason why a file's `weights` are not this network's."""
     own = weights_of(network)

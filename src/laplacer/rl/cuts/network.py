@@ -74,7 +74,7 @@ class CutNetwork(nn.Module):
         )
         return standardised(scores)[labels]
 
-    def forward(self, data: Data) -> Tensor:
+    def forward(self, data: Data, tilted: bool = True) -> Tensor:
         source, target = data.edge_index
         data.x = self.embed(data.features)
         sending, receiving = self.ends(self.encoder(data).relu()).chunk(2, dim=1)  # (groups, width) each
@@ -82,8 +82,8 @@ class CutNetwork(nn.Module):
         distance = (data.lpca[source] - data.lpca[target]).abs().sum(1, keepdim=True)
         edge = torch.cat([data.edge_attr, (distance / (distance.mean() + 1e-6)).log1p()], dim=1)
         hidden = sending.index_select(0, source) + receiving.index_select(0, target) + self.edge(edge)
-        odds: Tensor = self.head(hidden)[:, 0] + tilt_features(data) @ self.tilt
-        return odds
+        odds: Tensor = self.head(hidden)[:, 0]
+        return odds + tilt_features(data) @ self.tilt if tilted else odds
 
     @torch.no_grad()
     def predict(self, evaluator: Evaluator, groups: GroupGraph) -> Floats:

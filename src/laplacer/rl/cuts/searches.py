@@ -18,7 +18,7 @@ from laplacer.search.multilevel.contraction import group_graph
 from laplacer.search.multilevel.descent import search_in_levels
 from laplacer.search.stray_groups import without_strays
 
-_LONG, _SHORT = 250, 15  # evaluations for each op
+LONG, SHORT = 250, 15  # evaluations for each op
 _MOST_EVALUATIONS = 450_000
 _IDLE_CUT = 1.0003  # a cut that gains less than this factor is not worth imitating
 
@@ -33,11 +33,11 @@ def _searched(model: CostModel, seed: int, effort: int, odds: Floats | None = No
     return search
 
 
-def cuts_of_long_search(model: CostModel, seed: int, kept: Path) -> Bools:
+def cuts_of_long_search(model: CostModel, seed: int, kept: Path, effort: int = LONG) -> Bools:
     """Whether its plan cuts each edge of the `GroupGraph`. The answer is kept in a file, for resuming."""
     with suppress(LaplacerError):
         return np.array(read_json(kept), bool)
-    search = _searched(model, seed, _LONG)
+    search = _searched(model, seed, effort)
     search.max_evaluations, groups = math.inf, group_graph(search.evaluator)
     devices = without_strays(search, groups, search.incumbent, _IDLE_CUT).assignment
     is_cut: Bools = devices[groups.source] != devices[groups.target]
@@ -47,7 +47,7 @@ def cuts_of_long_search(model: CostModel, seed: int, kept: Path) -> Bools:
 
 def short_search_cost(model: CostModel, seed: int, odds: Floats | None) -> float:
     """The logarithm of the step time that it reaches, with overflow penalised."""
-    best = _searched(model, seed, _SHORT, odds).incumbent
+    best = _searched(model, seed, SHORT, odds).incumbent
     return math.log(penalized(np.array(best.step_time), np.array(best.overflow)))
 
 

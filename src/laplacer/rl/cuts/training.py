@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import entr, expit
 from torch_geometric.data import Data
 
 from laplacer.cost import Simulator
 from laplacer.cost.model import evaluator_of
 from laplacer.problem.arrays import Floats, floats
 from laplacer.rl.curriculum import TRAINING, Curriculum
+from laplacer.rl.curves import Figures
 from laplacer.rl.cuts.network import TILTS, CutNetwork, tilt_features
-from laplacer.rl.cuts.searches import cuts_of_long_search, on_all_cores, short_search_cost
+from laplacer.rl.cuts.searches import LONG, SHORT, cuts_of_long_search, on_all_cores, short_search_cost
 from laplacer.rl.policy import in_training
 from laplacer.search.multilevel.contraction import group_graph
 
@@ -36,8 +38,12 @@ def search_problems(curriculum: Curriculum, progress: Progress) -> list[tuple[Si
         models.append(curriculum.problem(TRAINING, number))
         progress("tracing", number + 1, count)
 
+    # A few steps of imitation could not repay the longest searches.
+    effort = min(max(curriculum.settings.steps, SHORT), LONG)
+    stem = "cuts" if effort == LONG else f"cuts-{effort}-an-op"
+
     def cuts_of(number: int) -> np.ndarray:
-        return cuts_of_long_search(models[number], number, curriculum.kept(f"cuts-{number}.json"))
+        return cuts_of_long_search(models[number], number, curriculum.kept(f"{stem}-{number}.json"), effort)
 
     for model, is_cut in zip(models, on_all_cores(cuts_of, range(count)), strict=True):
         searched.append((model, is_cut))
@@ -62,38 +68,65 @@ def imitate(
     rng: np.random.Generator,
 ) -> None:
     """One step of AdamW on the cross-entropy for each learning rate. All problems weigh the same."""
-    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
+    optimizer = imitation_optimizer(network)
     for rate in learning_rates if examples else ():
         optimizer.param_groups[0]["lr"] = rate
         optimizer.zero_grad()
-        for number in rng.integers(len(examples), size=batch).tolist():
-            data, is_cut = examples[number]
-            # A component's sign is arbitrary, and nothing should be learned from it.
-            data.lpca = data.lpca * data.lpca.new_tensor(rng.choice([-1, 1], data.lpca.shape[1]))
-            with in_training(network):
-                torch.nn.functional.binary_cross_entropy_with_logits(network(data), is_cut).backward()
+        for example in draw_batch(examples, batch, rng):
+            add_imitation_gradient(network, example)
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
         optimizer.step()
+
+
+def imitation_optimizer(network: CutNetwork) -> torch.optim.AdamW:
+    return torch.optim.AdamW(network.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
+
+
+def draw_batch(examples: Sequence[Example], size: int, rng: np.random.Generator) -> Iterator[Example]:
+    for number in rng.integers(len(examples), size=size).tolist() if examples else ():
+        data = examples[number].data
+        # A component's sign is arbitrary, and nothing should be learned from it.
+        data.lpca = data.lpca * data.lpca.new_tensor(rng.choice([-1, 1], data.lpca.shape[1]))
+        yield examples[number]
+
+
+def add_imitation_gradient(network: CutNetwork, example: Example) -> Figures:
+    """Without the tilt, which an extended run would otherwise learn to cancel."""
+    with in_training(network):
+        odds = network(example.data, tilted=False)
+    loss = torch.nn.functional.binary_cross_entropy_with_logits(odds, example.is_cut)
+    torch.autograd.backward(loss)
+    return {"loss": loss.item(), "entropy": _entropy(odds.detach().cpu().numpy())}
+
+
+def _entropy(odds: np.ndarray) -> float:
+    """Of whether an edge is cut, in nats."""
+    return float((entr(expit(odds)) + entr(expit(-odds))).sum() / max(len(odds), 1))
 
 
 @torch.no_grad()
 def improved_tilt(
     network: CutNetwork, models: Sequence[Simulator], number: int, rng: np.random.Generator
-) -> torch.Tensor:
+) -> tuple[torch.Tensor, Figures]:
     """Round `number` of policy gradient with exploration in the parameters (Sehnke et al., 2010).
 
     One step time says almost nothing about each of a thousand edges. So what is sampled is the `tilt`, which
     has few entries. Each sample is searched beside its mirror image, with the same seed.
     """
-    noise, jobs = _SPREAD * rng.standard_normal((len(models), TILTS)), []
+    noise, jobs, entropies = _SPREAD * rng.standard_normal((len(models), TILTS)), [], []
     for model, tilt in zip(models, noise, strict=True):
         data, seed = _prepared(network, model), int(rng.integers(2**31))
         odds, change = floats(network(data).cpu().numpy()), tilt_features(data).cpu().numpy() @ tilt
         jobs += [(model, seed, odds + change), (model, seed, odds - change)]
+        entropies.append(_entropy(odds))
     ahead, behind = np.reshape(list(on_all_cores(lambda job: short_search_cost(*job), jobs)), (-1, 2)).T
     slopes = np.clip((ahead - behind) / 2, -_LARGEST_GAIN, _LARGEST_GAIN)
     gradient = slopes @ noise / (len(models) * _SPREAD**2)
-    return network.tilt - network.tilt.new_tensor(_STEP / (number + _STEADY_ROUNDS) * gradient)
+    rate = _STEP / (number + _STEADY_ROUNDS)
+    alone = np.log([evaluator_of(model).single_device_time() for model in models])
+    reward = float(np.mean(alone - (ahead + behind) / 2))
+    figures = {"reward": reward, "entropy": float(np.mean(entropies)), "learning_rate": rate}
+    return network.tilt - network.tilt.new_tensor(rate * gradient), figures
 
 
 def against_traffic(network: CutNetwork, models: Sequence[Simulator]) -> float:

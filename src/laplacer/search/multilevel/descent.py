@@ -44,6 +44,13 @@ def search_in_levels(
     Unless `thorough`, it leaves out the slowest start, which takes long for the evaluations that it counts.
     """
     score_classical(search)
+    descend(search, predict, start, thorough)
+
+
+def descend(
+    search: Search, predict: CutPredictor | None = None, start: Start | None = None, thorough: bool = True
+) -> None:
+    """`search_in_levels`, for a search that has already scored the classical plans."""
     evaluator = search.evaluator
     if evaluator.rule != "stream" or evaluator.cluster.num_devices == 1:
         if start:
