@@ -126,6 +126,14 @@ def test_the_encoder_of_a_file_does_not_turn_on_fine_tuning(trained, monkeypatch
     assert lp.place(GRAPH, CLUSTER, LpcaGat(pretrained=trained[1], encoder=Gine), BUDGET).step_time > 0
 
 
+def test_fine_tuning_reads_the_file_once(trained, monkeypatch):
+    reads = []
+    monkeypatch.setattr(guidance, "load_policy", lambda *given: reads.append(given) or trained[0])
+    plan = lp.place(GRAPH, CLUSTER, LpcaGat(pretrained=trained[1], encoder=Gine, episodes=4), BUDGET)
+    assert len(reads) == 1 and plan.details["episodes"] == 4
+    assert trained[0].policy.encoder.module.conv.nn.norms[0].module.num_batches_tracked == TINY.steps
+
+
 def test_the_cut_network_hands_over_the_data_of_to_pyg_and_counts_its_time(trained):
     cuts, seen = load_policy(trained[1], Gine).cuts, []
     cuts.encoder.outside.module.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))

@@ -44,6 +44,9 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
 def test_the_cut_network_resumes_from_any_stage_to_the_same_weights(stage, tmp_path, monkeypatch):
     monkeypatch.setattr(pretraining, "_STEPS_PER_ROUND", 2)
     monkeypatch.setattr(cut_training, "PAIRS_PER_ROUND", 2)
+    monkeypatch.setattr(
+        curriculum, "generate_graph", lambda family, _, *more: generate_graph(family, 20, *more)
+    )
 
     def press_ctrl_c(at, done, total):
         if (at, done) == (stage, 2):

@@ -2,8 +2,8 @@
 
   laplacer train out=out/policy
   laplacer place graph=nasnet cluster=4xV100-pcie placer.pretrained=out/policy/policy.safetensors
-  laplacer train encoder._target_=mine.Mine encoder._partial_=true steps=4 problems=8 out=policy
 
+For an encoder of your own, add encoder._target_=<module>.<class> encoder._partial_=true.
 Ctrl-C or SIGTERM saves a checkpoint. Run the same command again to resume from the one in `out`,
 or with more `steps` to extend a finished run.
 """
