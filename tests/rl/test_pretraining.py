@@ -11,7 +11,7 @@ from laplacer.rl import curriculum, pretraining
 from laplacer.rl.cuts import training as cut_training
 from laplacer.rl.policy_file import SHIPPED, load_policy
 from laplacer.rl.pretraining import DECODER, pretrain
-from laplacer.rl.training_settings import ALL_FAMILIES, TrainingSettings
+from laplacer.rl.training_settings import ALL_FAMILIES, TrainingSettings, validation_size
 from laplacer.sources.generators import FAMILIES, generate_graph
 
 SIZES = {"steps": 6, "problems_per_step": 2, "problems": 3, "validation_problems": 1, "checkpoint_every": 2}
@@ -31,7 +31,7 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
         pretrain(TINY, tmp_path / "broken", press_ctrl_c)
     halfway, steps = load_policy(tmp_path / "broken/policy.safetensors").policy, []
     resumed = pretrain(TINY, tmp_path / "broken", note)
-    assert steps == [3, 4, 5, 6]
+    assert steps == [4, 5, 6]
     torch.testing.assert_close(resumed.policy.state_dict(), unbroken.policy.state_dict(), rtol=0, atol=0)
     assert not halfway.device_head[-1].weight.equal(resumed.policy.device_head[-1].weight)
     assert not halfway.order_head[-1].weight.equal(resumed.policy.order_head[-1].weight)
@@ -40,10 +40,13 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path):
         pretrain(replace(TINY, seed=1), tmp_path / "broken")
 
 
-@pytest.mark.parametrize("stage", ["long searches", "imitation", "policy gradient"])
+@pytest.mark.parametrize("stage", ["long searches", "imitation", "policy_gradient"])
 def test_the_cut_network_resumes_from_any_stage_to_the_same_weights(stage, tmp_path, monkeypatch):
     monkeypatch.setattr(pretraining, "_STEPS_PER_ROUND", 2)
     monkeypatch.setattr(cut_training, "PAIRS_PER_ROUND", 2)
+    monkeypatch.setattr(
+        curriculum, "generate_graph", lambda family, _, *more: generate_graph(family, 20, *more)
+    )
 
     def press_ctrl_c(at, done, total):
         if (at, done) == (stage, 2):
@@ -89,9 +92,8 @@ def test_the_shipped_policy_is_small_and_made_by_the_defaults():
     training = dict(load_policy().training)
     assert training.pop("curve")[-1][0] == TrainingSettings().steps
     assert training.pop("cut_curve")[-1][0] == training.pop("round") > 0
-    assert training == {
-        k: list(v) if isinstance(v, tuple) else v for k, v in asdict(TrainingSettings()).items()
-    }
+    defaults = TrainingSettings(validation_problems=validation_size(TrainingSettings()))
+    assert training == {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(defaults).items()}
     assert SHIPPED.stat().st_size < 2e6
 
 
