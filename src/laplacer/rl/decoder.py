@@ -19,8 +19,8 @@ from laplacer.rl.features import FEATURES, Outlook, describe, note_choice, reset
 from laplacer.rl.hints import Hints
 from laplacer.rl.softmax import draw
 from laplacer.search.random_state import RandomState
-from laplacer.search.scheduling.loop import list_scheduler
-from laplacer.search.scheduling.partial_schedule import UNPLACED, PartialSchedule
+from laplacer.search.scheduling.loop import list_scheduler, place_next
+from laplacer.search.scheduling.partial_schedule import UNPLACED, PartialSchedule, reset_schedule
 from laplacer.search.scheduling.ranked import Ranking, list_starts, promise_room
 from laplacer.timing import later
 
@@ -46,6 +46,15 @@ class Samples(NamedTuple):
     starts: Floats  # (samples, ops) along the ranking
     weight_scores: Singles  # (samples, groups, features): ∂ log p(choice) / ∂ weights
     bias_scores: Singles  # (samples, groups, devices)
+
+
+class Paused(NamedTuple):
+    """A decoding whose choices come from outside, one at a time."""
+
+    ranking: Ranking
+    hints: Hints
+    outlook: Outlook
+    starts: Floats  # (ops,) along the ranking, once all are placed
 
 
 def new_samples(tables: Tables, count: int, scores: bool) -> Samples:
@@ -78,6 +87,13 @@ def _record(outlook: Outlook, chosen: int, weight_score: Singles, bias_score: Si
 
 
 @step
+def _forget_choices(schedule: PartialSchedule, outlook: Outlook) -> None:
+    for group in range(len(schedule.assignment)):
+        schedule.assignment[group] = UNPLACED
+    reset_outlook(outlook)
+
+
+@step
 def _choose(
     tables: Tables, schedule: PartialSchedule, rule: tuple[Decoder, Singles, Singles], here: int
 ) -> tuple[int, int]:
@@ -102,12 +118,38 @@ _run = list_scheduler(_choose)
 @kernel
 def decode(tables: Tables, schedule: PartialSchedule, decoder: Decoder, out: Samples) -> None:
     for sample in range(len(out.assignments)):
-        for group in range(len(schedule.assignment)):
-            schedule.assignment[group] = UNPLACED
-        reset_outlook(decoder.outlook)
+        _forget_choices(schedule, decoder.outlook)
         _run(tables, schedule, (decoder, out.weight_scores[sample], out.bias_scores[sample]))
         copy_into(out.assignments[sample], schedule.assignment)
         list_starts(schedule, out.starts[sample])
+
+
+@kernel
+def decode_to_next_choice(
+    tables: Tables, schedule: PartialSchedule, paused: Paused, here: int, device: int
+) -> int:
+    """Give the device to the group of the op at `here` in the ranking, and go on to the next new group.
+
+    Returns that group's place in the ranking, with its features in the outlook, or else the number of ops.
+    `here` = -1 begins a new schedule.
+    """
+    ranking, hints, outlook, starts = paused
+    if here < 0:
+        _forget_choices(schedule, outlook)
+        reset_schedule(tables, schedule)
+    else:
+        op = ranking.ops[here]
+        note_choice(tables, hints, outlook, schedule.assignment, tables.group_of[op], np.uint32(device))
+        promise_room(tables, ranking, schedule, op, np.uint32(device))
+    for place in range(max(here, 0), len(starts)):
+        op = ranking.ops[place]
+        chosen = np.int64(device if place == here else schedule.assignment[tables.group_of[op]])
+        if chosen == UNPLACED:
+            describe(tables, ranking, hints, schedule, outlook, op)
+            return place
+        place_next(tables, schedule, paused, place, np.int64(op), chosen)
+    list_starts(schedule, starts)
+    return len(starts)
 
 
 @kernel

@@ -17,6 +17,29 @@ def _ignore(tables: Tables, schedule: PartialSchedule, rule: Any, op: int) -> No
     return
 
 
+def _placing(on_ready: Part, on_placed: Part) -> Part:
+    def place(tables: Tables, schedule: PartialSchedule, rule: Any, here: int, op: int, device: int) -> None:
+        schedule.order[here] = op
+        put(tables, schedule, op, device)
+        on_placed(tables, schedule, rule, op)
+        for output in range(tables.output_start[op], tables.output_start[op + 1]):
+            tensor = tables.outputs[output]
+            for read in range(tables.reader_start[tensor], tables.reader_start[tensor + 1]):
+                reader = np.int64(tables.readers[read])
+                slot = tables.input_start[reader] + schedule.produced[reader]
+                schedule.inbox[slot] = tensor
+                schedule.produced[reader] += 1
+                if slot + 1 == tables.input_start[reader + 1]:
+                    on_ready(tables, schedule, rule, reader)
+
+    compiled: Part = step(place)
+    return compiled
+
+
+# One turn of the loop, for a caller that must pause between choices.
+place_next = _placing(_ignore, _ignore)
+
+
 def list_scheduler(choose: Part, *, on_ready: Part = _ignore, on_placed: Part = _ignore) -> Part:
     """Make the compiled routine `run(tables, schedule, rule)`, which fills the schedule.
 
@@ -29,6 +52,7 @@ def list_scheduler(choose: Part, *, on_ready: Part = _ignore, on_placed: Part = 
 
     A group that has a device in `schedule.assignment` must stay on it.
     """
+    place = _placing(on_ready, on_placed)
 
     def run(tables: Tables, schedule: PartialSchedule, rule: Any) -> None:
         reset_schedule(tables, schedule)
@@ -37,18 +61,7 @@ def list_scheduler(choose: Part, *, on_ready: Part = _ignore, on_placed: Part = 
                 on_ready(tables, schedule, rule, source)
         for here in range(len(schedule.order)):
             chosen, device = choose(tables, schedule, rule, here)
-            op = schedule.order[here] = np.int64(chosen)
-            put(tables, schedule, op, np.int64(device))
-            on_placed(tables, schedule, rule, op)
-            for output in range(tables.output_start[op], tables.output_start[op + 1]):
-                tensor = tables.outputs[output]
-                for read in range(tables.reader_start[tensor], tables.reader_start[tensor + 1]):
-                    reader = np.int64(tables.readers[read])
-                    slot = tables.input_start[reader] + schedule.produced[reader]
-                    schedule.inbox[slot] = tensor
-                    schedule.produced[reader] += 1
-                    if slot + 1 == tables.input_start[reader + 1]:
-                        on_ready(tables, schedule, rule, reader)
+            place(tables, schedule, rule, here, np.int64(chosen), np.int64(device))
 
     compiled: Part = routine(run)
     return compiled
