@@ -137,7 +137,7 @@ def _run(placer: Placer, model: CostModel, budget: Budget, seed: int, start: Sta
         raise NoFitError(f"{name} returned a bad plan: {error}") from None
     kept = {key: getattr(claimed, key) for key in ("curve", "details")}
     kept["interrupted"] = claimed.interrupted or plan.interrupted
-    evaluations = claimed.evaluations or model.rows_scored - scored
+    evaluations = max(claimed.evaluations, model.rows_scored - scored)
     return replace(plan, placer=name, seed=seed, evaluations=evaluations, **kept)
 
 

@@ -1,6 +1,6 @@
 """The step-by-step placement problem, for people who bring their own reinforcement learning."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,24 @@ import numpy as np
 from laplacer.cost import Scorer
 from laplacer.cost.adapter import as_cost_model
 from laplacer.cost.arguments import checked_rows
-from laplacer.cost.model import evaluator_of
+from laplacer.cost.model import CostModel, evaluator_of
 from laplacer.cost.tables import index
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Plan
-from laplacer.problem.arrays import Ints, ints
+from laplacer.problem.arrays import Floats, Ints, ints
 from laplacer.rl.episodes import Episodes, Features, NodeGraph
 
 Info = dict[str, Any]
+
+
+def counted(
+    model: CostModel, score: Callable[..., tuple[Floats, Floats]], *rows: Any
+) -> tuple[Floats, Floats]:
+    """`score(*rows)`, counted once on the model, where `place` reads an outside placer's evaluations."""
+    before = model.rows_scored  # a subclass's `step_times` may count the rows too
+    times, overflow = score(*rows)
+    model.rows_scored = before + int(np.isfinite(times).sum())
+    return times, overflow
 
 
 class PlacementEnv:
@@ -53,7 +63,9 @@ class PlacementEnv:
         else:
             starts = self._nodes.random_placements(1, self.np_random)
         evaluator, orders = evaluator_of(self.simulator), index(self.simulator.order)[None]
-        self._episode = Episodes(self._nodes, lambda rows: evaluator.score(index(rows), orders), starts)
+        self._episode = Episodes(
+            self._nodes, lambda rows: counted(self.simulator, evaluator.score, index(rows), orders), starts
+        )
         return self._observe(self._episode)
 
     def step(self, action: Any) -> tuple[Features, float, bool, bool, Info]:
