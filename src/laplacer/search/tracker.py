@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -68,6 +69,7 @@ class Search:
         self.curve: list[Progress] = []
         self.details: dict[str, Any] = {}  # JSON values for the plan
         self.proved_bound = 0.0  # a placer that proves a bound raises this
+        self.pid = os.getpid()  # a copy in another process would count for nobody
 
     @property
     def seconds(self) -> float:
