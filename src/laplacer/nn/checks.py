@@ -1,5 +1,7 @@
-"""Refusals that the layers and encoders share."""
+"""Reading a PyG `Data`, and the refusals that the layers and encoders share."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +21,13 @@ def edges_of(data: Any) -> "Tensor":
     if data.edge_index is None:
         raise LaplacerError("the graph has no edge_index. Set it, with shape (2, 0) if there are no edges.")
     return data.edge_index
+
+
+def graphs_of(data: Any, nodes: int) -> Iterator[tuple[int, int, "Tensor"]]:
+    """For each graph of a `Batch`, or for a `Data`: its first node, its size, and its edges counted from 0."""
+    edges = edges_of(data)
+    for first, end in pairwise(data.ptr.tolist() if "ptr" in data else (0, nodes)):
+        yield first, end - first, edges[:, (edges[0] >= first) & (edges[0] < end)] - first
 
 
 def check_features(x: "Tensor | None", width: int) -> "Tensor":

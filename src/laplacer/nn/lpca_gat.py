@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Data
 
 from laplacer.errors import LaplacerError
-from laplacer.nn.checks import check_counts, check_features, edges_of
+from laplacer.nn.checks import check_counts, check_features, edges_of, graphs_of
 from laplacer.nn.gat import GAT
 from laplacer.nn.spectral import Reading, lpca
 
@@ -56,15 +56,8 @@ class LPCAGAT(nn.Module):
         edges = edges_of(data).cpu()
         bounds = data.ptr.cpu() if "ptr" in data else torch.tensor([0, data.num_nodes])
         if not (self._latest and self._latest[0].equal(edges) and self._latest[1].equal(bounds)):
-            parts = [
-                lpca(
-                    edges[:, (edges[0] >= first) & (edges[0] < end)] - first,
-                    end - first,
-                    self.k,
-                    self.reading,
-                )
-                for first, end in bounds.unfold(0, 2, 1).tolist()
-            ]
+            graphs = graphs_of(data, data.num_nodes)
+            parts = [lpca(own, count, self.k, self.reading) for _, count, own in graphs]
             scaled = [nn.functional.normalize(part, dim=0) * len(part) ** 0.5 for part in parts]
             self._latest = edges.clone(), bounds, torch.cat(scaled)
         return self._latest[2]

@@ -8,7 +8,7 @@ from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import dijkstra
 from torch import Tensor, nn
 
-from laplacer.nn.checks import check_counts, check_features, edges_of
+from laplacer.nn.checks import check_counts, check_features, edges_of, graphs_of
 from laplacer.nn.weighted_sums import WeightedSums
 
 if TYPE_CHECKING:
@@ -63,10 +63,15 @@ class PGNN(nn.Module):
         self.in_channels, self.anchor_sets = in_channels, anchor_sets
         self._cached: tuple[Tensor, tuple[int, int], WeightedSums] | None = None
 
-    def _from_anchors(self, edge_index: Tensor, nodes: int) -> WeightedSums:
-        seed = int(self.seed)
+    def _from_anchors(self, data: "Data", nodes: int) -> WeightedSums:
+        """Each graph of a `Batch` has anchors of its own, the same as it would have alone."""
+        edge_index, seed = edges_of(data), int(self.seed)
         if self._cached is None or self._cached[0] is not edge_index or self._cached[1] != (seed, nodes):
-            nearest, closeness = nearest_anchors(edge_index, nodes, self.anchor_sets, seed)
+            parts = []
+            for first, count, edges in graphs_of(data, nodes):
+                anchors, closeness = nearest_anchors(edges, count, self.anchor_sets, seed)
+                parts.append((anchors + first, closeness))
+            nearest, closeness = (torch.cat(part, dim=1) for part in zip(*parts, strict=True))
             slots = torch.arange(nearest.numel(), device=nearest.device)
             sums = WeightedSums(nearest.flatten(), slots, closeness.flatten(), nodes, len(slots))
             self._cached = edge_index, (seed, nodes), sums
@@ -74,7 +79,7 @@ class PGNN(nn.Module):
 
     def forward(self, data: "Data") -> Tensor:
         h = check_features(data.x, self.in_channels)
-        from_anchors = self._from_anchors(edges_of(data), len(h))
+        from_anchors = self._from_anchors(data, len(h))
         for own, anchor in zip(self.own, self.anchor, strict=True):
             received = from_anchors(anchor(h)).unflatten(0, (self.anchor_sets, len(h)))
             messages = (received + own(h)).relu_()  # (sets, nodes, ..., channels)

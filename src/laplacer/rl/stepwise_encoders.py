@@ -31,15 +31,14 @@ def make_encoder(name: str, in_channels: int, out_channels: int) -> nn.Module:
     return make(in_channels, out_channels)
 
 
-def first_state(nodes: NodeGraph) -> Data:
-    """With the fields that every loop gives its encoder."""
-    x = nodes.features(np.zeros((1, nodes.num_nodes), np.uint32), 0)[:, 0]
+def state_data(nodes: NodeGraph, x: Features) -> Data:
+    """One state, `(nodes, features)`, with the fields that every loop gives its encoder."""
     positions = standardised(laplacian_pca(nodes.edge_index, nodes.num_nodes, _COMPONENTS))
     return GroupedData(
-        x=torch.from_numpy(x),
-        edge_index=torch.from_numpy(nodes.edge_index),
+        x=torch.tensor(x, dtype=torch.float32),
+        edge_index=torch.tensor(nodes.edge_index),
         edge_type=torch.zeros(nodes.edge_index.shape[1], dtype=torch.long),
-        edge_attr=torch.from_numpy(nodes.edge_costs[:, None]),
+        edge_attr=torch.tensor(nodes.edge_costs[:, None]),
         lpca=torch.tensor(positions, dtype=torch.float32),
         group=torch.arange(nodes.num_nodes),
     )
@@ -68,7 +67,8 @@ class BatchEncoder(StateEncoder):
 
     def __init__(self, source: str | EncoderFactory, nodes: NodeGraph, channels: int) -> None:
         super().__init__()
-        example = self.example = first_state(nodes)
+        on_one_device = nodes.features(np.zeros((1, nodes.num_nodes), np.uint32), 0)[:, 0]
+        example = self.example = state_data(nodes, on_one_device)
         self.batches: dict[int, Batch] = {}
         self.module: nn.Module
         if isinstance(source, str):
