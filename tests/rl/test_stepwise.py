@@ -26,7 +26,7 @@ BUDGET = lp.Budget(evaluations=10**6, threads=1)
 def test_training_lowers_the_cost_of_an_episode(name):
     graph, cluster = chain(16, size=1e9), uniform_cluster(4)  # every cut costs as much as an op
     trained, untrained = (
-        lp.place(graph, cluster, Placeto(encoder=name, learn=learn, episodes=96), BUDGET)
+        lp.place(graph, cluster, Placeto(encoder=name, learn=learn, episodes=160), BUDGET)
         for learn in (True, False)
     )
     assert trained.details["best_batch_cost"] < 0.8 * untrained.details["best_batch_cost"]
@@ -107,7 +107,7 @@ def test_an_outside_encoder_learns_on_batches_with_the_fields_of_every_loop():
 
 
 def test_a_finished_module_of_the_wrong_width_is_refused():
-    with pytest.raises(lp.LaplacerError, match="failed on 7 input features.*Give its class"):
+    with pytest.raises(lp.LaplacerError, match=r"failed on 7 input features.*Give its class"):
         lp.place(chain(4), uniform_cluster(2), Placeto(encoder=Gine(24, 8)), BUDGET)
 
 

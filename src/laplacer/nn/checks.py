@@ -24,7 +24,7 @@ def edges_of(data: Any) -> "Tensor":
 
 
 def graphs_of(data: Any, nodes: int) -> Iterator[tuple[int, int, "Tensor"]]:
-    """For each graph of a `Batch`, or for a `Data`: its first node, its size, and its edges counted from 0."""
+    """For each graph of a `Batch`, or for a `Data`: its first node, its size, and its own edges."""
     edges = edges_of(data)
     for first, end in pairwise(data.ptr.tolist() if "ptr" in data else (0, nodes)):
         yield first, end - first, edges[:, (edges[0] >= first) & (edges[0] < end)] - first
