@@ -37,6 +37,14 @@ class Fixed:
         return simulator.plan(np.full(simulator.graph.num_groups, self.device))
 
 
+@dataclass
+class Ordering:
+    reorder: bool = False
+
+    def place(self, simulator, budget, seed):
+        return simulator.plan(np.full(simulator.graph.num_groups, int(self.reorder)))
+
+
 class Interrupted(SearchPlacer):
     def run(self, search):
         search.score(np.zeros(search.model.graph.num_groups, int))

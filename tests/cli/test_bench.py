@@ -91,6 +91,46 @@ def test_only_what_a_change_touches_runs_again(bench):
     assert bench("seeds=1").status == 0 and len(calls()) == 1
 
 
+TWO_BUDGETS = (
+    "+experiment.methods.ordering.placer._target_=own.Ordering",
+    "experiment.budgets=[{evaluations:20,without:[random]},{evaluations:20,reorder:true}]",
+    "seeds=1",
+)
+
+
+@pytest.mark.parametrize("count", [20, 30])
+def test_a_budget_can_reorder_and_leave_methods_out(bench, count):
+    assert bench(*TWO_BUDGETS, *["budget.evaluations=30"] * (count == 30)).status == 0
+    plain, reordering = f"{count} evaluations", f"{count} evaluations with reordering"
+    rows = {(row.budget, row.placer): row.settings.get("reorder") for row in read_results("o")}
+    assert (plain, "random") not in rows and (reordering, "random") in rows
+    assert (rows[plain, "ordering"], rows[reordering, "ordering"]) == (False, True)
+    assert rows[reordering, "fixed"] is None and calls() == ["0 0"]  # one run serves both budgets
+
+
+def test_a_parent_may_name_what_its_heir_drops(bench):
+    parent = EXPERIMENT.replace("{evaluations: 20}", "{evaluations: 9, without: [heft]}, BOTH")
+    parent = parent.replace("BOTH", "{evaluations: 8, methods: [heft, single]}")
+    parent += "  heft: {}\n  single: {versus: [heft, fixed], graphs: [wide, more]}\nbaseline: heft\n"
+    Path("configs/experiment/parent.yaml").write_text(parent)
+    heir = "defaults: [parent, _self_]\nmethods: {heft: false, random: false}\ngraphs: {more: false}"
+    Path("configs/experiment/mine.yaml").write_text(heir)
+    assert bench("seeds=1").status == 0
+    rows = [(row.placer, row.versus, row.baseline) for row in read_results("o")]
+    assert rows == [("fixed", [], "fixed"), *[("single", ["fixed"], "fixed")] * 2]
+
+
+def test_all_that_a_placer_imports_counts_as_its_code():
+    from laplacer.experiments.grid import _library_files
+
+    files = _library_files()
+    text = "".join(path.read_text("utf-8") for path in files if path.suffix == ".py")
+    imported = set(re.findall(r"^ *from laplacer\.(\w+)", text, re.M))
+    counted = {part.removesuffix(".py") for path in files for part in path.parts}
+    assert imported - counted <= {"errors", "interrupts", "sources"}  # a cell holds the graph itself
+    assert {"gpus.yaml", "coefficients.yaml", "nccl.yaml"} <= counted
+
+
 def test_a_damaged_cell_runs_again(bench):
     bench("methods=fixed", "seeds=1")
     next(Path("o/cells").iterdir()).write_text('{"fits": tr')
@@ -121,6 +161,7 @@ def test_a_launchers_jobs_share_the_cells(bench, launcher, extra):
         ("+experiment.seed=1", "'seeds'"),
         ("+experiment.methods.hefty={}", "'heft'"),
         ("+experiment.graphs.more.find='*.txt'", "Add data="),
+        ("experiment.budgets=[{seconds:1,without:[fix]}]", "'fixed'"),
         ("seeds=999999", "limit"),
         ("workers=-1", "workers = -1"),
     ],
@@ -165,9 +206,10 @@ def test_an_edit_to_the_library_or_its_weights_runs_cells_again(bench, monkeypat
         ("search/a.py", 1),
         ("search/b/c.py", 1),
         ("rl/d.safetensors", 1),
+        ("rl/f.yaml", 1),
         ("report/e.py", 0),
     ):
-        Path("library", edited).parent.mkdir(parents=True)
+        Path("library", edited).parent.mkdir(parents=True, exist_ok=True)
         Path("library", edited).write_text(edited)
         assert bench("seeds=1", "methods=fixed").status == 0 and len(calls()) == runs, edited
 

@@ -44,9 +44,23 @@ def make_grid(config: Config) -> Grid:
         }
         if config.budget.seconds is not None or config.budget.evaluations is not None:
             given = {"seconds": config.budget.seconds, "evaluations": config.budget.evaluations}
-            content["budgets"] = [given, *(budget for budget in content["budgets"] if budget["episodes"])]
+            content["budgets"] = _budgets_with(given, experiment)
         only = {"graphs": as_names(config.graphs), "methods": as_names(config.methods)}
         return Grid(name, validate(Experiment, content), _build, data=config.data, **only)
+
+
+def _budgets_with(limits: dict[str, Any], experiment: Experiment) -> list[dict[str, Any]]:
+    """Budgets in episodes stay. The others become one, or two if only some of them reorder."""
+    in_episodes = [budget.model_dump() for budget in experiment.budgets if budget.episodes]
+    timed = [budget for budget in experiment.budgets if not budget.episodes]
+    if not any(budget.reorder or budget.without for budget in timed):
+        return [limits, *in_episodes]
+    merged = []
+    for reorder in dict.fromkeys(budget.reorder for budget in timed):
+        alike = [budget for budget in timed if budget.reorder == reorder]
+        methods = [label for label in experiment.methods if any(budget.runs(label) for budget in alike)]
+        merged.append(alike[0].model_dump() | limits | {"methods": methods, "without": []})
+    return [*merged, *in_episodes]
 
 
 def _build(kind: str, choice: str | Mapping[str, Any], settings: Mapping[str, Any]) -> Built:

@@ -22,7 +22,10 @@ from laplacer.problem.files import located
 
 _LIBRARY = Path(__file__).parents[1]
 # All that a search runs. A graph's source is not here, because a cell's key holds the graph itself.
-_DECISIVE = ("problem", "cost", "search", "rl", "nn", "placers", "simd.py", "experiments/measure.py")
+_DECISIVE = (
+    *("problem", "lowering", "collectives", "cost", "similarity", "search", "rl", "nn", "placers"),
+    *("jit.py", "simd.py", "timing.py", "sources/options.py", "experiments/measure.py"),
+)
 
 # Makes a "placer" or a "cost_model" from its name or config, and settings that replace its own.
 Builder = Callable[[str, str | Mapping[str, Any], Mapping[str, Any]], Built]
@@ -86,7 +89,7 @@ class Grid:
             cell
             for budget in experiment.budgets
             for label in self.methods
-            if budget.methods is None or label in budget.methods
+            if budget.runs(label)
             for cell in self._cells(label, budget)
         ]
         if not self.cells:
@@ -103,9 +106,9 @@ class Grid:
             placer = self._build("placer", method.placer or label, method.settings)
             if entry.episodes and "episodes" not in placer.recipe:
                 return
-            if entry.episodes:
-                settings = method.settings | {"episodes": entry.episodes}
-                placer = self._build("placer", method.placer or label, settings)
+            asked = {"episodes": entry.episodes, "reorder": entry.reorder}
+            if given := {name: value for name, value in asked.items() if value and name in placer.recipe}:
+                placer = self._build("placer", method.placer or label, method.settings | given)
         code = _digest([*_library_files(), *_paths_in(placer.recipe), *_paths_in(self._cost_model.recipe)])
         groups = method.groups or experiment.groups
         cell = partial(
@@ -126,7 +129,7 @@ class Grid:
 
 def _library_files() -> list[Path]:
     found = (path for part in _DECISIVE for path in (_LIBRARY / part, *(_LIBRARY / part).rglob("*")))
-    return sorted(path for path in found if path.suffix in (".py", ".safetensors"))
+    return sorted(path for path in found if path.suffix in (".py", ".yaml", ".safetensors"))
 
 
 def _digest(paths: Iterable[Path | str]) -> str:

@@ -74,7 +74,9 @@ class BudgetEntry(Record):
     seconds: Annotated[Seconds, Field(gt=0)] | None = None
     evaluations: Count | None = None
     episodes: Count | None = None  # for the methods that have this setting; `seconds` then is a cap
+    reorder: bool = False  # turns that setting on in the methods that have it
     methods: list[str] | None = None  # only for these
+    without: list[str] = Field([])  # for all but these
     seeds: _Seeds | None = None  # the experiment's if not given
 
     @model_validator(mode="after")
@@ -83,8 +85,15 @@ class BudgetEntry(Record):
             raise ValueError("a budget needs seconds or evaluations. Add one")
         return self
 
+    def runs(self, method: str) -> bool:
+        return (self.methods is None or method in self.methods) and method not in self.without
+
     @property
     def label(self) -> str:
+        return f"{self._limit} with reordering" if self.reorder else self._limit
+
+    @property
+    def _limit(self) -> str:
         if self.episodes:
             return f"{self.episodes} episodes"
         time = self.seconds and (
@@ -107,6 +116,23 @@ class Experiment(Record):
     baseline: str | None = None  # every method is compared with this one; the first if not given
     training_graphs_of: str | None = None  # a policy file or "shipped"; each graph's nearest one is reported
 
+    @model_validator(mode="before")
+    @classmethod
+    def _forget_dropped(cls, data: Any) -> Any:
+        """A file that drops an entry cannot know where its parent names it, now or in a later version."""
+        if not isinstance(data, Mapping):
+            return data
+        data, methods, graphs = dict(data), _dropped(data.get("methods")), _dropped(data.get("graphs"))
+        if data.get("baseline") in methods:
+            del data["baseline"]
+        if isinstance(data.get("methods"), Mapping):
+            data["methods"] = {
+                label: _less(one, versus=methods, graphs=graphs) for label, one in data["methods"].items()
+            }
+        if isinstance(data.get("budgets"), list):
+            data["budgets"] = [_less(one, methods=methods, without=methods) for one in data["budgets"]]
+        return data
+
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
         _require("baseline", [self.baseline] if self.baseline else None, self.methods)
@@ -117,9 +143,24 @@ class Experiment(Record):
             _require(f"graphs.{label}.clusters", graph.clusters, self.clusters)
         for index, budget in enumerate(self.budgets):
             _require(f"budgets[{index}].methods", budget.methods, self.methods)
+            _require(f"budgets[{index}].without", budget.without, self.methods)
         if len({budget.label for budget in self.budgets}) < len(self.budgets):
             raise ValueError("two budgets are the same. Drop one")
         return self
+
+
+def _dropped(entries: Any) -> list[str]:
+    return (
+        [str(label) for label in entries if entries[label] is False] if isinstance(entries, Mapping) else []
+    )
+
+
+def _less(entry: Any, **dropped: list[str]) -> Any:
+    """The entry, with these names taken out of the list under each key."""
+    if not isinstance(entry, Mapping):
+        return entry
+    lists = {key: entry[key] for key in dropped if isinstance(entry.get(key), list)}
+    return {**entry, **{key: [one for one in lists[key] if one not in dropped[key]] for key in lists}}
 
 
 def _require(place: str, names: list[str] | None, known: Collection[str]) -> None:
