@@ -23,7 +23,7 @@ from laplacer.cli.running_jobs import RunningJobs
 from laplacer.cli.terminal import plain_messages
 from laplacer.errors import LaplacerError
 from laplacer.interrupts import before_interrupt, interrupts_noticed
-from laplacer.problem.files import cannot_write
+from laplacer.problem.files import as_path, cannot_write
 
 SWEEP_FILE = "multirun.yaml"  # Hydra writes it to the folder of a sweep
 
@@ -49,10 +49,13 @@ class Task:
                 plain_messages(),
                 self.running.entered() if self.running else nullcontext(),
             ):
-                import_module(f"laplacer.cli.{self.verb}").run(config)
+                self.run(config)
         except (LaplacerError, BrokenPipeError) as error:
             return error
         return None
+
+    def run(self, config: Any) -> None:
+        import_module(f"laplacer.cli.{self.verb}").run(config)
 
 
 @dataclass
@@ -82,14 +85,22 @@ class Command:
         elif refusal := run_job(Task(self.verb), [*self.overrides, "hydra.mode=RUN"]):
             raise refusal
 
+    def sweep_folder(self) -> Path | None:
+        """`out`, unless an override moves the sweep. None if the verb has no `out`."""
+        if not (out := self._out()):
+            return None
+        overrides = [f"hydra.sweep.dir={quoted(str(as_path(out)))}", *self.overrides, "hydra.mode=MULTIRUN"]
+        return as_path(str(_compose(overrides, RunMode.MULTIRUN).hydra.sweep.dir))
+
+    def _out(self) -> Any:
+        try:
+            return self.compose_job().get("out")
+        except OmegaConfBaseException:  # it names a key that is swept
+            raise LaplacerError("out must be the same for all jobs of a sweep. Add out=<folder>.") from None
+
     def sweep(self, task: Task, *more: str) -> None:
         with tempfile.TemporaryDirectory() as unwanted, tempfile.TemporaryDirectory() as marks:
-            try:
-                out = self.compose_job().get("out")
-            except OmegaConfBaseException:  # it names a key that is swept
-                raise LaplacerError(
-                    "out must be the same for all jobs of a sweep. Add out=<folder>."
-                ) from None
+            out = self._out()
             folder = f"hydra.sweep.dir={quoted(str(OutputFolder(out).path) if out else unwanted)}"
             overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
             sweep_dir = _compose(overrides, RunMode.MULTIRUN).hydra.sweep.dir

@@ -3,16 +3,19 @@
   laplacer place graph=inception_v3 cluster=4xV100-pcie budget.seconds=20 out=out/inception
 
 A placer's settings are keys too, such as placer.refine=false. Ctrl-C or SIGTERM keeps the best plan so far.
+With --multirun, finished jobs are skipped, and OUT gets a results.csv for `laplacer tables`.
 """
 
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from laplacer.cli.command import Command
 from laplacer.cli.plan_folder import PAGE, TRACE, add_report, plan_folder, save_and_show
 from laplacer.cli.progress import watching
 from laplacer.cli.schema import BudgetKeys, ProblemKeys, group, key
 from laplacer.cli.targets import build
 from laplacer.placers import Budget, place
+from laplacer.problem import Plan
 
 
 @dataclass
@@ -30,23 +33,30 @@ class Config(ProblemKeys):
     out: str = key("the folder for plan.json and the report", "out")
 
 
-def run(config: Config) -> None:
-    out = plan_folder(config, config.report)
-    budget = Budget(**asdict(config.budget))
-    placer = build(config.placer, "placer")
-    cost_model = build(config.cost_model, "cost_model", _partial_=True)
-    cluster, graph = config.load_cluster(), config.load_graph()
-    plan = None
-    with out:
+class Job:
+    """One run of `place`. Making it checks the keys and the folder, and loads the problem."""
+
+    plan: Plan  # once there is one
+
+    def __init__(self, config: Config) -> None:
+        self.config, self.out = config, plan_folder(config, config.report)
+        self._budget = Budget(**asdict(config.budget))
+        self._placer = build(config.placer, "placer")
+        self._cost_model = build(config.cost_model, "cost_model", _partial_=True)
+        self.cluster, self.graph = config.load_cluster(), config.load_graph()
+
+    def search(self) -> Plan:
+        """Find a plan, and save it."""
+        config, plan = self.config, None
         try:
-            with watching(budget):
+            with watching(self._budget):
                 plan = place(
-                    graph,
-                    cluster,
-                    placer,
-                    budget,
+                    self.graph,
+                    self.cluster,
+                    self._placer,
+                    self._budget,
                     config.seed,
-                    cost_model=cost_model,
+                    cost_model=self._cost_model,
                     microbatches=config.microbatches,
                     replicas=config.replicas,
                     granularity=config.granularity,
@@ -55,8 +65,31 @@ def run(config: Config) -> None:
                 )
         finally:  # closing the progress bar may meet a signal, or a terminal that has hung up
             if plan is not None:
-                save_and_show(plan, graph, cluster, config, out)
-        if config.report:
-            add_report(plan, graph, cluster, out)
+                self.save(plan)
+        return plan
+
+    def save(self, plan: Plan) -> None:
+        self.plan = plan
+        save_and_show(plan, self.graph, self.cluster, self.config, self.out)
+
+    def report(self) -> None:
+        if self.config.report:
+            add_report(self.plan, self.graph, self.cluster, self.out)
+
+
+def launch(command: Command) -> None:
+    if command.multirun and (folder := command.sweep_folder()):
+        from laplacer.cli.sweep import sweep  # a single run needs none of the experiments' code
+
+        sweep(command, folder)
+    else:
+        command.start()
+
+
+def run(config: Config) -> None:
+    job = Job(config)
+    with job.out:
+        plan = job.search()
+        job.report()
     if plan.interrupted:
         raise KeyboardInterrupt  # so that a sweep or a script stops too

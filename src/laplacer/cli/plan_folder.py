@@ -8,6 +8,7 @@ from typing import Any
 
 from laplacer.cli.config_file import CONFIG_FILE, config_as_input, recorded_keys, save_config
 from laplacer.cli.folders import OutputFolder
+from laplacer.cli.manifest import Manifest, checksum
 from laplacer.cli.terminal import show
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph, Plan
@@ -61,6 +62,19 @@ def plan_folder(config: Any, report: bool, revised: Collection[str] = ()) -> Out
     is_input = as_path(config.graph).resolve() == (as_path(config.out) / GRAPH).resolve()
     inputs = config_as_input(config) + [GRAPH] * is_input
     return OutputFolder(config.out, _FILES + _REPORT_FILES * report, inputs, revised)
+
+
+def holds(folder: Path, plan_checksum: str, report: bool) -> bool:
+    """Whether the folder has this very plan, with all its files as laplacer wrote them."""
+    manifest, names = Manifest.of(folder), _FILES + _REPORT_FILES * report
+    is_whole = not manifest.unfinished and all(manifest.owns(folder / name) for name in names)
+    return is_whole and checksum(folder / PLAN) == plan_checksum
+
+
+def clear(out: OutputFolder) -> None:
+    """Remove an earlier plan's files."""
+    if (out.path / PLAN).exists():
+        out.replace(lambda _: None, _FILES + _REPORT_FILES)
 
 
 def save_and_show(plan: Plan, graph: Graph, cluster: Cluster, config: Any, out: OutputFolder) -> None:

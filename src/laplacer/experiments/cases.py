@@ -29,15 +29,29 @@ class Case:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of all that a run depends on: unlike the graph's own, it covers times, state and groups."""
-        digest = hashlib.sha256(f"{self.cluster.fingerprint} {self.entry.microbatches}".encode())
-        for column in fields(self.graph):
-            if column.name not in ("name", "info"):
-                digest.update(_content(getattr(self.graph, column.name)))
-        info = self.graph.info
-        if info.get("tf32") is not None or info.get("compiled"):  # they change times, but no column
-            digest.update(_content([info.get("tf32"), bool(info.get("compiled"))]))
-        return digest.hexdigest()
+        return problem_fingerprint(self.graph, self.cluster, self.entry.microbatches)
+
+
+def problem_fingerprint(graph: Graph, cluster: Cluster, microbatches: int = 1) -> str:
+    """Of all that a run depends on: unlike the graph's own, it covers times, state and groups."""
+    digest = hashlib.sha256(f"{cluster.fingerprint} {microbatches}".encode())
+    for column in fields(graph):
+        if column.name not in ("name", "info"):
+            digest.update(_content(getattr(graph, column.name)))
+    info = graph.info
+    if info.get("tf32") is not None or info.get("compiled"):  # they change times, but no column
+        digest.update(_content([info.get("tf32"), bool(info.get("compiled"))]))
+    return digest.hexdigest()
+
+
+def problem_columns(graph: Graph, cluster: Cluster, microbatches: int = 1) -> dict[str, Any]:
+    """The columns of a `Row` that describe the problem."""
+    return {
+        "ops": graph.num_ops * microbatches,
+        "devices": cluster.num_devices,
+        "bandwidth": cluster.bandwidth.min() if cluster.num_devices > 1 else None,
+        "memory": cluster.memory.min(),
+    }
 
 
 def _content(value: Any) -> bytes:

@@ -109,7 +109,7 @@ class Grid:
             asked = {"episodes": entry.episodes, "reorder": entry.reorder}
             if given := {name: value for name, value in asked.items() if value and name in placer.recipe}:
                 placer = self._build("placer", method.placer or label, method.settings | given)
-        code = _digest([*_library_files(), *_paths_in(placer.recipe), *_paths_in(self._cost_model.recipe)])
+        code = code_fingerprint(placer.recipe, self._cost_model.recipe)
         groups = method.groups or experiment.groups
         cell = partial(
             Cell,
@@ -125,6 +125,11 @@ class Grid:
         for case in self.cases:
             if method.graphs is None or case.entry_label in method.graphs:
                 yield from (cell(case, seed=seed) for seed in dict.fromkeys(entry.seeds or experiment.seeds))
+
+
+def code_fingerprint(*recipes: Mapping[str, Any]) -> str:
+    """Of the library's files, and of those that the recipes name."""
+    return _digest([*_library_files(), *(path for recipe in recipes for path in _paths_in(recipe))])
 
 
 def _library_files() -> list[Path]:

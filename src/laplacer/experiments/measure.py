@@ -36,8 +36,11 @@ def measure(cell: Cell) -> Outcome:
     try:
         return _search(cell) | {"machine": machine(), "versions": versions()}
     except (Exception, SystemExit) as error:
-        reason = str(error) if isinstance(error, LaplacerError) else f"{type(error).__name__}: {error}"
-        return failure(reason) | {"traceback": traceback.format_exc()}
+        return failure(reason_of(error)) | {"traceback": traceback.format_exc()}
+
+
+def reason_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, LaplacerError) else f"{type(error).__name__}: {error}"
 
 
 def failure(reason: str) -> Outcome:
@@ -78,10 +81,12 @@ def _search(cell: Cell) -> Outcome:
         plan = replace(
             plan, single_device_time=evaluator_of(Simulator(graph, case.cluster)).single_device_time()
         )
-    return _columns(plan, graph) | {"other_step_times": _rescored(plan, graph, case.cluster, cell.also_score)}
+    return plan_columns(plan, graph) | {
+        "other_step_times": _rescored(plan, graph, case.cluster, cell.also_score)
+    }
 
 
-def _columns(plan: Plan, graph: Graph) -> Outcome:
+def plan_columns(plan: Plan, graph: Graph) -> Outcome:
     curve = plan.curve or [Progress(plan.search_seconds, plan.evaluations, plan.step_time)]
     return {
         "fits": True,

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from laplacer.errors import LaplacerError
+from laplacer.experiments.cases import problem_columns
 from laplacer.experiments.grid import Cell, Grid
 from laplacer.experiments.leakage import Nearest
 from laplacer.experiments.measure import Outcome
@@ -69,10 +70,7 @@ class Run:
             else cell.cost_model.recipe["_target_"],
             "baseline": experiment.baseline or next(iter(experiment.methods)),
             "versus": experiment.methods[cell.label].versus,
-            "ops": case.graph.num_ops * case.entry.microbatches,
-            "devices": case.cluster.num_devices,
-            "bandwidth": case.cluster.bandwidth.min() if case.cluster.num_devices > 1 else None,
-            "memory": case.cluster.memory.min(),
+            **problem_columns(case.graph, case.cluster, case.entry.microbatches),
             "nearest_training_graph": nearest.name,
             "similarity": nearest.similarity,
             "settings": cell.placer.recipe,
