@@ -6,6 +6,7 @@ laplacer bench experiment=paper out=out/paper workers=40 hydra/launcher=submitit
 
 import json
 import time
+import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -14,10 +15,11 @@ from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from laplacer.cli.bench_config import Config, as_names, make_grid
+from laplacer.cli.bench_config import Config, as_names, kept, make_grid
 from laplacer.cli.command import SWEEP_FILE, Command, Task, as_object
 from laplacer.cli.config_file import CONFIG_FILE, config_as_input, save_config
 from laplacer.cli.folders import OutputFolder
+from laplacer.cli.kept_files import check_kept, write_kept
 from laplacer.cli.progress import progress_bar
 from laplacer.cli.terminal import show, tell
 from laplacer.errors import LaplacerError, escape_controls, suggest
@@ -31,7 +33,8 @@ from laplacer.experiments.outputs import REPORT_FILES, TABLE_FILES
 from laplacer.experiments.reduce_report import write_reduce_report, write_reduce_results
 from laplacer.experiments.reduce_trees import ReduceExperiment, is_reduce_experiment, simulate
 from laplacer.experiments.results import RESULTS_FILE
-from laplacer.experiments.runner import CELLS
+from laplacer.experiments.runner import CELLS, TRAININGS
+from laplacer.experiments.trainings import Training
 from laplacer.problem.files import located, validate, write_atomic
 from laplacer.problem.hardware import usable_cores
 from laplacer.problem.units import format_seconds
@@ -40,7 +43,7 @@ _SECONDS_BETWEEN_SAVES = 20  # of results.csv; each cell is saved as it ends
 _MOST_WORKERS = 4096
 _ENVIRONMENT_FILE = "environment.json"
 _FILES = (RESULTS_FILE, CONFIG_FILE, _ENVIRONMENT_FILE, *REPORT_FILES)
-_GRID_KEYS = ("data", "graphs", "methods", "seeds", "cost_model", "redo", "shard")
+_GRID_KEYS = ("data", "graphs", "methods", "seeds", "cost_model", "keep", "redo", "shard")
 
 
 def launch(command: Command) -> None:
@@ -61,7 +64,7 @@ def launch(command: Command) -> None:
     with _running(config, SWEEP_FILE) as (bench, _):
         jobs = max(1, min(_workers(config, bench), len(bench.cells)))
         try:
-            if bench.pending():
+            if bench.pending() or bench.pending_trainings():
                 command.sweep(
                     Task("bench"), f"workers={jobs}", f"shard=range({jobs})", "hydra.sweep.subdir=."
                 )
@@ -80,12 +83,14 @@ def run(config: Config) -> None:
     elif is_fidelity_experiment(config.experiment):
         _run_fidelity(config)
     elif config.shard is not None:  # the command that launched it holds the folder
-        bench = Run(make_grid(config), OutputFolder(config.out).path)
+        bench = Run(make_grid(config), OutputFolder(config.out).path, keep=kept(config))
         if not 0 <= config.shard < (shards := config.workers or 0):
             raise LaplacerError(f"shard = {config.shard} needs workers above it. Shards count from 0.")
+        _train(bench, bench.pending_trainings(config.shard, shards), workers=0)
         _execute(bench, bench.pending(config.shard, shards), workers=0, out=None)
     else:
         with _running(config) as (bench, out):
+            _train(bench, bench.pending_trainings(), _workers(config, bench))
             _execute(bench, bench.pending(), _workers(config, bench), out)
 
 
@@ -144,11 +149,16 @@ def _running(config: Config, *more_files: str) -> Iterator[tuple[Run, OutputFold
     OutputFolder(str(out.path / CELLS))  # only to refuse now if no cell could be saved
     if not 0 <= (config.workers or 0) <= _MOST_WORKERS:
         raise LaplacerError(f"workers = {config.workers}. Give 0 to {_MOST_WORKERS}.")
-    bench, redo = Run(make_grid(config), out.path), as_names(config.redo) or []
+    bench, redo = Run(make_grid(config), out.path, keep=kept(config)), as_names(config.redo) or []
     if unknown := [name for name in redo if name not in bench.grid.methods]:
         raise LaplacerError(
             f"redo names {unknown[0]!r}, which does not run. {suggest(unknown[0], bench.grid.methods)}"
         )
+    if any(cell.training for cell in bench.cells):
+        OutputFolder(str(out.path / TRAININGS))
+    elif "weights" in bench.keep:
+        warnings.warn("no method has `pretrain`, so there are no weights to keep.", stacklevel=1)
+    check_kept(bench)
     with out:
         out.reserve()
         bench.forget(redo)
@@ -157,6 +167,7 @@ def _running(config: Config, *more_files: str) -> Iterator[tuple[Run, OutputFold
             yield bench, out
         finally:
             out.save(partial(_write_results, bench), [RESULTS_FILE])
+            write_kept(bench)
         _report(bench, out)
 
 
@@ -178,6 +189,20 @@ def _begin(config: Config, bench: Run, out: OutputFolder) -> None:
     seconds = sum(cell.budget.seconds or 0 for cell in pending if not cell.budget_entry.episodes)
     spend = f"; their budgets add up to {seconds / 60:.1f} minutes" if seconds else ""
     tell(f"{len(pending)} of {len(bench.cells)} cells to run{spend}.")
+
+
+def _train(bench: Run, trainings: Sequence[Training], workers: int) -> None:
+    if not trainings:
+        return
+    tell(f"{len(trainings)} pretrainings run first, outside the budgets.")
+    with progress_bar() as bar, closing(bench.train(trainings, workers)) as outcomes:
+        task = bar.add_task("pretraining", total=len(trainings))
+        for done, (training, outcome) in enumerate(outcomes, start=1):
+            result = (
+                f"FAILED: {outcome['error']}" if "error" in outcome else format_seconds(outcome["seconds"])
+            )
+            bar.update(task, advance=1)
+            tell(escape_controls(f"{done}/{len(trainings)} {training}: {result}"))
 
 
 def _execute(bench: Run, cells: Sequence[Cell], workers: int, out: OutputFolder | None) -> None:
@@ -212,3 +237,5 @@ def _report(bench: Run, out: OutputFolder) -> None:
             f"{len(left)} of {len(bench.cells)} cells failed, such as {escape_controls(str(left[0]))}. "
             "Run the same command again to retry only those."
         )
+    if untrained := bench.pending_trainings():
+        raise LaplacerError(f"{escape_controls(str(untrained[0]))} failed. Run this again to retry it.")

@@ -9,8 +9,9 @@ from hydra.core.hydra_config import HydraConfig
 from laplacer.cli.hydra_internals import config_named
 from laplacer.cli.schema import BudgetKeys, group, key
 from laplacer.cli.targets import build, defaults_of
-from laplacer.errors import LaplacerError
+from laplacer.errors import LaplacerError, suggest
 from laplacer.experiments import Built, Experiment, Grid
+from laplacer.experiments.runner import KEEPABLE
 from laplacer.problem.files import located, validate
 
 
@@ -24,6 +25,9 @@ class Config:
     seeds: Any = key("a count or a list, in place of the experiment's", None)
     budget: BudgetKeys = key("in place of the experiment's", BudgetKeys)
     cost_model: Any = group("in place of the experiment's", None)
+    keep: Any = key(
+        "also write each run's plan or pretrained policy: plans, weights or [plans,weights]", None
+    )
     redo: Any = key("methods whose finished cells are run again", None)
     workers: int | None = key("processes or launcher jobs; cores / threads if not given; 0: none", None)
     shard: int | None = key("run only this share out of `workers`; a launcher's jobs get it set", None)
@@ -31,6 +35,13 @@ class Config:
 
 def as_names(value: Any) -> list[str] | None:
     return None if value is None else [str(one) for one in (value if isinstance(value, list) else [value])]
+
+
+def kept(config: Config) -> list[str]:
+    for name in (names := as_names(config.keep) or []):
+        if name not in KEEPABLE:
+            raise LaplacerError(f"keep names {name!r}, which bench cannot keep. {suggest(name, KEEPABLE)}")
+    return names
 
 
 def make_grid(config: Config) -> Grid:

@@ -1,8 +1,7 @@
 """The manifest of an output folder: which files laplacer wrote there, and whether it finished."""
 
-import hashlib
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -11,18 +10,10 @@ from pydantic import Field
 from laplacer.cli.signatures import has_signature
 from laplacer.errors import LaplacerError
 from laplacer.problem.files import Record, check_version, located, read_json, to_json, validate, write_atomic
+from laplacer.problem.files import checksum as checksum
 
 MANIFEST = ".laplacer-manifest"
 FORMAT, VERSION = "laplacer-manifest", 1
-
-
-def checksum(path: Path) -> str:
-    """Empty for what laplacer never leaves: a link, a folder, a device or a file that cannot be read."""
-    with suppress(OSError):
-        if path.is_file() and not path.is_symlink():
-            with path.open("rb") as file:
-                return hashlib.file_digest(file, "sha256").hexdigest()
-    return ""
 
 
 class Manifest(Record):

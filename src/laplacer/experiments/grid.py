@@ -6,7 +6,7 @@ import json
 import os
 import pydoc
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,11 @@ from laplacer.errors import LaplacerError, suggest
 from laplacer.experiments.cases import Case, load_cases
 from laplacer.experiments.leakage import nearest_training_graphs
 from laplacer.experiments.spec import MAX_CELLS, BudgetEntry, Built, Experiment
+from laplacer.experiments.trainings import Training, pretraining_of, warn_if_seen
 from laplacer.placers import Budget
 from laplacer.problem.files import located
+from laplacer.rl.curriculum import training_graph
+from laplacer.rl.training_settings import TrainingSettings
 
 _LIBRARY = Path(__file__).parents[1]
 # All that a search runs. A graph's source is not here, because a cell's key holds the graph itself.
@@ -43,14 +46,20 @@ class Cell:
     budget_entry: BudgetEntry
     seed: int
     code: str  # fingerprint of the library's files, and of those that the recipes name
+    training: Training | None = None  # gives the placer its weights
 
     @cached_property
     def key(self) -> str:
         """Changes with anything that could change the result, and with no label."""
         recipes = self.placer.recipe, self.cost_model.recipe
         facts = [__version__, self.case.fingerprint, self.code, recipes, self.groups, self.also_score]
+        facts += [self.training.key] if self.training else []
         content = json.dumps([*facts, repr(self.budget), self.seed], sort_keys=True, default=repr)
         return hashlib.sha256(content.encode()).hexdigest()[:24]
+
+    @property
+    def plan_name(self) -> str:
+        return f"{self.key}.plan"
 
     def __str__(self) -> str:
         problem = f"{self.case.graph_label} on {self.case.cluster_label}"
@@ -103,13 +112,18 @@ class Grid:
     def _cells(self, label: str, entry: BudgetEntry) -> Iterator[Cell]:
         experiment, method = self.experiment, self.experiment.methods[label]
         with located(f"methods.{label}"):
-            placer = self._build("placer", method.placer or label, method.settings)
+            placer, settings = self._placer(label, {})
             if entry.episodes and "episodes" not in placer.recipe:
                 return
             asked = {"episodes": entry.episodes, "reorder": entry.reorder}
             if given := {name: value for name, value in asked.items() if value and name in placer.recipe}:
-                placer = self._build("placer", method.placer or label, method.settings | given)
+                placer, settings = self._placer(label, given)
         code = code_fingerprint(placer.recipe, self._cost_model.recipe)
+        seeds = dict.fromkeys(entry.seeds or experiment.seeds)
+        cases = [case for case in self.cases if method.graphs is None or case.entry_label in method.graphs]
+        trainings = self._trainings(label, settings, placer.recipe["pretrain"], seeds) if settings else {}
+        if settings:
+            warn_if_seen(label, settings, ((case.graph_label, case.graph) for case in cases))
         groups = method.groups or experiment.groups
         cell = partial(
             Cell,
@@ -122,9 +136,29 @@ class Grid:
             budget_entry=entry,
             code=code,
         )
-        for case in self.cases:
-            if method.graphs is None or case.entry_label in method.graphs:
-                yield from (cell(case, seed=seed) for seed in dict.fromkeys(entry.seeds or experiment.seeds))
+        for case in cases:
+            yield from (cell(case, seed=seed, training=trainings.get(seed)) for seed in seeds)
+
+    def _placer(self, label: str, more: Mapping[str, Any]) -> tuple[Built, TrainingSettings | None]:
+        method = self.experiment.methods[label]
+
+        def build(settings: Mapping[str, Any]) -> Built:
+            return self._build("placer", method.placer or label, {**settings, **more})
+
+        return (build(method.settings), None) if method.pretrain is None else pretraining_of(method, build)
+
+    def _trainings(
+        self, label: str, settings: TrainingSettings, recipe: Mapping[str, Any], seeds: Iterable[int]
+    ) -> dict[int, Training]:
+        """Training also depends on the code that makes its graphs."""
+        library = _digest([*_library_files(), *sorted((_LIBRARY / "sources").rglob("*.py"))])
+        graphs = [training_graph(source).fingerprint for source in settings.graphs]
+        code = " ".join([__version__, library, _digest(_paths_in(recipe)), *graphs])
+        threads, cache = self.experiment.threads, f"cache-{library[:12]}"
+        return {
+            seed: Training(label, replace(settings, seed=seed), recipe, threads, code, cache)
+            for seed in seeds
+        }
 
 
 def code_fingerprint(*recipes: Mapping[str, Any]) -> str:
@@ -150,6 +184,8 @@ def _paths_in(recipe: Mapping[str, Any]) -> Iterator[str]:
     for name, value in recipe.items():
         if isinstance(value, Mapping):
             yield from _paths_in(value)
+        elif isinstance(value, list):
+            yield from _paths_in({str(index): one for index, one in enumerate(value)})
         elif name == "_target_":
             yield from filter(None, [getattr(inspect.getmodule(pydoc.locate(value)), "__file__", None)])
         elif isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (takes any text)

@@ -22,6 +22,7 @@ from laplacer.experiments.grid import Cell
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.entry import build_cost_model
 from laplacer.problem import Cluster, Graph, GraphBuilder, Plan
+from laplacer.problem.files import checksum
 from laplacer.problem.hardware import usable_cores
 from laplacer.problem.plan import Progress
 from laplacer.search import Search, clock, observing
@@ -31,10 +32,13 @@ _WARM_UP_EPISODES = 40  # enough for a gradient step
 _warm: set[str] = set()
 
 
-def measure(cell: Cell) -> Outcome:
-    """Finding no plan that fits is a result. Any other exception is a failure, kept in `error`."""
+def measure(cell: Cell, plan_folder: Path | None = None) -> Outcome:
+    """Finding no plan that fits is a result. Any other exception is a failure, kept in `error`.
+
+    With `plan_folder`, the plan is saved there, and `plan` is the checksum of its file.
+    """
     try:
-        return _search(cell) | {"machine": machine(), "versions": versions()}
+        return _search(cell, plan_folder) | {"machine": machine(), "versions": versions()}
     except (Exception, SystemExit) as error:
         return failure(reason_of(error)) | {"traceback": traceback.format_exc()}
 
@@ -47,7 +51,7 @@ def failure(reason: str) -> Outcome:
     return {"fits": False, "error": reason}
 
 
-def _search(cell: Cell) -> Outcome:
+def _search(cell: Cell, plan_folder: Path | None) -> Outcome:
     case, placer = cell.case, deepcopy(cell.placer.value)  # what one run learns must not reach the next
     graph, microbatches = _coarsened(case, cell.groups), case.entry.microbatches
     _warm_up(cell)
@@ -81,9 +85,11 @@ def _search(cell: Cell) -> Outcome:
         plan = replace(
             plan, single_device_time=evaluator_of(Simulator(graph, case.cluster)).single_device_time()
         )
-    return plan_columns(plan, graph) | {
-        "other_step_times": _rescored(plan, graph, case.cluster, cell.also_score)
-    }
+    outcome = plan_columns(plan, graph)
+    if plan_folder:
+        plan.save(path := plan_folder / cell.plan_name)
+        outcome["plan"] = checksum(path)
+    return outcome | {"other_step_times": _rescored(plan, graph, case.cluster, cell.also_score)}
 
 
 def plan_columns(plan: Plan, graph: Graph) -> Outcome:

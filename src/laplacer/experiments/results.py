@@ -50,6 +50,7 @@ class Row(BaseModel):
     policy_step_time: Quantity | None = None
     lower_bound: Quantity | None = None
     single_device_time: Quantity | None = None
+    pretraining_seconds: Quantity | None = None  # no part of `search_seconds`
     error: str = ""
     experiment: str = ""
     cost_model: str = "stream"

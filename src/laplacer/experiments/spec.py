@@ -29,6 +29,10 @@ def _by_label(entries: Any) -> Any:
     return {str(label): {} if one is None else one for label, one in entries.items() if one is not False}
 
 
+def _none_if_false(value: Any) -> Any:
+    return None if value is False else value
+
+
 def _count_or_list(seeds: Any) -> Any:
     return list(range(min(seeds, MAX_CELLS + 1))) if type(seeds) is int else seeds
 
@@ -65,6 +69,8 @@ class ClusterSource(Record):
 class Method(Record):
     placer: str | dict[str, Any] | None = None  # a name or a `_target_`; the label if not given
     settings: dict[str, Any] = Field({})
+    # Keys of `laplacer train`, to train its weights for each seed. `false` drops inherited ones.
+    pretrain: Annotated[dict[str, Any] | None, BeforeValidator(_none_if_false)] = None
     groups: _Groups | None = None  # the experiment's if not given
     graphs: list[str] | None = None  # only on these
     versus: list[str] = Field([])  # methods to compare with, beside the experiment's baseline

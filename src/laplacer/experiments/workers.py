@@ -1,4 +1,4 @@
-"""Long-lived worker processes. One that dies fails only its own cell, and is replaced."""
+"""Long-lived worker processes. One that dies fails only its own job, and is replaced."""
 
 # The pools of concurrent.futures and joblib fail all their work when one process dies. Pebble's does not, but
 # it drops unread results when it is stopped, and its new workers hear Ctrl-C until they have started.
@@ -11,26 +11,28 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
+from typing import TypeVar
 
 from laplacer.errors import LaplacerError
-from laplacer.experiments.grid import Cell
-from laplacer.experiments.measure import Outcome, failure, measure
+from laplacer.experiments.measure import Outcome, failure
 from laplacer.interrupts import ctrl_c_ignored, interrupts_deferred, is_stopping
 
-Save = Callable[[Cell, Outcome], None]
-Outcomes = Generator[tuple[Cell, Outcome], None, None]
+Job = TypeVar("Job")  # a cell or a training
+Work = Callable[[Job], Outcome]
+Save = Callable[[Job, Outcome], None]
+Outcomes = Generator[tuple[Job, Outcome], None, None]
 
 
-def in_this_process(cells: Sequence[Cell], save: Save) -> Outcomes:
-    for cell in cells:
-        outcome = measure(cell)
+def in_this_process(jobs: Sequence[Job], work: Work[Job], save: Save[Job]) -> Outcomes[Job]:
+    for job in jobs:
+        outcome = work(job)
         with interrupts_deferred():
-            save(cell, outcome)
-        yield cell, outcome
+            save(job, outcome)
+        yield job, outcome
 
 
 def _end_with_parent() -> None:
-    """The cell of a killed run must not take a core from the run that resumes it."""
+    """The job of a killed run must not take a core from the run that resumes it."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)
@@ -39,14 +41,14 @@ def _end_with_parent() -> None:
 def _serve(connection: Connection) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):  # the parent is gone
-        cells = connection.recv()
+        work, jobs = connection.recv()
         while True:
-            connection.send(measure(cells[connection.recv()]))
+            connection.send(work(jobs[connection.recv()]))
 
 
-def _packed(cells: Sequence[Cell]) -> bytes:
+def _packed(work: Work[Job], jobs: Sequence[Job]) -> bytes:
     try:
-        return pickle.dumps(cells)
+        return pickle.dumps((work, jobs))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise LaplacerError(
             f"a placer or cost model cannot be sent to a worker process ({error}). "
@@ -64,11 +66,11 @@ class _Worker:
         theirs.close()
         self.index: int | None = None
 
-    def give(self, cells: Sequence[Cell], index: int) -> None:
+    def give(self, work: Work[Job], jobs: Sequence[Job], index: int) -> None:
         is_first, self.index = self.index is None, index
         with suppress(ConnectionError):  # `result` reports its death
             if is_first:
-                self.connection.send_bytes(_packed(cells))
+                self.connection.send_bytes(_packed(work, jobs))
             self.connection.send(index)
 
     def result(self) -> Outcome:
@@ -92,28 +94,28 @@ class _Worker:
         self.connection.close()
 
 
-def in_workers(cells: Sequence[Cell], save: Save, count: int) -> Outcomes:
-    waiting = deque(range(len(cells)))
+def in_workers(jobs: Sequence[Job], work: Work[Job], save: Save[Job], count: int) -> Outcomes[Job]:
+    waiting = deque(range(len(jobs)))
     workers: list[_Worker] = []
     try:
-        workers.extend(_Worker() for _ in range(min(count, len(cells))))
+        workers.extend(_Worker() for _ in range(min(count, len(jobs))))
         for worker in workers:
-            worker.give(cells, waiting.popleft())
+            worker.give(work, jobs, waiting.popleft())
         while workers:
             ready = wait([worker.connection for worker in workers])
             worker = next(one for one in workers if one.connection in ready)
             with interrupts_deferred():
-                cell, outcome = cells[worker.index or 0], worker.result()
+                job, outcome = jobs[worker.index or 0], worker.result()
                 if not (is_stopping() and outcome.get("error")):  # the signal may have reached the worker too
-                    save(cell, outcome)
+                    save(job, outcome)
             if not (waiting and worker.process.is_alive()):
                 worker.stop()
                 workers.remove(worker)
                 if waiting:
                     workers.append(worker := _Worker())
             if waiting:
-                worker.give(cells, waiting.popleft())
-            yield cell, outcome
+                worker.give(work, jobs, waiting.popleft())
+            yield job, outcome
     finally:
         with interrupts_deferred():
             for worker in workers:
@@ -123,4 +125,4 @@ def in_workers(cells: Sequence[Cell], save: Save, count: int) -> Outcomes:
                 worker.stop()
                 if finished:
                     with suppress(LaplacerError):  # what ended the run is the error to report
-                        save(cells[worker.index or 0], finished)
+                        save(jobs[worker.index or 0], finished)

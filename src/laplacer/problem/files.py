@@ -1,6 +1,7 @@
 """Reading and writing files, with size limits, versions and errors that name the place."""
 
 import gzip
+import hashlib
 import json
 import os
 import re
@@ -182,6 +183,15 @@ def write_atomic(path: PathLike, content: str | bytes) -> None:
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def checksum(path: Path) -> str:
+    """Empty for what laplacer never leaves: a link, a folder, a device or a file that cannot be read."""
+    with suppress(OSError):
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return ""
 
 
 def cannot_write(what: object, error: OSError) -> LaplacerError:
