@@ -66,7 +66,7 @@ def _problem(cell: Cell) -> str:
 
 
 def _file_names(labels: Iterable[str]) -> dict[str, str]:
-    """Spaces become hyphens. A label that loses more, or that meets another's name, gets a code of its own."""
+    """Spaces become hyphens. A label that loses more, or meets another's name, gets a hash too."""
     names = {label: re.sub(r"[^\w.-]+", "-", label)[:_MOST_LETTERS].strip(".-") for label in labels}
     counts = Counter(name.casefold() for name in names.values())
     for label, name in names.items():

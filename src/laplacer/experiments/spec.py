@@ -82,7 +82,7 @@ class BudgetEntry(Record):
     episodes: Count | None = None  # for the methods that have this setting; `seconds` then is a cap
     reorder: bool = False  # turns that setting on in the methods that have it
     methods: list[str] | None = None  # only for these
-    without: list[str] = Field([])  # for all but these
+    without: list[str] = Field(default=[])  # for all but these
     seeds: _Seeds | None = None  # the experiment's if not given
 
     @model_validator(mode="after")

@@ -62,7 +62,7 @@ class Training:
 def pretraining_of(
     method: Method, build: Callable[[Mapping[str, Any]], Built]
 ) -> tuple[Built, TrainingSettings]:
-    """A method's placer, still without weights, and how to train them. `build` takes the placer's settings."""
+    """A method's placer, still without weights, and how to train them. `build` takes its settings."""
     keys, settings = dict(method.pretrain or {}), dict(method.settings)
     known = [entry.name for entry in fields(TrainingSettings)]
     for name in keys:

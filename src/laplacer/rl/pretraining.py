@@ -67,7 +67,7 @@ class _Run:
         store: Store | None,
         cache: PathLike | None,
     ) -> None:
-        self.design, self.device = _checked(settings)
+        self.design, self.device = check_training(settings)
         self.outside = settings.encoder if callable(settings.encoder) else None
         fresh = self.design.build(self.outside)
         weights_of(fresh)
@@ -186,7 +186,7 @@ def _learning_rate(settings: TrainingSettings, step: int) -> float:
     return settings.learning_rate * decay * min(1, step / _WARM_UP_STEPS)
 
 
-def _checked(settings: TrainingSettings) -> tuple[Design, torch.device]:
+def check_training(settings: TrainingSettings) -> tuple[Design, torch.device]:
     least = dict.fromkeys(("steps", "problems_per_step", "problems", "checkpoint_every"), 1)
     for name, lowest in (least | {"samples": 2, "seed": 0, "learning_rate": 1e-12}).items():
         if not lowest <= getattr(settings, name) < 2**31:
