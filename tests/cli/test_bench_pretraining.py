@@ -92,6 +92,11 @@ def test_a_failed_training_fails_only_its_cells_and_an_interrupted_one_resumes(b
     assert [bench().status for _ in range(2)] == [130, 0] and len(steps) == 3
 
 
+def test_trainings_run_in_the_workers(bench, trained):
+    Path("broken").touch()  # which spares the test a second worker, for the cells
+    assert "seed 4: FAILED: RuntimeError: no luck" in bench("workers=1", "methods=mine").err and not trained
+
+
 def test_no_two_shards_train_the_same(bench, trained):
     search = ("experiment.methods.mine.placer=lpca_gat", "experiment.methods.mine.settings.encoder=gat")
     for shard in (0, 1):
@@ -128,10 +133,11 @@ def test_the_example_puts_an_outside_encoder_beside_lpca_gat_in_latex(laplacer, 
     lines = Path("own_encoder.py").read_text("utf-8").splitlines()
     command = next(line for line in lines if line.startswith("laplacer ")).split()[1:]
     small = f"++experiment.methods.lpca_gat.pretrain={TINY}, graphs: []}}".replace(" ", "")
-    result = laplacer(*command, small, "experiment.graphs=[g.json]", "workers=1", "out=o")
+    result = laplacer(*command, small, "experiment.graphs=[g.json]", "workers=0", "out=o")
     sys.modules.pop("own_encoder")
     assert result.status == 0 and len(lines) <= 30 and "zero-shot" not in result.err
-    rows, latex = read_results("o"), Path("o/tables.tex").read_text().splitlines()
+    rows = read_results("o")
+    latex = [line.strip() for path in Path("o").rglob("*.tex") for line in path.read_text().splitlines()]
     for label, encoder in (("lpca_gat", "lpca_gat"), ("gine", "outside: Gine")):
         trainings = [read_training(f"o/weights/{label}/seed-{seed}/policy.safetensors") for seed in range(3)]
         assert [(one["encoder"], one["seed"], one["steps"]) for one in trainings] == [

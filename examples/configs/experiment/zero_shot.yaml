@@ -9,7 +9,7 @@ baseline: lpca_gat
 methods:
   lpca_gat:
     placer: pretrained
-    # Keys of `laplacer train`. This takes minutes; the shipped policy had 10,000 steps on 1,500 problems.
+    # Keys of `laplacer train`. A short run: the shipped policy had 10,000 steps on 1,500 problems.
     pretrain: {steps: 200, problems: 40, graphs: [resnet50, vgg16, inception_v3]}
   gine:
     placer: pretrained
