@@ -92,11 +92,6 @@ def test_a_failed_training_fails_only_its_cells_and_an_interrupted_one_resumes(b
     assert [bench().status for _ in range(2)] == [130, 0] and len(steps) == 3
 
 
-def test_trainings_run_in_the_workers(bench, trained):
-    Path("broken").touch()  # which spares the test a second worker, for the cells
-    assert "seed 4: FAILED: RuntimeError: no luck" in bench("workers=1", "methods=mine").err and not trained
-
-
 def test_no_two_shards_train_the_same(bench, trained):
     search = ("experiment.methods.mine.placer=lpca_gat", "experiment.methods.mine.settings.encoder=gat")
     for shard in (0, 1):

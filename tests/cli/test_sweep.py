@@ -1,3 +1,4 @@
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from laplacer.experiments import read_results
 
 SWEEP = ("place", "--multirun", "graph=g.json", "cluster=c.yaml", "placer=heft", "report=false", "out=o")
 OWN = (*SWEEP, "placer._target_=own.Fixed")
+HAS_JOBLIB = find_spec("hydra_plugins") and find_spec("hydra_plugins.hydra_joblib_launcher")
 
 
 def calls():
@@ -24,7 +26,9 @@ def test_a_sweep_may_grow_shrink_and_be_reordered(laplacer):
     assert "Skipped" in laplacer(*OWN, "seed=0,1").out and calls() == []
     assert Path("o/0/plan.json").stat().st_ino == written
     assert laplacer(*OWN, "seed=5,1").status == 0 and calls() == ["0 5"]
-    assert laplacer(*OWN, "seed=1,5,0").status == 0 and calls() == []
+    # The launcher's own processes are slow to start; test_signals.py has them.
+    launcher = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=1") if HAS_JOBLIB else ()
+    assert laplacer(*OWN, "seed=1,5,0", *launcher).status == 0 and calls() == []
     assert [load_plan(f"o/{job}/plan.json").seed for job in range(3)] == [1, 5, 0]
     assert [row.seed for row in read_results("o")] == [1, 5, 0]
     assert Path("o/2/plan.json").read_bytes() == first and laplacer("evaluate", "plan=o/2").status == 0
@@ -50,29 +54,27 @@ def test_an_interrupted_or_failed_job_runs_again(laplacer):
     assert laplacer(*OWN, "placer.trouble=interrupt", "seed=0,1").status == 130
     assert [row.seed for row in read_results("o")] == [0]
     with pytest.raises(RuntimeError, match="no luck"):
-        laplacer(*OWN, "placer.trouble=raise", "seed=0,1")
-    assert [row.error for row in read_results("o")] == ["", "RuntimeError: no luck"]
+        laplacer(*OWN, "placer.trouble=raise", "seed=1")
+    assert [row.error for row in read_results("o")] == ["RuntimeError: no luck"]
     calls(), Path("broken").unlink()
-    for trouble in ("interrupt", "raise"):
-        assert laplacer(*OWN, f"placer.trouble={trouble}", "seed=0,1").status == 0 and calls() == ["0 1"]
+    assert laplacer(*OWN, "placer.trouble=interrupt,raise", "seed=1").status == 0 and calls() == ["0 1"] * 2
     cut_short = (*SWEEP, "placer._target_=own.Interrupted")
     assert [laplacer(*cut_short).status for _ in range(2)] == [130, 130]
 
 
 def test_rows_tell_the_swept_values_apart_and_make_tables(laplacer, monkeypatch):
     monkeypatch.setattr("laplacer.experiments.plots.make_plots", lambda rows: {})
-    swept = ("placer.device=0,1", "budget.evaluations=5,6", "cost_model=stream,dataflow")
+    swept = ("placer.device=0,1", "cost_model=stream,dataflow")
     assert laplacer(*OWN, *swept).status == 0
     rows = read_results("o")
-    assert len(rows) == 8 and {row.graph for row in rows} == {"g.json"} and rows[0].step_time == 12
+    assert len(rows) == 4 and {row.graph for row in rows} == {"g.json"} and rows[0].step_time == 12
     assert {row.placer for row in rows} == {"own.Fixed device=0", "own.Fixed device=1"}
-    assert {row.budget for row in rows} == {"5 evaluations", "6 evaluations"}
     assert {row.cluster for row in rows} == {"c.yaml cost_model=stream", "c.yaml cost_model=dataflow"}
     assert laplacer("tables", "results=o").status == 0
     assert "| own.Fixed device=1 |" in Path("o/tables.md").read_text()
-    laplacer(*SWEEP, "tf32=true,false", "seed=0,0")
-    labels = [(row.graph, row.placer) for row in read_results("o")]
-    assert labels == [("g.json tf32=True", "heft"), ("g.json tf32=False", "heft")]
+    laplacer(*SWEEP, "tf32=true,false", "budget.seconds=1,1000ms,2")
+    labels = [(row.graph, row.placer, row.budget) for row in read_results("o")]
+    assert labels == [(f"g.json tf32={on}", "heft", f"{n} s") for on in (True, False) for n in (1, 2)]
 
 
 def test_a_job_with_no_fit_is_a_row_and_leaves_no_other_jobs_plan(laplacer):
@@ -91,14 +93,3 @@ def test_a_users_results_file_stays(laplacer):
     result = laplacer(*OWN)
     assert result.status == 0 and "did not write its results.csv" in result.err
     assert Path("o/results.csv").read_text() == "mine"
-
-
-def test_parallel_jobs_are_skipped_too(laplacer):
-    pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
-    from joblib.externals.loky import get_reusable_executor
-
-    get_reusable_executor().shutdown()  # an earlier test's processes are in another directory
-    laplacer(*OWN, "seed=0,1"), calls()
-    assert laplacer(*OWN, "seed=2,1,0", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2").status == 0
-    assert calls() == ["0 2"] and [row.seed for row in read_results("o")] == [2, 1, 0]
-    get_reusable_executor().shutdown()

@@ -1,6 +1,6 @@
 about: An encoder of your own against LPCA-GAT, both pretrained alike and tested on unseen models.
 
-graphs: [nasnet, pnasnet, gpt2]
+graphs: [nasnet, pnasnet]
 clusters: [4xV100-nvlink]
 seeds: 3                     # each method is pretrained once for each
 budgets: [{seconds: 5}]      # a cap: `pretrained` makes a few greedy passes, with no learning and no search
