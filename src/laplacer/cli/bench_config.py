@@ -61,14 +61,14 @@ def make_grid(config: Config) -> Grid:
 
 
 def _budgets_with(limits: dict[str, Any], experiment: Experiment) -> list[dict[str, Any]]:
-    """Budgets in episodes stay. The others become one, or two if only some of them reorder."""
+    """Budgets in episodes stay. The others become one, unless a title or reordering tells them apart."""
     in_episodes = [budget.model_dump() for budget in experiment.budgets if budget.episodes]
     timed = [budget for budget in experiment.budgets if not budget.episodes]
-    if not any(budget.reorder or budget.without for budget in timed):
+    if not any(budget.title or budget.reorder or budget.without for budget in timed):
         return [limits, *in_episodes]
     merged = []
-    for reorder in dict.fromkeys(budget.reorder for budget in timed):
-        alike = [budget for budget in timed if budget.reorder == reorder]
+    for kind in dict.fromkeys((budget.title, budget.reorder) for budget in timed):
+        alike = [budget for budget in timed if (budget.title, budget.reorder) == kind]
         methods = [label for label in experiment.methods if any(budget.runs(label) for budget in alike)]
         merged.append(alike[0].model_dump() | limits | {"methods": methods, "without": []})
     return [*merged, *in_episodes]

@@ -11,7 +11,7 @@ from laplacer.cli.folders import OutputFolder
 from laplacer.cli.manifest import checksum
 from laplacer.experiments import Run
 from laplacer.experiments.grid import Cell
-from laplacer.experiments.spec import BudgetEntry
+from laplacer.experiments.spec import BudgetEntry, Experiment
 from laplacer.experiments.trainings import POLICY
 from laplacer.problem.files import write_atomic
 
@@ -43,12 +43,12 @@ def _copies(bench: Run) -> Mapping[Path, Sources]:
     experiment, copies = bench.grid.experiment, defaultdict[Path, dict[str, Path | None]](dict)
     cells = bench.grid.cells if bench.keep else []
     methods = _file_names(experiment.methods)
-    budgets = _file_names(map(_budget, experiment.budgets))
+    budgets = _file_names(_budget(entry, experiment) for entry in experiment.budgets)
     problems = _file_names(map(_problem, cells))
     for cell in cells:
         method, seed = methods[cell.label], f"seed-{cell.seed}"
         if "plans" in bench.keep:
-            folder = bench.folder / "plans" / method / budgets[_budget(cell.budget_entry)] / seed
+            folder = bench.folder / "plans" / method / budgets[_budget(cell.budget_entry, experiment)] / seed
             copies[folder][f"{problems[_problem(cell)]}.json"] = bench.plan_of(cell)
         if "weights" in bench.keep and cell.training:
             sources = copies[bench.folder / "weights" / method / seed]
@@ -57,8 +57,9 @@ def _copies(bench: Run) -> Mapping[Path, Sources]:
     return copies
 
 
-def _budget(entry: BudgetEntry) -> str:
-    return entry.label
+def _budget(entry: BudgetEntry, experiment: Experiment) -> str:
+    is_shared = sum(other.label == entry.label for other in experiment.budgets) > 1
+    return f"{entry.label} {entry.title}".strip() if is_shared else entry.label
 
 
 def _problem(cell: Cell) -> str:

@@ -29,7 +29,7 @@ from laplacer.cli.terminal import show
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.experiments.cases import problem_columns, problem_fingerprint
 from laplacer.experiments.grid import code_fingerprint
-from laplacer.experiments.measure import Outcome, failure, machine, plan_columns, reason_of, versions
+from laplacer.experiments.measure import Outcome, failure, origin_columns, plan_columns, reason_of
 from laplacer.experiments.results import RESULTS_FILE, write_results
 from laplacer.interrupts import interrupts_deferred, is_stopping
 from laplacer.problem.files import Record, as_path, read_json, to_json, validate, write_atomic
@@ -113,7 +113,8 @@ class _SweptTask(Task):
         return finished
 
     def _search(self, job: Job, record: Path) -> _Finished:
-        facts = problem_columns(job.graph, job.cluster) | {"machine": machine(), "versions": versions()}
+        facts = problem_columns(job.graph, job.cluster) | origin_columns()
+        facts["fingerprint"] = problem_fingerprint(job.graph, job.cluster)[:16]
         began = time.perf_counter()
         try:
             plan = job.search()

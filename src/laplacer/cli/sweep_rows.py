@@ -59,7 +59,7 @@ def labelled_rows(jobs: Sequence[JobRow]) -> list[Row]:
     rows: dict[tuple[object, ...], Row] = {}
     for job in jobs:
         row = _row(job, {name: job.given[name] for name in swept if name in job.given})
-        rows.setdefault((row.case, row.placer, row.budget, row.seed), row)  # a value may be listed twice
+        rows.setdefault(row.identity, row)  # a value may be listed twice
     return list(rows.values())
 
 

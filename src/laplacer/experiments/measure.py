@@ -19,6 +19,7 @@ from laplacer.cost.model import evaluator_of
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.experiments.cases import Case
 from laplacer.experiments.grid import Cell
+from laplacer.experiments.origin import source_commit
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.entry import build_cost_model
 from laplacer.problem import Cluster, Graph, GraphBuilder, Plan
@@ -38,9 +39,13 @@ def measure(cell: Cell, plan_folder: Path | None = None) -> Outcome:
     With `plan_folder`, the plan is saved there, and `plan` is the checksum of its file.
     """
     try:
-        return _search(cell, plan_folder) | {"machine": machine(), "versions": versions()}
+        return _search(cell, plan_folder) | origin_columns()
     except (Exception, SystemExit) as error:
         return failure(reason_of(error)) | {"traceback": traceback.format_exc()}
+
+
+def origin_columns() -> Outcome:
+    return {"machine": machine(), "versions": versions(), "commit": source_commit()}
 
 
 def reason_of(error: BaseException) -> str:
@@ -78,6 +83,7 @@ def _search(cell: Cell, plan_folder: Path | None) -> Outcome:
                 "search_seconds": clock.now() - began,
                 "evaluations": sum(search.evaluations for search in searches),
                 "episodes": next((search.details.get("episodes") for search in searches), None),
+                "converged": next((search.details.get("converged") for search in searches), None),
             }
     if plan.interrupted:
         raise KeyboardInterrupt  # a search that was cut short is no result
@@ -103,6 +109,7 @@ def plan_columns(plan: Plan, graph: Graph) -> Outcome:
         "search_seconds": plan.search_seconds,
         "evaluations": int(plan.evaluations),
         "episodes": plan.details.get("episodes"),
+        "converged": plan.details.get("converged"),
         "policy_step_time": plan.details.get("policy_step_time"),
         "curve": [(float(f"{at:.4g}"), int(count), float(f"{time:.8g}")) for at, count, time in curve],
     }

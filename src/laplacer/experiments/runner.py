@@ -23,8 +23,8 @@ KEEPABLE = ("plans", "weights")
 
 
 class Run:
-    def __init__(self, grid: Grid, folder: Path, *, keep: Collection[str] = ()) -> None:
-        self.grid, self.folder = grid, folder
+    def __init__(self, grid: Grid, folder: Path, command: str = "", *, keep: Collection[str] = ()) -> None:
+        self.grid, self.folder, self.command = grid, folder, command
         self.keep, self._trainings = keep, folder.absolute() / TRAININGS
         self._failures: dict[str, Outcome] = {}  # of the cells of each training that has failed, by its key
         # Seed by seed, so that a partial run is balanced; within a seed, in an order that favours no method.
@@ -136,6 +136,7 @@ class Run:
             "placer": cell.label,
             "seed": cell.seed,
             "budget": cell.budget_entry.label,
+            "budget_title": cell.budget_entry.title,
             "budget_episodes": cell.budget_entry.episodes,
             "threads": cell.budget.threads,
             "cost_model": experiment.cost_model
@@ -144,6 +145,9 @@ class Run:
             "baseline": experiment.baseline or next(iter(experiment.methods)),
             "versus": experiment.methods[cell.label].versus,
             **problem_columns(case.graph, case.cluster, case.entry.microbatches),
+            "memory_share": case.entry.memory_share,
+            "fingerprint": case.fingerprint[:16],
+            "command": self.command,
             "nearest_training_graph": nearest.name,
             "similarity": nearest.similarity,
             "settings": cell.placer.recipe,

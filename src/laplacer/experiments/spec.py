@@ -73,7 +73,8 @@ class Method(Record):
     pretrain: Annotated[dict[str, Any] | None, BeforeValidator(_none_if_false)] = None
     groups: _Groups | None = None  # the experiment's if not given
     graphs: list[str] | None = None  # only on these
-    versus: list[str] = Field([])  # methods to compare with, beside the experiment's baseline
+    # Methods to compare with, beside the baseline. A list stands for the better of them on each problem.
+    versus: list[str | list[str]] = Field([])
 
 
 class BudgetEntry(Record):
@@ -84,6 +85,7 @@ class BudgetEntry(Record):
     methods: list[str] | None = None  # only for these
     without: list[str] = Field(default=[])  # for all but these
     seeds: _Seeds | None = None  # the experiment's if not given
+    title: str = ""  # of its tables
 
     @model_validator(mode="after")
     def _has_a_limit(self) -> Self:
@@ -143,15 +145,18 @@ class Experiment(Record):
     def _names_exist(self) -> Self:
         _require("baseline", [self.baseline] if self.baseline else None, self.methods)
         for label, method in self.methods.items():
-            _require(f"methods.{label}.versus", method.versus, self.methods)
+            for rivals in method.versus:
+                _require(
+                    f"methods.{label}.versus", [rivals] if isinstance(rivals, str) else rivals, self.methods
+                )
             _require(f"methods.{label}.graphs", method.graphs, self.graphs)
         for label, graph in self.graphs.items():
             _require(f"graphs.{label}.clusters", graph.clusters, self.clusters)
         for index, budget in enumerate(self.budgets):
             _require(f"budgets[{index}].methods", budget.methods, self.methods)
             _require(f"budgets[{index}].without", budget.without, self.methods)
-        if len({budget.label for budget in self.budgets}) < len(self.budgets):
-            raise ValueError("two budgets are the same. Drop one")
+        if len({(budget.title, budget.label) for budget in self.budgets}) < len(self.budgets):
+            raise ValueError("two budgets are the same. Drop one, or give each a title")
         return self
 
 
@@ -165,8 +170,15 @@ def _less(entry: Any, **dropped: list[str]) -> Any:
     """The entry, with these names taken out of the list under each key."""
     if not isinstance(entry, Mapping):
         return entry
-    lists = {key: entry[key] for key in dropped if isinstance(entry.get(key), list)}
-    return {**entry, **{key: [one for one in lists[key] if one not in dropped[key]] for key in lists}}
+    return {**entry, **{key: _remaining(entry[key], names) for key, names in dropped.items() if key in entry}}
+
+
+def _remaining(names: Any, dropped: list[str]) -> Any:
+    """Also of the lists inside, which go when they are empty."""
+    if not isinstance(names, list):
+        return names
+    left = (_remaining(one, dropped) for one in names if one not in dropped)
+    return [one for one in left if one != []]
 
 
 def _require(place: str, names: list[str] | None, known: Collection[str]) -> None:

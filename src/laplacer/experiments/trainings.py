@@ -84,7 +84,7 @@ def pretraining_of(
     training = TrainingSettings(**keys | design | {name: getattr(placer.value, name) for name in own})
     check_settings(training, "pretrain")
     with located("pretrain"):
-        from laplacer.rl.pretraining import check_training  # this imports torch
+        from laplacer.rl.training_checks import check_training  # this imports torch
 
         check_training(training)
     recipe = vars(training) | {name: placer.recipe.get(name) for name in own}
