@@ -125,7 +125,8 @@ def test_a_budget_can_reorder_and_leave_methods_out(bench, count):
 def test_a_parent_may_name_what_its_heir_drops(bench):
     parent = EXPERIMENT.replace("{evaluations: 20}", "{evaluations: 9, without: [heft]}, BOTH")
     parent = parent.replace("BOTH", "{evaluations: 8, methods: [heft, single]}")
-    parent += "  heft: {}\n  single: {versus: [heft, [heft], [heft, fixed]], graphs: [wide, more]}\nbaseline: heft\n"
+    parent += "  heft: {}\n  single: {versus: [heft, [heft], [heft, fixed]], graphs: [wide, more]}\n"
+    parent += "baseline: heft\n"
     Path("configs/experiment/parent.yaml").write_text(parent)
     heir = "defaults: [parent, _self_]\nmethods: {heft: false, random: false}\ngraphs: {more: false}"
     Path("configs/experiment/mine.yaml").write_text(heir)

@@ -86,7 +86,8 @@ def pretraining_of(
     with located("pretrain"):
         from laplacer.rl.training_checks import check_training  # this imports torch
 
-        check_training(training)
+        # An outside encoder first runs in its training, where a fault fails only its own cells.
+        check_training(replace(training, encoder="none") if callable(training.encoder) else training)
     recipe = vars(training) | {name: placer.recipe.get(name) for name in own}
     del recipe["seed"]
     return Built(placer.value, {**placer.recipe, "pretrain": json.loads(to_json(recipe))}), training
