@@ -23,7 +23,7 @@ from laplacer.cli.running_jobs import RunningJobs
 from laplacer.cli.terminal import plain_messages
 from laplacer.errors import LaplacerError
 from laplacer.interrupts import before_interrupt, interrupts_noticed
-from laplacer.problem.files import as_path, cannot_write
+from laplacer.problem.files import cannot_write
 
 SWEEP_FILE = "multirun.yaml"  # Hydra writes it to the folder of a sweep
 
@@ -86,25 +86,21 @@ class Command:
             raise refusal
 
     def sweep_folder(self) -> Path | None:
-        """`out`, unless an override moves the sweep. None if the verb has no `out`."""
-        if not (out := self._out()):
-            return None
-        overrides = [f"hydra.sweep.dir={quoted(str(as_path(out)))}", *self.overrides, "hydra.mode=MULTIRUN"]
-        return as_path(str(_compose(overrides, RunMode.MULTIRUN).hydra.sweep.dir))
-
-    def _out(self) -> Any:
+        """`out`, unless an override moves the sweep. None if nothing names a folder."""
         try:
-            return self.compose_job().get("out")
+            out = self.compose_job().get("out")
         except OmegaConfBaseException:  # it names a key that is swept
             raise LaplacerError("out must be the same for all jobs of a sweep. Add out=<folder>.") from None
+        folder = quoted(str(OutputFolder(out).path) if out else "")
+        composed = _compose([f"hydra.sweep.dir={folder}", *self.overrides], RunMode.MULTIRUN)
+        moved = str(composed.hydra.sweep.dir)
+        return OutputFolder(moved, [SWEEP_FILE]).path if moved else None
 
-    def sweep(self, task: Task, *more: str) -> None:
+    def sweep(self, task: Task, *more: str, folder: Path | None = None) -> None:
+        """`folder` is `sweep_folder()`, for a caller that has it already."""
         with tempfile.TemporaryDirectory() as unwanted, tempfile.TemporaryDirectory() as marks:
-            out = self._out()
-            folder = f"hydra.sweep.dir={quoted(str(OutputFolder(out).path) if out else unwanted)}"
-            overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
-            sweep_dir = _compose(overrides, RunMode.MULTIRUN).hydra.sweep.dir
-            OutputFolder(str(sweep_dir), [SWEEP_FILE])  # an override may have moved it
+            where = quoted(str(folder or self.sweep_folder() or unwanted))
+            overrides = [*self.overrides, *more, f"hydra.sweep.dir={where}", "hydra.mode=MULTIRUN"]
             running = RunningJobs(Path(marks))
             try:
                 with before_interrupt(running.stop):

@@ -17,13 +17,12 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 
 from laplacer import __version__
-from laplacer.cli.command import SWEEP_FILE, Command, Task
+from laplacer.cli.command import Command, Task
 from laplacer.cli.config_file import recorded_keys
 from laplacer.cli.folders import OutputFolder
 from laplacer.cli.manifest import checksum
 from laplacer.cli.place import Config, Job
 from laplacer.cli.plan_folder import PLAN, clear, holds
-from laplacer.cli.quoting import quoted
 from laplacer.cli.sweep_rows import JobRow, labelled_rows
 from laplacer.cli.terminal import show
 from laplacer.errors import LaplacerError, NoFitError
@@ -46,13 +45,12 @@ class _Finished(Record):
 
 def sweep(command: Command, folder: Path) -> None:
     """However the sweep ends, results.csv has a row for each job that it got to the end of."""
-    OutputFolder(str(folder), [SWEEP_FILE])
     jobs = OutputFolder(str(folder / JOBS)).path.absolute()
     jobs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".rows-", dir=jobs, ignore_cleanup_errors=True) as rows:
         task = _SweptTask("place", own_folder=True, jobs=jobs, rows=Path(rows))
         try:
-            command.sweep(task, f"hydra.sweep.dir={quoted(str(folder))}")
+            command.sweep(task, folder=folder)
         finally:
             with interrupts_deferred():
                 _gather(Path(rows), folder)
