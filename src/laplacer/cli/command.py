@@ -49,10 +49,13 @@ class Task:
                 plain_messages(),
                 self.running.entered() if self.running else nullcontext(),
             ):
-                import_module(f"laplacer.cli.{self.verb}").run(config)
+                self.run(config)
         except (LaplacerError, BrokenPipeError) as error:
             return error
         return None
+
+    def run(self, config: Any) -> None:
+        import_module(f"laplacer.cli.{self.verb}").run(config)
 
 
 @dataclass
@@ -82,18 +85,22 @@ class Command:
         elif refusal := run_job(Task(self.verb), [*self.overrides, "hydra.mode=RUN"]):
             raise refusal
 
-    def sweep(self, task: Task, *more: str) -> None:
+    def sweep_folder(self) -> Path | None:
+        """`out`, unless an override moves the sweep. None if nothing names a folder."""
+        try:
+            out = self.compose_job().get("out")
+        except OmegaConfBaseException:  # it names a key that is swept
+            raise LaplacerError("out must be the same for all jobs of a sweep. Add out=<folder>.") from None
+        folder = quoted(str(OutputFolder(out).path) if out else "")
+        composed = _compose([f"hydra.sweep.dir={folder}", *self.overrides], RunMode.MULTIRUN)
+        moved = str(composed.hydra.sweep.dir)
+        return OutputFolder(moved, [SWEEP_FILE]).path if moved else None
+
+    def sweep(self, task: Task, *more: str, folder: Path | None = None) -> None:
+        """`folder` is `sweep_folder()`, for a caller that has it already."""
         with tempfile.TemporaryDirectory() as unwanted, tempfile.TemporaryDirectory() as marks:
-            try:
-                out = self.compose_job().get("out")
-            except OmegaConfBaseException:  # it names a key that is swept
-                raise LaplacerError(
-                    "out must be the same for all jobs of a sweep. Add out=<folder>."
-                ) from None
-            folder = f"hydra.sweep.dir={quoted(str(OutputFolder(out).path) if out else unwanted)}"
-            overrides = [folder, *self.overrides, *more, "hydra.mode=MULTIRUN"]
-            sweep_dir = _compose(overrides, RunMode.MULTIRUN).hydra.sweep.dir
-            OutputFolder(str(sweep_dir), [SWEEP_FILE])  # an override may have moved it
+            where = quoted(str(folder or self.sweep_folder() or unwanted))
+            overrides = [*self.overrides, *more, f"hydra.sweep.dir={where}", "hydra.mode=MULTIRUN"]
             running = RunningJobs(Path(marks))
             try:
                 with before_interrupt(running.stop):

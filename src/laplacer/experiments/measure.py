@@ -23,6 +23,7 @@ from laplacer.experiments.origin import source_commit
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.entry import build_cost_model
 from laplacer.problem import Cluster, Graph, GraphBuilder, Plan
+from laplacer.problem.files import checksum
 from laplacer.problem.hardware import usable_cores
 from laplacer.problem.plan import Progress
 from laplacer.search import Search, clock, observing
@@ -32,20 +33,30 @@ _WARM_UP_EPISODES = 40  # enough for a gradient step
 _warm: set[str] = set()
 
 
-def measure(cell: Cell) -> Outcome:
-    """Finding no plan that fits is a result. Any other exception is a failure, kept in `error`."""
+def measure(cell: Cell, plan_folder: Path | None = None) -> Outcome:
+    """Finding no plan that fits is a result. Any other exception is a failure, kept in `error`.
+
+    With `plan_folder`, the plan is saved there, and `plan` is the checksum of its file.
+    """
     try:
-        return _search(cell) | {"machine": machine(), "versions": versions(), "commit": source_commit()}
+        return _search(cell, plan_folder) | origin_columns()
     except (Exception, SystemExit) as error:
-        reason = str(error) if isinstance(error, LaplacerError) else f"{type(error).__name__}: {error}"
-        return failure(reason) | {"traceback": traceback.format_exc()}
+        return failure(reason_of(error)) | {"traceback": traceback.format_exc()}
+
+
+def origin_columns() -> Outcome:
+    return {"machine": machine(), "versions": versions(), "commit": source_commit()}
+
+
+def reason_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, LaplacerError) else f"{type(error).__name__}: {error}"
 
 
 def failure(reason: str) -> Outcome:
     return {"fits": False, "error": reason}
 
 
-def _search(cell: Cell) -> Outcome:
+def _search(cell: Cell, plan_folder: Path | None) -> Outcome:
     case, placer = cell.case, deepcopy(cell.placer.value)  # what one run learns must not reach the next
     graph, microbatches = _coarsened(case, cell.groups), case.entry.microbatches
     _warm_up(cell)
@@ -80,10 +91,14 @@ def _search(cell: Cell) -> Outcome:
         plan = replace(
             plan, single_device_time=evaluator_of(Simulator(graph, case.cluster)).single_device_time()
         )
-    return _columns(plan, graph) | {"other_step_times": _rescored(plan, graph, case.cluster, cell.also_score)}
+    outcome = plan_columns(plan, graph)
+    if plan_folder:
+        plan.save(path := plan_folder / cell.plan_name)
+        outcome["plan"] = checksum(path)
+    return outcome | {"other_step_times": _rescored(plan, graph, case.cluster, cell.also_score)}
 
 
-def _columns(plan: Plan, graph: Graph) -> Outcome:
+def plan_columns(plan: Plan, graph: Graph) -> Outcome:
     curve = plan.curve or [Progress(plan.search_seconds, plan.evaluations, plan.step_time)]
     return {
         "fits": True,
