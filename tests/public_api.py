@@ -76,7 +76,7 @@ def entries_of(name, thing):
     for kind in thing.__mro__:
         for member in own_members(kind) if kind.__module__.startswith("laplacer") else ():
             value = getattr(thing, member, None)
-            is_method = inspect.isfunction(value) or inspect.ismethod(value)
+            is_method = callable(value) and not isinstance(value, type)
             entries[f"{name}.{member}"] = arguments(value) if is_method else None
     return entries
 

@@ -1,4 +1,4 @@
-about: The LPCA-GAT comparison on six models, at equal seconds and at equal episodes.
+about: On six models, six encoders in Placeto's loop, and then the full placer against its rivals.
 
 # A chain gains nothing from placement while it fits on one device, so these four get half of that memory.
 graphs:
@@ -9,36 +9,52 @@ graphs:
   nasnet: {}
   pnasnet: {}
 clusters: [4xV100-pcie]
-groups: 100  # so that the step-by-step rivals get enough episodes to learn
+groups: 64  # an episode's cost grows with the square, and the policies must have time to converge
 also_score: [dataflow]
-seeds: 5
+seeds: 3
 budgets:
-  - {seconds: 5}
-  - {episodes: 20, seconds: 30, seeds: 2, methods: [placeto, graphsage, pgnn, lpca_gat_unrefined]}
+  - title: Encoders in Placeto's loop
+    seconds: 20
+    without: [placeto_untrained, graphsage_untrained, pgnn_untrained, single, heft, heft_contention, anneal,
+              lpca_gat_untrained, lpca_gat_unrefined, lpca_gat, lpca_gat_full]
+  - title: Encoders in Placeto's loop
+    episodes: 2400
+    seconds: 120
+    without: [lpca_gat_untrained, lpca_gat_unrefined, lpca_gat, lpca_gat_full]
+  - title: Placers on the whole graph
+    seconds: 5
+    groups: all
+    reorder: true
+    without: [graphsage, pgnn, placeto_gat, placeto_lpca, placeto_lpca_gat,
+              placeto_untrained, graphsage_untrained, pgnn_untrained]
 
 baseline: placeto
 methods:
-  placeto: {versus: [placeto_untrained]}
-  graphsage: {versus: [graphsage_untrained]}
-  pgnn: {versus: [pgnn_untrained]}
-  lpca_gat_unrefined:
-    placer: lpca_gat
-    settings: {pretrained: false, refine: false}
-    versus: [graphsage, pgnn, lpca_gat_untrained, heft, anneal]
-  lpca_gat:
-    settings: {pretrained: false}
-    versus: [heft, anneal]
-  lpca_gat_full:
-    placer: lpca_gat
-    settings: {pretrained: false}
-    groups: all
-    versus: [lpca_gat]
+  placeto: {versus: [random, placeto_untrained]}
+  graphsage: {versus: [random, graphsage_untrained]}
+  pgnn: {versus: [random, pgnn_untrained]}
+  placeto_gat: {placer: placeto, settings: {encoder: gat}}
+  placeto_lpca: {placer: placeto, settings: {encoder: lpca}}
+  placeto_lpca_gat: {placer: placeto, settings: {encoder: lpca_gat}, versus: [placeto_gat, placeto_lpca]}
+  placeto_untrained: {placer: placeto, settings: {learn: false}, graphs: [resnet50]}
+  graphsage_untrained: {placer: graphsage, settings: {learn: false}, graphs: [resnet50]}
+  pgnn_untrained: {placer: pgnn, settings: {learn: false}, graphs: [resnet50]}
+  single: {}
+  random: {}
+  heft: {}
+  heft_contention: {}
+  anneal: {}
+  # From the decoder with fresh weights and no learning, to the default placer with the shipped policy.
   lpca_gat_untrained:
     placer: lpca_gat
     settings: {pretrained: false, refine: false, learn: false}
-  placeto_untrained: {placer: placeto, settings: {learn: false}, graphs: [resnet50, nasnet]}
-  graphsage_untrained: {placer: graphsage, settings: {learn: false}, graphs: [resnet50, nasnet]}
-  pgnn_untrained: {placer: pgnn, settings: {learn: false}, graphs: [resnet50, nasnet]}
-  random: {}
-  heft: {}
-  anneal: {}
+  lpca_gat_unrefined:
+    placer: lpca_gat
+    settings: {pretrained: false, refine: false}
+    versus: [lpca_gat_untrained, [heft, heft_contention], anneal]
+  lpca_gat:
+    settings: {pretrained: false}
+    versus: [anneal]
+  lpca_gat_full:
+    placer: lpca_gat
+    versus: [single, random, [heft, heft_contention], anneal]

@@ -1,15 +1,14 @@
 defaults: [paper, _self_]
 
-about: The learning methods of `paper` on two models, for longer. Raise budget.seconds until the curves are flat.
+about: The learning methods of `paper` on two models, for longer. Raise budget.seconds until no run is marked.
 
 graphs: {inception_v3: false, nmt: false, vgg16: false, pnasnet: false}
-seeds: 2
+seeds: 5
 budgets:
-  - {seconds: 25}
+  - {seconds: 120}
 methods:
-  lpca_gat_unrefined: {versus: [graphsage, pgnn, heft]}
+  single: false
   lpca_gat: false
   lpca_gat_full: false
   lpca_gat_untrained: false
-  random: false
   anneal: false

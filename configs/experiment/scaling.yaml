@@ -20,8 +20,9 @@ seeds: 3
 budgets:
   - {seconds: 4}
 
-baseline: heft
+baseline: anneal
 methods:
   heft: {}
+  heft_contention: {}
   anneal: {}
-  lpca_gat: {versus: [anneal]}
+  lpca_gat: {versus: [[heft, heft_contention]]}

@@ -17,16 +17,17 @@ graphs:
 training_graphs_of: shipped
 seeds: 5
 budgets:
-  - {seconds: 0.25, methods: [heft, untrained, no_learned_order, pretrained, anneal, lpca_gat]}
+  - {seconds: 0.25, methods: [heft, heft_contention, untrained, no_learned_order, pretrained, anneal, lpca_gat]}
   - {seconds: 1, methods: [anneal, lpca_gat]}
   - {seconds: 5, methods: [anneal, lpca_gat, anneal_large, lpca_gat_large]}
 
 baseline: anneal
 methods:
   heft: {graphs: &usual [nasnet, pnasnet, nmt, nasnet_tight, pnasnet_tight, pnasnet_pipelined, gpt2]}
+  heft_contention: {graphs: *usual}
   untrained: {placer: pretrained, settings: {trained: false}, graphs: *usual}
   no_learned_order: {placer: pretrained, settings: {learned_order: false}, graphs: *usual}
-  pretrained: {versus: [heft, untrained, no_learned_order], graphs: *usual}
+  pretrained: {versus: [[heft, heft_contention], untrained, no_learned_order], graphs: *usual}
   anneal: {graphs: *usual}
   lpca_gat: {graphs: *usual}
   anneal_large: {placer: anneal, graphs: &large [nmt_long, nasnet_long]}

@@ -26,7 +26,9 @@ BUDGET = lp.Budget(evaluations=10**6, threads=1)
 def test_training_lowers_the_cost_of_an_episode(name):
     graph, cluster = chain(16, size=1e9), uniform_cluster(4)  # every cut costs as much as an op
     trained, untrained = (
-        lp.place(graph, cluster, Placeto(encoder=name, learn=learn, episodes=160), BUDGET)
+        lp.place(
+            graph, cluster, Placeto(encoder=name, learn=learn, episodes=160, batch=16, entropy=0.03), BUDGET
+        )
         for learn in (True, False)
     )
     assert trained.details["best_batch_cost"] < 0.8 * untrained.details["best_batch_cost"]
@@ -99,7 +101,10 @@ class Gine(torch.nn.Module):
 
 def test_an_outside_encoder_learns_on_batches_with_the_fields_of_every_loop():
     graph, cluster = chain(16, size=1e9), uniform_cluster(4)
-    plan, again = (lp.place(graph, cluster, Placeto(encoder=Gine, episodes=96), BUDGET) for _ in range(2))
+    plan, again = (
+        lp.place(graph, cluster, Placeto(encoder=Gine, episodes=160, batch=16, entropy=0.03), BUDGET)
+        for _ in range(2)
+    )
     costs = plan.details["batch_costs"]
     assert costs[-1] < 0.8 * costs[0] and costs == again.details["batch_costs"]
     assert isinstance(Gine.seen, Batch) and Gine.seen.x.shape == (16 * 16, 9)
@@ -140,13 +145,15 @@ def test_episodes_with_one_start_are_each_others_baseline():
     assert advantages(rewards, 0.5)[:, 0] == pytest.approx([-4 / 3, -2 / 3, 0, 2, 3])
 
 
-def test_only_a_long_flat_curve_of_a_certain_policy_has_converged():
+def test_only_a_flat_curve_of_a_certain_policy_has_converged():
     flat, falling = np.r_[np.linspace(3, 1, 10), np.ones(20)], np.linspace(3, 1, 30)
     assert has_converged(flat, 0.95)
-    assert not (has_converged(falling, 0.95) or has_converged(flat, 0.3) or has_converged(flat[-10:], 0.95))
+    assert not (has_converged(falling, 0.95) or has_converged(flat, 0.3) or has_converged(flat[-3:], 0.95))
 
 
 def test_a_run_says_whether_it_converged():
     graph, cluster = chain(4, size=1e9, state=1e9), uniform_cluster(2, memory=5.5e9)
-    short, long = (lp.place(graph, cluster, Placeto(episodes=count), BUDGET) for count in (32, 640))
+    short, long = (
+        lp.place(graph, cluster, Placeto(episodes=count, entropy=0.03), BUDGET) for count in (64, 1600)
+    )
     assert (short.details["converged"], long.details["converged"]) == (False, True)

@@ -124,7 +124,7 @@ class Grid:
         trainings = self._trainings(label, settings, placer.recipe["pretrain"], seeds) if settings else {}
         if settings:
             warn_if_seen(label, settings, ((case.graph_label, case.graph) for case in cases))
-        groups = method.groups or experiment.groups
+        groups = method.groups or entry.groups or experiment.groups
         cell = partial(
             Cell,
             label=label,

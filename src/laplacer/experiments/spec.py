@@ -71,7 +71,7 @@ class Method(Record):
     settings: dict[str, Any] = Field({})
     # Keys of `laplacer train`, to train its weights for each seed. `false` drops inherited ones.
     pretrain: Annotated[dict[str, Any] | None, BeforeValidator(_none_if_false)] = None
-    groups: _Groups | None = None  # the experiment's if not given
+    groups: _Groups | None = None  # the budget's if not given
     graphs: list[str] | None = None  # only on these
     # Methods to compare with, beside the baseline. A list stands for the better of them on each problem.
     versus: list[str | list[str]] = Field([])
@@ -81,6 +81,7 @@ class BudgetEntry(Record):
     seconds: Annotated[Seconds, Field(gt=0)] | None = None
     evaluations: Count | None = None
     episodes: Count | None = None  # for the methods that have this setting; `seconds` then is a cap
+    groups: _Groups | None = None  # the experiment's if not given
     reorder: bool = False  # turns that setting on in the methods that have it
     methods: list[str] | None = None  # only for these
     without: list[str] = Field(default=[])  # for all but these

@@ -1,6 +1,5 @@
 """The encoders that the policy can use: ours, its parts alone, and the rivals'."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Literal
@@ -17,7 +16,6 @@ from laplacer.rl.node_features import EDGE_FEATURES, RELATIONS
 from laplacer.rl.outside_encoder import EncoderFactory
 
 EncoderName = Literal["none", "gat", "lpca", "lpca_gat", "graphsage", "pgnn"]
-_HEADS = 4
 
 
 class PlacementEncoder(nn.Module):
@@ -34,6 +32,7 @@ class PlacementEncoder(nn.Module):
         layers: int,
         relations: Sequence[str],
         edge_dim: int,
+        heads: int,
     ) -> None:
         super().__init__()
         self.components = components
@@ -41,7 +40,6 @@ class PlacementEncoder(nn.Module):
             ("op", f"{name} {way}", "op") for name in relations for way in ("along", "against")
         ]
         self.embed = nn.Linear(in_channels + components, out_channels)
-        heads = math.gcd(_HEADS, out_channels)
         self.attention = nn.ModuleList(
             FusedHeteroGAT(
                 (["op"], self.edge_types), out_channels, out_channels // heads, heads, edge_dim=edge_dim
@@ -73,6 +71,7 @@ def encoder_named(
     layers: int = 2,
     relations: Sequence[str] = RELATIONS,
     edge_dim: int = EDGE_FEATURES,
+    heads: int = 4,
 ) -> EncoderFactory:
     """The defaults are the decoder's."""
     if name in ("graphsage", "pgnn"):
@@ -83,4 +82,5 @@ def encoder_named(
         layers=layers * ("gat" in name),
         relations=relations,
         edge_dim=edge_dim,
+        heads=heads,
     )

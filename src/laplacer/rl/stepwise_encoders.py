@@ -18,6 +18,7 @@ from laplacer.rl.instance import standardised
 from laplacer.rl.outside_encoder import EncoderFactory, OutsideEncoder
 
 _COMPONENTS = 8
+_HEADS = 2  # of 8 channels each by default, as in the decoder
 # These take x as `(nodes, states, features)`, which is quicker than a `Batch` of copies of the graph.
 STACKED: dict[str, EncoderFactory] = {
     "placeto": TwoWayMessages,
@@ -27,7 +28,7 @@ STACKED: dict[str, EncoderFactory] = {
 
 
 def make_encoder(name: str, in_channels: int, out_channels: int) -> nn.Module:
-    make = STACKED.get(name) or encoder_named(name, _COMPONENTS, relations=("activation",))
+    make = STACKED.get(name) or encoder_named(name, _COMPONENTS, relations=("activation",), heads=_HEADS)
     return make(in_channels, out_channels)
 
 

@@ -14,10 +14,11 @@ from laplacer.rl.stepwise_settings import StepwiseSettings
 from laplacer.search import Search
 
 _SIBLINGS = 4  # episodes that share a start, and are each other's baseline
-_UPDATES, _REPLAYED_SHARE = 8, 0.5  # of a batch's steps
-_HALF_LIFE = 250  # episodes, after which the entropy bonus has fallen to a half
+_EPISODES_PER_UPDATE, _FEWEST_UPDATES = 2, 4
+_REPLAYED_SHARE = 0.4  # of a batch's steps
+_COOLING_EPISODES = 700  # after which the bonus has fallen to a quarter, and the learning rate to a half
 _CLIP = 0.3  # as in PPO: an update stops pushing a choice whose probability has changed by this share
-_MARKUP_STEP, _MOST_MARKUP = 1.07, 4.0
+_MARKUP_STEP, _MOST_MARKUP = 1.1, 4.0
 _CALIBRATION_STATES = 64
 
 
@@ -78,11 +79,12 @@ class Learner:
         Most steps take the likeliest device, and so have almost no gradient. Steps are therefore drawn by
         the size of theirs, and weighed by the inverse.
         """
-        settings, cooling = self.settings, 1 / (1 + self.episodes / _HALF_LIFE)
+        settings, cooling = self.settings, (1 + self.episodes / _COOLING_EPISODES) ** -2
         unit = self.nodes.serial_time / self.nodes.num_nodes
         gains, bonus = advantages(rollout.rewards, settings.discount) / unit, settings.entropy * cooling
         sizes = (np.abs(gains) * (1.01 - rollout.chances) + bonus / 2 + 1e-9).ravel()
-        shape = _UPDATES, int(np.ceil(_REPLAYED_SHARE * gains.size / _UPDATES))
+        updates = max(_FEWEST_UPDATES, len(gains) // _EPISODES_PER_UPDATE)
+        shape = updates, int(np.ceil(_REPLAYED_SHARE * gains.size / updates))
         self.optimizer.param_groups[0]["lr"] = settings.learning_rate * cooling**0.5
         self.policy.train()
         for steps in self.search.rng.choice(gains.size, shape, p=sizes / sizes.sum()):

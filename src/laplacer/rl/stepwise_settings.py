@@ -12,7 +12,7 @@ from laplacer.problem.units import Amount, Positive
 class StepwiseSettings:
     learn: bool = True  # false plays the untrained policy for the whole budget
     episodes: Annotated[int, Field(ge=1)] | None = None  # stop after this many
-    batch: Annotated[int, Field(ge=1, le=1024)] = 16  # episodes played in lockstep
+    batch: Annotated[int, Field(ge=1, le=1024)] = 32  # episodes played in lockstep
     channels: Annotated[int, Field(ge=2, le=1024, multiple_of=2)] = 16  # of a node's embedding
     hidden: Annotated[int, Field(ge=1, le=4096)] = 32
     learning_rate: Positive = 0.01

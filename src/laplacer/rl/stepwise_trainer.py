@@ -15,7 +15,8 @@ from laplacer.search import Search
 
 _VALUES_PER_THREAD = 100_000
 _SETTLED = 0.995  # a policy whose choices are this certain on average has stopped exploring
-_FEWEST_BATCHES, _FLAT, _CERTAIN = 24, 0.02, 0.9
+_FEWEST_EPISODES = 1000  # before that, the bonus for exploring can hold a curve flat
+_FLAT, _CERTAIN = 0.02, 0.9
 
 
 def train(
@@ -35,7 +36,7 @@ def train(
             details["episodes"] += len(rollout.starts)
             details["batch_costs"].append(float(f"{rollout.final_cost:.5g}"))
             details["best_batch_cost"] = min(details.get("best_batch_cost", np.inf), rollout.final_cost)
-            is_flat = has_converged(costs, rollout.certainty)
+            is_flat = learner.episodes >= _FEWEST_EPISODES and has_converged(costs, rollout.certainty)
             if settings.learn:
                 details["converged"] = is_flat or details["restarts"] > 0 or search.solved
             if details["episodes"] == limit or search.exhausted or search.solved:
@@ -48,8 +49,8 @@ def train(
 
 
 def has_converged(costs: Sequence[float], certainty: float) -> bool:
-    """Whether the policy has made up its mind, and its batches' mean cost has stopped moving."""
-    if len(costs) < _FEWEST_BATCHES or certainty < _CERTAIN:
+    """Whether the policy has made up its mind, and the last quarter of its batches cost as the third did."""
+    if len(costs) < 4 or certainty < _CERTAIN:
         return False
-    *_, earlier, last = map(np.mean, np.array_split(costs, 4))
+    *_, earlier, last = map(np.median, np.array_split(costs, 4))
     return bool(abs(last - earlier) <= _FLAT * earlier)
