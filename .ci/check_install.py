@@ -22,6 +22,7 @@ COMMANDS = [
     "evaluate plan=plan cluster=4xA100-nvlink",
     "bench experiment=quick graphs=inception_v3 methods=[heft,random] seeds=1 workers=1 out=bench",
     "tables results=bench",
+    "leaderboard export=true out=problems",
 ]
 
 

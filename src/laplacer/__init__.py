@@ -38,7 +38,18 @@ _HOMES = {
     "place": "placers",
     "trace": "sources",
 }
-_SUBPACKAGES = ("collectives", "cost", "nn", "placers", "report", "rl", "runtime", "similarity", "spmv")
+_SUBPACKAGES = (
+    "collectives",
+    "cost",
+    "datasets",
+    "nn",
+    "placers",
+    "report",
+    "rl",
+    "runtime",
+    "similarity",
+    "spmv",
+)
 __all__ = list(_HOMES)
 
 

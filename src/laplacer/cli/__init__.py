@@ -21,6 +21,7 @@ VERBS = {
     "evaluate": "score a saved plan again, also on another cluster or cost model",
     "bench": "run an experiment: many placers, graphs and seeds, resumably",
     "tables": "rebuild an experiment's tables and plots from its results.csv",
+    "leaderboard": "score a placer or a folder of plans on the frozen benchmark, and rank the entries",
     "train": "train one policy over many graphs and clusters",
     "profile": "time a model's ops and the copies between devices on this machine",
     "spmv": "split a sparse matrix's product among devices, each block in its best format",
@@ -69,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(verb: str, arguments: Sequence[str]) -> None:
     if verb in ("--help", "-h", "help"):
-        print(_USAGE.format(verbs="\n".join(f"  {name:<10}{job}" for name, job in VERBS.items())))
+        print(_USAGE.format(verbs="\n".join(f"  {name:<13}{job}" for name, job in VERBS.items())))
     elif verb == "--version":
         print(f"laplacer {__version__}")
     elif verb in VERBS:

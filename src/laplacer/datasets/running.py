@@ -1,0 +1,85 @@
+"""Running a placer on the problems."""
+
+import hashlib
+import inspect
+import os
+import pydoc
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from laplacer.datasets.entries import Result
+from laplacer.datasets.problems import Problem
+from laplacer.datasets.scoring import score
+from laplacer.errors import LaplacerError, NoFitError
+from laplacer.placers import Budget, SearchPlacer, place
+from laplacer.placers.protocol import Placer
+from laplacer.problem import Plan
+from laplacer.search import clock
+
+_WARM_UP_SECONDS = 1.0
+
+
+def plan_file(problem: Problem, seed: int) -> str:
+    return f"{problem.name}.seed{seed}.json.gz"
+
+
+def run_placer(placer: Placer, problem: Problem, budget: Budget, seed: int) -> tuple[Result, Plan | None]:
+    """Finding no plan that fits is a result. Any other exception is a failure, and is tried again."""
+    began = clock.now()
+    try:
+        plan = _place(placer, problem, budget, seed)
+    except NoFitError as error:
+        seconds = clock.now() - began
+        return Result(
+            problem=problem.name, seed=seed, status="no fit", search_seconds=seconds, reason=str(error)
+        ), None
+    except (Exception, SystemExit) as error:
+        reason = str(error) if isinstance(error, LaplacerError) else f"{type(error).__name__}: {error}"
+        return Result(problem=problem.name, seed=seed, status="failed", reason=reason), None
+    plan = replace(plan, search_seconds=clock.now() - began)
+    return score(plan, problem, plan_file(problem, seed)), plan
+
+
+def warm_up(placer: Placer, problem: Problem, budget: Budget) -> None:
+    """Torch imports parts of itself on first use, which the first problem should not be charged for."""
+    if budget.seconds and isinstance(placer, SearchPlacer):
+        with suppress(Exception):  # the run itself will report it
+            _place(placer, problem, replace(budget, seconds=min(budget.seconds, _WARM_UP_SECONDS)), 0)
+
+
+def _place(placer: Placer, problem: Problem, budget: Budget, seed: int) -> Plan:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(budget.threads or 1)
+    with threadpool_limits(budget.threads):
+        # A copy, since what one run learns must not reach the next.
+        plan = place(problem.graph, problem.cluster, deepcopy(placer), budget, seed)
+    if plan.interrupted:
+        raise KeyboardInterrupt  # a search that was cut short is no result
+    return plan
+
+
+def code_digest(settings: Mapping[str, Any]) -> str:
+    """Changes with the modules that a placer's config names, and with its files, such as weights."""
+    digest = hashlib.sha256()
+    for path in _files_in(settings):
+        with Path(path).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def _files_in(settings: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _files_in(value)
+            continue
+        if name == "_target_":
+            value = getattr(inspect.getmodule(pydoc.locate(value)), "__file__", None)
+        if isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (takes any text)
+            yield value
