@@ -19,6 +19,7 @@ import laplacer as lp
 from laplacer.cli import main
 from laplacer.experiments import read_results, write_results
 from laplacer.placers import Pretrained
+from laplacer.problem.files import read_json
 from laplacer.rl.policy_file import load_policy
 from laplacer.spmv import DeviceModel
 
@@ -83,7 +84,8 @@ def test_every_format_has_a_fixture():
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("src/**/*.py"))
     formats = set(re.findall(r'^_?FORMAT\b.* = "(laplacer-[\w-]+)"', source, re.M))
     paths = [*V1.iterdir(), FOLDER_V1 / ".laplacer-manifest", FOLDER_V1 / ".laplacer-snapshot"]
-    assert formats == {content(path).get("format") for path in paths} - {None}
+    shipped = read_json(ROOT / "src/laplacer/datasets/v1/problems.json.gz")  # frozen, so its own fixture
+    assert formats == {shipped["format"], *(content(path).get("format") for path in paths)} - {None}
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -151,11 +152,8 @@ def test_exported_problems_are_placed_from_the_command_line(laplacer):
 
 
 def test_an_entry_of_format_version_1_keeps_opening(laplacer):
-    entry = {"format": "laplacer-entry", "version": 1, "name": "old", "dataset_version": 1, "split": "test"}
-    entry |= {"budget": "1 s", "seeds": [0], "source": "placer"}
-    entry["results"] = [{"problem": NAMES[0], "seed": 0, "status": "solved", "step_time": 0.2}]
     Path("board/entries/old").mkdir(parents=True)
-    Path("board/entries/old/entry.json").write_text(json.dumps(entry))
+    shutil.copy(Path(__file__).parents[1] / "fixtures/v1/entry.json", "board/entries/old")
     assert laplacer("leaderboard", "out=board").status == 0 and lines()[0]["solved"] == "1"
 
 

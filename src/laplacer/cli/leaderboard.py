@@ -31,6 +31,7 @@ from laplacer.datasets.scoring import score_folder
 from laplacer.errors import LaplacerError, escape_controls, printable
 from laplacer.experiments.markup import Table, print_tables
 from laplacer.experiments.measure import machine, versions
+from laplacer.experiments.origin import source_commit
 from laplacer.placers import Budget
 from laplacer.placers.catalog import placer_named
 from laplacer.placers.protocol import Placer, name_of
@@ -105,8 +106,7 @@ def _enter_placer(config: Config, problems: list[Problem], out: OutputFolder) ->
     with OutputFolder(str(out.path / ENTRIES / entry.folder_name), files) as folder:
         folder.reserve()
         if earlier := _earlier(entry, folder, config.redo):
-            # Runs of other seeds stay, so that asking for fewer loses none.
-            entry = earlier.model_copy(update={"seeds": sorted({*earlier.seeds, *entry.seeds})})
+            entry = earlier.continued_by(entry)
         # Of the plans that `redo` drops, only those that are as laplacer wrote them are removed.
         stale = [] if earlier else [path.name for path in folder.path.glob("*.seed*.json.gz")]
         folder.save(entry.save, [ENTRY_FILE, *stale])
@@ -190,6 +190,7 @@ def _new_entry(config: Config, name: str, budget: str, source: Any, settings: Ma
         code=code_digest(settings),
         machine=machine() if source == "placer" else "",
         versions=versions(),
+        commit=source_commit(),
     )
 
 

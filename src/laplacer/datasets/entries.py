@@ -44,6 +44,7 @@ class Entry(Record):
     code: str = ""  # a digest of the files that the settings name
     machine: str = ""
     versions: str = ""
+    commit: str = ""  # of laplacer, if it ran from a checkout
     results: list[Result] = Field(default=[])
 
     @property
@@ -52,6 +53,14 @@ class Entry(Record):
         identity = to_json([self.name, self.budget, self.split, self.dataset_version])
         readable = re.sub(r"[^a-z0-9_]+", "-", f"{self.name[:40]} {self.split}".lower()).strip("-")
         return f"{readable}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+
+    def continued_by(self, later: Self) -> Self:
+        """Runs of other seeds stay, so that asking for fewer loses none. So does where they were made."""
+        origins = {
+            key: " and ".join(dict.fromkeys([*getattr(self, key).split(" and "), getattr(later, key)]))
+            for key in ("machine", "versions", "commit")
+        }
+        return self.model_copy(update=origins | {"seeds": sorted({*self.seeds, *later.seeds})})
 
     def with_result(self, result: Result) -> Self:
         """In place of an earlier try at the same run."""

@@ -49,12 +49,17 @@ def write_leaderboard(entries: Sequence[Entry], folder: Path) -> list[Table]:
         title = (
             f"PlacementDataset version {version}, {split} split, {len(problems_of(split, version))} problems"
         )
-        tables.append(Table(title, _NOTE, _HEADER, [_table_row(line) for line in board]))
+        tables.append(
+            Table(
+                title, _NOTE, _HEADER, [_table_row(line) for line in board], f"leaderboard-v{version}-{split}"
+            )
+        )
     write_csv(folder / "leaderboard.csv", ranked)
     write_csv(folder / "scores.csv", scores)
     write_atomic(folder / "leaderboard.md", "\n\n".join(["# Leaderboard", *map(to_markdown, tables)]) + "\n")
+    labelled = (to_latex(table, f"tab:{table.name}") for table in tables)
     needs = r"% Needs \usepackage{booktabs,graphicx}"
-    write_atomic(folder / "leaderboard.tex", "\n\n".join([needs, *map(to_latex, tables)]) + "\n")
+    write_atomic(folder / "leaderboard.tex", "\n\n".join([needs, *labelled]) + "\n")
     return tables
 
 
@@ -106,6 +111,7 @@ def _summary(entry: Entry, lines: Sequence[Line]) -> Line:
         "settings": entry.settings if entry.source == "placer" else None,
         "machine": entry.machine,
         "versions": entry.versions,
+        "commit": entry.commit,
     }
 
 

@@ -1,15 +1,10 @@
 """Running a placer on the problems."""
 
-import hashlib
-import inspect
-import os
-import pydoc
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -17,7 +12,9 @@ from threadpoolctl import threadpool_limits
 from laplacer.datasets.entries import Result
 from laplacer.datasets.problems import Problem
 from laplacer.datasets.scoring import score
-from laplacer.errors import LaplacerError, NoFitError
+from laplacer.errors import NoFitError
+from laplacer.experiments.grid import _digest, _paths_in
+from laplacer.experiments.measure import reason_of
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.protocol import Placer
 from laplacer.problem import Plan
@@ -41,8 +38,7 @@ def run_placer(placer: Placer, problem: Problem, budget: Budget, seed: int) -> t
             problem=problem.name, seed=seed, status="no fit", search_seconds=seconds, reason=str(error)
         ), None
     except (Exception, SystemExit) as error:
-        reason = str(error) if isinstance(error, LaplacerError) else f"{type(error).__name__}: {error}"
-        return Result(problem=problem.name, seed=seed, status="failed", reason=reason), None
+        return Result(problem=problem.name, seed=seed, status="failed", reason=reason_of(error)), None
     plan = replace(plan, search_seconds=clock.now() - began)
     return score(plan, problem, plan_file(problem, seed)), plan
 
@@ -67,19 +63,4 @@ def _place(placer: Placer, problem: Problem, budget: Budget, seed: int) -> Plan:
 
 def code_digest(settings: Mapping[str, Any]) -> str:
     """Changes with the modules that a placer's config names, and with its files, such as weights."""
-    digest = hashlib.sha256()
-    for path in _files_in(settings):
-        with Path(path).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]
-
-
-def _files_in(settings: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _files_in(value)
-            continue
-        if name == "_target_":
-            value = getattr(inspect.getmodule(pydoc.locate(value)), "__file__", None)
-        if isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (takes any text)
-            yield value
+    return _digest(_paths_in(settings))[:16]
