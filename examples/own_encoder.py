@@ -15,7 +15,7 @@ class Gine(torch.nn.Module):
 
     def __init__(self, in_channels, out_channels, layers=2):
         super().__init__()
-        self.embed = torch.nn.Linear(in_channels, out_channels)
+        self.lift = torch.nn.Linear(in_channels, out_channels)
         self.convs = torch.nn.ModuleList(
             GINEConv(MLP([out_channels] * 3, norm=None), edge_dim=2) for _ in range(layers)
         )
@@ -23,7 +23,7 @@ class Gine(torch.nn.Module):
     def forward(self, data):
         edge_index = torch.cat([data.edge_index, data.edge_index.flip(0)], dim=1)
         edge_attr = torch.block_diag(data.edge_attr, data.edge_attr)  # a column for each direction
-        x = self.embed(data.x)
+        x = self.lift(data.x)
         for conv in self.convs:
             x = x + conv(x, edge_index, edge_attr)
         return x

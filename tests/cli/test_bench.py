@@ -215,8 +215,8 @@ def test_the_manuals_placer_and_encoder_meet_the_baselines_in_a_latex_table(lapl
 
 
 def test_an_edit_to_the_library_or_its_weights_runs_cells_again(bench, monkeypatch):
-    monkeypatch.setattr("laplacer.experiments.grid._LIBRARY", Path("library"))
-    monkeypatch.setattr("laplacer.experiments.grid._DECISIVE", ("search", "rl"))
+    monkeypatch.setattr("laplacer.experiments.fingerprints._LIBRARY", Path("library"))
+    monkeypatch.setattr("laplacer.experiments.fingerprints._DECISIVE", ("search", "rl"))
     for edited, runs in (
         ("search/a.py", 1),
         ("search/b/c.py", 1),

@@ -18,7 +18,7 @@ from laplacer.cli.manifest import reading_one_run
 from laplacer.experiments import read_results
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-RESULTS = Path(__file__).parents[2] / "benchmarks/results"
+RELEASED_TABLES = Path(__file__).parents[1] / "fixtures/tables-v1"
 PLACE = ("place", "graph=g.json", "cluster=c.yaml", "placer=heft", "out=o")
 OWN = (*PLACE, "placer._target_=own.Fixed")
 REDUCE = ("bench", "experiment=reduce", "experiment.ranks=[4]", "experiment.sizes=[8]", "out=o")
@@ -129,7 +129,7 @@ def test_plots_without_a_manifest_are_told_from_a_users(laplacer, monkeypatch):
 
     monkeypatch.setattr("laplacer.experiments.plots.make_plots", lambda rows: {})
     for folder in ("ours", "theirs"):
-        shutil.copytree(RESULTS / "paper_full", folder, ignore=shutil.ignore_patterns(".*"))
+        shutil.copytree(RELEASED_TABLES, folder)
     Figure().savefig("theirs/quality.png")
     assert "did not write its quality.png" in laplacer("tables", "results=theirs").err
     assert laplacer("tables", "results=ours").status == 0 and not list(Path("ours").glob("*.png"))

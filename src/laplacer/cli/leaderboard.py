@@ -26,9 +26,10 @@ from laplacer.datasets.entries import ENTRIES, ENTRY_FILE, Entry, Result, read_e
 from laplacer.datasets.export import INDEX_FILE, export, exported_files
 from laplacer.datasets.leaderboard import FILES, runs_of, write_leaderboard
 from laplacer.datasets.problems import Problem, problems_of, split_named
-from laplacer.datasets.running import code_digest, plan_file, run_placer, warm_up
+from laplacer.datasets.running import plan_file, run_placer, warm_up
 from laplacer.datasets.scoring import score_folder
 from laplacer.errors import LaplacerError, escape_controls, printable
+from laplacer.experiments.fingerprints import recipe_fingerprint
 from laplacer.experiments.markup import Table, print_tables
 from laplacer.experiments.measure import machine, versions
 from laplacer.experiments.origin import source_commit
@@ -187,7 +188,7 @@ def _new_entry(config: Config, name: str, budget: str, source: Any, settings: Ma
         seeds=_seeds(config.seeds),
         source=source,
         settings=dict(settings),
-        code=code_digest(settings),
+        code=recipe_fingerprint(settings)[:16],
         machine=machine() if source == "placer" else "",
         versions=versions(),
         commit=source_commit(),

@@ -27,7 +27,7 @@ from laplacer.cli.sweep_rows import JobRow, labelled_rows
 from laplacer.cli.terminal import show
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.experiments.cases import problem_columns, problem_fingerprint
-from laplacer.experiments.grid import code_fingerprint
+from laplacer.experiments.fingerprints import code_fingerprint
 from laplacer.experiments.measure import Outcome, failure, origin_columns, plan_columns, reason_of
 from laplacer.experiments.results import RESULTS_FILE, write_results
 from laplacer.interrupts import interrupts_deferred, is_stopping

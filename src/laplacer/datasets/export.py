@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from laplacer.datasets.leaderboard import write_csv
 from laplacer.datasets.problems import Problem
+from laplacer.experiments.csv_files import write_csv
 
 INDEX_FILE = "problems.csv"
 _COLUMNS = ("name", "split", "family", "microbatches", "best_step_time", "lower_bound", "single_device_time")

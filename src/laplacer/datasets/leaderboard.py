@@ -1,6 +1,6 @@
 """Scores from entries, and the files that rank them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean, geometric_mean
@@ -8,8 +8,8 @@ from typing import Any
 
 from laplacer.datasets.entries import Entry, Result
 from laplacer.datasets.problems import Problem, problems_of
+from laplacer.experiments.csv_files import write_csv
 from laplacer.experiments.markup import Best, Table, to_latex, to_markdown
-from laplacer.experiments.results import _csv_line, _encode
 from laplacer.experiments.statistics import TIE
 from laplacer.problem.files import write_atomic
 
@@ -61,13 +61,6 @@ def write_leaderboard(entries: Sequence[Entry], folder: Path) -> list[Table]:
     needs = r"% Needs \usepackage{booktabs,graphicx}"
     write_atomic(folder / "leaderboard.tex", "\n\n".join([needs, *labelled]) + "\n")
     return tables
-
-
-def write_csv(path: Path, lines: Sequence[Mapping[str, Any]]) -> None:
-    """Cells are spelled as in results.csv, so that a spreadsheet takes no name for a formula."""
-    columns = list(dict.fromkeys(column for line in lines for column in line))
-    rows = ([_encode(line.get(column)) for column in columns] for line in lines)
-    write_atomic(path, "".join(map(_csv_line, (columns, *rows))))
 
 
 def _board_of(entry: Entry) -> tuple[int, str]:

@@ -1,11 +1,9 @@
 """Running a placer on the problems."""
 
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
 
 from threadpoolctl import threadpool_limits
 
@@ -13,7 +11,6 @@ from laplacer.datasets.entries import Result
 from laplacer.datasets.problems import Problem
 from laplacer.datasets.scoring import score
 from laplacer.errors import NoFitError
-from laplacer.experiments.grid import _digest, _paths_in
 from laplacer.experiments.measure import reason_of
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.protocol import Placer
@@ -59,8 +56,3 @@ def _place(placer: Placer, problem: Problem, budget: Budget, seed: int) -> Plan:
     if plan.interrupted:
         raise KeyboardInterrupt  # a search that was cut short is no result
     return plan
-
-
-def code_digest(settings: Mapping[str, Any]) -> str:
-    """Changes with the modules that a placer's config names, and with its files, such as weights."""
-    return _digest(_paths_in(settings))[:16]

@@ -1,20 +1,17 @@
 """An experiment spelled out as cells: one for each run of a placer."""
 
 import hashlib
-import inspect
 import json
-import os
-import pydoc
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 from laplacer import __version__
 from laplacer.cost import COST_MODELS
 from laplacer.errors import LaplacerError, suggest
 from laplacer.experiments.cases import Case, load_cases
+from laplacer.experiments.fingerprints import code_fingerprint, recipe_fingerprint, training_fingerprint
 from laplacer.experiments.leakage import nearest_training_graphs
 from laplacer.experiments.spec import MAX_CELLS, BudgetEntry, Built, Experiment
 from laplacer.experiments.trainings import Training, pretraining_of, warn_if_seen
@@ -22,13 +19,6 @@ from laplacer.placers import Budget
 from laplacer.problem.files import located
 from laplacer.rl.curriculum import training_graph
 from laplacer.rl.training_settings import TrainingSettings
-
-_LIBRARY = Path(__file__).parents[1]
-# All that a search runs. A graph's source is not here, because a cell's key holds the graph itself.
-_DECISIVE = (
-    *("problem", "lowering", "collectives", "cost", "similarity", "search", "rl", "nn", "placers"),
-    *("jit.py", "simd.py", "timing.py", "sources/options.py", "experiments/measure.py"),
-)
 
 # Makes a "placer" or a "cost_model" from its name or config, and settings that replace its own.
 Builder = Callable[[str, str | Mapping[str, Any], Mapping[str, Any]], Built]
@@ -150,43 +140,11 @@ class Grid:
     def _trainings(
         self, label: str, settings: TrainingSettings, recipe: Mapping[str, Any], seeds: Iterable[int]
     ) -> dict[int, Training]:
-        """Training also depends on the code that makes its graphs."""
-        library = _digest([*_library_files(), *sorted((_LIBRARY / "sources").rglob("*.py"))])
+        library = training_fingerprint()
         graphs = [training_graph(source).fingerprint for source in settings.graphs]
-        code = " ".join([__version__, library, _digest(_paths_in(recipe)), *graphs])
+        code = " ".join([__version__, library, recipe_fingerprint(recipe), *graphs])
         threads, cache = self.experiment.threads, f"cache-{library[:12]}"
         return {
             seed: Training(label, replace(settings, seed=seed), recipe, threads, code, cache)
             for seed in seeds
         }
-
-
-def code_fingerprint(*recipes: Mapping[str, Any]) -> str:
-    """Of the library's files, and of those that the recipes name."""
-    return _digest([*_library_files(), *(path for recipe in recipes for path in _paths_in(recipe))])
-
-
-def _library_files() -> list[Path]:
-    found = (path for part in _DECISIVE for path in (_LIBRARY / part, *(_LIBRARY / part).rglob("*")))
-    return sorted(path for path in found if path.suffix in (".py", ".yaml", ".safetensors"))
-
-
-def _digest(paths: Iterable[Path | str]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        with Path(path).open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
-
-
-def _paths_in(recipe: Mapping[str, Any]) -> Iterator[str]:
-    """The modules that a recipe names, and its settings that are files, such as weights."""
-    for name, value in recipe.items():
-        if isinstance(value, Mapping):
-            yield from _paths_in(value)
-        elif isinstance(value, list):
-            yield from _paths_in({str(index): one for index, one in enumerate(value)})
-        elif name == "_target_":
-            yield from filter(None, [getattr(inspect.getmodule(pydoc.locate(value)), "__file__", None)])
-        elif isinstance(value, str) and os.path.isfile(value):  # noqa: PTH113 (takes any text)
-            yield value

@@ -11,11 +11,11 @@ import numpy as np
 from pydantic import create_model
 
 from laplacer.errors import LaplacerError, suggest
+from laplacer.experiments.csv_files import read_records
 from laplacer.experiments.markup import Table
 from laplacer.experiments.origin import Origin, origin_of
 from laplacer.experiments.outputs import write_tables
 from laplacer.experiments.reduce_trees import METHODS, ReduceExperiment, Result
-from laplacer.experiments.results import read_records
 from laplacer.problem.files import located, read_text, validate, write_atomic
 from laplacer.problem.units import format_bytes, format_seconds
 

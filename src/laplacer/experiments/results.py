@@ -1,33 +1,25 @@
 """results.csv: one row per run, holding all that the tables and plots are made from."""
 
-import csv
-import io
-import json
-import reprlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
-from laplacer.errors import LaplacerError, printable
+from laplacer.errors import LaplacerError
+from laplacer.experiments.csv_files import read_records, write_csv
 from laplacer.problem.files import (
-    MAX_FILE_BYTES,
     PathLike,
     as_path,
     located,
-    read_text,
     validate,
-    write_atomic,
 )
 from laplacer.problem.units import Quantity
 
 RESULTS_FILE = "results.csv"
 REQUIRED = ("graph", "cluster", "placer", "seed", "step_time", "search_seconds", "evaluations", "fits")
 _OTHER_MODEL = "step_time_"
-_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # a spreadsheet runs these, also in full width
-_TEXT_MARK = "'"  # a spreadsheet takes what follows as text
 _Json = BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
 
 
@@ -101,34 +93,13 @@ class Row(BaseModel):
         return [*points[:-1], (points[-1][0], self.step_time)]
 
 
-def _encode(value: Any) -> str:
-    if not isinstance(value, str):
-        return "" if value is None else json.dumps(value, separators=(",", ":"))
-    # A spreadsheet skips blanks and unseen characters before a formula, and `_decode` drops outer blanks.
-    is_bare = value == value.strip() and value[:1].isprintable()
-    is_plain = is_bare and not value.startswith((*_FORMULA_STARTS, _TEXT_MARK))
-    return printable(value if is_plain else _TEXT_MARK + value)
-
-
-def _decode(cell: str) -> str:
-    cell = cell.lstrip()
-    return cell[1:] if cell.startswith(_TEXT_MARK) else cell.rstrip()
-
-
-def _csv_line(cells: Iterable[str]) -> str:
-    """Before Python 3.13, `csv` quotes a carriage return only if its lines end in one."""
-    csv.writer(text := io.StringIO(), lineterminator="\r\n").writerow(cells)
-    return text.getvalue().removesuffix("\r\n") + "\n"
-
-
 def write_results(rows: Sequence[Row], path: PathLike) -> None:
     others = sorted({_OTHER_MODEL + name for row in rows for name in row.other_step_times})
     columns = [name for one in Row.model_fields for name in (others if one == "other_step_times" else [one])]
-    lines = [_csv_line(columns)]
-    for row in rows:
-        values = dict(row) | {_OTHER_MODEL + name: time for name, time in row.other_step_times.items()}
-        lines.append(_csv_line(_encode(values.get(column)) for column in columns))
-    write_atomic(path, "".join(lines))
+    lines = [
+        dict(row) | {_OTHER_MODEL + name: time for name, time in row.other_step_times.items()} for row in rows
+    ]
+    write_csv(path, lines, columns)
 
 
 def results_file(path: PathLike) -> Path:
@@ -146,33 +117,3 @@ def read_results(path: PathLike) -> list[Row]:
             if rows.setdefault(row.identity, row) is not row:
                 raise LaplacerError(f"{row.placer} has run on {row.graph} with this seed above. Drop one.")
     return list(rows.values())
-
-
-def read_records(path: Path, required: Collection[str]) -> list[tuple[int, dict[str, str]]]:
-    """Each line's number, and its filled cells by column."""
-    csv.field_size_limit(MAX_FILE_BYTES)  # a long search's curve is past the default
-    text = io.StringIO(read_text(path, newline=""), newline="")  # a cell keeps its own line breaks
-    reader, records = csv.reader(text, strict=True), []
-    with located(path):
-        try:
-            lines = (line for line in reader if any(value.strip() for value in line))
-            header = [name.strip().casefold() for name in next(lines, [])]
-            if missing := [name for name in required if name not in header]:
-                raise LaplacerError(
-                    f"its first line, {reprlib.repr(','.join(header))}, has no column {missing[0]!r}. "
-                    "Give a results.csv with the header first and commas between the columns."
-                )
-            if len(set(header) - {""}) < len(header) - header.count(""):
-                raise LaplacerError("two columns have one name. Drop one of them.")
-            for line in lines:
-                if len(line) != len(header):
-                    raise csv.Error(f"{len(line)} values for {len(header)} columns")
-                cells = zip(header, map(_decode, line), strict=True)
-                records.append((reader.line_num, {name: one for name, one in cells if one}))
-        except csv.Error as error:
-            raise LaplacerError(
-                f"line {reader.line_num}: {error}. If it was cut short, delete it and rerun bench."
-            ) from None
-        if not records:
-            raise LaplacerError("it holds no run. Run `laplacer bench` first.")
-    return records

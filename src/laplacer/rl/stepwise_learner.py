@@ -96,7 +96,7 @@ class Learner:
             self.optimizer.step()
         self.episodes += len(rollout.starts)
         # Where memory forces a split, a policy would else settle on a plan that is fast and nearly fits.
-        change = _MARKUP_STEP if rollout.fitting < 0.5 else _MARKUP_STEP**-0.5
+        change = _MARKUP_STEP if rollout.fitting < 0.5 else _MARKUP_STEP ** (-cooling / 2)
         self.markup = float(np.clip(self.markup * change, 1, _MOST_MARKUP))
 
     def _objectives(self, rollout: Rollout, steps: np.ndarray, gains: Floats, bonus: float) -> torch.Tensor:
