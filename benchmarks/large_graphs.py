@@ -24,7 +24,7 @@ def measure(ops, seconds):
     simulator = lp.Simulator(graph, equal_devices(1, 2**30))
     alone = simulator.peak_memory(np.zeros((1, graph.num_groups), int))[0, 0]
     cluster, results = equal_devices(DEVICES, 2 * alone / DEVICES), {}
-    for placer in ("heft", "pretrained", "lpca_gat"):
+    for placer in ("heft", "heft_contention", "pretrained", "lpca_gat"):
         began = time.perf_counter()
         plan = lp.place(graph, cluster, placer, lp.Budget(seconds=seconds))
         results[placer] = plan.step_time, time.perf_counter() - began
@@ -50,7 +50,18 @@ def main():
         f"Generated `{FAMILY}` training graphs on {DEVICES} devices, each with an eighth of the memory "
         "that one device would need. A cell is the simulated step time of a plan that fits, and the wall "
         "time of the whole `lp.place` call. `lpca_gat`'s budget grows with the graph; the others need none.",
-        table(["ops", "heft", "pretrained", "lpca_gat", "peak memory", "beyond the libraries"], rows),
+        table(
+            [
+                "ops",
+                "heft",
+                "heft_contention",
+                "pretrained",
+                "lpca_gat",
+                "peak memory",
+                "beyond the libraries",
+            ],
+            rows,
+        ),
     )
 
 

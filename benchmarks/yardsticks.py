@@ -41,7 +41,7 @@ def search_rows(args):
         passed = next((f"{p.seconds:.1f}" for p in plan.curve if 1e3 * p.step_time <= yardstick), "never")
         known = [
             f"{1e3 * plan.lower_bound:.1f}",
-            f"{problem.solve('heft')[0]:.1f}",
+            f"{min(problem.solve(name)[0] for name in ('heft', 'heft_contention')):.1f}",
             f"{yardstick} ({cpu_seconds} s)",
         ]
         yield [
@@ -84,7 +84,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     short, full = f"{args.seconds / 2:g} s", f"{args.seconds:g} s"
-    header = ["profile", "memory", "bound", "heft", "yardstick (its CPU time)", f"lpca_gat, {short}"]
+    header = ["profile", "memory", "bound", "better HEFT", "yardstick (its CPU time)", f"lpca_gat, {short}"]
     header += ["passed it after (s)", f"lpca_gat, {full}", "worst against yardstick"]
     policy = [
         "profile",
