@@ -193,3 +193,15 @@ def test_the_example_joins_an_experiment(laplacer, tmp_path, monkeypatch):
     arguments = ["methods=[hill_climb,heft]", "graphs=inception_v3", "budget.evaluations=200", "workers=0"]
     result = laplacer("bench", "experiment=own", "--config-dir", "configs", f"out={tmp_path}/o", *arguments)
     assert result.status == 0 and "| hill_climb | heft |" in (tmp_path / "o/tables.md").read_text()
+
+
+@pytest.mark.parametrize("name", PLACERS)
+def test_every_placers_defaults_fit_in_a_config(laplacer, name):
+    result = laplacer(*PLACE[:3], f"placer={name}", "--cfg", "job")
+    assert result.status == 0 and "_target_: laplacer.placers." in result.out
+
+
+@pytest.mark.parametrize(("more", "encoder"), [((), "placeto"), (("placer.encoder=lpca_gat",), "lpca_gat")])
+def test_placeto_takes_an_encoder_by_name(laplacer, more, encoder):
+    assert laplacer(*PLACE, "placer=placeto", "report=false", "out=o", *more).status == 0
+    assert yaml.safe_load(Path("o/config.yaml").read_text())["placer"]["encoder"] == encoder

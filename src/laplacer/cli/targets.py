@@ -4,6 +4,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable, Mapping
+from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,11 +55,16 @@ def _parameters(target: object, where: str) -> list[inspect.Parameter]:
 def defaults_of(target: object, where: str) -> dict[str, Any]:
     """The target's own defaults, as far as YAML can hold them."""
     return {
-        parameter.name: parameter.default
+        parameter.name: _plain(parameter.default)
         for parameter in _parameters(target, where)
         if isinstance(parameter.default, bool | int | float | str | None)
         and parameter.name not in _SET_BY_LAPLACER
     }
+
+
+def _plain(value: Any) -> Any:
+    """OmegaConf refuses a subclass of str, unless it is an enum."""
+    return str(value) if isinstance(value, str) and not isinstance(value, Enum) else value
 
 
 def check_setting(target: object, name: str, where: str) -> None:
