@@ -6,13 +6,14 @@ import pytest
 import torch
 from instances import chain, fork_join, random_cluster, random_graph, uniform_cluster
 from torch_geometric.data import Batch, Data
-from torch_geometric.nn import GINEConv
+from torch_geometric.nn import GINEConv, global_mean_pool
 
 import laplacer as lp
 from laplacer.cost.model import evaluator_of
 from laplacer.nn.two_way_messages import TwoWayMessages
 from laplacer.placers import Placeto, PlacetoPGNN
 from laplacer.rl.episodes import CountedScore, Episodes, NodeGraph
+from laplacer.rl.outside_encoder import OutsideEncoder
 from laplacer.rl.stepwise_encoders import STACKED, BatchEncoder, StackedEncoder
 from laplacer.rl.stepwise_learner import advantages
 from laplacer.rl.stepwise_policy import pooling_weights
@@ -109,6 +110,27 @@ def test_an_outside_encoder_learns_on_batches_with_the_fields_of_every_loop():
     assert costs[-1] < 0.8 * costs[0] and costs == again.details["batch_costs"]
     assert isinstance(Gine.seen, Batch) and Gine.seen.x.shape == (16 * 16, 9)
     assert set(Gine.seen.keys()) == {*graph.to_pyg(cluster).keys(), "batch", "ptr"}
+
+
+class Centred(torch.nn.Linear):
+    """Takes each graph's mean from its nodes."""
+
+    def __init__(self, in_channels, out_channels):
+        super().__init__(in_channels, out_channels)
+
+    def forward(self, data):
+        hidden = super().forward(data.x)
+        return hidden - global_mean_pool(hidden, data.batch)[data.batch]
+
+
+def test_an_outside_encoder_may_index_by_batch_in_every_loop():
+    graph, cluster = fork_join(), uniform_cluster()
+    plan = lp.place(graph, cluster, Placeto(encoder=Centred, episodes=8, batch=4), BUDGET)
+    assert plan.details["episodes"] == 8
+    data = graph.to_pyg(cluster)
+    embeddings = OutsideEncoder(Centred, data, 4)(data)
+    assert embeddings.shape == (data.num_nodes, 4) and embeddings.mean(0).abs().max() < 1e-5
+    assert data.batch is None
 
 
 def test_a_finished_module_of_the_wrong_width_is_refused():

@@ -75,7 +75,7 @@ class BatchEncoder(StateEncoder):
         if isinstance(source, str):
             self.module, self.width = make_encoder(source, example.num_features, channels), channels
         else:
-            self.module = OutsideEncoder(source, example, channels)
+            self.module = OutsideEncoder(source, Batch.from_data_list([example]), channels)
             self.width = self.module.width
 
     def forward(self, x: Features) -> Tensor:
