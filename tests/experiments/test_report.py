@@ -148,6 +148,12 @@ def test_the_opening_says_where_the_runs_come_from(tmp_path, monkeypatch):
         assert "2 different machines" in text and "laplacer bench a=`b` c" in text
 
 
+@pytest.mark.parametrize(("limit", "axis"), [("90 evaluations", "evaluations"), ("2 s", "search time (s)")])
+def test_reordering_does_not_change_what_a_plot_counts(limit, axis):
+    rows = [run("a", 1, budget=f"{limit} with reordering", evaluations=90, curve=[(0.1, 7, 1)])]
+    assert make_plots(rows)["convergence"].get_supxlabel() == axis
+
+
 def test_every_comparison_gets_a_convergence_plot_with_bands():
     budgets = [("a", "2 s", 2), ("a", "1 s", 1), ("b", "90 evaluations", 0.5)]
     rows = [

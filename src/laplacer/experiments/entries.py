@@ -26,7 +26,7 @@ class Section(NamedTuple):
     @property
     def in_evaluations(self) -> bool:
         """Whether the budget counts work and not seconds, by the words of `BudgetEntry.label`."""
-        return self.has_episodes or self.budget.endswith(" evaluations")
+        return self.has_episodes or self.budget.removesuffix(" with reordering").endswith(" evaluations")
 
     def heading(self, subject: str) -> str:
         if self.title:
