@@ -122,6 +122,15 @@ def test_a_budget_can_reorder_and_leave_methods_out(bench, count):
     assert rows[reordering, "fixed"] is None and calls() == ["0 0"]  # one run serves both budgets
 
 
+def test_a_budget_keeps_its_groups_when_its_limit_is_replaced(bench):
+    assert bench("experiment.budgets=[{evaluations:20,groups:2}]", "seeds=1").status == 0
+    groups = [row.groups for row in read_results("o")]
+    assert (
+        bench("experiment.budgets=[{evaluations:20,groups:2}]", "seeds=1", "budget.evaluations=9").status == 0
+    )
+    assert [row.groups for row in read_results("o")] == groups == [2, 2]
+
+
 def test_a_parent_may_name_what_its_heir_drops(bench):
     parent = EXPERIMENT.replace("{evaluations: 20}", "{evaluations: 9, without: [heft]}, BOTH")
     parent = parent.replace("BOTH", "{evaluations: 8, methods: [heft, single]}")

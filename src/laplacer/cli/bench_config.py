@@ -64,7 +64,7 @@ def _budgets_with(limits: dict[str, Any], experiment: Experiment) -> list[dict[s
     """Budgets in episodes stay. The others become one, unless a title or reordering tells them apart."""
     in_episodes = [budget.model_dump() for budget in experiment.budgets if budget.episodes]
     timed = [budget for budget in experiment.budgets if not budget.episodes]
-    if not any(budget.title or budget.reorder or budget.without for budget in timed):
+    if not any(budget.title or budget.reorder or budget.without or budget.groups for budget in timed):
         return [limits, *in_episodes]
     merged = []
     for kind in dict.fromkeys((budget.title, budget.reorder) for budget in timed):
