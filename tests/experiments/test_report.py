@@ -154,6 +154,11 @@ def test_reordering_does_not_change_what_a_plot_counts(limit, axis):
     assert make_plots(rows)["convergence"].get_supxlabel() == axis
 
 
+def test_no_time_is_saved_against_a_rival_that_never_fit():
+    rows = [run("a", None), run("b", 1, curve=[(0.02, 1, 1)])]
+    assert titled(rows, "Paired").rows[0][-3:] == ["1/0/0", "1", "- (the rival never fit)"]
+
+
 def test_every_comparison_gets_a_convergence_plot_with_bands():
     budgets = [("a", "2 s", 2), ("a", "1 s", 1), ("b", "90 evaluations", 0.5)]
     rows = [

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from laplacer.experiments import statistics as stats
 from laplacer.experiments.entries import (
     INTERVALS,
+    NOTHING,
     Section,
     case_names,
     convergence_mark,
@@ -75,6 +76,8 @@ def step_entry(pairs: Sequence[stats.Pair]) -> str:
 def race_entry(
     pairs: Sequence[stats.Pair], race: Callable[[stats.Pair], tuple[float, float]] = stats.race
 ) -> str:
+    if not any(theirs.fits for _, theirs in pairs):  # a saving would only measure the budget's length
+        return f"{NOTHING} (the rival never fit)"
     reached = stats.reached(pairs)
     remark = f"reached in {reached}/{len(pairs)} runs" * (reached < len(pairs))
     return _saving(stats.reduction(pairs, race) if reached else None, pairs, remark)
