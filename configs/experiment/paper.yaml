@@ -1,13 +1,14 @@
 about: On six models, six encoders in Placeto's loop, and then the full placer against its rivals.
 
-# A chain gains nothing from placement while it fits on one device, so these four get half of that memory.
+# A chain gains nothing from placement while it fits on one device, so the first four get half of that memory.
+# The other two get room for the whole model, so that one device is a rival.
 graphs:
   resnet50: {memory_share: 0.5}
   nmt: {memory_share: 0.5}
   vgg16: {memory_share: 0.5}
   inception_v3: {memory_share: 0.5}
-  nasnet: {}
-  pnasnet: {}
+  nasnet: {memory_share: 1.25}
+  pnasnet: {memory_share: 1.25}
 clusters: [4xV100-pcie]
 groups: 64  # an episode's cost grows with the square, and the policies must have time to converge
 also_score: [dataflow]

@@ -19,7 +19,6 @@ def test_with_a_cluster_it_is_what_an_encoder_gets():
     lp.place(graph, cluster, placer, lp.Budget(evaluations=20))
     assert len(seen) > 1
     for data in seen:
-        assert data.pop("batch").tolist() == [0] * len(data["x"])
         torch.testing.assert_close(data, graph.to_pyg(cluster).to_dict())
 
 

@@ -139,9 +139,7 @@ def test_the_cut_network_hands_over_the_data_of_to_pyg_and_counts_its_time(train
     cuts.encoder.outside.module.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     evaluator = evaluator_of(lp.Simulator(GRAPH, CLUSTER))
     cuts.predict(evaluator, group_graph(evaluator))
-    data = GRAPH.to_pyg(CLUSTER)
-    data.batch = torch.zeros(data.num_nodes, dtype=torch.long)
-    torch.testing.assert_close(seen[0].to_dict(), data.to_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(seen[0].to_dict(), GRAPH.to_pyg(CLUSTER).to_dict(), rtol=0, atol=0)
     assert prediction_seconds(evaluator, cuts) > prediction_seconds(evaluator)
 
 

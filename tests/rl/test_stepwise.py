@@ -130,7 +130,6 @@ def test_an_outside_encoder_may_index_by_batch_in_every_loop():
     data = graph.to_pyg(cluster)
     embeddings = OutsideEncoder(Centred, data, 4)(data)
     assert embeddings.shape == (data.num_nodes, 4) and embeddings.mean(0).abs().max() < 1e-5
-    assert data.batch is None
 
 
 def test_a_finished_module_of_the_wrong_width_is_refused():

@@ -29,16 +29,8 @@ class OutsideEncoder(nn.Module):
         self.train()
 
     def forward(self, data: Data) -> Tensor:
-        embeddings: Tensor = self.module(_own_copy(data))
+        embeddings: Tensor = self.module(copy.copy(data))  # it may assign to `data.x`, as PyG's models do
         return embeddings.float()
-
-
-def _own_copy(data: Data) -> Data:
-    """An encoder may assign to `data.x`, as PyG's models do, and may index by `data.batch`."""
-    data = copy.copy(data)
-    if data.batch is None:
-        data.batch = data.edge_index.new_zeros(len(data.x))
-    return data
 
 
 def _made_by(factory: EncoderFactory, in_channels: int, out_channels: int) -> nn.Module:
@@ -58,7 +50,7 @@ def _embedding_width(encoder: nn.Module, example: Data, is_finished: bool) -> in
     name, (nodes, in_channels) = type(encoder).__name__, example.x.shape
     try:
         with torch.no_grad():
-            embeddings = encoder(_own_copy(example))
+            embeddings = encoder(copy.copy(example))
     except (TypeError, AttributeError, NotImplementedError) as error:
         if not type(encoder).__module__.startswith(("torch.", "torch_geometric.")):
             raise  # the user's own code, whose traceback they need
