@@ -145,7 +145,7 @@ def test_a_parent_may_name_what_its_heir_drops(bench):
 
 
 def test_all_that_a_placer_imports_counts_as_its_code():
-    from laplacer.experiments.grid import _library_files
+    from laplacer.experiments.fingerprints import _library_files
 
     files = _library_files()
     text = "".join(path.read_text("utf-8") for path in files if path.suffix == ".py")

@@ -160,11 +160,11 @@ def test_a_file_that_appears_during_the_search_stays_and_the_plan_goes_beside(la
 
 
 def test_results_go_beside_a_file_that_appears_during_a_bench(laplacer, monkeypatch):
-    def measure(cell):
+    def measure(cell, plan_folder):
         Path("o/results.csv").write_text("mine")
         return {"fits": True, "step_time": 2.0}
 
-    monkeypatch.setattr("laplacer.experiments.workers.measure", measure)
+    monkeypatch.setattr("laplacer.experiments.runner.measure", measure)
     monkeypatch.setattr("laplacer.cli.bench._SECONDS_BETWEEN_SAVES", -1)
     result = laplacer(*BENCH, "seeds=2")
     (kept,) = Path.cwd().glob("o-kept-*")
