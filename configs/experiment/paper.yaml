@@ -15,11 +15,11 @@ also_score: [dataflow]
 seeds: 3
 budgets:
   - title: Encoders in Placeto's loop
-    seconds: 20
+    seconds: 30
     without: [placeto_untrained, graphsage_untrained, pgnn_untrained, single, heft, heft_contention, anneal,
               lpca_gat_untrained, lpca_gat_unrefined, lpca_gat, lpca_gat_full]
   - title: Encoders in Placeto's loop
-    episodes: 2400
+    episodes: 3200
     seconds: 120
     without: [lpca_gat_untrained, lpca_gat_unrefined, lpca_gat, lpca_gat_full]
   - title: Placers on the whole graph
