@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from laplacer.problem import Graph as Graph
     from laplacer.problem import GraphBuilder as GraphBuilder
     from laplacer.problem import Plan as Plan
+    from laplacer.problem import Strategy as Strategy
     from laplacer.problem import load_plan as load_plan
     from laplacer.runtime import apply as apply
     from laplacer.sources import load_cluster as load_cluster
@@ -31,6 +32,7 @@ _HOMES = {
     "NoFitError": "errors",
     "Plan": "problem",
     "Simulator": "cost",
+    "Strategy": "problem",
     "apply": "runtime",
     "load_cluster": "sources",
     "load_graph": "sources",

@@ -9,6 +9,8 @@ from pydantic import ConfigDict, with_config
 
 from laplacer.problem.arrays import Ints
 from laplacer.problem.replication import Reduction
+from laplacer.problem.strategy import Strategy
+from laplacer.problem.strategy_results import Alternative, Generation, MemoryParts, StrategyLayout
 
 
 class Progress(NamedTuple):
@@ -50,6 +52,12 @@ class PlanData:
     replica_devices: list[list[int]] | None = None  # `devices` are the first replica's
     reduction: Reduction | None = None
     modules: ModuleLayout | None = None  # with granularity="module"
+    # With a strategy, each op is listed once, on the first device of its stage.
+    strategy: Strategy | None = None
+    layout: StrategyLayout | None = None
+    alternatives: list[Alternative] = field(default_factory=list)
+    memory_parts: list[MemoryParts] = field(default_factory=list)  # of each rank of the pipeline
+    generation: Generation | None = None
     # Per device, like `peak_memory`; empty if the plan's file did not have them.
     timeline_peak_memory: list[float] = field(default_factory=list)
     busy_seconds: list[float] = field(default_factory=list)

@@ -25,6 +25,8 @@ from laplacer.problem.files import (
 from laplacer.problem.graph_data import MAX_OPS
 from laplacer.problem.plan_data import ModuleLayout, PlanData, Progress
 from laplacer.problem.replication import Reduction
+from laplacer.problem.strategy import Strategy
+from laplacer.problem.strategy_results import Alternative, Generation, MemoryParts, StrategyLayout
 from laplacer.problem.units import Amount
 
 FORMAT, VERSION = "laplacer-plan", 2
@@ -54,6 +56,11 @@ class _PlanFile(Record):
     replica_devices: Column[Column[_Device]] | None = None
     reduction: Reduction | None = None
     modules: ModuleLayout | None = None
+    strategy: Strategy | None = None
+    layout: StrategyLayout | None = None
+    alternatives: Column[Alternative] = Field([])
+    memory_parts: Column[MemoryParts] = Field([])
+    generation: Generation | None = None
     timeline_peak_memory: Column[Amount] = Field([])
     busy_seconds: Column[Amount] = Field([])
     device_memory: Column[Amount] = Field([])
@@ -101,21 +108,27 @@ def read_plan(path: PathLike) -> PlanData:
     return plan
 
 
+def _listings(plan: PlanData) -> int:
+    """How often each op is listed."""
+    return 1 if plan.strategy else plan.microbatches
+
+
 def _check_consistent(plan: PlanData) -> None:
     for key in _PER_DEVICE:
         if len(getattr(plan, key)) not in (0, plan.num_devices):
             raise LaplacerError(f"{key} needs one entry for each of the {plan.num_devices} devices.")
+    listings = _listings(plan)
     seen, ops = set(), zip(plan.op_names, plan.devices.tolist(), plan.microbatch.tolist(), strict=True)
     for row, (name, device, part) in enumerate(ops):
         if device >= plan.num_devices:
             raise LaplacerError(f"ops[{row}] is on device {device}. Use 0 to {plan.num_devices - 1}.")
-        if part >= plan.microbatches:
-            raise LaplacerError(f"ops[{row}] is in micro-batch {part}. Use 0 to {plan.microbatches - 1}.")
+        if part >= listings:
+            raise LaplacerError(f"ops[{row}] is in micro-batch {part}. Use 0 to {listings - 1}.")
         if (name, part) in seen:
             raise LaplacerError(f"ops[{row}] lists {name!r} again. List each op once per micro-batch.")
         seen.add((name, part))
-    if len(seen) != len(set(plan.op_names)) * plan.microbatches:
-        raise LaplacerError(f"some op is not listed {plan.microbatches} times. List it once per micro-batch.")
+    if len(seen) != len(set(plan.op_names)) * listings:
+        raise LaplacerError(f"some op is not listed {listings} times. List it once per micro-batch.")
 
 
 def _check_replica_devices(plan: PlanData) -> None:
@@ -139,11 +152,13 @@ def _check_replica_devices(plan: PlanData) -> None:
 def write_plan(plan: PlanData, path: PathLike) -> None:
     header = {"format": FORMAT, "version": VERSION}
     header |= {key: getattr(plan, key) for key in _PlanFile.model_fields if key != "ops"}
-    header["reduction"] = plan.reduction and asdict(plan.reduction)
-    header["modules"] = plan.modules and asdict(plan.modules)
+    for key in ("reduction", "modules", "strategy", "layout", "generation"):
+        header[key] = getattr(plan, key) and asdict(getattr(plan, key))
+    for key in ("alternatives", "memory_parts"):
+        header[key] = list(map(asdict, getattr(plan, key))) or None
     lines = [f' "{key}": {to_json(value)},' for key, value in header.items() if value is not None]
     ops = [
-        json.dumps({"name": name, "device": device} | ({"microbatch": part} if plan.microbatches > 1 else {}))
+        json.dumps({"name": name, "device": device} | ({"microbatch": part} if _listings(plan) > 1 else {}))
         for name, device, part in zip(
             plan.op_names, plan.devices.tolist(), plan.microbatch.tolist(), strict=True
         )
