@@ -19,6 +19,7 @@ from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerp
 from laplacer.sources.tracing.capture import capture
 from laplacer.sources.tracing.graphs import graph_of
 from laplacer.sources.tracing.program import Program
+from laplacer.sources.tracing.transformer_facts import transformer_facts
 
 
 def trace(
@@ -87,6 +88,7 @@ def trace_program(
         "torch": str(torch.__version__),
         "model_fingerprint": model_fingerprint(model),
         "mode_fingerprint": mode_fingerprint(model, call.autocast),
+        **transformer_facts(model),
     }
     if batch := find_batch(program, call):
         info["batch"] = batch.facts(training).as_info()
