@@ -38,7 +38,7 @@ from laplacer.problem.files import as_path, is_json, located
 from laplacer.problem.plan_cluster import check_made_for
 from laplacer.problem.units import format_seconds
 from laplacer.problem.yaml_files import read_yaml
-from laplacer.sources.options import KERNEL_OPTIONS, OPTIMIZER_COPIES, facts_of, with_optimizer
+from laplacer.sources.options import JOB_OPTIONS, KERNEL_OPTIONS, OPTIMIZER_COPIES, facts_of, with_optimizer
 
 
 @dataclass
@@ -169,7 +169,7 @@ def _traced_as_planned(graph: Graph, config: Config, plan: Plan) -> Graph:
     recorded, present = {**plan.graph_info, "batch_size": _batch_size(plan)}, facts_of(graph)
     options = {
         name: recorded[name]
-        for name in ("batch_size", "sequence_length", "dtype", "training", "autocast")
+        for name in ("batch_size", "sequence_length", "dtype", "training", "autocast", *JOB_OPTIONS)
         if getattr(config, name) is None and recorded.get(name) not in (None, present.get(name))
     }
     return replace(config, **options).load_graph() if options else graph

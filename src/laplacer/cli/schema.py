@@ -61,6 +61,10 @@ class GraphKeys:
     autocast: str | None = key("bfloat16 or float16: mixed precision, by CUDA's rules", None)
     tf32: bool | None = key("TF32 for products and convolutions; unset is for convolutions only", None)
     compiled: bool | None = key("true counts pointwise ops as fused, as under torch.compile", None)
+    lora_rank: int | None = key("for hf: train only peft's LoRA adapters, of this rank", None)
+    lora_targets: str | None = key(
+        "their layers, as in q_proj,v_proj, or all-linear; else peft's choice", None
+    )
 
     def graph_options(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(GraphKeys) if entry.name != "graph"}

@@ -55,6 +55,8 @@ class GraphEntry(Record):
     autocast: str | None = None
     tf32: bool | None = None
     compiled: bool | None = None
+    lora_rank: int | None = None
+    lora_targets: str | list[str] | None = None
     microbatches: Count = 1
     memory_share: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None  # of its one-device peak
     clusters: list[str] | None = None  # only on these

@@ -25,7 +25,7 @@ class Example:
     tf32: bool | None = None
     compiled: bool | None = None
 
-    def with_precision(self, options: Options) -> "Example":
+    def with_options(self, options: Options) -> "Example":
         return replace(self, autocast=options.autocast, tf32=options.tf32, compiled=options.compiled)
 
     def trace(self) -> tuple[Graph, "Program"]:

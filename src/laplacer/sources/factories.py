@@ -44,6 +44,8 @@ def from_factory(module_name: str, function_name: str, options: Options) -> Exam
         offered = options.given() | {"training": training}
         offered |= {"dtype": getattr(torch, options.dtype)} if options.dtype else {}
         passed = {key: value for key, value in offered.items() if key in accepted}
+        if (offered.keys() - passed.keys()) & {"lora_rank", "lora_targets"}:
+            options.refuse_lora()
         if "sequence_length" in offered.keys() - passed.keys():
             raise LaplacerError(
                 f"cannot honour sequence_length = {options.sequence_length}: only {function_name} knows "
@@ -60,7 +62,7 @@ def from_factory(module_name: str, function_name: str, options: Options) -> Exam
         call = _with_batch_size(model, call, options.batch_size)
     info = {"sequence_length": options.sequence_length}
     example = Example(function_name, model, *call.arguments(), training, options.optimizer, info)
-    return example.with_precision(options)
+    return example.with_options(options)
 
 
 def _unpack(result: Any) -> tuple[torch.nn.Module, Call]:

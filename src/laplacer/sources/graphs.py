@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from laplacer.errors import LaplacerError, suggest
@@ -29,12 +30,18 @@ def load_graph(
     autocast: str | None = None,
     tf32: bool | None = None,
     compiled: bool | None = None,
+    lora_rank: int | None = None,
+    lora_targets: str | Sequence[str] | None = None,
 ) -> Graph:
     """A bundled name, a graph file, a PipeDream profile, `hf:<model id>` or `<module>:<factory>`.
 
     An option left at `None` is the source's own choice. One that it cannot honour is refused.
+    `lora_rank` and `lora_targets` give a Hugging Face model peft's adapters, and freeze the rest.
     """
-    options = Options(batch_size, sequence_length, dtype, optimizer, training, autocast, tf32, compiled)
+    options = Options(
+        *(batch_size, sequence_length, dtype, optimizer, training),
+        *(autocast, tf32, compiled, lora_rank, lora_targets),
+    )
     if name := _bundled_name(source):
         with located(name):
             return load_bundled(name, options)

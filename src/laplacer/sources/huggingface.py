@@ -12,6 +12,7 @@ from laplacer.errors import LaplacerError, import_extra
 from laplacer.problem.files import located
 from laplacer.sources.example import Example
 from laplacer.sources.huggingface_weights import untie_as_loaded, warn_of_float32_layers
+from laplacer.sources.lora import is_of_kind, with_lora
 from laplacer.sources.options import AUTO, Options
 
 BATCH_SIZE, SEQUENCE_LENGTH, IMAGE_SIZE = 8, 512, 224
@@ -52,7 +53,7 @@ def from_hub(model_id: str, options: Options) -> Example:
             stacklevel=1,
         )
     example.kwargs |= _from_the_tokenizer(example.model, example.kwargs)
-    return example
+    return with_lora(example, options)
 
 
 def _config_dtype(config: Any) -> str | None:
@@ -73,7 +74,7 @@ def from_config(config: Any, name: str, options: Options) -> Example:
         if training:
             inputs |= _labels(model, inputs)
     info = {"sequence_length": length}
-    return Example(name, model, (), inputs, training, options.optimizer, info).with_precision(options)
+    return Example(name, model, (), inputs, training, options.optimizer, info).with_options(options)
 
 
 def _build(config: Any, dtype: torch.dtype) -> Any:
@@ -190,17 +191,10 @@ def _from_the_tokenizer(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 
 def _labels(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     """Labels for the heads whose loss is known. Other models are traced with a stand-in loss."""
-    from transformers.models.auto import modeling_auto
-
-    def is_one_of(kinds: tuple[str, ...]) -> bool:
-        tables = [getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES") for kind in kinds]
-        names = [table.get(model.config.model_type, ()) for table in tables]
-        return any(type(model).__name__ in ((name,) if isinstance(name, str) else name) for name in names)
-
     *_, last = inputs.values()
-    if is_one_of(_WITH_LOSS_PER_TOKEN):
+    if any(is_of_kind(model, kind) for kind in _WITH_LOSS_PER_TOKEN):
         inputs.pop("decoder_input_ids", None)  # the model makes them from the labels
         return {"labels": torch.zeros_like(last)}
-    if is_one_of(_WITH_LOSS_PER_SAMPLE):
+    if any(is_of_kind(model, kind) for kind in _WITH_LOSS_PER_SAMPLE):
         return {"labels": torch.zeros(len(last), dtype=torch.long)}
     return {}

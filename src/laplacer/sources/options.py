@@ -19,6 +19,7 @@ DEFAULT_OPTIMIZER = "adam"
 MAX_DIMENSION = 2**24
 AUTO = "auto"  # as a dtype: the one that a Hugging Face config names
 KERNEL_OPTIONS = ("tf32", "compiled")  # these change op times, but no op
+JOB_OPTIONS = ("lora_rank", "lora_targets")  # these change what is done with the model
 _DTYPES = {name: name for name in ("float16", "bfloat16", "float32", "float64")}
 _DTYPES |= {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
@@ -47,6 +48,17 @@ def autocast_name(dtype: object) -> str:
     return name
 
 
+def _target_names(given: object) -> list[str]:
+    names = given.strip().strip("[]").split(",") if isinstance(given, str) else given
+    if isinstance(names, list | tuple | set) and all(isinstance(name, str) for name in names):
+        plain = {name.strip(" '\"") for name in names}
+        if plain and all(plain):
+            return sorted(plain)
+    raise LaplacerError(
+        f"lora_targets = {given!r}. Give names of layers, as in q_proj,v_proj, or all-linear."
+    )
+
+
 @dataclass
 class Options:
     """What the user asked of a source. `None` leaves the choice to the source."""
@@ -59,9 +71,11 @@ class Options:
     autocast: str | None = None
     tf32: bool | None = None
     compiled: bool | None = None
+    lora_rank: int | None = None
+    lora_targets: Any = None  # names, in a list or with commas between them
 
     def __post_init__(self) -> None:
-        for key in ("batch_size", "sequence_length"):
+        for key in ("batch_size", "sequence_length", "lora_rank"):
             value = getattr(self, key)
             whole = isinstance(value, Integral) and not isinstance(value, bool)
             if value is not None and not (whole and 1 <= value <= MAX_DIMENSION):
@@ -73,6 +87,11 @@ class Options:
         self.autocast = None if self.autocast is None else autocast_name(self.autocast)
         self.dtype = None if self.dtype is None else dtype_name(self.dtype)
         self.optimizer = None if self.optimizer is None else optimizer_name(self.optimizer)
+        self.lora_targets = None if self.lora_targets is None else _target_names(self.lora_targets)
+        if self.lora_targets and not self.lora_rank:
+            raise LaplacerError(
+                f"lora_targets = {self.lora_targets} needs a rank. Add lora_rank, such as 16."
+            )
         if self.optimizer and self.training is False:
             raise LaplacerError(f"optimizer = {self.optimizer} has no use with training = false. Drop one.")
 
@@ -88,6 +107,13 @@ class Options:
             raise LaplacerError(
                 "cannot honour dtype = auto: only an hf: model has a config that names one. "
                 "Give the dtype, or leave it out."
+            )
+
+    def refuse_lora(self) -> None:
+        if self.lora_rank:
+            raise LaplacerError(
+                f"cannot honour lora_rank = {self.lora_rank}: adapters are added only to a Hugging Face "
+                "model. Give hf:<model id>, or a factory that adds them itself."
             )
 
     def unlike(self, facts: Mapping[str, Any]) -> dict[str, Any]:

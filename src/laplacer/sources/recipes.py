@@ -7,6 +7,7 @@ import torch
 from laplacer.errors import import_extra
 from laplacer.sources.example import Example
 from laplacer.sources.huggingface import from_config
+from laplacer.sources.lora import with_lora
 from laplacer.sources.nmt import Translator
 from laplacer.sources.options import Options
 
@@ -39,7 +40,9 @@ def build(name: str, options: Options) -> Example:
     if name in _TRANSFORMERS:
         config, architecture = _TRANSFORMERS[name]
         transformers = import_extra("transformers", "hf")
-        return from_config(getattr(transformers, config)(architectures=[architecture]), name, options)
+        example = from_config(getattr(transformers, config)(architectures=[architecture]), name, options)
+        return with_lora(example, options)
+    options.refuse_lora()
     training, dtype = bool(options.training), getattr(torch, str(options.dtype))
     batch, length = options.batch_size or 1, options.sequence_length
     timm = import_extra("timm", "timm") if name in _TIMM else None
@@ -57,4 +60,4 @@ def build(name: str, options: Options) -> Example:
             model, args = Translator(), (torch.zeros(batch, length or 1, dtype=torch.long),) * 3
     model = model.to(dtype).train(training)
     info = {"sequence_length": length}
-    return Example(name, model, args, {}, training, options.optimizer, info).with_precision(options)
+    return Example(name, model, args, {}, training, options.optimizer, info).with_options(options)

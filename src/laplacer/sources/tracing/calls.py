@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import sys
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,7 +29,7 @@ class Call:
         args = tuple(args) if isinstance(args, tuple | list) else (args,)
         kwargs = dict(kwargs or {})
         parameters = inspect.signature(model.forward).parameters
-        if "use_cache" in parameters and hasattr(model, "config"):
+        if "use_cache" in parameters_of(model) and hasattr(model, "config"):
             kwargs.setdefault("use_cache", False)  # a Hugging Face cache is no tensor, and no part of a step
         positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         paths, structure = flatten((args, kwargs))
@@ -80,6 +81,17 @@ class Call:
             name: {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
             for name, tensor in self.tensors.items()
         }
+
+
+def without_adapters(model: torch.nn.Module) -> Any:
+    """The model that peft wraps, and passes keyword arguments on to. Any other model itself."""
+    peft = sys.modules.get("peft.peft_model")  # loaded if any such model exists
+    return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
+
+
+def parameters_of(model: torch.nn.Module) -> Container[str]:
+    """The names of the arguments that a call can take."""
+    return inspect.signature(without_adapters(model).forward).parameters
 
 
 def state_names(model: torch.nn.Module) -> dict[torch.Tensor, list[str]]:

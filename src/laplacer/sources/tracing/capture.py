@@ -12,6 +12,7 @@ from laplacer.sources.tracing.attribute_reads import Reads
 from laplacer.sources.tracing.autocast import autocast_rules
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.control_flow import inlined_control_flow
+from laplacer.sources.tracing.experts import mark_routing
 from laplacer.sources.tracing.failures import explained
 from laplacer.sources.tracing.mask_checks import answering_mask_checks
 from laplacer.sources.tracing.neutral_ops import neutral_ops
@@ -85,6 +86,7 @@ def _record(
     program = Program(
         recorder.ops, input_ops, recorder.state, outputs, structure, loss_index, caveats, reads, checks
     )
+    mark_routing(model, program.ops)
     recorder.finish(program, gradients)
     return program
 

@@ -65,7 +65,9 @@ def trace_program(
     options = Options(optimizer=optimizer, training=training, **precision)
     optimizer = options.optimizer or DEFAULT_OPTIMIZER
     parameters = [tensor for tensor in state_names(model) if isinstance(tensor, torch.nn.Parameter)]
-    dtypes = Counter(str(tensor.dtype).removeprefix("torch.") for tensor in parameters)
+    dtypes = Counter[str]()
+    for tensor in parameters:  # by size, since float32 adapters may outnumber the other weights
+        dtypes[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
     dtype = max(dtypes, key=dtypes.__getitem__, default=None)
     if options.dtype not in (None, AUTO, dtype):
         raise LaplacerError(

@@ -42,7 +42,7 @@ def flops(op: Op) -> float | None:
         left, right = shapes[1:3] if "add" in kind else shapes[:2]
         return 2 * math.prod(left) * (right[-1] if len(right) > 1 else 1)
     if kind == "grouped_mm_fallback_backward":  # transformers' own op for experts: both gradients at once
-        return 4 * math.prod(shapes[0]) * shapes[1][-1]
+        return 2 * len(results) * math.prod(shapes[0]) * shapes[1][-1]  # frozen experts need only one
     if kind in ("_grouped_mm", "grouped_mm_fallback"):
         left, right = shapes[:2]  # a 3-D left operand shares the columns of a 2-D right one out
         return 2 * math.prod(left[-len(right) :]) * right[-1]

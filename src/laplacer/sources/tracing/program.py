@@ -114,6 +114,7 @@ class Op:
     replays: "Op | None" = field(default=None, repr=False)  # draws that op's random numbers again
     has_rows: bool = True  # false in a part of a batch for an op that does the same in every part
     assumes: str = ""  # what stands in for something that only real values decide; such an op cannot run
+    routes: bool = False  # it works on tokens in the order of their experts, and keeps them apart
     backward: bool = False
     module: str = ""
     name: str = ""

@@ -9,7 +9,7 @@ import torch
 from torch.nn.modules import module as module_hooks
 
 from laplacer.errors import LaplacerError
-from laplacer.sources.tracing.calls import state_names
+from laplacer.sources.tracing.calls import state_names, without_adapters
 from laplacer.sources.tracing.program import Value
 from laplacer.sources.tracing.recorder import Recorder
 from laplacer.sources.tracing.shared_memory import sharing_sets
@@ -42,6 +42,9 @@ class StandIns:
     def swapped_in(self) -> Iterator[None]:
         """`SideEffects` takes them out again. Also tells the recorder which module is running."""
         paths = {id(module): path for path, module in self.model.named_modules()}
+        if (inner := without_adapters(self.model)) is not self.model:
+            # peft calls either the model or a wrapper that skips its hooks. Both give the same op names.
+            paths[id(self.model.base_model)] = paths[id(inner)]
         running, fakes = self.recorder.modules, self.recorder.stand_ins
 
         def enter(module: torch.nn.Module, *_: Any) -> None:

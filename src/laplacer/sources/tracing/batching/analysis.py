@@ -86,6 +86,8 @@ class Analysis:
         reduced = [value for value in op.outputs() if value not in self.samples.strides]
         if op.kind == INPUT:
             return
+        if op.routes and op.kind == "histc":  # each part counts the tokens of its own experts
+            return
         if has_rows and reduced == op.outputs() and reduced and self._known.issuperset(reduced):
             self.beforehand.add(op)
             return
@@ -131,6 +133,8 @@ class Analysis:
             return
         if op in self.samples.by_position:
             yield Obstacle(Kind.BY_POSITION, op.name, op)
+        if op.routes:
+            return
         held = [(slot, axis) for slot in self.samples.wiring.of_op[op] for axis in self.samples.axes(slot)]
         yield from filter(None, (self._obstacle_at(slot, axis, signature) for slot, axis in held))
         if len({slot.label(axis.dim) for slot, axis in held}) > 1:  # every sample meets every other

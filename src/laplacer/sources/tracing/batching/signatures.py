@@ -57,6 +57,8 @@ def signature(op: Op) -> Signature | None:
     kind, tags = op.kind.removesuffix("_"), getattr(op.function, "tags", ())
     if torch.Tag.pointwise in tags or (kind in ("max", "min") and "other" in op.arguments()):
         return _elementwise(_Call(op))
+    if op.routes and kind in _ROUTING:
+        return _ROUTING[kind](_Call(op))
     rule = _RULES.get(kind) or next((rule for part, rule in _SPATIAL.items() if part in kind), None)
     if rule is None or "out" in op.kwargs or getattr(op.function, "namespace", "aten") != "aten":
         return None
@@ -269,6 +271,13 @@ def _unfold_backward(call: _Call) -> Signature:
     return Signature([dims], [dims], {call.named["dim"] % max(len(dims), 1)})
 
 
+def _grouped_product(call: _Call) -> Signature:
+    """Two matrices give a weight's gradient. Else each row of the first meets its own expert's matrix."""
+    if len(call.operands[1][1]) == 2:
+        return Signature([[None, "rows"], ["rows"], ()], [()])
+    return Signature([["rows"], (), (), ["rows"]][: len(call.operands)], [["rows"], ()][: len(call.results)])
+
+
 def _each(kinds: str, rule: Callable[..., Signature | None], **options: Any) -> dict[str, Any]:
     return dict.fromkeys(kinds.split(), partial(rule, **options))
 
@@ -334,6 +343,10 @@ _RULES: dict[str, Callable[[_Call], Signature | None]] = {
     "repeat": _repeat,
     "constant_pad_nd": _constant_pad,
     "unfold_backward": _unfold_backward,
+}
+_ROUTING: dict[str, Callable[[_Call], Signature]] = {
+    **_each("_grouped_mm grouped_mm_fallback grouped_mm_fallback_backward", _grouped_product),
+    **_each("histc", _leading, count=0),
 }
 _SPATIAL = dict.fromkeys(
     ("avg_pool", "max_pool", "max_unpool", "upsample_", "reflection_pad", "replication_pad"), _spatial
