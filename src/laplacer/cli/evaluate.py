@@ -27,6 +27,7 @@ from laplacer.cli.plan_folder import (
 from laplacer.cli.schema import ProblemKeys, group, key
 from laplacer.cli.targets import build
 from laplacer.cli.terminal import show
+from laplacer.cost.generation import with_generation
 from laplacer.cost.step_model import StepModel
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.lowering.workspace import is_modelled
@@ -94,7 +95,7 @@ def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostM
             raise
         seconds = format_seconds(step.model.step_times(assignment[None], order)[0])
         raise NoFitError(f"{error} Memory aside, a step would take {seconds} (simulated).") from None
-    return _with_history(plan, saved, cluster)
+    return _with_history(with_generation(plan, graph, cluster), saved, cluster)
 
 
 def _fitted_by_earlier_count(saved: Plan, graph: Graph, cluster: Cluster) -> bool:

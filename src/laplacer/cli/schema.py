@@ -53,7 +53,7 @@ class BudgetKeys:
 @dataclass
 class GraphKeys:
     graph: str = key("a bundled name, a file, hf:<model id> or <module>:<factory>")
-    batch_size: int | None = key("this and the next seven are the graph's own if not given", None)
+    batch_size: int | None = key("this and the next ten are the graph's own if not given", None)
     sequence_length: int | None = key("tokens per sample", None)
     dtype: str | None = key("float32, float16, bfloat16, float64, or for hf: auto, the config's", None)
     optimizer: str | None = key("whose slots count as state: sgd, momentum, adam, ...", None)
@@ -65,6 +65,7 @@ class GraphKeys:
     lora_targets: str | None = key(
         "their layers, as in q_proj,v_proj, or all-linear; else peft's choice", None
     )
+    new_tokens: int | None = key("inference that generates so many tokens after sequence_length", None)
 
     def graph_options(self) -> dict[str, Any]:
         return {entry.name: getattr(self, entry.name) for entry in fields(GraphKeys) if entry.name != "graph"}

@@ -55,6 +55,7 @@ class GraphEntry(Record):
     autocast: str | None = None
     tf32: bool | None = None
     compiled: bool | None = None
+    new_tokens: int | None = None
     lora_rank: int | None = None
     lora_targets: str | list[str] | None = None
     microbatches: Count = 1

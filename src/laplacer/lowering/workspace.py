@@ -6,6 +6,7 @@ import numpy as np
 
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Floats, floats
+from laplacer.problem.generation_facts import by_op, generation_facts
 from laplacer.problem.op_sizes import NO_SIZES, Operand, OpSizes
 from laplacer.sources.options import UPDATE_COPIES
 
@@ -36,6 +37,8 @@ def workspace_of(graph: Graph, cluster: Cluster) -> Workspace:
     # Each micro-batch makes a whole gradient before it is added to `.grad`, unless it is a tensor already.
     fresh = whole.gradient_bytes * (np.array(whole.op_types) != "accumulate_grad") + partial_gradients(whole)
     running = floats([*by_row, 0.0])[whole.sizes_of] + fresh
+    if facts := generation_facts(graph.info):  # so that the last decoding step fits as the prefill does
+        running += by_op(whole, facts.growth) / parts
     copies = UPDATE_COPIES.get(str(graph.info.get("optimizer")), 0)
     at_end = copies * graph.gradient_bytes
     if graph.info.get("autocast") and not whole.backward.any():  # in training they are saved tensors

@@ -10,6 +10,7 @@ from numbers import Integral
 
 from laplacer.cost import COST_MODELS, Scorer
 from laplacer.cost.adapter import as_cost_model
+from laplacer.cost.generation import with_generation
 from laplacer.cost.model import CostModel
 from laplacer.cost.threads import using_threads
 from laplacer.errors import LaplacerError, NoFitError, suggest
@@ -82,11 +83,11 @@ def place(
         raise NoFitError(
             f"{error} Whole modules leave {parts} parts to place; granularity=op cuts finer.", error.proved
         ) from None
-    return despite_interrupt(partial(_finished, plan, graph, int(seed)))
+    return despite_interrupt(partial(_finished, plan, graph, cluster, int(seed)))
 
 
-def _finished(plan: Plan, graph: Graph, seed: int) -> Plan:
-    plan = replace(plan, seed=seed, versions=_versions())
+def _finished(plan: Plan, graph: Graph, cluster: Cluster, seed: int) -> Plan:
+    plan = replace(with_generation(plan, graph, cluster), seed=seed, versions=_versions())
     if (facts := batch_facts(graph.info)) and is_split(plan):
         facts.warn_if_inexact(plan)
     return plan

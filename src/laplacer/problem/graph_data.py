@@ -55,7 +55,7 @@ class GraphData:
     flops: Floats = _UNSET
     bytes_moved: Floats = _UNSET
     half: Bools = _UNSET
-    state_bytes: Floats = _UNSET  # all that stays resident: weights, gradients, optimizer slots
+    state_bytes: Floats = _UNSET  # all that stays resident: weights, gradients, optimizer slots, cache
     weight_bytes: Floats = _UNSET  # the weights' and buffers' part of `state_bytes`
     gradient_bytes: Floats = _UNSET  # weight gradients that are complete once this op has run
     group_of: Ints = _UNSET

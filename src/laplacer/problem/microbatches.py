@@ -8,6 +8,7 @@ import numpy as np
 
 from laplacer.errors import LaplacerError
 from laplacer.problem.arrays import Floats
+from laplacer.problem.generation_facts import cache_bytes
 from laplacer.problem.graph_data import FLAG_COLUMNS, MAX_OPS, TEXT_COLUMNS, GraphData, SomeGraph
 from laplacer.problem.op_sizes import NO_BATCH
 
@@ -27,6 +28,7 @@ def replica_share(graph: SomeGraph, replicas: int) -> SomeGraph:
     return replace(
         graph,
         tensor_bytes=part_bytes(graph, replicas),
+        state_bytes=graph.state_bytes - cache_bytes(graph) * (1 - 1 / replicas),
         batch_size=graph.batch_size and graph.batch_size // replicas,
         replicas=replicas,
         pinned={},

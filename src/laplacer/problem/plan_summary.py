@@ -4,6 +4,7 @@ import numpy as np
 
 from laplacer.errors import printable
 from laplacer.problem.batch_facts import batch_notes
+from laplacer.problem.generation_summary import generation_lines
 from laplacer.problem.host_summary import host_lines, host_notes
 from laplacer.problem.plan_data import PlanData
 from laplacer.problem.precision_summary import precision_lines
@@ -29,7 +30,7 @@ def summarize(plan: PlanData) -> str:
     lines += _accuracy_lines(plan) + precision_lines(plan.graph_info, plan.device_kinds) + host_lines(plan)
     if plan.microbatches > 1:
         lines.append(f"  pipeline     {plan.microbatches} micro-batches")
-    lines += _replica_lines(plan)
+    lines += _replica_lines(plan) + generation_lines(plan)
     if plan.placer:
         effort = f"{plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s"
         lines.append(f"  search       {plan.placer}, {effort}{', interrupted' * plan.interrupted}")

@@ -72,7 +72,8 @@ def load_bundled(name: str, options: Options) -> Graph:
 def _filled(name: str, options: Options) -> Options:
     options.refuse_auto_dtype()
     if name in IMAGE_MODELS:
-        options.refuse_unless(options.given() | {"sequence_length": None}, "it reads images. Leave that out.")
+        of_text = dict.fromkeys(("sequence_length", "new_tokens"))
+        options.refuse_unless(options.given() | of_text, "it reads images. Leave that out.")
     implied: dict[str, Any] = {"training": True} if options.optimizer else {}
     return replace(DEFAULTS[name], **implied | options.given())
 

@@ -24,9 +24,12 @@ class Example:
     autocast: str | None = None
     tf32: bool | None = None
     compiled: bool | None = None
+    new_tokens: int | None = None
 
     def with_options(self, options: Options) -> "Example":
-        return replace(self, autocast=options.autocast, tf32=options.tf32, compiled=options.compiled)
+        """Those that change the trace, and not the model or its arguments."""
+        names = ("autocast", "tf32", "compiled", "new_tokens")
+        return replace(self, **{name: getattr(options, name) for name in names})
 
     def trace(self) -> tuple[Graph, "Program"]:
         from laplacer.sources.tracing import trace_program
@@ -41,5 +44,6 @@ class Example:
             autocast=self.autocast,
             tf32=self.tf32,
             compiled=self.compiled,
+            new_tokens=self.new_tokens,
         )
         return replace(graph, info={**graph.info, **self.info}), program

@@ -32,15 +32,17 @@ def load_graph(
     compiled: bool | None = None,
     lora_rank: int | None = None,
     lora_targets: str | Sequence[str] | None = None,
+    new_tokens: int | None = 0,
 ) -> Graph:
     """A bundled name, a graph file, a PipeDream profile, `hf:<model id>` or `<module>:<factory>`.
 
     An option left at `None` is the source's own choice. One that it cannot honour is refused.
     `lora_rank` and `lora_targets` give a Hugging Face model peft's adapters, and freeze the rest.
+    `new_tokens` is for inference that generates so many tokens after a prompt of `sequence_length`.
     """
     options = Options(
         *(batch_size, sequence_length, dtype, optimizer, training),
-        *(autocast, tf32, compiled, lora_rank, lora_targets),
+        *(autocast, tf32, compiled, lora_rank, lora_targets, new_tokens),
     )
     if name := _bundled_name(source):
         with located(name):

@@ -19,7 +19,7 @@ DEFAULT_OPTIMIZER = "adam"
 MAX_DIMENSION = 2**24
 AUTO = "auto"  # as a dtype: the one that a Hugging Face config names
 KERNEL_OPTIONS = ("tf32", "compiled")  # these change op times, but no op
-JOB_OPTIONS = ("lora_rank", "lora_targets")  # these change what is done with the model
+JOB_OPTIONS = ("lora_rank", "lora_targets", "new_tokens")  # these change what is done with the model
 _DTYPES = {name: name for name in ("float16", "bfloat16", "float32", "float64")}
 _DTYPES |= {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
@@ -73,9 +73,12 @@ class Options:
     compiled: bool | None = None
     lora_rank: int | None = None
     lora_targets: Any = None  # names, in a list or with commas between them
+    new_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        for key in ("batch_size", "sequence_length", "lora_rank"):
+        if isinstance(self.new_tokens, Integral) and not self.new_tokens:
+            self.new_tokens = None
+        for key in ("batch_size", "sequence_length", "lora_rank", "new_tokens"):
             value = getattr(self, key)
             whole = isinstance(value, Integral) and not isinstance(value, bool)
             if value is not None and not (whole and 1 <= value <= MAX_DIMENSION):
@@ -92,6 +95,10 @@ class Options:
             raise LaplacerError(
                 f"lora_targets = {self.lora_targets} needs a rank. Add lora_rank, such as 16."
             )
+        if self.new_tokens and (self.training or self.optimizer):
+            clash = "training = true" if self.training else f"optimizer = {self.optimizer}"
+            raise LaplacerError(f"new_tokens = {self.new_tokens} is for inference, unlike {clash}. Drop one.")
+        self.training = False if self.new_tokens else self.training
         if self.optimizer and self.training is False:
             raise LaplacerError(f"optimizer = {self.optimizer} has no use with training = false. Drop one.")
 

@@ -1,6 +1,6 @@
 """Running a model once on fake tensors, forward and backward, to get its `Program`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -35,19 +35,32 @@ _UNSCALED = (
 )
 
 
-def capture(model: torch.nn.Module, call: Call, training: bool, loss_index: int | None = None) -> Program:
+def capture(
+    model: torch.nn.Module,
+    call: Call,
+    training: bool,
+    loss_index: int | None = None,
+    run: Callable[..., Any] | None = None,
+) -> Program:
     """No memory is allocated, and the model is left as it was.
 
     `loss_index` is where an earlier trace found the loss: for a batch of one, other outputs are scalars too.
+    `run` takes the call's arguments in the model's place, and calls the model itself.
     """
+    run = model if run is None else run
     with explained(model):
         with suppress(DataDependentOutputException, DynamicOutputShapeException):
-            return _record(Recorder(), model, call, training, loss_index)
-        return _record(SymbolicRecorder(), model, call, training, loss_index)
+            return _record(Recorder(), model, run, call, training, loss_index)
+        return _record(SymbolicRecorder(), model, run, call, training, loss_index)
 
 
 def _record(
-    recorder: Recorder, model: torch.nn.Module, call: Call, training: bool, loss_index: int | None
+    recorder: Recorder,
+    model: torch.nn.Module,
+    run: Callable[..., Any],
+    call: Call,
+    training: bool,
+    loss_index: int | None,
 ) -> Program:
     caveats, side_effects = list[str](), SideEffects(model)
     reads: Reads = {}
@@ -75,7 +88,7 @@ def _record(
         stack.enter_context(recorder)
 
         with call.autocast.region():
-            output, gradients = model(*args, **kwargs), []
+            output, gradients = run(*args, **kwargs), []
         if training:
             output, loss_index = _find_loss(output, loss_index, caveats)
             gradients = _run_backward(output, call.loss_scale, stand_ins.weights, recorder)

@@ -17,6 +17,7 @@ from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.batching.batch import find_batch
 from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
 from laplacer.sources.tracing.capture import capture
+from laplacer.sources.tracing.generation import trace_generation
 from laplacer.sources.tracing.graphs import graph_of
 from laplacer.sources.tracing.program import Program
 from laplacer.sources.tracing.transformer_facts import transformer_facts
@@ -34,6 +35,7 @@ def trace(
     autocast: str | torch.dtype | None = None,
     tf32: bool | None = None,
     compiled: bool | None = None,
+    new_tokens: int = 0,
 ) -> Graph:
     """The graph of `model(*args, **kwargs)`, and with `training` of its backward pass too.
 
@@ -43,10 +45,19 @@ def trace(
 
     `autocast` is "bfloat16" or "float16", by CUDA's rules. `tf32` and `compiled` change only op times.
     The weights keep the model's own dtype, so `dtype` is "auto" or that one.
+
+    With `new_tokens`, the call is the prefill of a generation, and the graph counts its key-value cache.
     """
     options: dict[str, Any] = {"dtype": dtype, "autocast": autocast, "tf32": tf32, "compiled": compiled}
     graph, _ = trace_program(
-        model, args, kwargs, training=training, optimizer=optimizer, name=name, **options
+        model,
+        args,
+        kwargs,
+        training=training,
+        optimizer=optimizer,
+        name=name,
+        new_tokens=new_tokens,
+        **options,
     )
     return graph
 
@@ -59,10 +70,10 @@ def trace_program(
     training: bool,
     optimizer: str | None = None,
     name: str | None = None,
-    **precision: Any,
+    **more: Any,
 ) -> tuple[Graph, Program]:
     """`trace`, with the program whose ops the graph describes."""
-    options = Options(optimizer=optimizer, training=training, **precision)
+    options = Options(optimizer=optimizer, training=training, **more)
     optimizer = options.optimizer or DEFAULT_OPTIMIZER
     parameters = [tensor for tensor in state_names(model) if isinstance(tensor, torch.nn.Parameter)]
     dtypes = Counter[str]()
@@ -75,7 +86,8 @@ def trace_program(
             f"Cast it first, with `model.to(torch.{options.dtype})`."
         )
     call = replace(Call.of(model, args, kwargs), autocast=Autocast.for_trace(options.autocast))
-    program = capture(model, call, training)
+    generation = trace_generation(model, call, options.new_tokens) if options.new_tokens else None
+    program = generation.prefill if generation else capture(model, call, training)
     info = {
         "source": "trace",
         "trace_version": TRACE_VERSION,
@@ -110,4 +122,5 @@ def trace_program(
     size = batch.size if batch else call.batch_size
     copies = OPTIMIZER_COPIES[optimizer]
     name = name or type(model).__name__
-    return graph_of(program, batch, copies, name=name, batch_size=size, info=info), program
+    graph = graph_of(program, batch, copies, name=name, batch_size=size, info=info)
+    return generation.added_to(graph) if generation else graph, program
