@@ -104,7 +104,7 @@ def _add_tensors(builder: GraphBuilder, program: Program, dims: BatchDims) -> li
     """Returns each tensor's batch dimension."""
     readers: dict[object, list[str]] = {}
     for op in program.ops:
-        for source in (*op.reads(), *op.after):
+        for source in (*op.reads(), *op.awaits, *op.after):
             readers.setdefault(source, []).append(op.name)
     returned, batch_dims = program.returned(), []
     for op in program.ops:

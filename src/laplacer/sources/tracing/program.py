@@ -111,6 +111,9 @@ class Op:
     after: list["Op"] = field(default_factory=list, repr=False)  # dependencies that carry no data
     follows: "Op | Value | None" = field(default=None, repr=False)  # such as a backward op's forward op
     needs: list[Value] = field(default_factory=list)  # read for a number or a size, not as a tensor
+    # The gradients that set a recomputation off. A plan's order waits for them, but the op is not given them.
+    awaits: list[Value] = field(default_factory=list, repr=False)
+    has_autograd: bool = False  # whether autograd was recording; in the backward pass, a sign of a checkpoint
     replays: "Op | None" = field(default=None, repr=False)  # draws that op's random numbers again
     has_rows: bool = True  # false in a part of a batch for an op that does the same in every part
     assumes: str = ""  # what stands in for something that only real values decide; such an op cannot run

@@ -168,6 +168,7 @@ class Recorder(TorchDispatchMode):
         args, kwargs = map_tensors(self.ref, (tuple(args), kwargs))
         op = Op(kind, function, args, kwargs, backward=self.backward, replays=replays)
         op.module, op.returns_views = self.modules[-1], getattr(function, "is_view", False)
+        op.has_autograd = torch.is_grad_enabled()
         if getattr(function, "overloadpacket", None) in SHAPE_ONLY:
             model = op.args[0]
             op.args = (model.layout, *op.args[1:])

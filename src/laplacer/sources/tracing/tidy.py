@@ -5,6 +5,7 @@ from collections import Counter
 from networkx.utils import UnionFind
 
 from laplacer.sources.tracing.program import ACCUMULATE, INPUT, Op, Program, Ref, Value
+from laplacer.sources.tracing.recomputation import await_gradients
 
 
 def tidy(program: Program, gradients: list[tuple[Value, Ref]]) -> None:
@@ -20,6 +21,8 @@ def tidy(program: Program, gradients: list[tuple[Value, Ref]]) -> None:
             op.gradients.append((weight, term))
     ops = [each for op in program.ops for each in (op, *added.get(op, ()))] + added.get(None, [])
     program.ops = _alive(ops, program.returned())
+    if loss_gradient := next((op for op in ops if op.backward), None):
+        await_gradients(program.ops, loss_gradient)
     numbers: dict[object, int] = {}
     for op in program.ops:
         op.group = numbers.setdefault(groups[op], len(numbers))
