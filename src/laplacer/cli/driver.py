@@ -46,6 +46,13 @@ def drive(verb: str, arguments: Sequence[str]) -> None:
         raise LaplacerError("Hydra's shell completion cannot see past the verb. `--help` lists the keys.")
     unset = [f"{one.name}=null" for one in fields(module.Config) if one.metadata.get("choice", "") is None]
     options.overrides = [one for one in options.overrides if one not in unset]  # Hydra refuses this default
+    given = {one.lstrip("+").partition("=")[0] for one in options.overrides}
+    if (
+        "strategy" not in given
+        and not options.config_name
+        and any(one.startswith("strategy.") for one in given)
+    ):
+        options.overrides.insert(0, "strategy=auto")  # a field alone asks for a strategy too
     multirun = options.multirun or "hydra.mode=MULTIRUN" in options.overrides
     text_keys = [name for name, kind in get_type_hints(module.Config).items() if kind in (str, str | None)]
     overrides = [protect(override, text_keys, multirun) for override in options.overrides]

@@ -29,6 +29,8 @@ from laplacer.cli.targets import build
 from laplacer.cli.terminal import show
 from laplacer.cost.generation import with_generation
 from laplacer.cost.step_model import StepModel
+from laplacer.cost.strategies.plan import plan_of, step_of
+from laplacer.cost.stream import Simulator
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.lowering.workspace import is_modelled
 from laplacer.placers.entry import CostModelFactory, build_cost_model
@@ -64,7 +66,7 @@ def run(given: Config) -> None:
     out = plan_folder(config, report=False, revised=[PLAN] if in_place else []) if config.out else None
     cost_model = build(config.cost_model, "cost_model", _partial_=True) if config.cost_model else None
     with located(path):
-        carried = carried_over(saved, graph)
+        carried = saved if saved.strategy else carried_over(saved, graph)
         try:
             plan = rescore(carried, graph, cluster, cost_model or saved.cost_model)
         except NoFitError as error:
@@ -87,6 +89,10 @@ def run(given: Config) -> None:
 
 
 def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory) -> Plan:
+    if saved.strategy:
+        if getattr(cost_model, "func", cost_model) not in (Simulator.name, Simulator):
+            raise LaplacerError("cost_model has no use with a strategy. Leave it out.")
+        return _with_history(plan_of(step_of(saved, graph, cluster)), saved, cluster)
     step, assignment, order = StepModel.of_plan(saved, graph, cluster, partial(build_cost_model, cost_model))
     try:
         plan = step.plan(assignment, order, saved.reduction)

@@ -23,6 +23,9 @@ class Config(ProblemKeys):
     placer: Any = group("the method; `laplacer list` shows them all", "lpca_gat")
     cost_model: Any = group("what a step time means", "stream")
     budget: BudgetKeys = key("when the search ends", BudgetKeys)
+    strategy: Any = group(
+        "auto plans a large model by its parallelism; strategy.tensor=2 fixes a field", None
+    )
     microbatches: Any = key("parts that the batch is pipelined in: a number, or auto; unset is 1", None)
     replicas: Any = key("data-parallel copies: a number, or auto, which also chooses unset microbatches", 1)
     granularity: str = key("op, or module for a plan that can be exported to other libraries", "op")
@@ -43,6 +46,9 @@ class Job:
         self._budget = Budget(**asdict(config.budget))
         self._placer = build(config.placer, "placer")
         self._cost_model = build(config.cost_model, "cost_model", _partial_=True)
+        # A user's config file may also say `strategy: auto`, or list the fields alone.
+        names_class = isinstance(config.strategy, dict) and "_target_" in config.strategy
+        self._strategy = build(config.strategy, "strategy") if names_class else config.strategy
         self.cluster, self.graph = config.load_cluster(), config.load_graph()
 
     def search(self) -> Plan:
@@ -62,6 +68,7 @@ class Job:
                     granularity=config.granularity,
                     warm_start=config.warm_start,
                     processes=config.processes,
+                    strategy=self._strategy,
                 )
         finally:  # closing the progress bar may meet a signal, or a terminal that has hung up
             if plan is not None:

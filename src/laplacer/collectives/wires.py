@@ -66,7 +66,7 @@ def _local(cluster: Cluster, team: Ints) -> Local:
     sheet, hops = KINDS[kind] if kind else None, (team, np.roll(team, -1))
     if sheet and (mesh := _mesh(cluster, team, sheet)):
         return mesh
-    links, rates = cluster.link_of[hops], _shares(cluster.link_of[hops], cluster.bandwidth[hops])
+    links, rates = cluster.link_of[hops], link_shares(cluster.link_of[hops], cluster.bandwidth[hops])
     fastest_pcie = PCIE_SIGNALLING[sheet.pcie_generation] if sheet else max(PCIE_SIGNALLING.values())
     pcie_hops = int((cluster.bandwidth[hops] <= fastest_pcie).sum())
     # Behind a switch, all that a device sends takes one link.
@@ -105,12 +105,12 @@ def _network(cluster: Cluster, teams: list[Ints]) -> tuple[float, float, Ints]:
         np.resize(after, len(team)) for team, after in zip(teams, [*teams[1:], teams[0]], strict=True)
     ]
     hops = np.hstack(teams), np.hstack(receivers)
-    links, rates = cluster.link_of[hops], _shares(cluster.link_of[hops], cluster.bandwidth[hops])
+    links, rates = cluster.link_of[hops], link_shares(cluster.link_of[hops], cluster.bandwidth[hops])
     by_host = np.add.reduceat(rates, np.cumsum([0, *map(len, teams[:-1])]))
     return float(by_host.min()), float(cluster.latency[hops].max()), np.unique(links)
 
 
-def _shares(links: Ints, rates: Floats) -> Floats:
+def link_shares(links: Ints, rates: Floats) -> Floats:
     """What each hop gets of its link, when all send at once."""
     _, which, users = np.unique(links, return_inverse=True, return_counts=True)
     return rates / users[which]

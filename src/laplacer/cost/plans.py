@@ -61,6 +61,7 @@ def new_plan(
     *,
     step_time: float,
     bound: float,
+    microbatches: int | None = None,
     **figures: Any,
 ) -> Plan:
     """`device_of` is by op."""
@@ -68,7 +69,7 @@ def new_plan(
         op_names=tuple(graph.op_names[op] for op in order.tolist()),
         devices=ints(device_of[order]),
         microbatch=ints(order // graph.whole.num_ops),
-        microbatches=graph.microbatches,
+        microbatches=microbatches or graph.microbatches,
         step_time=step_time,
         lower_bound=sound_bound(bound, step_time),
         device_memory=cluster.memory.tolist(),

@@ -17,9 +17,11 @@ from laplacer.fidelity.predictions import (
     traced_steps,
 )
 from laplacer.fidelity.steps import TRANSFORMERS, Step, read_steps
+from laplacer.fidelity.sweep_predictions import compare_run, simulated_runs
+from laplacer.fidelity.sweeps import read_runs
 from laplacer.problem.files import Record, as_path
 
-_REMEDY = "Give data=<folder>, with kernels/, models/ or collectives/ in it, as docs/op-times.md describes."
+_REMEDY = "Give data=<folder>, with kernels/, models/, sweeps/ or collectives/, as in docs/op-times.md."
 
 
 class FidelityExperiment(Record):
@@ -46,8 +48,8 @@ def compare(
         raise LaplacerError(f"data is missing. {_REMEDY}")
     folder = as_path(data)
     timings, steps = read_timings(folder / "kernels"), read_steps(folder / "models")
-    collectives = list(compare_collectives(folder))
-    if not (present := {one.source for listed in (timings, steps, collectives) for one in listed}):
+    collectives, runs = list(compare_collectives(folder)), read_runs(folder / "sweeps")
+    if not (present := {one.source for listed in (timings, steps, collectives, runs) for one in listed}):
         raise LaplacerError(f"{folder} holds no measurements. {_REMEDY}")
     wanted = experiment.sources or present
     if unknown := [name for name in wanted if name not in present]:
@@ -57,6 +59,9 @@ def compare(
     cache = as_path(experiment.cache) if experiment.cache else None
     for step, graph in traced_steps(steps, cache, results.skipped, track):
         results.comparisons.extend(compare_step(step, graph))
+    if runs := [run for run in runs if run.source in wanted]:
+        for run, simulated in simulated_runs(runs, cache, results.skipped, track):
+            results.comparisons.extend(compare_run(run, simulated))
     results.comparisons.extend(compare_kernels([timing for timing in timings if timing.source in wanted]))
     results.comparisons.extend(one for one in collectives if one.source in wanted)
     if not results.comparisons:

@@ -13,6 +13,7 @@ from laplacer.experiments.fidelity import FidelityExperiment, Results
 from laplacer.experiments.markup import Table
 from laplacer.experiments.origin import Origin
 from laplacer.experiments.outputs import TABLE_FILES, write_figure, write_tables
+from laplacer.experiments.sweep_tables import sweep_tables
 from laplacer.fidelity.data_files import TEST
 from laplacer.fidelity.predictions import COLLECTIVE_TIME, KERNEL_TIME, PEAK_MEMORY, STEP_TIME, Comparison
 from laplacer.problem.files import write_atomic
@@ -43,12 +44,12 @@ def write_fidelity_report(
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows([Comparison._fields, *rows])
     write_atomic(folder / _ROWS_FILE, text.getvalue())
     write_figure(_plot(results.comparisons), folder, "fidelity")
-    tables = [_table(results.comparisons, *layout) for layout in _TABLES]
+    tables = [_table(results.comparisons, *layout) for layout in _TABLES] + sweep_tables(results.comparisons)
     skipped = [[reason, str(count)] for reason, count in results.skipped.items()]
     tables = [
         table for table in (*tables, Table("Steps left out", "", ["reason", "cases"], skipped)) if table.rows
     ]
-    tables[0].note = _NOTE
+    tables[0].note = tables[0].note or _NOTE
     sample = f" A share of {experiment.share:g} of the image models was traced." * (experiment.share < 1)
     write_tables(folder, "fidelity", experiment.about + sample, tables, ["fidelity"], origin)
     return tables
@@ -88,9 +89,13 @@ def _plot(comparisons: Sequence[Comparison]) -> "Figure":
     """Predicted ÷ measured against measured. The fitted cases are faint."""
     from matplotlib.figure import Figure  # slow to import
 
-    panels, figure = _grouped(comparisons, ["quantity"]), Figure(figsize=(12, 8), layout="constrained")
+    rows = (len(panels := _grouped(comparisons, ["quantity"])) + 1) // 2
+    figure = Figure(figsize=(12, 4 * rows), layout="constrained")
     for place, ((quantity,), own) in enumerate(reversed(panels.items()), 1):
-        axes, unit = figure.add_subplot(2, 2, place), "bytes" if quantity == PEAK_MEMORY else "seconds"
+        axes, unit = (
+            figure.add_subplot(rows, 2, place),
+            "bytes" if quantity.startswith(PEAK_MEMORY) else "seconds",
+        )
         for color, ((family,), cases) in enumerate(_grouped(own, ["family"]).items()):
             points = [one.measured for one in cases], [1 + one.error for one in cases]
             opacity: Any = [0.8 if one.split == TEST else 0.15 for one in cases]

@@ -24,7 +24,7 @@ _PARAMETER_TOLERANCE = 0.02
 
 
 class Comparison(NamedTuple):
-    quantity: str  # one of the four below
+    quantity: str  # one of those below
     family: str
     source: str
     split: str
@@ -44,6 +44,7 @@ STEP_TIME, PEAK_MEMORY, KERNEL_TIME, COLLECTIVE_TIME = (
     "kernel time",
     "collective time",
 )
+STRATEGY_TIME, STRATEGY_MEMORY = "step time under a strategy", "peak memory under a strategy"
 
 
 @cache

@@ -1,23 +1,25 @@
 """`laplacer.place`: from a graph and a cluster to a plan, with any placer and any cost model."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from importlib.metadata import version
 from numbers import Integral
 
-from laplacer.cost import COST_MODELS, Scorer
+from laplacer.cost import COST_MODELS, Scorer, Simulator
 from laplacer.cost.adapter import as_cost_model
 from laplacer.cost.generation import with_generation
 from laplacer.cost.model import CostModel
+from laplacer.cost.strategies.job import Job
 from laplacer.cost.threads import using_threads
 from laplacer.errors import LaplacerError, NoFitError, suggest
 from laplacer.lowering.modules import by_modules
+from laplacer.lowering.strategies.anatomy import what_is_lacking
 from laplacer.placers.budget import Budget
 from laplacer.placers.catalog import placer_named
-from laplacer.placers.choices.request import request_of
+from laplacer.placers.choices.request import Request, request_of
 from laplacer.placers.choices.search import choose_and_place
 from laplacer.placers.protocol import (
     Placer,
@@ -27,10 +29,14 @@ from laplacer.placers.protocol import (
     name_of,
     run_search,
 )
+from laplacer.placers.strategies.advice import strategy_remedy
+from laplacer.placers.strategies.entry import place_strategy
 from laplacer.placers.warm_start import improves_a_start, start_from
-from laplacer.problem import Cluster, Graph, Plan
-from laplacer.problem.batch_facts import batch_facts, is_split
+from laplacer.problem import Cluster, Graph, Plan, Strategy
+from laplacer.problem.batch_facts import Split, batch_facts, is_split
 from laplacer.problem.files import PathLike
+from laplacer.problem.plan_summary import BATCH_IS_SETTLED
+from laplacer.problem.strategy import as_strategy
 
 CostModelFactory = Callable[[Graph, Cluster], Scorer]
 
@@ -48,6 +54,7 @@ def place(
     granularity: str = "op",
     warm_start: PathLike | None = None,
     processes: str | None = None,
+    strategy: Strategy | str | None = None,
 ) -> Plan:
     """Find a plan that fits, or raise `NoFitError`. Ctrl-C returns the best plan so far.
 
@@ -60,10 +67,25 @@ def place(
     `warm_start` is a folder of earlier results; the search starts from the one with the nearest graph.
     `processes` says how the plan will run: in "one" process, or one "per_device" under `torchrun`. By default
     it is one, unless there are replicas or several hosts.
+    `strategy` plans a large model by data, tensor and pipeline parallelism, in place of single ops: "auto",
+    or a `Strategy` whose open fields are searched. Then the placer only orders unequal devices.
     """
     method = placer_named(placer) if isinstance(placer, str) else placer
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
+    if strategy is not None:
+        is_stream = getattr(cost_model, "func", cost_model) in (Simulator.name, Simulator)
+        _refuse_beside_a_strategy(
+            microbatches=microbatches is not None or graph.microbatches > 1,
+            replicas=replicas != 1,
+            granularity=granularity != "op",
+            warm_start=warm_start is not None,
+            processes=processes not in (None, "per_device"),
+            cost_model=not is_stream,
+        )
+        place_stages = partial(place, placer=method, seed=seed, processes="per_device")
+        plan = place_strategy(Job(graph, cluster), as_strategy(strategy), budget, place_stages)
+        return _finished(plan, graph, int(seed))
     start = None if warm_start is None else start_from(warm_start, method, replicas)
     request = request_of(graph, cluster, granularity, microbatches, replicas, processes)
     build = partial(build_cost_model, cost_model)
@@ -77,17 +99,35 @@ def place(
         with using_threads(budget.threads):
             plan = choose_and_place(graph, cluster, request, build, run, budget)
     except NoFitError as error:
-        if request.granularity != "module":
-            raise
-        parts = by_modules(graph.whole)[0].num_groups
         raise NoFitError(
-            f"{error} Whole modules leave {parts} parts to place; granularity=op cuts finer.", error.proved
+            " ".join([error.args[0], *_remedies(graph, cluster, request)]), error.proved
         ) from None
-    return despite_interrupt(partial(_finished, plan, graph, cluster, int(seed)))
+    if plan.microbatches == 1 and (microbatches is not None or graph.batch_size == 1):
+        plan = replace(plan, details={**plan.details, BATCH_IS_SETTLED: True})
+    return despite_interrupt(lambda: _finished(with_generation(plan, graph, cluster), graph, int(seed)))
 
 
-def _finished(plan: Plan, graph: Graph, cluster: Cluster, seed: int) -> Plan:
-    plan = replace(with_generation(plan, graph, cluster), seed=seed, versions=_versions())
+def _refuse_beside_a_strategy(**is_given: bool) -> None:
+    fields = {"microbatches": ", and set its microbatch_size", "replicas": ", and set its field data"}
+    for name in filter(is_given.get, is_given):
+        raise LaplacerError(f"{name} has no use with a strategy. Leave it out{fields.get(name, '')}.")
+
+
+def _remedies(graph: Graph, cluster: Cluster, request: Request) -> Iterator[str]:
+    """For a graph that does not fit, beyond those that a placer knows of."""
+    if request.granularity == "module":
+        parts = by_modules(graph.whole)[0].num_groups
+        yield f"Whole modules leave {parts} parts to place; granularity=op cuts finer."
+    facts, has_room = batch_facts(graph.info), graph.state_bytes.sum() < cluster.memory.sum()
+    may_split = graph.batch_size != 1 and (facts is None or facts.split is Split.EXACT)
+    if request.microbatches == 1 and has_room and may_split:
+        yield "With microbatches=auto, the activations need less."
+    if not what_is_lacking(graph) and all(device.known_kind for device in cluster.devices):
+        yield strategy_remedy(Job(graph.whole, cluster))
+
+
+def _finished(plan: Plan, graph: Graph, seed: int) -> Plan:
+    plan = replace(plan, seed=seed, versions=_versions())
     if (facts := batch_facts(graph.info)) and is_split(plan):
         facts.warn_if_inexact(plan)
     return plan

@@ -69,7 +69,8 @@ def batch_facts(info: Mapping[str, Any]) -> BatchFacts | None:
 
 
 def is_split(plan: PlanData) -> bool:
-    return plan.microbatches * len(plan.replica_devices or [0]) > 1
+    replicas = len(plan.layout.devices[0] if plan.layout else plan.replica_devices or [0])
+    return plan.microbatches * replicas > 1
 
 
 def batch_notes(plan: PlanData) -> list[str]:

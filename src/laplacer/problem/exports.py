@@ -20,6 +20,8 @@ def check_layout(plan: PlanData) -> None:
 
 
 def _layout(plan: PlanData, wanted: str) -> tuple[ModuleLayout, dict[str, int]]:
+    if plan.strategy:
+        raise LaplacerError(f"{wanted} cannot express a strategy. Run this plan with laplacer.apply.")
     if plan.modules is None:
         raise LaplacerError(
             f"this plan places single ops, and {wanted} can only place whole modules. "

@@ -16,6 +16,7 @@ from laplacer.problem.plan_data import PlanData
 from laplacer.problem.plan_data import Progress as Progress
 from laplacer.problem.plan_file import read_plan, write_plan
 from laplacer.problem.plan_summary import summarize
+from laplacer.problem.strategy_summary import summarize_strategy
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -27,6 +28,8 @@ class Plan(PlanData):
 
     def resolve(self, graph: Graph) -> tuple[Ints, Ints]:
         """`(assignment, order)` for a cost model of `graph.split_batch(self.microbatches)`."""
+        if self.strategy:
+            raise LaplacerError("a plan with a strategy gives no op one device. Read `plan.layout` instead.")
         graph = graph.split_batch(self.microbatches)
         if (carried := carried_over(self, graph)) is not self:
             return carried.resolve(graph)
@@ -67,7 +70,8 @@ class Plan(PlanData):
         keys = ("graph_name", "cluster_name", "placer", "cost_model")
         names: dict[str, Any] = {key: escape_controls(str(getattr(self, key))) for key in keys}
         kinds = [escape_controls(kind) for kind in self.device_kinds]
-        lines = summarize(replace(self, device_kinds=kinds, **names)).split("\n")
+        write = summarize_strategy if self.strategy else summarize
+        lines = write(replace(self, device_kinds=kinds, **names)).split("\n")
         return "\n".join(map(escape_controls, lines))
 
     def __repr__(self) -> str:

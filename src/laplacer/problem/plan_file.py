@@ -105,6 +105,7 @@ def read_plan(path: PathLike) -> PlanData:
         _check_consistent(plan)
         _check_replica_devices(plan)
         check_layout(plan)
+        _check_strategy(plan)
     return plan
 
 
@@ -147,6 +148,29 @@ def _check_replica_devices(plan: PlanData) -> None:
         seen.add(device)
     if strangers := set(plan.devices.tolist()) - set(rows[0]):
         raise LaplacerError(f"an op is on device {min(strangers)}. Use the first replica's: {rows[0]}.")
+
+
+def _check_strategy(plan: PlanData) -> None:
+    if plan.strategy is None and plan.layout is None:
+        return
+    remedy = "Place the graph again, with the strategy that you want."
+    if plan.layout is None or plan.strategy is None or None in (given := asdict(plan.strategy)).values():
+        raise LaplacerError(f"a strategy needs all of its fields, and a layout. {remedy}")
+    stages, rows = plan.layout.devices, [row for stage in plan.layout.devices for row in stage]
+    used = {device for row in rows for device in row if 0 <= device < plan.num_devices}
+    for is_right, fault in (
+        (len(stages) == len(plan.memory_parts or stages) == given["pipeline"], "pipeline"),
+        ({len(stage) for stage in stages} == {given["data"]}, "data"),
+        (
+            {len(row) for row in rows} == {given["tensor"]} and len(used) == len(rows) * given["tensor"],
+            "tensor",
+        ),
+        (sum(given["stage_blocks"]) == len(plan.layout.blocks), "stage_blocks"),
+        (len(given["stage_blocks"]) == given["pipeline"] * given["virtual_stages"], "virtual_stages"),
+        (given["data"] % given["shard_size"] == 0, "shard_size"),
+    ):
+        if not is_right:
+            raise LaplacerError(f"strategy.{fault} = {given[fault]} does not agree with the layout. {remedy}")
 
 
 def write_plan(plan: PlanData, path: PathLike) -> None:

@@ -1,5 +1,7 @@
 """A plan in words: what `print(plan)` shows."""
 
+from itertools import groupby
+
 import numpy as np
 
 from laplacer.errors import printable
@@ -9,9 +11,11 @@ from laplacer.problem.host_summary import host_lines, host_notes
 from laplacer.problem.plan_data import PlanData
 from laplacer.problem.precision_summary import precision_lines
 from laplacer.problem.replication import KINDS
-from laplacer.problem.units import format_bytes, format_seconds
+from laplacer.problem.units import format_bytes, format_ranges, format_seconds
 
 UNTRIED = "untried"  # the key in `plan.details` of what the budget did not allow, in words
+BATCH_IS_SETTLED = "batch_is_settled"  # and of the fact that micro-batches were tried, or cannot be had
+_MOST_LISTED = 8  # devices. Past that, equal neighbours share a row
 
 
 def summarize(plan: PlanData) -> str:
@@ -31,10 +35,12 @@ def summarize(plan: PlanData) -> str:
     if plan.microbatches > 1:
         lines.append(f"  pipeline     {plan.microbatches} micro-batches")
     lines += _replica_lines(plan) + generation_lines(plan)
-    if plan.placer:
-        effort = f"{plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s"
-        lines.append(f"  search       {plan.placer}, {effort}{', interrupted' * plan.interrupted}")
-    return "\n".join([*lines, "", *_device_table(plan), *_advice(plan)])
+    return "\n".join([*lines, *search_lines(plan), "", *_device_table(plan), *_advice(plan)])
+
+
+def search_lines(plan: PlanData) -> list[str]:
+    effort = f"{plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s"
+    return [f"  search       {plan.placer}, {effort}{', interrupted' * plan.interrupted}"] * bool(plan.placer)
 
 
 def _accuracy_lines(plan: PlanData) -> list[str]:
@@ -54,18 +60,28 @@ def _device_table(plan: PlanData) -> list[str]:
     if plan.replica_devices:
         counts[np.array(plan.replica_devices)] = counts[plan.replica_devices[0]]
     rows = [f"  {'device':<16}{'ops':>8}{'load':>7}   peak memory"]
-    for device, peak in enumerate(plan.peak_memory):
-        label = f"{device} {plan.device_kinds[device]}" if plan.device_kinds else str(device)
-        load = (
-            f"{plan.busy_seconds[device] / plan.step_time:.0%}"
-            if plan.busy_seconds and plan.step_time
-            else "-"
-        )
-        limit = f" of {format_bytes(plan.device_memory[device])}" if plan.device_memory else ""
-        if plan.device_reserve and plan.device_reserve[device]:
-            limit += f" (+ {format_bytes(plan.device_reserve[device])} reserve)"
-        rows.append(f"  {label:<16}{counts[device]:>8,}{load:>7}   {format_bytes(peak)}{limit}")
+
+    def cells(device: int) -> tuple[int, str, str]:
+        kind = plan.device_kinds[device] if plan.device_kinds else ""
+        figures = f"{counts[device]:>8,}{load_of(plan, device):>7}   {memory_of(plan, device)}"
+        return device * (plan.num_devices <= _MOST_LISTED), kind, figures
+
+    for (_, kind, figures), equal in groupby(range(plan.num_devices), cells):
+        rows.append(f"  {f'{format_ranges(equal)} {kind}':<16}{figures}")
     return rows
+
+
+def load_of(plan: PlanData, device: int) -> str:
+    return (
+        f"{plan.busy_seconds[device] / plan.step_time:.0%}" if plan.busy_seconds and plan.step_time else "-"
+    )
+
+
+def memory_of(plan: PlanData, device: int) -> str:
+    limit = f" of {format_bytes(plan.device_memory[device])}" if plan.device_memory else ""
+    if plan.device_reserve and plan.device_reserve[device]:
+        limit += f" (+ {format_bytes(plan.device_reserve[device])} reserve)"
+    return format_bytes(plan.peak_memory[device]) + limit
 
 
 def _advice(plan: PlanData) -> list[str]:
@@ -82,18 +98,21 @@ def _advice(plan: PlanData) -> list[str]:
     notes += (on_the_batch := batch_notes(plan))
     is_plain = plan.microbatches == 1 and plan.cost_model == "stream" and not plan.replica_devices
     notes += (on_the_host := host_notes(plan))
-    if mostly_idle and is_plain and not (on_the_batch or on_the_host):
+    if mostly_idle and is_plain and not (on_the_batch or on_the_host or plan.details.get(BATCH_IS_SETTLED)):
         notes.append(
             "The devices are idle over half of the time. Try microbatches=auto to pipeline the batch."
         )
-    notes += _replica_advice(plan)
-    if isinstance(untried := plan.details.get(UNTRIED), list) and untried:
-        steps = printable("; ".join(map(str, untried)))
-        notes.append(
-            f"The budget ran out before the search tried {steps}. "
-            "A larger budget (budget.seconds or budget.evaluations) may find a faster plan."
-        )
+    notes += _replica_advice(plan) + budget_notes(plan)
     return ["", *notes] if notes else []
+
+
+def budget_notes(plan: PlanData) -> list[str]:
+    if not (isinstance(untried := plan.details.get(UNTRIED), list) and untried):
+        return []
+    return [
+        f"The budget ran out before the search tried {printable('; '.join(map(str, untried)))}. "
+        "A larger budget (budget.seconds or budget.evaluations) may find a faster plan."
+    ]
 
 
 def _replica_lines(plan: PlanData) -> list[str]:

@@ -1,8 +1,9 @@
 """Quantities as people type them and read them. Inside, all is seconds and bytes."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -115,3 +116,11 @@ def format_seconds(seconds: float) -> str:
     if seconds >= 1 or seconds == 0:
         return f"{seconds:.3f} s"
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.2f} us"
+
+
+def format_ranges(numbers: Iterable[int]) -> str:
+    """Such as "0-3,8"."""
+    runs = [
+        [n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda each: each[1] - each[0])
+    ]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

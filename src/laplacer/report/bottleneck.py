@@ -4,7 +4,10 @@ import numpy as np
 
 from laplacer.cost.bounds import longest_paths
 from laplacer.cost.tables import index
+from laplacer.errors import escape_controls
 from laplacer.problem.host_summary import busiest_thread
+from laplacer.problem.strategy_summary import details_of
+from laplacer.report.placed_step import PlacedStep
 from laplacer.report.step import Step
 
 # Shares of the step time from which a cause is named.
@@ -14,6 +17,23 @@ _COMMUNICATION, _COMPUTATION = 0.3, 0.8
 def bottleneck(step: Step) -> str:
     if step.seconds == 0:
         return "Nothing bounds the step: no op takes any time."
+    return _of_ops(step) if isinstance(step, PlacedStep) else _of_strategy(step)
+
+
+def _of_strategy(step: Step) -> str:
+    causes = details_of(step.plan).breakdown
+    total, others = (
+        sum(causes.values()) or 1,
+        {name: own for name, own in causes.items() if name != "computing"},
+    )
+    sentence = f"The model's own computing takes {causes.get('computing', 0) / total:.0%} of the time."
+    if not others:
+        return sentence
+    worst = max(others, key=others.__getitem__)
+    return f"{sentence} The most of the rest goes to {escape_controls(worst)}: {others[worst] / total:.0%}."
+
+
+def _of_ops(step: PlacedStep) -> str:
     line, whole = step.timeline, step.seconds
     lengths = np.empty(line.graph.num_ops)
     longest_paths(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from laplacer.problem.arrays import Floats
-from laplacer.report.step import Step
+from laplacer.report.placed_step import PlacedStep
 
 _MOST_ROWS = 120
 
@@ -17,7 +17,7 @@ class ModuleRow(NamedTuple):
     shares: Floats  # per device, of its time, or of its ops if it takes none
 
 
-def module_rows(step: Step) -> list[ModuleRow]:
+def module_rows(step: PlacedStep) -> list[ModuleRow]:
     """A row per block, or per group where the graph names no modules. Many are taken in runs."""
     from laplacer.lowering.blocks import Blocks  # here, because SciPy's graphs are slow to import
 

@@ -23,7 +23,7 @@ def trace(step: Step) -> str:
         events += [{"ph": "M", "name": "thread_name", **where, "args": {"name": track.label}}]
         events += _slices(step, track, where)
     for device, track in step.devices.items():
-        times, levels = step.timeline.memory(device)
+        times, levels = step.memory(device)
         counter = {"ph": "C", "name": track.label, "pid": _MEMORY}
         events += [
             {**counter, "ts": time / 1e3, "args": {"bytes": round(level)}}
@@ -41,15 +41,15 @@ def _nanoseconds(seconds: Floats) -> list[float]:
 
 
 def _slices(step: Step, track: Track, where: Event) -> Iterator[Event]:
-    graph, free = step.timeline.graph, 0.0
-    count, is_split = graph.whole.num_ops, graph.microbatches > 1
+    free = 0.0
     columns = (column.tolist() for column in (track.kind, track.op, track.nbytes, track.critical))
     for start, finish, kind, op, nbytes, critical in zip(
         _nanoseconds(track.start), _nanoseconds(track.finish), *columns, strict=True
     ):
         details = {"bytes" if kind >= TRANSFER else "output_bytes": round(nbytes), "critical_path": critical}
-        details |= {"module": graph.modules[op]} if graph.modules[op] else {}
-        details |= {"microbatch": op // count} if is_split else {}
+        microbatch, op = divmod(op, len(step.names))
+        details |= {"module": step.modules[op]} if step.modules[op] else {}
+        details |= {"microbatch": microbatch} if step.plan.microbatches > 1 else {}
         start, free = max(start, free), max(finish, free)
         span = {"ts": start / 1e3, "dur": (free - start) / 1e3}
-        yield {"ph": "X", "name": graph.op_names[op], "cat": KINDS[kind], **where, **span, "args": details}
+        yield {"ph": "X", "name": step.names[op], "cat": KINDS[kind], **where, **span, "args": details}

@@ -58,12 +58,12 @@ def timeline(step: Step, ax: "Axes | None") -> "Axes":
 def memory(step: Step, ax: "Axes | None") -> "Axes":
     ax = _axes(ax, 3)
     for device, color in zip(step.fullest(len(DEVICE_COLORS)), cycle(DEVICE_COLORS)):
-        times, levels = step.timeline.memory(device)
+        times, levels = step.memory(device)
         times, levels = np.append(times, step.seconds) * 1e3, np.append(levels, levels[-1]) / 2**30
         ax.step(
             times, levels, where="post", color=color, linewidth=1, label=_plain(step.devices[device].label)
         )
-        ax.axhline(step.timeline.cluster.memory[device] / 2**30, color=color, linewidth=1, linestyle="--")
+        ax.axhline(step.cluster.memory[device] / 2**30, color=color, linewidth=1, linestyle="--")
     ax.set(xlim=(0, step.seconds * 1e3 or 1), xlabel="simulated time (ms)", ylabel="GiB (dashed: limit)")
     ax.set_ylim(bottom=0)
     ax.legend(**_LEGEND)

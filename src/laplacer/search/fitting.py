@@ -8,14 +8,20 @@ from laplacer.errors import NoFitError
 from laplacer.problem.arrays import Floats
 from laplacer.problem.units import format_bytes
 
-_REMEDY = (
-    "Add devices or memory, lower the batch size, use a 16-bit dtype or a lighter optimizer, "
-    "or try microbatches=auto."
-)
-
 
 def _remedy(evaluator: Evaluator) -> str:
-    return _REMEDY + update_advice(evaluator.graph, evaluator.cluster) * bool(evaluator.tables.update.any())
+    """Only what can apply to this graph."""
+    graph = evaluator.graph
+    changes = ["Add devices or memory"]
+    if graph.batch_size != 1 and graph.state_bytes.sum() < evaluator.cluster.memory.sum():
+        changes.append("lower the batch size")
+    if graph.info.get("dtype") not in ("float16", "bfloat16"):
+        changes.append("use a 16-bit dtype")
+    if graph.backward.any() and graph.info.get("optimizer") != "sgd":
+        changes.append("use a lighter optimizer")
+    return f"{', or '.join(changes)}." + update_advice(graph, evaluator.cluster) * bool(
+        evaluator.tables.update.any()
+    )
 
 
 def refuse_if_nothing_fits(evaluator: Evaluator) -> None:

@@ -68,7 +68,7 @@ def usage_of(graph: Graph, sheet: Datasheet) -> Usage:
             [part is None for part in resized],
         )
     )
-    dtypes, dtype_of = _math_dtypes(whole, target)
+    dtypes, dtype_of = math_dtypes(whole, target)
     peak = floats([sheet.peak_flops[dtype] for dtype in dtypes])[dtype_of]
     computing, moving = whole.flops / peak, whole.bytes_moved / sheet.memory_bandwidth
     roofline, of_sizes = (
@@ -99,7 +99,7 @@ def usage_of(graph: Graph, sheet: Datasheet) -> Usage:
     return Usage(launched, row_of, share, launch_share, added_bytes)
 
 
-def _math_dtypes(graph: Graph, target: Target) -> tuple[list[str], Ints]:
+def math_dtypes(graph: Graph, target: Target) -> tuple[list[str], Ints]:
     """The dtypes that ops compute in, as far as `half` and `op_types` tell, and each op's."""
     half = "bfloat16" if "bfloat16" in (graph.info.get("autocast"), graph.info.get("dtype")) else "float16"
     full = "float64" if graph.info.get("dtype") == "float64" else "float32"

@@ -18,6 +18,7 @@ class Fusion(NamedTuple):
     is_fused: Bools  # the op runs in a generated kernel
     launches: Bools  # it is the last op of that kernel, or is not fused
     saved_bytes: Floats  # of its reads and writes
+    is_unwritten: Bools  # by tensor: it never reaches memory
 
 
 def fuse(graph: Graph, parts: int) -> Fusion:
@@ -50,7 +51,7 @@ def fuse(graph: Graph, parts: int) -> Fusion:
     saved = saved + np.bincount(graph.tensor_producer, sizes * is_unwritten, graph.num_ops)
     launches, backwards = np.zeros(graph.num_ops, bool), graph.order[::-1]
     launches[backwards[np.unique(kernel_of[backwards], return_index=True)[1]]] = True
-    return Fusion(is_fused, launches, floats(saved))
+    return Fusion(is_fused, launches, floats(saved), is_unwritten)
 
 
 def _family(op_type: str) -> str:

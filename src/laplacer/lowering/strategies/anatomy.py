@@ -1,0 +1,50 @@
+"""A traced graph, checked and taken apart once for all strategies."""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from laplacer.errors import LaplacerError
+from laplacer.lowering.strategies.dataflow import Dataflow, dataflow_of
+from laplacer.lowering.strategies.layers import Layers, layers_of
+from laplacer.lowering.strategies.tensor_split import TensorSplit, tensor_split
+from laplacer.problem import Graph
+from laplacer.sources.options import OPTIMIZER_COPIES
+
+
+@dataclass(frozen=True, eq=False)
+class Anatomy:
+    flow: Dataflow
+    layers: Layers
+    split: TensorSplit | None
+
+
+_known = WeakKeyDictionary[Graph, Anatomy]()
+
+
+def anatomy_of(graph: Graph) -> Anatomy:
+    if lack := what_is_lacking(graph):
+        raise LaplacerError(f"{graph.name} cannot take a strategy: {lack}.")
+    if graph not in _known:
+        flow = dataflow_of(graph)
+        layers = layers_of(graph, flow)
+        _known[graph] = Anatomy(flow, layers, tensor_split(graph, flow, layers))
+    return _known[graph]
+
+
+def what_is_lacking(graph: Graph) -> str:
+    """With the remedy. Empty if the graph can take a strategy."""
+    if graph.pinned or graph.barred:
+        return "it has pins or bars, and a strategy chooses the devices itself. Lift them"
+    is_trained = bool(graph.backward.any())
+    for is_there, what in (
+        (graph.op_sizes, "the sizes of its ops"),
+        (graph.info.get("source") == "trace", "the calls of a PyTorch model"),
+        (graph.batch_size, "a batch size"),
+        (not is_trained or str(graph.info.get("optimizer")) in OPTIMIZER_COPIES, "an optimizer"),
+    ):
+        if not is_there:
+            return (
+                f"it lacks {what}. Make the graph from the model, with laplacer.trace or graph=hf:<model>, "
+                "or place it without a strategy"
+            )
+    return ""

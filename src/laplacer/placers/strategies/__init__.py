@@ -1,0 +1,1 @@
+"""The search for a strategy: `options` lists what is open, `stages` fits one, and `search` ranks them."""

@@ -1,0 +1,89 @@
+"""What would make a job fit. Every suggestion was tried under the memory rule."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+from laplacer.cost.strategies.job import Job
+from laplacer.cost.strategies.rank_times import RankTimes
+from laplacer.placers.strategies.options import Options
+from laplacer.placers.strategies.search import worth_trying
+from laplacer.placers.strategies.stages import StageChooser
+from laplacer.problem import Cluster, Strategy
+from laplacer.problem.hardware import MAX_DEVICES
+from laplacer.problem.strategy import given_fields
+from laplacer.problem.strategy_summary import describe
+
+_SHORTEST = 64  # tokens. A shorter sequence is no longer the same job
+_DEGREES = ("data", "tensor", "pipeline")
+
+
+def first_fit(job: Job, given: Strategy) -> Strategy | None:
+    """Some strategy that fits, and is not simulated."""
+    for offload in (False, True) if given.offload is None else (given.offload,):
+        options = Options(job, given, offload)
+        meshes = (devices for degrees in options.degrees for devices in options.meshes(degrees))
+        for way in (way for devices in meshes for ways in worth_trying(options, devices) for way in ways):
+            chooser = StageChooser(RankTimes(job, way), given)
+            if not chooser.is_hopeless() and (stages := next(chooser.options(), None)):
+                return way.with_stages(stages)
+    return None
+
+
+def remedies(job: Job, given: Strategy) -> str:
+    """The smallest change of each kind that makes the job fit, as a sentence."""
+    kinds = (_other_fields, _smaller_batch, _shorter_sequence, _more_devices)
+    found = [change for kind in kinds if (change := next(kind(job, given), None))]
+    if not found:
+        return f"No other strategy, batch or length fits, nor would {MAX_DEVICES:,} such devices."
+    return f"It fits with {'; or with '.join(found)}."
+
+
+def strategy_remedy(job: Job) -> str:
+    """For a job that was placed without a strategy."""
+    if fitting := first_fit(job, Strategy()):
+        return f"It fits with strategy=auto, for one as {describe(fitting)}."
+    return f"No strategy fits either. With strategy=auto: {remedies(job, Strategy())}"
+
+
+def _other_fields(job: Job, given: Strategy) -> Iterator[str]:
+    """One field if that will do. Those that keep the degrees come first."""
+    fields = given_fields(given)
+    for key in sorted(fields, key=lambda key: (key == "offload", key in _DEGREES)):
+        kept = Strategy(**{"offload": False, **fields, key: None})
+        if (fitting := first_fit(job, kept)) and getattr(fitting, key) != fields[key]:
+            yield f"strategy.{key}={str(getattr(fitting, key)).lower()}"
+    if fields and (fitting := first_fit(job, Strategy())):
+        yield f"another strategy, such as {describe(fitting)}"
+
+
+def _halvings(size: int, least: int) -> Iterator[int]:
+    factor = 2
+    while size % factor == 0 and size // factor >= least:
+        yield factor
+        factor *= 2
+
+
+def _smaller_batch(job: Job, given: Strategy) -> Iterator[str]:
+    for factor in _halvings(job.batch, (given.data or 1) * (given.microbatch_size or 1)):
+        if first_fit(replace(job, fewer=factor), given):
+            yield f"batch_size={job.batch // factor}"
+
+
+def _shorter_sequence(job: Job, given: Strategy) -> Iterator[str]:
+    """Activations shrink at least as fast as the length, which is how they are counted here."""
+    length = job.graph.info.get("sequence_length")
+    for factor in _halvings(length, _SHORTEST) if isinstance(length, int) else ():
+        if first_fit(replace(job, shorter=factor), given):
+            yield f"sequence_length={job.graph.info['sequence_length'] // factor}"
+
+
+def _more_devices(job: Job, given: Strategy) -> Iterator[str]:
+    """Links play no part in what fits."""
+    cluster, factor = job.cluster, 2
+    while cluster.num_devices * factor <= MAX_DEVICES:
+        devices = [asdict(device) | {"count": factor, "host": ""} for device in cluster.devices]
+        larger = Cluster(devices, {"bandwidth": 1e10})
+        if fitting := first_fit(replace(job, cluster=larger), replace(given, data=None, shard_size=None)):
+            degree = f" and strategy.data={fitting.data}" * (given.data not in (None, fitting.data))
+            yield f"{larger.num_devices} such devices{degree}"
+        factor *= 2

@@ -1,0 +1,87 @@
+"""`place` with a strategy."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from laplacer.cost.strategies.job import Job
+from laplacer.cost.strategies.plan import plan_of, shortage_of
+from laplacer.cost.strategies.rank_times import RankTimes
+from laplacer.errors import LaplacerError, NoFitError
+from laplacer.lowering.strategies.rules import NO_PAIRS, check_strategy
+from laplacer.placers.budget import Budget
+from laplacer.placers.strategies.advice import remedies
+from laplacer.placers.strategies.device_sets import in_placed_order, layer_problem, order_matters
+from laplacer.placers.strategies.search import StrategySearch
+from laplacer.placers.strategies.stages import StageChooser
+from laplacer.problem import Plan, Strategy
+from laplacer.problem.plan_summary import UNTRIED
+from laplacer.problem.strategy import given_fields
+from laplacer.problem.strategy_summary import describe
+
+_MOST_PLACER_SECONDS, _MOST_PLACER_EVALUATIONS = 2.0, 20_000  # its graph is a short chain
+
+
+def place_strategy(job: Job, given: Strategy, budget: Budget, place: Callable[..., Plan]) -> Plan:
+    """`place` runs the chosen placer on a graph and a cluster, within a `budget`."""
+    search, interrupted = StrategySearch(job, given, budget), False
+    check_strategy(job.graph, job.anatomy, job.cluster, given)
+    try:
+        search.run()
+        placer = _place_stages(search, place)
+    except KeyboardInterrupt:
+        if not search.steps:
+            raise
+        placer, interrupted = "", True
+    if not search.steps:
+        raise _failure(search)
+    best, *others = search.ranked()
+    plan = plan_of(best, others, list(_notes(job, given)))
+    return replace(
+        plan,
+        placer="strategies" + f" and {placer}" * bool(placer),
+        evaluations=len(search.steps),
+        search_seconds=search.seconds,
+        curve=search.curve,
+        interrupted=interrupted,
+        details={**plan.details, **({UNTRIED: ["all strategies"]} if search.is_cut_short else {})},
+    )
+
+
+def _place_stages(search: StrategySearch, place: Callable[..., Plan]) -> str:
+    """For the best pipeline whose order of devices matters. Returns the placer's name, if it ran."""
+    step = next(filter(order_matters, search.ranked()), None)
+    if step is None or search.is_spent:
+        return ""
+    seconds, evaluations, threads = search.budget.seconds, search.budget.evaluations, search.budget.threads
+    seconds = seconds and min(max(seconds - search.seconds, 1e-3), _MOST_PLACER_SECONDS)
+    budget = Budget(seconds, min(evaluations or _MOST_PLACER_EVALUATIONS, _MOST_PLACER_EVALUATIONS), threads)
+    try:
+        plan = place(*layer_problem(step), budget=budget)
+    except NoFitError:  # its count of memory is cruder than a strategy's
+        return ""
+    way = replace(step.way, devices=in_placed_order(step.way.devices, plan))
+    search.simulate(StageChooser(RankTimes(search.job, way), search.given))
+    return plan.placer
+
+
+def _failure(search: StrategySearch) -> LaplacerError:
+    job, given, nearest = search.job, search.given, search.nearest
+    if nearest is None:
+        return LaplacerError(
+            f"no strategy for {job.graph.name} on {job.cluster.name} has the fields of {given}: they rule "
+            "each other out, or make too many micro-batches to simulate. Leave some of them out."
+        )
+    shortage = shortage_of(job, nearest.way, nearest.memory.parts)
+    subject = f"no strategy{' with these fields' * bool(given_fields(given))} fits"
+    return NoFitError(f"{subject}. With {describe(nearest.strategy)}, {shortage}. {remedies(job, given)}")
+
+
+def _notes(job: Job, given: Strategy) -> Iterator[str]:
+    """On what the search could not consider."""
+    split, layers = job.anatomy.split, job.anatomy.layers
+    if job.cluster.num_devices == 1:
+        return
+    if given.tensor is None and (reason := split.doubt if split else NO_PAIRS):
+        yield f"Tensor parallelism was left out, since {reason}."
+    if given.pipeline is None and layers.no_pipeline:
+        yield f"Pipelines were left out, since {layers.no_pipeline}."
