@@ -1,4 +1,4 @@
-"""Fit the three constants of strategies on the Ultra-Scale runs. Experiment `fidelity` tests them on the rest."""
+"""Fit the constants of strategies on the Ultra-Scale runs. Experiment `fidelity` tests them on the rest."""
 
 from collections import Counter
 from dataclasses import replace

@@ -18,22 +18,28 @@ MODELS = {  # those sizes, and the vocabulary
     "llama-3-70b": (80, 8192, 64, 8, 28672, 128256),
     "llama-2-7b": (32, 4096, 32, 32, 11008, 32000),
 }
-BOX = "devices: [{kind: RTX4090}, {kind: RTX3080Ti-Laptop, memory: 12 GiB, reserve: 1.4 GiB}]\nlink: {bandwidth: 12 GB/s}\n"
+BOX = "devices: [{kind: RTX4090}, {kind: RTX3080Ti-Laptop 12GB}]\nlink: {bandwidth: 12 GB/s}\n"
 MIXED, LORA = "autocast=bfloat16 optimizer=fused_adamw", "dtype=bfloat16 lora_rank=16 lora_targets=all-linear"
 JOBS = {
     "8B on 8 × H100": f"graph=hf:llama-3-8b cluster=8xH100 batch_size=64 sequence_length=4096 {MIXED}",
-    "70B on 1,024 × H100": f"graph=hf:llama-3-70b cluster=1024xH100 batch_size=1024 sequence_length=4096 {MIXED}",
+    "70B on 1,024 × H100": (
+        f"graph=hf:llama-3-70b cluster=1024xH100 batch_size=1024 sequence_length=4096 {MIXED}"
+    ),
     "Fine-tuning 8B on 4 × A100-40GB": (
         f"graph=hf:llama-3-8b cluster=4xA100-40GB batch_size=32 sequence_length=2048 {MIXED}"
     ),
-    "LoRA on 2 × RTX 4090": f"graph=hf:llama-3-8b cluster=2xRTX4090 batch_size=16 sequence_length=2048 {LORA}",
+    "LoRA on 2 × RTX 4090": (
+        f"graph=hf:llama-3-8b cluster=2xRTX4090 batch_size=16 sequence_length=2048 {LORA}"
+    ),
     "Serving 70B on 8 × L40S": (
         "graph=hf:llama-3-70b cluster=8xL40S batch_size=32 sequence_length=1024 dtype=bfloat16 new_tokens=256"
     ),
     "Pretraining 7B on 64 × H100": (
         f"graph=hf:llama-2-7b cluster=64xH100 batch_size=1024 sequence_length=4096 {MIXED} compiled=true"
     ),
-    "A 24 GB and a 12 GB card": f"graph=hf:llama-3-8b cluster=box.yaml batch_size=16 sequence_length=1024 {LORA}",
+    "A 24 GB and a 12 GB card": (
+        f"graph=hf:llama-3-8b cluster=box.yaml batch_size=16 sequence_length=1024 {LORA}"
+    ),
 }
 
 
@@ -72,8 +78,8 @@ with tempfile.TemporaryDirectory() as folder:
 write_result(
     "strategies",
     "Planning large jobs",
-    "The whole command is timed: imports, tracing, the search and the report. Each model is a folder with only a "
-    "config.json, which the script writes. The plans' times are simulated.",
+    "The whole command is timed: imports, tracing, the search and the report. Each model is a folder with "
+    "only a config.json, which the script writes. The plans' times are simulated.",
     table(
         ["job", "whole command", "÷ `import torch`", "search", "strategies simulated", "peak memory"], rows
     ),

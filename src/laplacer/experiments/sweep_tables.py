@@ -11,10 +11,10 @@ from laplacer.fidelity.predictions import STRATEGY_MEMORY, STRATEGY_TIME, Compar
 
 _ERRORS = ["runs", "mean error", "median error", "median ratio"]
 _TIME_NOTE = (
-    "Times include the optimizer. An error is the absolute difference as a share of the measured value, and a "
-    "ratio is predicted ÷ measured. Among the measured strategies of one job, our first is the one with the "
-    "lowest prediction. It and the median one are given by how much slower they were than the fastest, as the "
-    "mean over the jobs with several."
+    "Times include the optimizer. An error is the absolute difference as a share of the measured value, and "
+    "a ratio is predicted ÷ measured. Among the measured strategies of one job, our first is the one with "
+    "the lowest prediction. It and the median one are given by how much slower they were than the fastest, "
+    "as the mean over the jobs with several."
 )
 _MEMORY_NOTE = "We predict allocated memory. The sources give reserved memory, or do not say."
 
