@@ -95,7 +95,7 @@ def test_a_budget_of_evaluations_ends_the_search():
 def test_every_remedy_for_a_job_that_does_not_fit_works():
     graph, given = graph_of(batch=4), lp.Strategy(data=1, tensor=1, microbatch_size=2, offload=False)
     cluster = cluster_of("1xA100", predict(graph, microbatch_size=2, recompute="full").peak_memory[0] - 1)
-    with pytest.raises(lp.NoFitError, match="device 0 needs .*activations") as caught:
+    with pytest.raises(lp.NoFitError, match=r"device 0 needs .*activations") as caught:
         lp.place(graph, cluster, strategy=given)
     message = str(caught.value).partition("It fits with")[2]
     size, length, count = re.fullmatch(
@@ -179,7 +179,7 @@ def test_a_plan_survives_its_file_and_an_edit_that_breaks_it_is_refused(plan, tm
     content = json.loads(path.read_text())
     content["strategy"]["data"] = 2
     path.write_text(json.dumps(content))
-    with pytest.raises(lp.LaplacerError, match="strategy.data = 2 does not agree"):
+    with pytest.raises(lp.LaplacerError, match=r"strategy.data = 2 does not agree"):
         lp.load_plan(path)
 
 
