@@ -276,11 +276,11 @@ def test_the_version_is_the_same_everywhere():
         assert re.search(r"^version\W+([\w.]+)", (ROOT / name).read_text("utf-8"), re.M)[1] == lp.__version__
 
 
-def test_the_readmes_table_is_the_committed_one():
+def test_the_readmes_tables_are_the_committed_ones():
     tables = (ROOT / "benchmarks/results/paper/tables.md").read_text("utf-8")
     means = re.sub(r" \[.*?\]", "", tables)
-    rows = re.search(r"^\| method .*?\n\n", README, re.M | re.S)[0].strip().splitlines()
-    assert [row for row in rows if row not in means] == []
+    rows = "".join(re.findall(r"^\| method .*?\n(?=\n)", README, re.M | re.S)).splitlines()
+    assert len(rows) > 10 and [row for row in rows if row not in means] == []
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

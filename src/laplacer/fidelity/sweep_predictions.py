@@ -19,10 +19,13 @@ from laplacer.lowering.strategies.rules import check_strategy
 from laplacer.placers import Budget
 from laplacer.placers.strategies.search import StrategySearch
 from laplacer.problem import Cluster
+from laplacer.problem.hardware import NVLINK_LATENCY
 from laplacer.problem.machines import HOST_SIZE
 from laplacer.problem.strategy_summary import describe
 from laplacer.sources import load_cluster
 from laplacer.sources.options import with_optimizer
+
+_MOST_TOKENS = 2**26  # of a trace, which works out a real mask for them
 
 
 @cache
@@ -31,10 +34,9 @@ def cluster_of(machines: Machines, hosts: int) -> Cluster:
     preset = load_cluster(f"{hosts * HOST_SIZE}x{machines.gpu}", network=machines.network).to_dict()
     own = {"memory_bandwidth": machines.memory_bandwidth} if machines.memory_bandwidth else {}
     preset["devices"] = [entry | own | {"memory": 2.0**50, "reserve": 0} for entry in preset["devices"]]
-    if machines.host_size != HOST_SIZE:  # every pair of a small host has the rate that a switch would give
+    if machines.link:
         preset["devices"] = [entry | {"count": machines.host_size} for entry in preset["devices"]]
-        link = {key: preset["links"][0][key] for key in ("bandwidth", "latency")}
-        preset |= {"links": [], "link": link | {"bandwidth": link["bandwidth"] / (machines.host_size - 1)}}
+        preset |= {"links": [], "link": {"bandwidth": machines.link, "latency": NVLINK_LATENCY}}
         preset["network"] |= {"cards": machines.host_size}
     return Cluster(**preset)
 
@@ -48,27 +50,40 @@ def simulated_runs(
     """As `place` would, but a model is traced once, at a batch of which all of its runs' are a part."""
     from laplacer.fidelity.models import traced  # it imports torch
 
-    alike: dict[Workload, list[Run]] = defaultdict(list)
     hosts = Counter[Machines]()
     for run in runs:
-        alike[run.workload._replace(batch=0)].append(run)
         hosts[run.machines] = max(hosts[run.machines], math.ceil(run.devices / run.machines.host_size), 2)
-    for workload, own in track(alike.items()):
-        batch = math.lcm(2, *(run.workload.batch for run in own))
+    for workload, own in track(_by_trace(runs)):
         try:
-            graph = with_optimizer(traced(workload._replace(batch=batch), cache), "fused_adamw")
+            graph = with_optimizer(traced(workload, cache), "fused_adamw")
         except ImportError:
             skipped[f"{workload.library} cannot be imported"] += len(own)
             continue
         graphs = {each: replace(graph, info={**graph.info, "compiled": each}) for each in (False, True)}
         jobs: dict[object, Job] = {}
         for run in own:
-            cluster, fewer = cluster_of(run.machines, hosts[run.machines]), batch // run.workload.batch
+            cluster, fewer = cluster_of(run.machines, hosts[run.machines]), workload.batch // run.workload.batch
             job = jobs.setdefault((run.compiled, cluster, fewer), Job(graphs[run.compiled], cluster, fewer))
             if step := _simulated(job, run):
                 yield run, step
             else:
                 skipped["its strategy does not suit its model, such as more stages than blocks"] += 1
+
+
+def _by_trace(runs: Sequence[Run]) -> list[tuple[Workload, list[Run]]]:
+    """A batch of one shows no batch dimension, so every traced batch is even."""
+    alike: dict[Workload, list[list[Run]]] = defaultdict(list)
+
+    def batch_for(own: list[Run]) -> int:
+        return math.lcm(2, *{run.workload.batch for run in own})
+
+    for run in runs:
+        groups = alike[run.workload._replace(batch=0)]
+        if groups and batch_for([*groups[-1], run]) * run.workload.length <= _MOST_TOKENS:
+            groups[-1].append(run)
+        else:
+            groups.append([run])
+    return [(each._replace(batch=batch_for(own)), own) for each, groups in alike.items() for own in groups]
 
 
 def _simulated(job: Job, run: Run) -> StrategyStep | None:

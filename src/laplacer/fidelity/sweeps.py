@@ -18,6 +18,7 @@ class Machines(NamedTuple):
     gpu: str
     network: str | None = None  # one host's total rate, if the source states it
     host_size: int = 8
+    link: str | None = None  # between each pair of a host, where that is not wired as the preset's
     memory_bandwidth: float | None = None  # if it is not the kind's own
 
 
@@ -131,7 +132,7 @@ def _sailor(row: Row) -> Iterator[Run]:
     counts[0] -= 1
     counts[-1] -= 1
     measured = positive(row["step_time_s"]), positive(row["peak_mem_bytes"])
-    machines = Machines("GH200", "800 Gbit/s", host_size=4)
+    machines = Machines("GH200", "800 Gbit/s", host_size=4, link="150 GB/s")
     yield Run("", machines, _megatron_gpt(row), True, _strategy(row, stage_blocks=counts), *measured)
 
 

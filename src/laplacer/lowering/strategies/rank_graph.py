@@ -40,6 +40,8 @@ def tensor_share(
         if sizes and has_split_weight[op] and is_product[op]:
             role = "inner" if split.contracts[op] else "outer" if flow.is_linear[op] else "weight"
             return product_share(sizes, degree, role, split.width_of[graph.modules[op]])
+        if sizes and has_split_weight[op] and sizes.op_type.startswith("embedding"):
+            return _of_table(sizes, degree, split.width_of[graph.modules[op]])
         if sizes and split.on_share[op]:
             return feature_share(sizes, degree)
         return position_share(sizes, degree) if sizes and between[op] else sizes
@@ -94,6 +96,15 @@ def _of_product(sizes: OpSizes, degree: int, role: str, width: int) -> OpSizes:
         results=tuple(each and _divided(each, dims[2], degree) for each in sizes.results),
         flops=sizes.flops / degree,
     )
+
+
+def _of_table(sizes: OpSizes, degree: int, words: int) -> OpSizes:
+    """Every rank looks up all tokens, in its own rows of the table."""
+
+    def dim_of(operand: Operand) -> int | None:
+        return 0 if operand.shape[:1] == (words,) and operand.batch_dim is None else None
+
+    return _each_divided(sizes, degree, dim_of)
 
 
 def _of_features(sizes: OpSizes, degree: int) -> OpSizes:
