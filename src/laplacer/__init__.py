@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from laplacer.problem import Strategy as Strategy
     from laplacer.problem import load_plan as load_plan
     from laplacer.runtime import apply as apply
+    from laplacer.runtime import dispatch as dispatch
     from laplacer.sources import load_cluster as load_cluster
     from laplacer.sources import load_graph as load_graph
     from laplacer.sources import trace as trace
@@ -34,6 +35,7 @@ _HOMES = {
     "Simulator": "cost",
     "Strategy": "problem",
     "apply": "runtime",
+    "dispatch": "runtime",
     "load_cluster": "sources",
     "load_graph": "sources",
     "load_plan": "problem",

@@ -10,6 +10,7 @@ from itertools import islice
 from types import ModuleType
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+USE_DISPATCH = 'To run the model\'s own code, place with granularity="module" and use laplacer.dispatch.'
 _MOST_COMPARED, _LONGEST_COMPARED = 5000, 200  # names and characters: a refusal must come at once
 # Control characters, the marks that reorder or break a line, and the bytes of a path that are no UTF-8.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from laplacer.errors import LaplacerError, escape_controls
+from laplacer.problem.accelerate_config import accelerate_config
 from laplacer.problem.arrays import Ints, as_given, ints, positions
 from laplacer.problem.earlier_plans import carried_over
 from laplacer.problem.exports import device_map, split_spec, stages
@@ -50,6 +51,10 @@ class Plan(PlanData):
     def to_device_map(self, devices: Sequence[Any] | None = None) -> dict[str, Any]:
         """The `device_map` for transformers and accelerate. `devices` replaces the numbers 0, 1, ..."""
         return device_map(self, devices)
+
+    def to_accelerate_config(self) -> dict[str, Any]:
+        """The plan's strategy as a config for `accelerate launch`, to be saved with `yaml.safe_dump`."""
+        return accelerate_config(self)
 
     def to_split_spec(self) -> dict[str, Any]:
         """The `split_spec` for `torch.distributed.pipelining.pipeline`; see also `stage_devices`."""

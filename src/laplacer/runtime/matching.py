@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from laplacer.errors import LaplacerError, suggest
+from laplacer.errors import USE_DISPATCH, LaplacerError, suggest
 from laplacer.problem import Plan
 from laplacer.problem.earlier_plans import is_from_earlier_trace
 from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
@@ -83,7 +83,7 @@ def checked_trace(model: torch.nn.Module, call: Call, training: bool, plan: Plan
             "Put what makes it inside the model, or detach it."
         )
     for caveat in program.caveats:
-        warnings.warn(f"{type(model).__name__}: {caveat}", stacklevel=1)
+        warnings.warn(f"{type(model).__name__}: {caveat} {USE_DISPATCH}", stacklevel=1)
     return program
 
 
@@ -92,7 +92,7 @@ def _check_can_run(model: torch.nn.Module, assumptions: Sequence[str]) -> None:
         raise LaplacerError(
             f"the work of {type(model).__name__} depends on its data: its graph counts "
             f"{' and '.join(assumptions)}, so it cannot run op by op. Use torch.where and masks of fixed "
-            'size, or place with granularity="module" and run the plan\'s to_device_map() with accelerate.'
+            f"size. {USE_DISPATCH}"
         )
 
 

@@ -6,12 +6,13 @@ from typing import Any, Self
 
 import torch
 
-from laplacer.errors import LaplacerError
+from laplacer.errors import USE_DISPATCH, LaplacerError
 from laplacer.problem import Plan
 from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.execution import Transport
 from laplacer.runtime.loss_scaling import loss_scale, share_overflow
 from laplacer.runtime.matching import check_same_state
+from laplacer.runtime.refusals import NotPlacedError, as_loss
 from laplacer.runtime.traces import Traces
 from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.calls import Call, state_names
@@ -76,7 +77,7 @@ class PlacedModel(ImmovableModule):
             compiled = self._compiled.get(self._model, call, training, partial(self._compile, call, training))
             if compiled.split.facts:
                 compiled.split.facts.warn_if_inexact(self.plan)
-            return compiled.outputs(self._run(compiled, call))
+            return compiled.outputs({index: as_loss(out) for index, out in self._run(compiled, call).items()})
 
     def _compile(self, call: Call, training: bool) -> CompiledCall:
         return CompiledCall(self._model, call, training, self.plan, self._homes)
@@ -100,6 +101,18 @@ class PlacedModel(ImmovableModule):
             raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped.")
         torch.nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
         return norm
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            model = vars(self).get("_model")
+            if model is None or name.startswith("_") or not hasattr(model, name):
+                raise
+        raise NotPlacedError(
+            f"a placed model runs only a trace of `forward`, so it has no `{name}`. That is still the "
+            f"{type(model).__name__}'s own. {USE_DISPATCH}"
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`forward` is the model's, so an attribute that the model has is set there."""

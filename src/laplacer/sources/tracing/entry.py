@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from laplacer.errors import LaplacerError
+from laplacer.errors import USE_DISPATCH, LaplacerError
 from laplacer.problem import Graph
 from laplacer.problem.earlier_plans import TRACE_VERSION
 from laplacer.sources.options import AUTO, DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Options
@@ -100,7 +100,7 @@ def trace_program(
         info["assumes"] = assumptions
         warnings.warn(
             f"the work of {type(model).__name__} depends on its data, so the graph counts "
-            f"{' and '.join(assumptions)}. Its plans can be studied, but `apply` cannot run them.",
+            f"{' and '.join(assumptions)}. `apply` cannot run its plans. {USE_DISPATCH}",
             stacklevel=3,
         )
     size = batch.size if batch else call.batch_size

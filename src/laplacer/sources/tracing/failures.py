@@ -41,7 +41,8 @@ def _reason(error: Exception) -> str:
         return (
             "it needs a tensor's value, as a data-dependent branch, `int()` or `float()` does, and a "
             "plan holds one fixed list of ops. Use torch.where, state what holds with torch._check, or "
-            "decide outside the model."
+            "decide outside the model. Or switch that code off for the trace, place with "
+            'granularity="module", and use laplacer.dispatch, which runs the model\'s own code.'
         )
     if isinstance(error, DynamicOutputShapeException):
         return f"the size of {error.func}'s result is data-dependent. Use a mask of fixed size."

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 
-from laplacer.errors import LaplacerError, private_names_of
+from laplacer.errors import USE_DISPATCH, LaplacerError, private_names_of
 
 _of_torch = partial(private_names_of, "torch", torch.__version__, tried="2.11 to 2.14")
 
@@ -37,6 +37,8 @@ with _of_torch():
 
     disable_dispatch_modes = _disable_current_modes
     current_dispatch_mode = _get_current_dispatch_mode
+    current_function_mode = torch.overrides._get_current_function_mode
+    without_function_mode = torch.overrides._pop_mode_temporarily
     scoped_library = torch.library._scoped_library
     assume = torch._check
     ITEM = torch.ops.aten._local_scalar_dense.default
@@ -65,7 +67,8 @@ class ImmovableModule(torch.nn.Module):
     def _apply(self, *_: Any, **__: Any) -> Self:
         raise LaplacerError(
             "the plan fixes each weight's device and dtype, so a placed model cannot be moved or cast. "
-            "Leave this call out, or cast the model before tracing it."
+            "Leave this call out, or cast the model before tracing it. Trainer and accelerate make it too. "
+            f"{USE_DISPATCH}"
         )
 
 
