@@ -1,5 +1,8 @@
 """`cpu:0`, `cpu:1` and so on as devices that hold real values, and refuse to be mixed as GPUs do."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -27,9 +30,20 @@ class Labelled(torch.Tensor):
         return f"{self.held} on {self.device}"
 
 
-class StrictDevices(TorchDispatchMode):
+class _Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         return run(func, args, kwargs or {})
+
+
+@contextmanager
+def strict_devices():
+    def tensor(*args, device=None, make=torch.tensor, **kwargs):  # no mode sees its device
+        return make(*args, **kwargs).to(device)
+
+    # `Module.to` cannot make a plain weight a labelled one in place.
+    replaces = patch.object(torch.__future__, "_overwrite_module_params_on_conversion", True)
+    with _Mode(), patch.object(torch, "tensor", tensor), replaces:
+        yield
 
 
 def run(func, args, kwargs):

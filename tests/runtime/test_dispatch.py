@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from small_models import build
-from strict_devices import StrictDevices
+from strict_devices import strict_devices
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -43,7 +43,7 @@ def spread(request):
 
     @contextmanager
     def dispatched(model, plan):
-        with StrictDevices() if is_strict else nullcontext():
+        with strict_devices() if is_strict else nullcontext():
             assert lp.dispatch(model, plan, devices) is model
             planned = plan.to_device_map(list(map(torch.device, devices)))
             for name, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -131,7 +131,11 @@ def test_generate_gives_the_plain_models_tokens(name, spread):
         assert_same((found.sequences, found.logits), (expected.sequences, expected.logits))
 
 
-def test_trainer_trains_it_and_leaves_its_weights_where_they_are(spread, tmp_path):
+def test_trainer_trains_it_and_leaves_its_weights_where_they_are(spread, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.trainer.is_datasets_available", lambda: False
+    )  # it finds tests/datasets
+
     def train(model):
         options = {"max_steps": 2, "learning_rate": 0.1, "optim": "sgd", "max_grad_norm": 0.5}
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
@@ -154,7 +158,8 @@ def test_peft_adapters_train_whether_added_before_or_after(adapt_first, spread):
 
     def adapted(model):
         torch.manual_seed(1)
-        config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False)
+        layers = {"target_modules": ["q_proj", "lm_head"], "modules_to_save": ["embed_tokens"]}
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, **layers)
         return peft.get_peft_model(model, config)
 
     plain, model = adapted(llama()), adapted(llama()) if adapt_first else llama()
@@ -162,7 +167,7 @@ def test_peft_adapters_train_whether_added_before_or_after(adapt_first, spread):
     with spread(model, module_plan(model, kwargs=BATCH)):
         model = model if adapt_first else adapted(model)
         model(**BATCH).loss.backward()
-        assert len(gradients(model)) == 8
+        assert len(gradients(model)) == 7
         assert_same(gradients(model), gradients(plain))
 
 
@@ -214,7 +219,7 @@ def test_a_module_may_add_to_its_arguments_and_sizes_may_depend_on_data(spread):
 def test_the_strict_devices_refuse_what_a_device_map_alone_would_mix():
     model, draw = classifier()
     plan = module_plan(model, *draw())
-    with StrictDevices():
+    with strict_devices():
         lp.dispatch(model, plan, ["cpu:0", "cpu:1"])
         with pytest.raises(RuntimeError, match="same device"):
             Classifier.forward(model, *draw()[0])
