@@ -93,7 +93,7 @@ def attach_hooks(
     modules = dict(model.named_modules())
     for module in modules.values():
         if getattr(module.forward, "func", None) in (inside_module, _whole_model):
-            module.forward = module.forward.__wrapped__  # type: ignore[attr-defined]
+            module.forward = module.forward.__wrapped__
     # A transformers model names the arguments that each layer must share, such as its cache.
     named = (getattr(module, "_skip_keys_device_placement", None) or () for module in modules.values())
     skip_keys = [*{key for keys in named for key in ([keys] if isinstance(keys, str) else keys)}]
