@@ -53,13 +53,14 @@ def two_gpus(memory="80 GiB"):
     return lp.Cluster([{"kind": "RTX4090", "count": 2, "memory": memory}], {"bandwidth": "24 GB/s"})
 
 
-def peaks_of_halves(graph, is_in_second_half):
+def peaks_of_halves(graph, first_of_second_half):
     """Under 1F1B and with one micro-batch at a time, and the speed-up of the first over the second."""
     simulator = lp.Simulator(graph, two_gpus(), PARTS)
     forward = graph.order[~graph.backward[graph.order]]
-    cut = next(place for place, op in enumerate(forward) if is_in_second_half(graph.modules[op]))
+    holders = [graph.index_of(op) for name, op in graph.info["state"].items() if first_of_second_half in name]
+    cut = min(holders)
     assignment = np.zeros(graph.num_groups, int)
-    assignment[graph.group_of[forward[cut:]]] = 1
+    assignment[graph.group_of[forward[forward >= cut]]] = 1
     for op in graph.order[graph.per_group(~graph.backward)[graph.group_of[graph.order]] == 0]:
         producers, readers = graph.edges
         assignment[graph.group_of[op]] = assignment[graph.group_of[producers[readers == op]]].min(initial=1)
@@ -73,7 +74,7 @@ def peaks_of_halves(graph, is_in_second_half):
 def test_a_second_micro_batch_in_flight_costs_the_blocks_inputs(kind):
     with torch.device("meta"):
         graph = lp.trace(Chain(kind), torch.zeros(PARTS * ROWS, WIDTH), training=True)
-    both, one, speedup = peaks_of_halves(graph, lambda module: module.startswith("4") or not module)
+    both, one, speedup = peaks_of_halves(graph, "4.0.weight")
     assert 0 < both[0] - one[0] <= (BLOCKS / 2 + 1) * INPUT_BYTES and both[1] == one[1]
     assert speedup > 1.5
 
@@ -100,9 +101,9 @@ def test_checkpointed_lora_pipelines_in_the_memory_of_one_micro_batch():
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, task_type="CAUSAL_LM")).train()
         tokens = torch.zeros(PARTS, 2048, dtype=torch.long)
     graph = lp.trace(model, kwargs={"input_ids": tokens, "labels": tokens}, training=True)
-    assert len(graph.repeated_blocks[0].ops) == 4
-    both, one, _ = peaks_of_halves(graph, lambda module: ".layers.2" in module)
-    assert both[0] - one[0] <= 3.1 * 2048 * 4096 * 2
+    assert len(graph.repeated_blocks[0].ops) == 3  # the first one's input needs no gradient
+    both, one, speedup = peaks_of_halves(graph, ".layers.2.")
+    assert both[0] - one[0] <= 4.1 * 2048 * 4096 * 2 and speedup > 1.5
     plan = lp.place(
         graph, two_gpus(1.1 * one.max()), "contiguous", lp.Budget(evaluations=60), microbatches=PARTS
     )

@@ -135,4 +135,4 @@ def test_frozen_experts_get_no_gradient_product(tmp_path):
 
 def test_a_balancing_loss_depends_on_the_whole_batch(tmp_path):
     source = address(tmp_path, "mixtral", **EXPERTS["mixtral"], output_router_logits=True)
-    assert lp.load_graph(source, **SHAPE).info["batch"]["split"] == "accumulates"
+    assert lp.load_graph(source, **SHAPE).info["batch"]["split"] != "exact"

@@ -101,6 +101,20 @@ def test_a_decoding_step_passes_one_token_from_layer_to_layer(tmp_path):
     assert all(row.is_resizable for row in step.op_sizes)
 
 
+def test_frozen_layers_keep_their_ops_in_a_decoding_step(tmp_path):
+    graph = lp.load_graph(address(tmp_path), lora_rank=2, **JOB)
+    assert not graph.info["decoding"]["more_work"]
+    assert decoding_graph(graph).flops[np.char.endswith(graph.modules, "lm_head")].sum() == 2 * 2 * 32 * 40
+
+
+def test_a_plan_for_generation_runs_a_single_call(tmp_path):
+    plan = lp.place(lp.load_graph(address(tmp_path), **JOB), gpus(2), "layers")
+    model, tokens = real_model(tmp_path), torch.randint(40, (2, 6))
+    call = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "logits_to_keep": 1}
+    expected = model(**call).logits
+    torch.testing.assert_close(lp.apply(model, plan, ["cpu:0", "cpu:1"])(**call).logits, expected)
+
+
 def test_one_token_reads_only_its_own_experts(tmp_path):
     source = address(tmp_path, "mixtral", num_local_experts=8, num_experts_per_tok=2)
     for batch, experts in ((1, 2), (64, 8)):

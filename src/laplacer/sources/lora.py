@@ -25,9 +25,11 @@ def with_lora(example: Example, options: Options) -> Example:
         return example
     peft, model, targets = import_extra("peft", "hf"), example.model, options.lora_targets
     layers = _layer_names(model)
+    # Left to find these itself, peft 0.22 loses them on a model with experts.
+    usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type)
     settings = peft.LoraConfig(
         r=options.lora_rank,
-        target_modules=_ALL_LINEAR if targets == [_ALL_LINEAR] else targets,
+        target_modules=_ALL_LINEAR if targets == [_ALL_LINEAR] else targets or usual,
         task_type=next((task for kind, task in _TASKS.items() if is_of_kind(model, kind)), None),
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),  # GPT-2's
     )

@@ -38,7 +38,7 @@ class GenerationTrace:
     def added_to(self, graph: Graph) -> Graph:
         """`graph` is the prefill's."""
         cache = {layer.holder.name: layer.nbytes for layer in self.caches}
-        sizes = {op.name: row for op, row in self.step.items() if op.name in graph.op_index}
+        sizes = {name: row for op, row in self.step.items() if (name := self._namesake(op, graph))}
         facts = GenerationFacts(
             samples=self.samples,
             prompt_length=self.prompt_length,
@@ -75,6 +75,14 @@ class GenerationTrace:
         state_bytes = graph.state_bytes + by_op(graph, cache)
         return replace(graph, **columns, group_of=groups, state_bytes=state_bytes, info=info)
 
+    def _namesake(self, op: Op, graph: Graph) -> str | None:
+        """A linear layer runs as `mm` or `bmm` by its input's strides, which differ for a single token."""
+        if op.name in graph.op_index:
+            return op.name
+        other = {"mm": f"{op.module}/bmm", "bmm": f"{op.module}/mm"}.get(op.kind)
+        is_free = other in graph.op_index and all(each.name != other for each in self.step)
+        return other if is_free and op.name == f"{op.module}/{op.kind}" else None
+
     def _growth(self, graph: Graph, sizes: dict[str, OpSizes]) -> dict[str, float]:
         """A result that is larger for one token than for the whole prompt grows with the cache."""
         last = self.prompt_length + self.new_tokens
@@ -95,7 +103,7 @@ class GenerationTrace:
         name = graph.op_names[0]
         for op, row in self.step.items():
             name = largest.get(op.module, name)
-            if op.name not in sizes:
+            if not self._namesake(op, graph):
                 flops, nbytes = more.get(name, (0.0, 0.0))
                 more[name] = [flops + row.flops, nbytes + row.bytes_moved]
         return more
