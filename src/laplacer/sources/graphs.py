@@ -41,8 +41,17 @@ def load_graph(
     `new_tokens` is for inference that generates so many tokens after a prompt of `sequence_length`.
     """
     options = Options(
-        *(batch_size, sequence_length, dtype, optimizer, training),
-        *(autocast, tf32, compiled, lora_rank, lora_targets, new_tokens),
+        batch_size,
+        sequence_length,
+        dtype,
+        optimizer,
+        training,
+        autocast,
+        tf32,
+        compiled,
+        lora_rank,
+        lora_targets,
+        new_tokens,
     )
     if name := _bundled_name(source):
         with located(name):

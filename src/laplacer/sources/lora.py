@@ -23,7 +23,8 @@ _TASKS = {
 def with_lora(example: Example, options: Options) -> Example:
     if not options.lora_rank:
         return example
-    peft, model, targets = import_extra("peft", "hf"), example.model, options.lora_targets
+    model: Any = example.model
+    peft, targets = import_extra("peft", "hf"), options.lora_targets
     layers = _layer_names(model)
     # Left to find these itself, peft 0.22 loses them on a model with experts.
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type)

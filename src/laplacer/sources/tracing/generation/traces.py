@@ -58,7 +58,7 @@ class GenerationTrace:
             groups[np.isin(groups, groups[users])] = groups[users[0]]
         # A sliding window keeps the whole prompt to the prefill's end, as a tensor that nothing reads.
         longer = [layer for layer in self.caches if layer.prefill_bytes > layer.nbytes]
-        tensors = {
+        tensors: dict[str, list[Any]] = {
             "tensor_producer": [graph.op_index[layer.holder.name] for layer in longer],
             "tensor_bytes": [layer.prefill_bytes - layer.nbytes for layer in longer],
             "tensor_batch_dim": [0 if self.samples > 1 else UNKNOWN_BATCH for _ in longer],
