@@ -38,7 +38,7 @@ class GenerationTrace:
     def added_to(self, graph: Graph) -> Graph:
         """`graph` is the prefill's."""
         cache = {layer.holder.name: layer.nbytes for layer in self.caches}
-        sizes = {op.name: row for op, row in self.step.items() if op.name in graph.op_index}
+        sizes = {name: row for op, row in self.step.items() if (name := self._namesake(op, graph))}
         facts = GenerationFacts(
             samples=self.samples,
             prompt_length=self.prompt_length,
@@ -58,7 +58,7 @@ class GenerationTrace:
             groups[np.isin(groups, groups[users])] = groups[users[0]]
         # A sliding window keeps the whole prompt to the prefill's end, as a tensor that nothing reads.
         longer = [layer for layer in self.caches if layer.prefill_bytes > layer.nbytes]
-        tensors = {
+        tensors: dict[str, list[Any]] = {
             "tensor_producer": [graph.op_index[layer.holder.name] for layer in longer],
             "tensor_bytes": [layer.prefill_bytes - layer.nbytes for layer in longer],
             "tensor_batch_dim": [0 if self.samples > 1 else UNKNOWN_BATCH for _ in longer],
@@ -74,6 +74,14 @@ class GenerationTrace:
         }
         state_bytes = graph.state_bytes + by_op(graph, cache)
         return replace(graph, **columns, group_of=groups, state_bytes=state_bytes, info=info)
+
+    def _namesake(self, op: Op, graph: Graph) -> str | None:
+        """A linear layer runs as `mm` or `bmm` by its input's strides, which differ for a single token."""
+        if op.name in graph.op_index:
+            return op.name
+        other = {"mm": f"{op.module}/bmm", "bmm": f"{op.module}/mm"}.get(op.kind)
+        is_free = other in graph.op_index and all(each.name != other for each in self.step)
+        return other if is_free and op.name == f"{op.module}/{op.kind}" else None
 
     def _growth(self, graph: Graph, sizes: dict[str, OpSizes]) -> dict[str, float]:
         """A result that is larger for one token than for the whole prompt grows with the cache."""
@@ -95,7 +103,7 @@ class GenerationTrace:
         name = graph.op_names[0]
         for op, row in self.step.items():
             name = largest.get(op.module, name)
-            if op.name not in sizes:
+            if not self._namesake(op, graph):
                 flops, nbytes = more.get(name, (0.0, 0.0))
                 more[name] = [flops + row.flops, nbytes + row.bytes_moved]
         return more
