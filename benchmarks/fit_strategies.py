@@ -16,8 +16,8 @@ HEADER = """\
 # The constants of constants.py. benchmarks/fit_strategies.py writes this file.
 # Fitted to the H100 runs of Hugging Face's Ultra-Scale Playbook (Apache-2.0).
 """
-START, LOW, HIGH = np.array([[3e-4, 4, 0.2], [3e-5, 1, 0.01], [3e-3, 16, 1]])
-RUNS, MOST_GPUS = 300, 64  # its larger runs met a network that it does not describe
+START, LOW, HIGH = np.array([[1e-4, 1.1], [3e-5, 0.5], [3e-3, 2]])
+MOST_GPUS = 8  # its runs on several hosts met a network that it does not describe
 NOISE = 0.1  # of a run's time. Each is a single iteration, and some are many times too slow
 
 parser = options(__doc__)
@@ -28,8 +28,7 @@ runs = [
     for run in read_runs(arguments.data / "gpu/sweeps")
     if run.source == FITTED_SOURCE and run.devices <= MOST_GPUS
 ]
-sample = [runs[row] for row in np.random.default_rng(0).permutation(len(runs))[:RUNS]]
-pairs = list(simulated_runs(sample, arguments.cache, Counter()))
+pairs = list(simulated_runs(runs, arguments.cache, Counter()))
 
 
 def log_errors(logs):

@@ -62,7 +62,10 @@ def simulated_runs(
         graphs = {each: replace(graph, info={**graph.info, "compiled": each}) for each in (False, True)}
         jobs: dict[object, Job] = {}
         for run in own:
-            cluster, fewer = cluster_of(run.machines, hosts[run.machines]), workload.batch // run.workload.batch
+            cluster, fewer = (
+                cluster_of(run.machines, hosts[run.machines]),
+                workload.batch // run.workload.batch,
+            )
             job = jobs.setdefault((run.compiled, cluster, fewer), Job(graphs[run.compiled], cluster, fewer))
             if step := _simulated(job, run):
                 yield run, step

@@ -32,8 +32,9 @@ def activations_of(graph: Graph, anatomy: Anatomy, cluster: Cluster) -> Activati
     scratch = Workspace(workspace_of(graph, cluster).while_running, np.zeros(graph.num_ops))
     buffers = buffers_of(graph, graph.order, device, copies_of(graph, graph.order, device), scratch)
     buffers.nbytes[:tensors][flow.casts_weight[maker]] = 0
-    if graph.info.get("compiled"):
-        is_unwritten = fuse(graph, graph.replicas).is_unwritten & ~layers.is_carried
+    if graph.info.get("compiled"):  # only the blocks are, so the loss keeps all of its large tensors
+        is_inside = layers.is_block[layers.made_in] & ~layers.is_carried
+        is_unwritten = fuse(graph, graph.replicas).is_unwritten & is_inside
         buffers = replace(buffers, last=_with_inputs_kept(graph, is_unwritten, buffers.last))
         buffers.nbytes[:tensors][is_unwritten] = 0
 

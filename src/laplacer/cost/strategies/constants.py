@@ -1,4 +1,4 @@
-"""What the engines add to the ops' own times. These three figures are fitted."""
+"""What a large job adds to the ops' own times. These figures are fitted."""
 
 from functools import cache
 from pathlib import Path
@@ -11,8 +11,8 @@ CONSTANTS_FILE = Path(__file__).with_name("constants.yaml")
 
 class Constants(NamedTuple):
     linear_seconds: float  # the host's least time for each linear layer of a block, in one pass
-    overlap_power: float  # a pass takes this norm of the host's time and the device's
-    interference: float  # the share of a collective's time that the kernels beside it lose
+    # Op times come from short runs on one GPU. Several Hopper GPUs that train together take this much longer.
+    hopper_slowdown: float
 
 
 @cache

@@ -1,4 +1,4 @@
-# The constants of cost/strategies. benchmarks/fit_strategies.py writes this file.
-linear_seconds: 3.0e-04
-overlap_power: 4.0
-interference: 0.2
+# The constants of constants.py. benchmarks/fit_strategies.py writes this file.
+# Fitted to the H100 runs of Hugging Face's Ultra-Scale Playbook (Apache-2.0).
+linear_seconds: 2.949e-04
+hopper_slowdown: 1.355e+00

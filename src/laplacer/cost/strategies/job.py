@@ -17,7 +17,7 @@ from laplacer.lowering.strategies.anatomy import Anatomy, anatomy_of
 from laplacer.lowering.strategies.dataflow import sizes_by_op
 from laplacer.lowering.strategies.rank_graph import batch_share, tensor_share
 from laplacer.problem import Cluster, Device, Graph
-from laplacer.problem.arrays import Floats, Ints, floats, ints
+from laplacer.problem.arrays import Bools, Floats, Ints, floats, ints
 from laplacer.problem.generation_facts import DECODING, generation_facts
 
 _LARGE = 2.0**30  # bytes of a copy that stands for any large one
@@ -75,6 +75,15 @@ class Job:
     @cached_property
     def one_of_each_kind(self) -> Ints:
         return ints(np.unique(self.kind_of, return_index=True)[1])
+
+    @cached_property
+    def is_hopper(self) -> Bools:
+        """By kind of device. Ops with measured times need no correction."""
+        sheets = (self.cluster.devices[device].datasheet for device in self.one_of_each_kind)
+        is_estimated = "profile" not in self.graph.info and not self.graph.kind_seconds
+        return np.array(
+            [is_estimated and sheet is not None and sheet.architecture == "Hopper" for sheet in sheets]
+        )
 
     @cached_property
     def seconds_per_byte(self) -> Floats:

@@ -99,6 +99,10 @@ class RankTimes:
             (PARTS.index(stages.kind), stages.is_recomputed) if stages else (FORWARD, False)
         )
 
+        is_shared_training = self.job.is_training and way.devices.size > 1
+        slowdown = np.where(self.job.is_hopper & is_shared_training, constants.hopper_slowdown, 1.0)
+        on_device = self._computing * self.slowest(slowdown[:, None, None])
+
         def by_pass(by_part: Floats, own: float = 1.0) -> Floats:
             forward, backward, weights = (own * by_part[..., part, :] for part in range(3))
             backward = backward + by_part[..., rerun, :] * is_recomputed
@@ -108,13 +112,13 @@ class RankTimes:
             return floats(passes[: way.schedule.passes])
 
         # Hooks, DTensor and checkpoints take the host longer than the ops themselves.
-        is_wrapped = way.tensor > 1 or way.sharding.gathers or (self.job.is_training and way.devices.size > 1)
+        is_wrapped = way.tensor > 1 or way.sharding.gathers or is_shared_training
         least = constants.linear_seconds * (is_wrapped or np.any(is_recomputed)) * costs.issuing.any()
         issuing = np.maximum(by_pass(costs.issuing), least * by_pass(costs.linear_layers))[:, None]
-        computing, summing, power = by_pass(self._computing), by_pass(self._summing), constants.overlap_power
-        seconds = ((computing + summing) ** power + issuing**power) ** (1 / power)
+        computing, summing = by_pass(on_device), by_pass(self._summing)
+        seconds = np.maximum(computing + summing, issuing)  # the host runs ahead of the device, if it can
         issuing = np.broadcast_to(issuing, seconds.shape)
-        return Passes(seconds, computing, by_pass(self._computing, own=0.0), summing, issuing)
+        return Passes(seconds, computing, by_pass(on_device, own=0.0), summing, issuing)
 
     @property
     def gathered_bytes(self) -> Floats:

@@ -68,17 +68,9 @@ def layer_tasks(times: RankTimes, passes: Passes) -> StepTasks:
     scattered = every if sharding.scatters_each else every[-1:]
     regather = gather * sharding.regathers * times.job.anatomy.layers.is_block
 
-    def slowed(seconds: Floats, *beside: tuple[Ints, Floats]) -> Floats:
-        """Collectives take some of the SMs and of the memory's bandwidth."""
-        overlap = np.zeros((count, len(layers)))
-        for parts, collective in beside:
-            overlap[parts] += collective
-        return floats(seconds + times.job.constants.interference * np.minimum(overlap, seconds))
-
-    line = tasks.add_all(FORWARD, slowed(forward, (gathered, gather)), layers, every)
+    line = tasks.add_all(FORWARD, forward, layers, every)
     if is_training:
-        seconds = slowed(backward, (every, regather), (scattered, scatter), (every[-1:], all_reduce))
-        made = tasks.add_all(BACKWARD, seconds, layers, every)
+        made = tasks.add_all(BACKWARD, backward, layers, every)
         line = np.hstack([line, made[:, ::-1]])
     tasks.chain(line.ravel()[:-1], line.ravel()[1:])
 
