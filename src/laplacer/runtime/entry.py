@@ -25,6 +25,7 @@ def apply(
     weights: Weights | None = None,
     distributed: bool | None = None,
     timeout: float = 300.0,
+    own_share: bool = False,
 ) -> PlacedModel:
     """Move `model`'s weights to their planned devices, and return a module that runs it as planned.
 
@@ -32,9 +33,16 @@ def apply(
     `weights` is a safetensors file, a folder of them or a state dict, loaded straight onto the devices.
     Under `torchrun`, unless `distributed` is false, rank `d` runs device `d` and keeps only its weights.
     A rank that is silent for `timeout` seconds is taken for dead.
+
+    A plan with a strategy runs on PyTorch's own engines, with a process for each device that it uses.
+    There, `own_share` says that a call holds only the samples of this rank's replica.
     """
     if not isinstance(plan, Plan):
         raise LaplacerError(f"the plan is a {type(plan).__name__}. Give what `place` or `load_plan` returns.")
+    if plan.strategy is not None:
+        return _apply_strategy(model, plan, devices, weights, distributed, timeout, own_share)
+    if own_share:
+        raise LaplacerError("own_share=True needs a plan with a strategy. Give every rank the whole batch.")
     homes, count = state_devices(model, plan), plan.num_devices
     if plan.replica_devices and (distributed is False or processes.world_size() != count):
         raise LaplacerError(
@@ -62,6 +70,40 @@ def apply(
         _warn_if_planned_for_processes(plan)
     place_state(model, homes, [d if transport.holds(i) else None for i, d in enumerate(chosen)], weights)
     return PlacedModel(model, plan, chosen, transport, homes)
+
+
+def _apply_strategy(
+    model: torch.nn.Module,
+    plan: Plan,
+    devices: Sequence[DeviceLike] | None,
+    weights: Weights | None,
+    distributed: bool | None,
+    timeout: float,
+    own_share: bool,
+) -> PlacedModel:
+    # PyTorch's engines take seconds to import.
+    from laplacer.runtime.engines.model import ParallelModel
+    from laplacer.runtime.engines.settings import Settings
+
+    settings = Settings(model, plan)
+    count, started = len(settings.devices), 1 if distributed is False else processes.world_size()
+    if started != count:
+        raise LaplacerError(
+            f"the plan's strategy needs {count} processes, one for each of its devices, and this job has "
+            f"{started}. Start the script with torchrun --nproc-per-node={count} or its equal over several "
+            "hosts, or place with other degrees."
+        )
+    if devices is None and count == 1:
+        devices = [f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu"]
+    elif devices is None:
+        devices = [processes.own_device()] * count
+    elif not isinstance(devices, DeviceLike) and len(devices) == plan.num_devices > settings.devices[-1]:
+        devices = [devices[device] for device in settings.devices]  # some of the cluster's may be idle
+    chosen = parse_devices(devices, count)
+    if len({device.type for device in chosen}) > 1:
+        raise LaplacerError(f"devices = {devices!r}. A strategy needs devices of one type.")
+    check_present(chosen[processes.own_rank() if count > 1 else 0])
+    return ParallelModel(model, settings, chosen, weights, timeout, own_share)
 
 
 def _warn_if_planned_for_processes(plan: Plan) -> None:

@@ -42,9 +42,10 @@ class Terms:
         while pending:
             ref, term = pending.pop()
             op = ref.value.producer
-            if ref.value in seen or (op and op.kind in ("zeros", "new_zeros", "zeros_like")):
+            # Two terms may reduce one tensor, each with its own denominator.
+            if (ref.value, term) in seen or (op and op.kind in ("zeros", "new_zeros", "zeros_like")):
                 continue
-            seen.add(ref.value)
+            seen.add((ref.value, term))
             if op is None or ref.value not in self._with_samples:
                 terms.append(replace(term, has_samples=False))
             elif _joins_terms(op, term):

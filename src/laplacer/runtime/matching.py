@@ -36,7 +36,7 @@ def state_devices(model: torch.nn.Module, plan: Plan) -> dict[str, int]:
             f"the plan is for another model ({plan.graph_name}) than this {type(model).__name__}: "
             f"{reason}. {PLAN_AGAIN}"
         )
-    _check_can_run(model, info.get("assumes", ()))
+    check_can_run(model, info.get("assumes", ()))
     device_of = devices_by_name(plan)
     if missing := set(info["state"].values()) - device_of.keys():
         raise LaplacerError(f"the plan lacks op {min(missing)!r}. {PLAN_AGAIN}")
@@ -56,9 +56,9 @@ def check_same_state(model: torch.nn.Module, homes: Mapping[str, int]) -> None:
 def checked_trace(model: torch.nn.Module, call: Call, training: bool, plan: Plan) -> Program:
     """Trace the whole call, and refuse it unless the plan can run it."""
     info = plan.graph_info
-    _check_inputs(call, plan)
+    check_inputs(call, plan)
     program = capture(model, call, training, info.get("loss_index", 0))
-    _check_can_run(model, program.assumptions())
+    check_can_run(model, program.assumptions())
     checked = {name for check in program.mask_checks for name in check.inputs}
     for name, op in program.inputs.items():
         # One that the model ignores does no harm.
@@ -87,7 +87,7 @@ def checked_trace(model: torch.nn.Module, call: Call, training: bool, plan: Plan
     return program
 
 
-def _check_can_run(model: torch.nn.Module, assumptions: Sequence[str]) -> None:
+def check_can_run(model: torch.nn.Module, assumptions: Sequence[str]) -> None:
     if assumptions:
         raise LaplacerError(
             f"the work of {type(model).__name__} depends on its data: its graph counts "
@@ -96,7 +96,7 @@ def _check_can_run(model: torch.nn.Module, assumptions: Sequence[str]) -> None:
         )
 
 
-def _check_inputs(call: Call, plan: Plan) -> None:
+def check_inputs(call: Call, plan: Plan) -> None:
     """Tensors may be smaller than planned or absent, which needs less memory, but differ in nothing else."""
     planned = plan.graph_info["inputs"]
     for name, tensor in call.describe().items():

@@ -67,6 +67,7 @@ class ProcessTransport(Transport):
             "\0".join(plan.op_names).encode() + plan.devices.tobytes() + repr(plan.device_memory).encode()
         )
         content += repr((plan.replica_devices, plan.reduction)).encode()
+        content += repr((plan.strategy, plan.layout, plan.microbatches)).encode() if plan.strategy else b""
         digest = int.from_bytes(hashlib.sha256(content).digest()[:7])
         extremes = torch.tensor([digest, -digest], device=self.wire)
         with self.watching("while the ranks were meeting"):

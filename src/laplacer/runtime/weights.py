@@ -27,7 +27,7 @@ def place_state(
     A device is `None` if another process runs it. Its tensors go to the meta device.
     """
     state = list(state_names(model).items())
-    found = {} if weights is None else _find(model, state, weights)
+    found = {} if weights is None else find_stored(model, state, weights)
     for tensor, names in state:
         if tensor.is_meta and names[0] not in found and devices[homes[names[0]]]:
             raise LaplacerError(
@@ -79,7 +79,7 @@ def put(model: torch.nn.Module, old: torch.Tensor, names: list[str], values: tor
         setattr(model.get_submodule(module), attribute, new)
 
 
-def _find(
+def find_stored(
     model: torch.nn.Module, state: list[tuple[torch.Tensor, list[str]]], weights: Weights
 ) -> dict[str, StoredTensor]:
     """What the checkpoint holds for each of the model's tensors, by the tensor's first name."""

@@ -1,0 +1,42 @@
+"""Recomputing a block in the backward pass, with PyTorch's non-reentrant checkpoint."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from laplacer.runtime.engines.lending import Slot, lent
+from laplacer.runtime.engines.twin import Trace
+from laplacer.sources.tracing.aten_calls import aten
+
+
+def recomputed(
+    run: Callable[[], Any], hidden: torch.Tensor | None, selective: bool, changed: Sequence[Slot]
+) -> Any:
+    """The second run changes copies of the `changed` buffers, so that statistics count each batch once."""
+
+    @contextmanager
+    def second_run(inner: AbstractContextManager[Any]) -> Iterator[None]:
+        with lent(changed, lambda slot: slot.tensor.clone()), inner:
+            yield
+
+    def contexts() -> tuple[Any, Any]:
+        first, second = create_selective_checkpoint_contexts(_policy) if selective else [nullcontext()] * 2
+        return first, second_run(second)
+
+    # The checkpoint restores the random state of its arguments' device.
+    return checkpoint(lambda _: run(), hidden, use_reentrant=False, context_fn=contexts)
+
+
+def _policy(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    is_kept = op in (aten.mm.default, aten.addmm.default) or "scaled_dot_product" in op.name()
+    is_collective = op.namespace.endswith("c10d_functional")
+    return CheckpointPolicy.MUST_SAVE if is_kept or is_collective else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def overwrites_kept_results(trace: Trace) -> bool:
+    """As `ReLU(inplace=True)` does after a linear layer. Selective recomputation then has nothing to keep."""
+    written = (value.producer for op in trace.program.ops if op in trace.block_of for value in op.rewrites)
+    return any(op and op.kind in ("mm", "addmm", "attention") for op in written)

@@ -1,0 +1,130 @@
+"""A copy of the model on the meta device, which can still be traced once the model itself is spread out."""
+
+import copy
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from laplacer.errors import LaplacerError
+from laplacer.runtime.engines.arguments import hidden_in, hidden_of, result_with, with_hidden, wrap_forward
+from laplacer.runtime.engines.settings import Settings
+from laplacer.runtime.matching import check_can_run
+from laplacer.sources.tracing.autocast import Autocast
+from laplacer.sources.tracing.calls import Call, state_names
+from laplacer.sources.tracing.capture import capture
+from laplacer.sources.tracing.program import Op, Program, Ref, TensorLayout
+from laplacer.sources.tracing.torch_internals import current_dispatch_mode
+from laplacer.sources.tracing.trees import Structure, flatten
+
+_MOST_TRACES = 16  # of the latest
+
+
+class BlockCall(NamedTuple):
+    block: int
+    ops: list[Op]
+    given: Ref | None  # the hidden state
+    returned: TensorLayout | None
+    structure: Structure  # of its result
+    leaves: list[Any]  # of that result, with `returned` for the hidden state and `None` for other tensors
+
+    def result(self, hidden: torch.Tensor) -> Any:
+        """One like the block's own, for a pass that leaves the block out."""
+        return self.structure.fill(hidden if isinstance(leaf, TensorLayout) else leaf for leaf in self.leaves)
+
+
+@dataclass
+class Trace:
+    """A forward pass. At the start of each stage but the first, a cut copies the hidden state."""
+
+    program: Program
+    calls: list[BlockCall]
+    cuts: dict[int, Op]  # by the stage that begins there
+    block_of: dict[Op, int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.block_of = {op: call.block for call in self.calls for op in call.ops}
+
+
+class Twin:
+    def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
+        self._original, self._settings, self.model = model, settings, meta_copy(model)
+        self._starts = {stage.blocks.start: stage.number for stage in settings.stages[1:]}
+        self._calls, self._cuts = list[BlockCall](), dict[int, Op]()
+        self._skipped: Mapping[int, BlockCall] = {}
+        self._traces: dict[Hashable, Trace] = {}  # steps and evaluations share them
+        for index, name in enumerate(settings.blocks):
+            wrap_forward(self.model.get_submodule(name), partial(self._run_block, index))
+
+    def trace(self, call: Call, skipped: Mapping[int, BlockCall] | None = None) -> Trace:
+        """The `skipped` blocks hand their hidden state on as it is, which makes a trace quick."""
+        modes = tuple(module.training for module in self._original.modules())
+        leaves = {n: (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for n, x in call.leaves.items()}
+        key = repr(leaves), modes, tuple(skipped or ())
+        if key not in self._traces:
+            for own, mode in zip(self.model.modules(), modes, strict=True):
+                own.training = mode
+            self._traces[key] = self._traced(call, skipped or {})
+            if len(self._traces) > _MOST_TRACES:
+                del self._traces[next(iter(self._traces))]
+        return self._traces[key]
+
+    def _traced(self, call: Call, skipped: Mapping[int, BlockCall]) -> Trace:
+        self._calls, self._cuts, self._skipped = [], {}, skipped
+        info = self._settings.plan.graph_info
+        autocast = Autocast(self._settings.autocast, info.get("autocast_rules", "cuda"))
+        # With no answers, a Hugging Face model builds its masks, as it must for some batches.
+        program = capture(self.model, replace(call, autocast=autocast, mask_answers=[]), training=False)
+        check_can_run(self.model, program.assumptions())
+        program.reads = {}
+        return Trace(program, self._calls, self._cuts)
+
+    def _run_block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        recorder: Any = current_dispatch_mode()
+        if not hasattr(recorder, "modules") or recorder.modules[-1] != self._settings.blocks[index]:
+            return forward(*args, **kwargs)  # called past its hooks, so it is no block of its own
+        if index in self._starts and (hidden := hidden_in(args, kwargs)) is not None:
+            args, kwargs = with_hidden(args, kwargs, self._cut(index, hidden, recorder))
+        first, hidden = len(recorder.ops), hidden_in(args, kwargs)
+        given = None if hidden is None else recorder.ref(hidden)
+        if (known := self._skipped.get(index)) and known.returned and hidden is not None:
+            result = known.result(hidden.to(known.returned.dtype))
+        else:
+            result = forward(*args, **kwargs)
+        (paths, structure), made = flatten(result), hidden_of(result)
+        layout = None if made is None else TensorLayout.of(made)
+        leaves = [layout if x is made else None if isinstance(x, torch.Tensor) else x for _, x in paths]
+        self._calls.append(BlockCall(index, recorder.ops[first:], given, layout, structure, leaves))
+        if index + 1 == len(self._settings.blocks) and index + 1 in self._starts and made is not None:
+            return result_with(result, self._cut(index + 1, made, recorder))
+        return result
+
+    def _cut(self, block: int, hidden: torch.Tensor, recorder: Any) -> torch.Tensor:
+        copied = hidden.clone()
+        self._cuts[self._starts[block]] = recorder.ops[-1]
+        return copied
+
+
+def meta_copy(model: torch.nn.Module) -> torch.nn.Module:
+    """It shares a Hugging Face model's configs, so that later changes to them count."""
+    configs = [
+        vars(module).get(name) for module in model.modules() for name in ("config", "generation_config")
+    ]
+    memo: dict[int, Any] = {id(config): config for config in configs if hasattr(config, "to_dict")}
+    for tensor in state_names(model):
+        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        memo[id(tensor)] = torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:  # each object fails in its own way
+        raise LaplacerError(
+            f"a strategy needs a copy of {type(model).__name__} without its weights, and copy.deepcopy "
+            f"failed: {error}. Keep what cannot be copied outside the model."
+        ) from error
+
+
+def meta_input(shape: Any, dtype: torch.dtype | str) -> torch.Tensor:
+    return torch.empty(shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype, device="meta")
