@@ -111,6 +111,15 @@ def hifuse():
     yield {"data": data, "loader": [data], "hetero_conv": hetero_conv, "rgcn_conv": RGCNConv(32, 8, 1)}
 
 
+def launching():
+    """Several ranks need torchrun, as in runtime/engines/'s tests. Here the strategy has one."""
+    model, tokens = small_gpt2()
+    batch = {"input_ids": tokens, "labels": tokens}
+    graph, alone = lp.trace(model, kwargs=batch, training=True), lp.Strategy(data=1, microbatch_size=4)
+    lp.place(graph, lp.load_cluster("1xA100"), strategy=alone).save("plan.json")
+    yield {"model": model, "batches": [batch], "dataset": tokens}
+
+
 def max_load():
     node = {"supportedOnFpga": True, "cpuLatency": 9, "fpgaLatency": 1, "size": 1}
     workload = {"maxSizePerFPGA": 9, "maxFPGAs": 2, "maxCPUs": 0, "nodes": [node | {"id": n} for n in (0, 1)]}
@@ -178,7 +187,7 @@ def nothing():
 
 GIVEN = {
     f"{given.__name__.replace('_', '-')}.md": given
-    for given in (collectives, exporting, hifuse, max_load, replicas, running, similarity, spmv)
+    for given in (collectives, exporting, hifuse, launching, max_load, replicas, running, similarity, spmv)
 }
 
 
@@ -267,7 +276,7 @@ def test_every_install_command_names_an_extra():
 
 
 def test_every_example_has_a_test():
-    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/*/*.py"))
+    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/*/**/*.py"))
     assert [path.name for path in ROOT.glob("examples/*.py") if f'"{path.name}"' not in tests] == []
 
 
