@@ -38,7 +38,7 @@ class Wires(NamedTuple):
     network_links: Ints
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4096)
 def wires_of(cluster: Cluster, devices: tuple[int, ...]) -> Wires:
     by_host = dict[int, list[int]]()
     for device in sorted(devices):
@@ -47,7 +47,7 @@ def wires_of(cluster: Cluster, devices: tuple[int, ...]) -> Wires:
     kinds = {cluster.devices[device].known_kind for device in devices}
     sheets = [KINDS[kind] for kind in kinds if kind] if None not in kinds else []
     architectures = {sheet.architecture for sheet in sheets}
-    hosts = [_local(cluster, team) for team in teams]
+    hosts = [_local(cluster, tuple(team)) for team in by_host.values()]
     slowest = min(hosts, key=lambda host: host.rate)
     local = slowest._replace(
         latency=max(host.latency for host in hosts),
@@ -59,8 +59,9 @@ def wires_of(cluster: Cluster, devices: tuple[int, ...]) -> Wires:
     )
 
 
-def _local(cluster: Cluster, team: Ints) -> Local:
-    if len(team) == 1:
+@lru_cache(maxsize=8192)  # the groups of a large mesh meet in the same few teams of each host
+def _local(cluster: Cluster, devices: tuple[int, ...]) -> Local:
+    if len(team := ints(devices)) == 1:
         return Local(math.inf, 0.0, "nvlink", 0, False, ints([]))
     kind = cluster.devices[team[0]].known_kind
     sheet, hops = KINDS[kind] if kind else None, (team, np.roll(team, -1))

@@ -7,7 +7,7 @@ import numpy as np
 from laplacer.cost.strategies.job import Job
 from laplacer.cost.strategies.layer_costs import LayerCosts, State
 from laplacer.lowering.strategies.parallelism import Parallelism, Stages
-from laplacer.lowering.strategies.schedules import in_flight
+from laplacer.lowering.strategies.schedules import LOOPED, in_flight
 from laplacer.problem.arrays import Floats, floats
 from laplacer.sources.options import OPTIMIZER_COPIES, UPDATE_COPIES
 
@@ -87,4 +87,13 @@ def _peak_activations(costs: LayerCosts, way: Parallelism, stages: Stages) -> Fl
     kept, peaks = stage_activations(costs, stages, way.schedule.is_training)
     running, waiting = in_flight(way.schedule)
     held = np.einsum("rsv,vr->rs", waiting, kept.reshape(-1, way.pipeline))
-    return floats((held + peaks[running]).max(axis=1))
+    return floats((held + peaks[running]).max(axis=1) + _sent_tensors(costs, way, stages))
+
+
+def _sent_tensors(costs: LayerCosts, way: Parallelism, stages: Stages) -> Floats:
+    """PyTorch's looped schedules wait for their sends only when the step ends, and hold them until then."""
+    if way.schedule.name not in LOOPED:
+        return np.zeros(way.pipeline)
+    between = costs.activations.passed_on[stages.first_layers[1:] - 1]
+    sent = np.append(between, 0) + np.append(0, between)
+    return floats(sent.reshape(-1, way.pipeline).sum(axis=0) * way.schedule.microbatches)

@@ -102,7 +102,7 @@ def layer_tasks(times: RankTimes, passes: Passes) -> StepTasks:
 
 
 def stage_tasks(times: RankTimes, passes: Passes, stages: Stages) -> StepTasks:
-    """In a pipeline, weights are gathered before the step and gradients reduced after a stage's last pass."""
+    """In a pipeline, weights are gathered before the step and gradients reduced after a rank's last pass."""
     way, schedule, tasks = times.way, times.way.schedule, StepTasks(times.way.pipeline)
     numbers, every = np.arange(schedule.stages), np.arange(schedule.microbatches)
 
@@ -143,6 +143,8 @@ def stage_tasks(times: RankTimes, passes: Passes, stages: Stages) -> StepTasks:
         seconds = axis_of(times.job.cluster, pairs).seconds("all_reduce", floats([tied]))[0]
         both = tasks.add_all(ALL_REDUCE, seconds.repeat(2), numbers[[0, -1]], every[-1:], tied, lane=0)
         tasks.chain(ends[-1][0, [0, -1], None], both)
+    if len(ends) > 1:
+        tasks.chain(work[-1][-1, numbers % way.pipeline], ends[1])  # a rank ends with its first stage
     for first, then in pairwise(ends):
         tasks.chain(first, then)
     return tasks

@@ -16,6 +16,8 @@ class Anatomy:
     flow: Dataflow
     layers: Layers
     split: TensorSplit | None
+    recomputes: bool  # the model checkpoints its own blocks
+    assumptions: str  # what its trace counted in the place of data
 
 
 _known = WeakKeyDictionary[Graph, Anatomy]()
@@ -27,7 +29,12 @@ def anatomy_of(graph: Graph) -> Anatomy:
     if graph not in _known:
         flow = dataflow_of(graph)
         layers = layers_of(graph, flow)
-        _known[graph] = Anatomy(flow, layers, tensor_split(graph, flow, layers))
+        # A linear layer has one product with its weight in the backward pass, unless it runs again.
+        recomputes = (flow.is_linear & graph.backward).sum() > (flow.is_linear & ~graph.backward).sum()
+        assumed = graph.info.get("assumes")
+        assumptions = " and ".join(map(str, assumed)) if isinstance(assumed, list) else ""
+        split = tensor_split(graph, flow, layers)
+        _known[graph] = Anatomy(flow, layers, split, bool(recomputes), assumptions)
     return _known[graph]
 
 

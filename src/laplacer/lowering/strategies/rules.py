@@ -106,6 +106,10 @@ def can_be_simulated(anatomy: Anatomy, schedule: Schedule) -> bool:
 def refusal(anatomy: Anatomy, way: Parallelism, recompute: int | str | None) -> str:
     """Why PyTorch's engines cannot run this, with the remedy. Empty if they can."""
     name, ranks, _, microbatches, is_training = way.schedule
+    if anatomy.assumptions:
+        return f"the model's work depends on its data, and its graph counts {anatomy.assumptions}"
+    if anatomy.recomputes and (ranks > 1 or way.sequence_parallel):
+        return "the model's own checkpoints cannot be split this way. Turn them off, and use `recompute`"
     if way.tensor > 1 and anatomy.split and anatomy.split.doubt:
         return f"the model may not run with its layers split, since {anatomy.split.doubt}. Use tensor=1"
     if way.tensor > 1 and way.sequence_parallel and not (anatomy.split and anatomy.split.is_planned):

@@ -35,7 +35,7 @@ def place_strategy(job: Job, given: Strategy, budget: Budget, place: Callable[..
     if not search.steps:
         raise _failure(search)
     best, *others = search.ranked()
-    plan = plan_of(best, others, list(_notes(job, given)))
+    plan = plan_of(best, others, [*_left_out(job, given), *_run_otherwise(job, best.strategy)])
     return replace(
         plan,
         placer="strategies" + f" and {placer}" * bool(placer),
@@ -76,12 +76,22 @@ def _failure(search: StrategySearch) -> LaplacerError:
     return NoFitError(f"{subject}. With {describe(nearest.strategy)}, {shortage}. {remedies(job, given)}")
 
 
-def _notes(job: Job, given: Strategy) -> Iterator[str]:
-    """On what the search could not consider."""
+def _run_otherwise(job: Job, chosen: Strategy) -> Iterator[str]:
+    """Where `apply` does not do all that was simulated."""
+    is_eager = chosen.tensor != 1 or chosen.recompute == "selective" or chosen.schedule == "zero_bubble"
+    if job.graph.info.get("compiled") and is_eager:
+        yield "`apply` would not compile the blocks under this strategy. For its figures, leave compiled out."
+    if job.decoding:
+        yield "`apply` runs only the prefill. To generate, give these degrees to a serving engine."
+
+
+def _left_out(job: Job, given: Strategy) -> Iterator[str]:
+    """What the search could not consider."""
     split, layers = job.anatomy.split, job.anatomy.layers
     if job.cluster.num_devices == 1:
         return
     if given.tensor is None and (reason := split.doubt if split else NO_PAIRS):
         yield f"Tensor parallelism was left out, since {reason}."
-    if given.pipeline is None and layers.no_pipeline:
-        yield f"Pipelines were left out, since {layers.no_pipeline}."
+    obstacle = layers.no_pipeline or "the model checkpoints its own blocks" * job.anatomy.recomputes
+    if given.pipeline is None and obstacle:
+        yield f"Pipelines were left out, since {obstacle}."
