@@ -73,7 +73,8 @@ def write_result(name, title, *sections, gpu="no GPU used"):
     """Replace results/<name>.md, headed by the command, the commit and the machine."""
     command = " ".join(["python", f"benchmarks/{Path(sys.argv[0]).name}", *sys.argv[1:]])
     libraries = ", ".join(f"{library} {version(library)}" for library in ("numpy", "numba", "torch"))
-    machine = f"{numba.config.NUMBA_DEFAULT_NUM_THREADS} cores ({platform.machine()}), {gpu}"
+    cores = numba.config.NUMBA_DEFAULT_NUM_THREADS
+    machine = f"{cores} core{'s' * (cores > 1)} ({platform.machine()}), {gpu}"
     software = f"{source_name()}, Python {platform.python_version()}, {libraries}"
     heading = f"# {title}\n\n`{command}` on {machine}; {software}."
     text = "\n\n".join([heading, *sections]) + "\n"

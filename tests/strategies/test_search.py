@@ -98,6 +98,7 @@ def test_every_remedy_for_a_job_that_does_not_fit_works():
     with pytest.raises(lp.NoFitError, match=r"device 0 needs .*activations") as caught:
         lp.place(graph, cluster, strategy=given)
     message = str(caught.value).partition("It fits with")[2]
+    print(message)
     size, length, count = re.fullmatch(
         r" strategy.microbatch_size=(\d+); or with sequence_length=(\d+); or with (\d+) such devices\.",
         message,

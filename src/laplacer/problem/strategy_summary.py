@@ -112,7 +112,7 @@ def device_rows(plan: PlanData) -> Rows:
 
 
 def alternative_rows(plan: PlanData) -> Rows:
-    rows = [["next best", "with update", "peak memory", "why it lost"]]
+    rows = [["next best", "prefill" if plan.generation else "with update", "peak memory", "why it lost"]]
     for other in plan.alternatives:
         seconds, reason = (
             format_seconds(other.step_time + other.optimizer_time),

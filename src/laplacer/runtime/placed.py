@@ -110,7 +110,7 @@ class PlacedModel(ImmovableModule):
             if model is None or name.startswith("_") or not hasattr(model, name):
                 raise
         raise NotPlacedError(
-            f"a placed model runs only a trace of `forward`, so it has no `{name}`. That is still the "
+            f"a placed model runs only `forward`, so it has no `{name}`. That is still the "
             f"{type(model).__name__}'s own. {USE_DISPATCH}"
         )
 
