@@ -1,6 +1,6 @@
 """Running a plan, and measuring what its ops and copies cost."""
 
-from laplacer.runtime.dispatch import dispatch
+from laplacer.runtime.dispatching import dispatch
 from laplacer.runtime.entry import apply
 from laplacer.runtime.links import measure_link
 from laplacer.runtime.placed import PlacedModel
