@@ -98,14 +98,13 @@ def test_every_remedy_for_a_job_that_does_not_fit_works():
     with pytest.raises(lp.NoFitError, match=r"device 0 needs .*activations") as caught:
         lp.place(graph, cluster, strategy=given)
     message = str(caught.value).partition("It fits with")[2]
-    print(message)
-    size, length, count = re.fullmatch(
-        r" strategy.microbatch_size=(\d+); or with sequence_length=(\d+); or with (\d+) such devices\.",
-        message,
-    ).groups()
+    changes = (
+        r"microbatch_size=(\d+); or with sequence_length=(\d+); or with (\d+) such devices and \S+data=(\d+)"
+    )
+    size, length, count, data = re.search(changes, message).groups()
     lp.place(graph, cluster, strategy=replace(given, microbatch_size=int(size)))
     lp.place(graph_of(batch=4, length=int(length)), cluster, strategy=given)
-    lp.place(graph, cluster_of(f"{count}xA100", cluster.memory[0]), strategy=given)
+    lp.place(graph, cluster_of(f"{count}xA100", cluster.memory[0]), strategy=replace(given, data=int(data)))
 
 
 def test_a_refusal_without_a_strategy_names_one_and_nothing_that_cannot_apply():

@@ -100,16 +100,16 @@ def _strategy(row: Row, **fields: Any) -> Strategy:
     data, tensor, pipeline, size = (int(row[key]) for key in ("dp", "tp", "pp", "micro_batch"))
     layers, stages = int(row["layers"]), pipeline * fields.setdefault("virtual_stages", 1)
     even = [layers // stages + (stage < layers % stages) for stage in range(stages)]
-    usual = {
+    usual: dict[str, Any] = {
         "zero": 0,
         "recompute": "none",
         "schedule": "1f1b",
         "sequence_parallel": False,
         "stage_blocks": even,
     }
-    degrees = {"data": data, "tensor": tensor, "pipeline": pipeline}
+    usual |= {"data": data, "tensor": tensor, "pipeline": pipeline}
     try:
-        return Strategy(**degrees, microbatch_size=size, offload=False, **usual | fields)
+        return Strategy(microbatch_size=size, offload=False, **usual | fields)
     except LaplacerError as error:
         raise ValueError(str(error).partition(". Give")[0]) from None
 

@@ -10,7 +10,7 @@ from laplacer.cost.strategies.mesh import axis_of, send_seconds
 from laplacer.cost.strategies.rank_times import Passes, RankTimes
 from laplacer.lowering.strategies.parallelism import Stages
 from laplacer.lowering.strategies.schedules import BACKWARD, FORWARD, actions_of
-from laplacer.problem.arrays import Floats, Ints, floats
+from laplacer.problem.arrays import Floats, Ints, floats, ints
 from laplacer.timing import TaskGraph, rows_of
 
 SEND, GATHER, SCATTER, ALL_REDUCE = range(3, 7)  # kinds of task, after the passes of `schedules`
@@ -60,7 +60,7 @@ def layer_tasks(times: RankTimes, passes: Passes) -> StepTasks:
     sharding, count, is_training = times.way.sharding, times.way.schedule.microbatches, times.job.is_training
     (within, across), trained, tasks = times.data_axes, times.costs.state.trained, StepTasks(1)
     forward, backward = passes.seconds[FORWARD, 0], passes.seconds[BACKWARD:, 0].sum(axis=0)
-    layers, every = np.arange(len(forward)), np.arange(count)
+    layers, every = ints(range(len(forward))), ints(range(count))
     gather, scatter, all_reduce = (seconds[0] for seconds in times.traffic)
     if within.links & times.tensor_axis.links:  # tensor parallelism takes its turns on the same links
         gather, scatter = (own + np.minimum(own, passes.summing[FORWARD, 0]) for own in (gather, scatter))
@@ -81,7 +81,7 @@ def layer_tasks(times: RankTimes, passes: Passes) -> StepTasks:
         waits_for = parts[:, None] * line.shape[1] + np.maximum(places - 2, -1)
         tasks.chain(line.ravel()[waits_for[waits_for >= 0]], added[waits_for >= 0])
 
-    backward_places = 2 * len(layers) - 1 - layers
+    backward_places = ints(2 * len(layers) - 1 - layers)
     if sharding.gathers:
         prefetch(gather, gathered, layers, layers)
     if not is_training:
@@ -152,10 +152,10 @@ def stage_tasks(times: RankTimes, passes: Passes, stages: Stages) -> StepTasks:
 
 def stage_sends(times: RankTimes, stages: Stages) -> list[tuple[Ints, Floats, Floats]]:
     """The senders, seconds and bytes of activations, and then of their gradients."""
-    way, cluster, before = times.way, times.job.cluster, np.arange(len(stages.stage_blocks) - 1)
+    way, cluster, before = times.way, times.job.cluster, ints(range(len(stages.stage_blocks) - 1))
     nbytes = times.costs.activations.passed_on[stages.first_layers[1:] - 1]
     earlier, later = (way.devices.reshape(way.pipeline, -1)[(before + k) % way.pipeline] for k in (0, 1))
     return [
         (before, send_seconds(cluster, earlier, later, nbytes), nbytes),
-        (before + 1, send_seconds(cluster, later, earlier, nbytes), nbytes),
+        (ints(before + 1), send_seconds(cluster, later, earlier, nbytes), nbytes),
     ]

@@ -34,7 +34,11 @@ def tensor_share(
     has_split_weight = np.isin(graph.modules, list(split.width_of))
     between = by_position & flow.is_activation & layers.is_block[layers.of_op] & ~split.on_share
     is_product = np.isin(graph.op_types, _MATRIX_PRODUCTS)
-    product_share, feature_share, position_share = map(cache, (_of_product, _of_features, _of_positions))
+    product_share, feature_share, position_share = (
+        cache(_of_product),
+        cache(_of_features),
+        cache(_of_positions),
+    )
 
     def share_of(op: int, sizes: OpSizes | None) -> OpSizes | None:
         if sizes and has_split_weight[op] and is_product[op]:

@@ -69,8 +69,8 @@ def _check_tensor(graph: Graph, anatomy: Anatomy, degree: int, by_position: bool
 def splits_by_position(graph: Graph, anatomy: Anatomy, degree: int) -> bool:
     """Whether all that layers hand on is batch × positions × features, with positions that divide."""
     makers = {anatomy.flow.sizes[op] for op in graph.tensor_producer[anatomy.layers.is_carried].tolist()}
-    shapes = {sizes.results[0].shape if sizes and sizes.results[0] else () for sizes in makers}
-    return all(len(shape) == 3 and shape[1] % degree == 0 for shape in shapes)
+    results = [sizes.results[0] if sizes else None for sizes in makers]
+    return all(each and len(each.shape) == 3 and each.shape[1] % degree == 0 for each in results)
 
 
 def _check_stages(graph: Graph, anatomy: Anatomy, given: Strategy) -> None:

@@ -106,7 +106,8 @@ class CallKind:
 
     def _find_batch(self, planned: Call) -> Batch:
         facts, program, name = self.facts, self.trace.program, self._settings.plan.graph_name
-        batch = find_batch(program, planned, facts and Seed(facts.input, facts.dim, facts.copies, facts.run))
+        seed = Seed(facts.input, facts.dim, facts.copies, facts.run) if facts else None
+        batch = find_batch(program, planned, seed)
         if batch is None or not batch.axes:
             raise LaplacerError(
                 f"this call of {name} has no batch to split. Give it the inputs that were traced."

@@ -46,7 +46,7 @@ class _Index(BaseModel):
 
 def whole_state(engine: Engine, is_kept: bool) -> dict[str, torch.Tensor]:
     """All ranks must call it. It is empty on those where it is not kept."""
-    saved, whole = engine.twin.model.state_dict(), {}
+    saved, whole = engine.twin.model.state_dict(), dict[str, torch.Tensor]()
     with engine.mesh.watching("while gathering the weights"):
         for entry, tensor in engine.state.gathered():
             if is_kept:

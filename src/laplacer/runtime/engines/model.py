@@ -50,7 +50,7 @@ class ParallelModel(PlacedModel):
         state_devices(model, settings.plan)  # refuses a plan for another model
         engine = Engine(model, settings, devices, weights, timeout)
         _applied.add(model)
-        mesh, homes = engine.mesh, {}
+        mesh, homes = engine.mesh, dict[str, int]()
         for name, entry in engine.state.entries.items():
             first = int(mesh.ranks[entry.holders[0], mesh.replica, mesh.tensor_rank])
             homes |= dict.fromkeys(entry.names, mesh.rank if name in engine.state.held else first)

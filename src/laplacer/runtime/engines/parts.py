@@ -59,7 +59,8 @@ def cut_batch(
         if any(2 * len(each) + 1 != table.shape[1] for each in found):
             raise cannot_weigh("the number of the loss's terms depends on the batch's size")
         if kind.is_exact and not kind.adds_up and found[0] != found[1]:
-            check_denominators_add_up(*found, _denominators(calls[number], len(own), 3, kind, fetch))
+            thrice = _denominators(calls[number], len(own), 3, kind, fetch)
+            check_denominators_add_up(found[0], found[1], thrice)
             kind.adds_up = True
         table[number] = [len(own), *np.transpose(found).ravel()]
 

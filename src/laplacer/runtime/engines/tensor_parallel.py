@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
@@ -75,7 +75,8 @@ class TensorParallel:
     def install(self) -> None:
         if not self._ranks:
             return
-        layout, find = self._settings.layout, self._model.get_submodule
+        layout = self._settings.layout
+        find: Callable[[str], Any] = self._model.get_submodule
         for names, wrapper in ((layout.column, self._column), (layout.row, self._row)):
             for name in names:
                 wrap_forward(find(name), partial(wrapper, find(name)))
@@ -163,7 +164,7 @@ class TensorParallel:
             self._common_seed = None
 
 
-def _is_linear(module: Any) -> bool:
+def _is_linear(module: Any) -> TypeGuard[Linear]:
     return type(module).forward is Linear.forward and isinstance(module.weight, torch.nn.Parameter)
 
 

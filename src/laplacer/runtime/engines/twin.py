@@ -30,7 +30,7 @@ class BlockCall(NamedTuple):
     structure: Structure  # of its result
     leaves: list[Any]  # of that result, with `returned` for the hidden state and `None` for other tensors
 
-    def result(self, hidden: torch.Tensor) -> Any:
+    def result(self, hidden: torch.Tensor | None) -> Any:
         """One like the block's own, for a pass that leaves the block out."""
         return self.structure.fill(hidden if isinstance(leaf, TensorLayout) else leaf for leaf in self.leaves)
 
