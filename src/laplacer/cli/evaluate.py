@@ -30,10 +30,9 @@ from laplacer.cli.terminal import show
 from laplacer.cost.generation import with_generation
 from laplacer.cost.step_model import StepModel
 from laplacer.cost.strategies.plan import plan_of, step_of
-from laplacer.cost.stream import Simulator
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.lowering.workspace import is_modelled
-from laplacer.placers.entry import CostModelFactory, build_cost_model
+from laplacer.placers.entry import CostModelFactory, build_cost_model, is_stream_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
 from laplacer.problem.batch_facts import batch_facts
 from laplacer.problem.earlier_plans import carried_over
@@ -90,7 +89,7 @@ def run(given: Config) -> None:
 
 def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory) -> Plan:
     if saved.strategy:
-        if getattr(cost_model, "func", cost_model) not in (Simulator.name, Simulator):
+        if not is_stream_model(cost_model):
             raise LaplacerError("cost_model has no use with a strategy. Leave it out.")
         return _with_history(plan_of(step_of(saved, graph, cluster)), saved, cluster)
     step, assignment, order = StepModel.of_plan(saved, graph, cluster, partial(build_cost_model, cost_model))

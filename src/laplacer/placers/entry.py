@@ -33,7 +33,7 @@ from laplacer.placers.strategies.advice import strategy_remedy
 from laplacer.placers.strategies.entry import place_strategy
 from laplacer.placers.warm_start import improves_a_start, start_from
 from laplacer.problem import Cluster, Graph, Plan, Strategy
-from laplacer.problem.batch_facts import Split, batch_facts, is_split
+from laplacer.problem.batch_facts import batch_facts, is_split, splits_exactly
 from laplacer.problem.files import PathLike
 from laplacer.problem.plan_summary import BATCH_IS_SETTLED
 from laplacer.problem.strategy import as_strategy
@@ -74,14 +74,13 @@ def place(
     budget = Budget() if budget is None else budget
     _check_arguments(graph, cluster, method, budget, seed)
     if strategy is not None:
-        is_stream = getattr(cost_model, "func", cost_model) in (Simulator.name, Simulator)
         _refuse_beside_a_strategy(
             microbatches=microbatches is not None or graph.microbatches > 1,
             replicas=replicas != 1,
             granularity=granularity != "op",
             warm_start=warm_start is not None,
             processes=processes not in (None, "per_device"),
-            cost_model=not is_stream,
+            cost_model=not is_stream_model(cost_model),
         )
         place_stages = partial(place, placer=method, seed=seed, processes="per_device")
         plan = place_strategy(Job(graph, cluster), as_strategy(strategy), budget, place_stages)
@@ -107,6 +106,11 @@ def place(
     return despite_interrupt(lambda: _finished(with_generation(plan, graph, cluster), graph, int(seed)))
 
 
+def is_stream_model(cost_model: str | CostModelFactory) -> bool:
+    """By its name, its class, or the partial call that a config makes of it."""
+    return getattr(cost_model, "func", cost_model) in (Simulator.name, Simulator)
+
+
 def _refuse_beside_a_strategy(**is_given: bool) -> None:
     fields = {"microbatches": ", and set its microbatch_size", "replicas": ", and set its field data"}
     for name in filter(is_given.get, is_given):
@@ -118,8 +122,8 @@ def _remedies(graph: Graph, cluster: Cluster, request: Request) -> Iterator[str]
     if request.granularity == "module":
         parts = by_modules(graph.whole)[0].num_groups
         yield f"Whole modules leave {parts} parts to place; granularity=op cuts finer."
-    facts, has_room = batch_facts(graph.info), graph.state_bytes.sum() < cluster.memory.sum()
-    may_split = graph.batch_size != 1 and (facts is None or facts.split is Split.EXACT)
+    has_room = graph.state_bytes.sum() < cluster.memory.sum()
+    may_split = graph.batch_size != 1 and splits_exactly(graph.info)
     if request.microbatches == 1 and has_room and may_split:
         yield "With microbatches=auto, the activations need less."
     if not what_is_lacking(graph) and all(device.known_kind for device in cluster.devices):

@@ -68,6 +68,11 @@ def batch_facts(info: Mapping[str, Any]) -> BatchFacts | None:
         raise LaplacerError(f"{place}: {first['msg']}. Trace the model again.") from None
 
 
+def splits_exactly(info: Mapping[str, Any]) -> bool:
+    """Whether a search may split the batch unasked. A graph that does not say is taken to allow it."""
+    return (facts := batch_facts(info)) is None or facts.split is Split.EXACT
+
+
 def is_split(plan: PlanData) -> bool:
     replicas = len(plan.layout.devices[0] if plan.layout else plan.replica_devices or [0])
     return plan.microbatches * replicas > 1

@@ -30,7 +30,8 @@ def _of_strategy(step: Step) -> str:
     if not others:
         return sentence
     worst = max(others, key=others.__getitem__)
-    return f"{sentence} The most of the rest goes to {escape_controls(worst)}: {others[worst] / total:.0%}."
+    share = others[worst] / total
+    return f"{sentence} The largest part of the rest goes to {escape_controls(worst)}: {share:.0%}."
 
 
 def _of_ops(step: PlacedStep) -> str:

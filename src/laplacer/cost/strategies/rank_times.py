@@ -127,7 +127,7 @@ class RankTimes:
     @cached_property
     def traffic(self) -> Traffic:
         (within, across), sharding, state = self.data_axes, self.way.sharding, self.costs.state
-        to_host = sharding.offload / sharding.shards / self._pcie_rate if sharding.offload else 0.0
+        to_host = 1 / sharding.shards / self._pcie_rate if sharding.offload else 0.0
         return Traffic(
             within.seconds("all_gather", self.gathered_bytes) + to_host * state.weights,
             within.seconds("reduce_scatter", state.trained) + to_host * state.trained,

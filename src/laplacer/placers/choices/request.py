@@ -8,7 +8,7 @@ from laplacer.lowering.batch import check_parts, check_replicas
 from laplacer.lowering.choices import GRANULARITIES, Choices
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.arrays import Ints
-from laplacer.problem.batch_facts import Split, batch_facts
+from laplacer.problem.batch_facts import splits_exactly
 from laplacer.problem.microbatches import check_microbatches
 
 
@@ -39,8 +39,7 @@ def request_of(
         microbatches = "auto" if _is_auto(replicas) and graph.microbatches == 1 else graph.microbatches
     given = (int(count) if isinstance(count, Integral) else 1 for count in (microbatches, replicas))
     check_parts(graph, *given)
-    facts = batch_facts(graph.info)
-    open_count = None if facts is None or facts.split is Split.EXACT else 1
+    open_count = None if splits_exactly(graph.info) else 1
     split = open_count if _is_auto(microbatches) else check_microbatches(graph.whole, microbatches)
     copies = open_count if _is_auto(replicas) else check_replicas(graph, cluster, replicas, split or 1)
     if processes is not None:

@@ -41,7 +41,7 @@ def remedies(job: Job, given: Strategy) -> str:
 def strategy_remedy(job: Job) -> str:
     """For a job that was placed without a strategy."""
     if fitting := first_fit(job, Strategy()):
-        return f"It fits with strategy=auto, for one as {describe(fitting)}."
+        return f"It fits with strategy=auto, for example as {describe(fitting)}."
     return f"No strategy fits either. With strategy=auto: {remedies(job, Strategy())}"
 
 

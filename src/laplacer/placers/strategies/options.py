@@ -15,7 +15,7 @@ from laplacer.lowering.strategies.rules import can_be_simulated, divisors, refus
 from laplacer.lowering.strategies.schedules import LOOPED, Schedule
 from laplacer.problem import Strategy
 from laplacer.problem.arrays import Ints, ints
-from laplacer.problem.batch_facts import Split, batch_facts
+from laplacer.problem.batch_facts import splits_exactly
 
 _VIRTUAL_STAGES = {"interleaved": (2, 3, 4, 8), "zero_bubble": (1, 2)}
 _HOSTS_IN_A_SHARD_GROUP = (1, 8)  # for hybrid sharding
@@ -46,8 +46,7 @@ class Options:
 
     @cached_property
     def _is_exact(self) -> bool:
-        """Whether a split of the batch leaves the result as it is. If not, only the user may ask for one."""
-        return (facts := batch_facts(self.job.graph.info)) is None or facts.split is Split.EXACT
+        return splits_exactly(self.job.graph.info)
 
     @cached_property
     def degrees(self) -> list[Degrees]:
