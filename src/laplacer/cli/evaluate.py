@@ -1,6 +1,7 @@
 """Score a saved plan again, as it was made or on another cluster or cost model.
 
   laplacer evaluate plan=out/inception/plan.json cluster=4xA100-nvlink
+  laplacer evaluate plan=out/llama dry_run=true
 
 Keys left out come from the copies that `place` kept beside the plan, or else from the plan.
 """
@@ -40,7 +41,16 @@ from laplacer.problem.files import as_path, is_json, located
 from laplacer.problem.plan_cluster import check_made_for
 from laplacer.problem.units import format_seconds
 from laplacer.problem.yaml_files import read_yaml
-from laplacer.sources.options import JOB_OPTIONS, KERNEL_OPTIONS, OPTIMIZER_COPIES, facts_of, with_optimizer
+from laplacer.sources.example import Example
+from laplacer.sources.graphs import load_example
+from laplacer.sources.options import (
+    JOB_OPTIONS,
+    KERNEL_OPTIONS,
+    OPTIMIZER_COPIES,
+    Options,
+    facts_of,
+    with_optimizer,
+)
 
 
 @dataclass
@@ -50,6 +60,7 @@ class Config(ProblemKeys):
     cluster: str | None = key("a preset or a file", None)
     cost_model: Any = group("what a step time means", None)
     out: str | None = key("a folder for the plan with its new figures", None)
+    dry_run: bool = key("run a step on fake tensors, and set its memory and traffic beside the plan's", False)
 
 
 def run(given: Config) -> None:
@@ -61,6 +72,7 @@ def run(given: Config) -> None:
         config = _completed(given, saved, path, snapshot)
         cluster = _load_cluster(given, config, saved, path, snapshot)
         graph = _load_graph(given, config, saved, path, snapshot)
+        example = _load_model(given, saved, path, snapshot) if given.dry_run else None
     in_place = config.out and (as_path(config.out) / PLAN).resolve() == path.resolve()
     out = plan_folder(config, report=False, revised=[PLAN] if in_place else []) if config.out else None
     cost_model = build(config.cost_model, "cost_model", _partial_=True) if config.cost_model else None
@@ -75,7 +87,7 @@ def run(given: Config) -> None:
     is_same_cluster = saved.cluster_fingerprint in ("", cluster.fingerprint)
     if carried is not saved:
         show("The model now traces to other ops. Each goes with its weights, its namesake or its input.")
-    elif is_same_cluster and given == Config(plan=given.plan, out=given.out):
+    elif is_same_cluster and given == Config(plan=given.plan, out=given.out, dry_run=given.dry_run):
         _warn_if_figures_differ(plan, saved, path)
     change = f" ({plan.step_time / saved.step_time - 1:+.1%} now)" if saved.step_time else ""
     origin = f"{saved.cost_model} model, on {saved.cluster_name or 'its own cluster'}"
@@ -85,6 +97,10 @@ def run(given: Config) -> None:
     else:
         print(f"{plan}\n")
     show(f"The file that was read says {format_seconds(saved.step_time)}{change}: {origin}.")
+    if example:
+        from laplacer.runtime.dry_run.comparison import dry_run  # it imports torch
+
+        show("", *str(dry_run(example, plan, graph, cluster)).split("\n"))
 
 
 def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory) -> Plan:
@@ -170,6 +186,22 @@ def _load_graph(given: Config, config: Config, plan: Plan, path: Path, snapshot:
     return graph if given.optimizer or planned not in OPTIMIZER_COPIES else with_optimizer(graph, planned)
 
 
+def _load_model(given: Config, plan: Plan, path: Path, snapshot: Snapshot | None) -> Example:
+    """From the graph's own source, since the copy beside the plan holds no code."""
+    with located(f"{path}: dry_run=true"):
+        if "model_fingerprint" not in plan.graph_info:
+            raise LaplacerError(
+                f"its graph ({plan.graph_name}) was not traced from a PyTorch model, so there is nothing to "
+                "run. Leave dry_run out, or place graph=hf:<model id> or graph=<module>:<factory>."
+            )
+        config = _completed(given, plan, path, snapshot, prefer_copy=False)
+        recorded = {**plan.graph_info, "batch_size": _batch_size(plan)}
+        options = config.graph_options()
+        for name in ("batch_size", "sequence_length", "dtype", "training", "autocast", *JOB_OPTIONS):
+            options[name] = recorded.get(name) if options[name] is None else options[name]
+        return load_example(config.graph, Options(**options))
+
+
 def _traced_as_planned(graph: Graph, config: Config, plan: Plan) -> Graph:
     """A model's graph again, with the options that the plan records and `config` leaves out."""
     recorded, present = {**plan.graph_info, "batch_size": _batch_size(plan)}, facts_of(graph)
@@ -191,14 +223,16 @@ def _batch_size(plan: Plan) -> Any:
         return None
 
 
-def _completed(config: Config, plan: Plan, path: Path, snapshot: Snapshot | None) -> Config:
+def _completed(
+    config: Config, plan: Plan, path: Path, snapshot: Snapshot | None, prefer_copy: bool = True
+) -> Config:
     earlier: Any = dict(snapshot.keys) if snapshot else {}
     if not snapshot and path.name == PLAN and (beside := path.with_name(CONFIG_FILE)).is_file():
         earlier = read_yaml(beside)
     if not (isinstance(earlier, dict) and isinstance(earlier.get("graph"), str)):
         earlier = {"graph": plan.graph_name, "cluster": plan.cluster_name or None}
     copy = path.with_name(GRAPH)
-    if path.name == PLAN and not config.graph and (snapshot or copy.is_file()):
+    if prefer_copy and path.name == PLAN and not config.graph and (snapshot or copy.is_file()):
         # The source may have moved or changed, or be slow to trace. The copy has its options applied.
         workload = earlier["graph"] if is_json(Path(earlier["graph"])) else None  # it holds a cluster too
         earlier |= dict.fromkeys(config.graph_options())

@@ -64,7 +64,7 @@ class _Sum:
         work, flat, gradients = self._running.popleft()
         work.wait()
         for own, total in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
-            if own.data_ptr() != total.data_ptr():
+            if own.untyped_storage() is not total.untyped_storage():
                 own.copy_(total.view(own.shape))
 
 

@@ -18,7 +18,7 @@ from laplacer.runtime.engines.lending import Slot, WorkingWeights, lent
 from laplacer.runtime.engines.mesh import Mesh
 from laplacer.runtime.engines.parts import Part
 from laplacer.runtime.engines.randomness import own_stream, reseed
-from laplacer.runtime.engines.recomputation import recomputed
+from laplacer.runtime.engines.recomputation import KeptSums, recomputed
 from laplacer.runtime.engines.settings import Settings, Stage
 from laplacer.runtime.engines.tensor_parallel import TensorParallel
 from laplacer.sources.tracing.torch_internals import PARAMETERS, is_view
@@ -110,9 +110,9 @@ class Passes:
         return self.working(slot) if self.working.are_needed else slot.tensor
 
     def _run_block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        def run() -> Any:
+        def run(sums: KeptSums | None = None) -> Any:
             weights = self._weights[index] if self.working.are_needed else ()
-            with lent(weights, self.working), self._tensor.in_block():
+            with lent(weights, self.working), self._tensor.in_block(sums):
                 return forward(*args, **kwargs)
 
         if (running := self._pass) is None:  # the model's own checkpoint runs it again
@@ -124,7 +124,9 @@ class Passes:
             return run()
         if index in self._settings.recomputed:
             changed = [slot for slot in self._slots[index] if slot.name in running.kind.calls.changed]
-            result = recomputed(run, hidden_in(args, kwargs), running.kind.is_selective, changed)
+            is_selective = running.kind.is_selective
+            twice = partial(run, KeptSums() if is_selective else None)
+            result = recomputed(twice, hidden_in(args, kwargs), is_selective, changed)
         else:
             result = run()
         # A later write to a view would drop the hook that gathers the weights for the backward pass.

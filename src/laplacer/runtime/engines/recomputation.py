@@ -1,5 +1,6 @@
 """Recomputing a block in the backward pass, with PyTorch's non-reentrant checkpoint."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -32,8 +33,34 @@ def recomputed(
 
 def _policy(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     is_kept = op in (aten.mm.default, aten.addmm.default) or "scaled_dot_product" in op.name()
-    is_collective = op.namespace.endswith("c10d_functional")
-    return CheckpointPolicy.MUST_SAVE if is_kept or is_collective else CheckpointPolicy.PREFER_RECOMPUTE
+    return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+class KeptSums:
+    """Of one block's row layers under selective recomputation, which would keep each rank's whole term.
+
+    The sum over the ranks is kept in the term's place, so the second run needs no collective for it.
+    """
+
+    def __init__(self) -> None:
+        self.is_second_run = False
+        self._kept = deque[tuple[torch.UntypedStorage, int, torch.Tensor]]()
+
+    def __call__(
+        self, product: Callable[[], torch.Tensor], add_up: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        if not self.is_second_run:
+            total = add_up(term := product())
+            storage = term.untyped_storage()
+            self._kept.append((storage, storage.nbytes(), total.detach()))
+            storage.resize_(0)
+            return total
+        storage, nbytes, total = self._kept.popleft()
+        storage.resize_(nbytes)
+        try:  # autograd must see the product, whose values nothing reads
+            return total.requires_grad_(product().requires_grad)
+        finally:
+            storage.resize_(0)
 
 
 def overwrites_kept_results(trace: Trace) -> bool:

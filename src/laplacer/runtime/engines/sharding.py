@@ -70,7 +70,8 @@ class Sharding:
             sharded = fully_shard(
                 module,
                 mesh=mesh,
-                reshard_after_forward=settings.zero == 3,
+                # The root's backward pass follows its forward pass at once.
+                reshard_after_forward=settings.zero == 3 and module is not self._root,
                 mp_policy=precision,
                 offload_policy=offload,
                 ignored_params=elsewhere or None,

@@ -14,6 +14,7 @@ from laplacer.errors import LaplacerError
 from laplacer.runtime.engines.arguments import hidden_in, with_hidden, wrap_forward
 from laplacer.runtime.engines.mesh import Mesh
 from laplacer.runtime.engines.randomness import present_seed, reseed
+from laplacer.runtime.engines.recomputation import KeptSums
 from laplacer.runtime.engines.settings import Settings, submodule
 from laplacer.runtime.engines.shares import Shares, gathering_modules
 from laplacer.sources.tracing.calls import state_names
@@ -39,6 +40,7 @@ class TensorParallel:
         # Of the call that is running:
         self.shares, self.is_random, self.length = Shares(), False, 0
         self._shared: tuple[torch.Tensor, int, torch.Tensor] | None = None  # the latest input of a column
+        self._sums: KeptSums | None = None
         self._common_seed: int | None = None  # while each rank draws its own numbers
         if self._ranks:
             self._choose_splits()
@@ -86,14 +88,17 @@ class TensorParallel:
             wrap_forward(find(name), self._on_all_positions)
 
     @contextmanager
-    def in_block(self) -> Iterator[None]:
+    def in_block(self, sums: KeptSums | None = None) -> Iterator[None]:
+        self._sums = sums
         try:
             if self.shares.by_position:
                 self._draw_apart()
             yield
         finally:
-            self._shared = None
+            self._shared = self._sums = None
             self._draw_alike()
+            if sums:
+                sums.is_second_run = True
 
     def _moved(
         self, local: torch.Tensor, source: Placement, target: Placement, gradient: Placement | None = None
@@ -134,7 +139,9 @@ class TensorParallel:
         self._shared, by_position = None, self.shares.by_position
         if not by_position:
             self._draw_alike()
-        total = self._moved(functional.linear(input, layer.weight), TERM, POSITIONS if by_position else WHOLE)
+        product = partial(functional.linear, input, layer.weight)
+        add_up = partial(self._moved, source=TERM, target=POSITIONS if by_position else WHOLE)
+        total = self._sums(product, add_up) if self._sums else add_up(product())
         if layer.bias is not None:
             return total + layer.bias.to(total.dtype)
         return total.clone() if self.shares.overwrites else total  # a DTensor's view cannot be written to
