@@ -4,6 +4,7 @@ A check is a function that prepares in the parent and returns what each rank the
 """
 
 import gc
+import multiprocessing
 import os
 import runpy
 import subprocess
@@ -12,6 +13,7 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from functools import cache
 from pathlib import Path
 
 import torch.distributed as dist
@@ -20,12 +22,16 @@ from ranks import ENV
 PASSED, PATIENCE = "passed", 120
 
 
-def outcomes(file, names, folder):
-    """`PASSED` or the ranks' tracebacks, by name. `file` has `CHECKS`, with `(ranks, prepare)` by name."""
-    command = [sys.executable, __file__, str(file), str(folder), *names]
+def outcomes(checks, folder):
+    """`PASSED` or the ranks' tracebacks, by name.
+
+    `checks` are pairs of a file and a name in its `CHECKS`, which has `(ranks, prepare)` for each.
+    """
+    command = [sys.executable, __file__, str(folder), *(f"{file}:{name}" for file, name in checks)]
     result = subprocess.run(command, env=ENV, timeout=3000, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    return {name: (Path(folder) / f"{name}.txt").read_text() for name in names}
+    (Path(folder) / "times.log").write_text(result.stdout)
+    return {name: (Path(folder) / f"{name}.txt").read_text() for _, name in checks}
 
 
 def fork(count, run):
@@ -81,19 +87,25 @@ def run_group(count, runs, folder):
                 break
 
 
-def main(file, folder, *names):
-    checks, folder = runpy.run_path(file)["CHECKS"], Path(folder)
-    chosen = {name: checks[name] for name in names}
+def main(folder, *checks):
+    """The checks for one number of ranks run while those for the next are prepared."""
+    checks_in, folder, running = cache(lambda file: runpy.run_path(file)["CHECKS"]), Path(folder), None
+    chosen = {name: checks_in(file)[name] for file, _, name in (check.rpartition(":") for check in checks)}
     for count in sorted({count for count, _ in chosen.values()}):
-        runs = {}
+        runs, start = {}, time.process_time()
         for name in (name for name in chosen if chosen[name][0] == count):
             (folder / name).mkdir()
             try:
                 runs[name] = chosen[name][1](folder / name)
             except Exception:
                 (folder / f"{name}.txt").write_text(traceback.format_exc())
+        print(f"preparing for {count}: {time.process_time() - start:.1f} s", flush=True)
         gc.freeze()  # or each rank's collector would walk, and so copy, all that was imported
-        run_group(count, runs, folder)
+        if running:
+            running.join()
+        running = multiprocessing.get_context("fork").Process(target=run_group, args=(count, runs, folder))
+        running.start()
+    running.join()
 
 
 if __name__ == "__main__":

@@ -2,7 +2,10 @@
 
 import copy
 import re
+from collections import defaultdict
+from contextlib import suppress
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -11,7 +14,12 @@ from forked import PATIENCE
 from torch import nn
 
 import laplacer as lp
+from laplacer.lowering.batch import share_out
 from laplacer.problem.strategy_results import StrategyLayout
+from laplacer.runtime.engines import engine, twin
+from laplacer.runtime.engines.batches import CallKind
+from laplacer.runtime.engines.settings import Settings
+from laplacer.sources.tracing.calls import Call
 
 WORDS, WIDTH, BLOCKS, BATCH, LENGTH = 67, 32, 4, 8, 9  # the vocabulary and the length divide by no degree
 _SIZES = {
@@ -124,7 +132,7 @@ def plan_for(family, microbatches=1, order=None, layout=None, graph=None, **give
     if degrees[2] > 1:
         fields |= _split_layers(model, names)
     zeros = np.zeros(graph.num_ops, np.int32)
-    return lp.Plan(
+    plan = lp.Plan(
         op_names=tuple(graph.op_names),
         devices=zeros,
         microbatch=zeros,
@@ -137,6 +145,36 @@ def plan_for(family, microbatches=1, order=None, layout=None, graph=None, **give
         graph_name=graph.name,
         graph_info=graph.info,
     )
+    return traced_ahead(family, plan, BATCHES[:1]) if count > 1 else plan
+
+
+class SharingTwin(twin.Twin):
+    """Tracing is half of a rank's work here, so equal models share their traces, across forks too."""
+
+    traces = defaultdict(dict)  # noqa: RUF012
+
+    def __init__(self, model, settings):
+        super().__init__(model, settings)
+        info = settings.plan.graph_info
+        kind = type(model), str(getattr(model, "config", "")), info["model_fingerprint"], info["autocast"]
+        self._traces = self.traces[kind, *settings.blocks, *self._starts]
+
+
+def traced_ahead(family, plan, batches=BATCHES):
+    """Makes the traces that the plan's ranks will need for these batches."""
+    model = _built(family)
+    with suppress(lp.LaplacerError):
+        settings = Settings(model, plan)
+        shared = SharingTwin(model, settings)
+        for batch in batches:
+            call = Call.of(model, (), batch)
+            kind = CallKind(shared, settings, call, plan.graph_info["training"])
+            shares = share_out(len(batch["input_ids"]), settings.data, plan.microbatches)
+            for size in {len(rows) for share in shares for rows in share}:
+                part = call.with_tensors({name: tensor[:size] for name, tensor in batch.items()})
+                for copies in (1, 2) if kind.weighed else (1,):
+                    kind.sized(part, copies)
+    return plan
 
 
 def _split_layers(model, names):
@@ -157,7 +195,8 @@ def _split_layers(model, names):
 
 
 def apply(model, plan, **options):
-    return lp.apply(model, plan, ["cpu"] * plan.num_devices, **{"timeout": PATIENCE} | options)
+    with patch.object(engine, "Twin", SharingTwin):
+        return lp.apply(model, plan, ["cpu"] * plan.num_devices, **{"timeout": PATIENCE} | options)
 
 
 def adam(weights, **options):

@@ -61,6 +61,8 @@ def test_only_one_file_uses_a_librarys_private_names(home):
         if (found := private_uses(path.read_text("utf-8"), HOMES[home], members))
     }
     assert uses.pop(Path(home.__file__).relative_to(SOURCE))
+    if home is torch_internals:  # the engines' names are apart, since they take long to import
+        assert uses.pop(Path("runtime/engines/torch_internals.py"))
     assert uses == {}, f"Move these to {home.__name__}"
 
 

@@ -34,6 +34,7 @@ def losses_of(processes, folder, *options):
     return [float(loss) for loss in re.findall(r"step \d+: loss ([\d.]+)", result.stdout)]
 
 
+@pytest.mark.slow  # four interpreters import torch
 def test_the_example_follows_plain_training_and_resumes_on_fewer_processes(tmp_path):
     (plain := build("llama")).save_pretrained(tmp_path / "start")
     words = Tokenizer(models.WordLevel({str(word): word for word in range(WORDS)}, "0"))

@@ -4,13 +4,14 @@ import dataclasses
 import os
 import signal
 from collections import Counter
+from contextlib import nullcontext
 from functools import cache, partial
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
-from forked import PASSED, fork, outcomes
+from forked import PASSED, fork
 from strategy_models import (
     BATCHES,
     Handwritten,
@@ -21,6 +22,7 @@ from strategy_models import (
     graph_of,
     plan_for,
     reference,
+    traced_ahead,
     train,
 )
 from torch.distributed.tensor import DTensor
@@ -104,6 +106,7 @@ def a_model_on_the_meta_device_is_loaded_piece_by_piece_and_saved_whole(folder):
         plan_for("gemma2", data=2, zero=3, **{other: 2}, microbatches=2) for other in ("tensor", "pipeline")
     ]
     expected, figures = reference("gemma2")
+    plans = [traced_ahead("gemma2", plan) for plan in plans]
 
     def run():
         for plan in plans:
@@ -167,6 +170,7 @@ def a_job_that_is_killed_while_saving_resumes_under_another_strategy(folder):
     before = plan_for("qwen3", data=2, zero=3, tensor=2)
     after = plan_for("qwen3", pipeline=3, stage_blocks=(1, 2, 1), microbatches=4)
     expected, figures = reference("qwen3")
+    before, after = (traced_ahead("qwen3", plan) for plan in (before, after))
 
     def first_job(_):
         placed = apply(build("qwen3"), before)
@@ -257,7 +261,7 @@ def collectives_are_those_that_plans_count(_):
         0: {"allgather": 1, "allreduce": 2},
         1: {"allgather": 1 + units, "reducescatter": units, "allreduce": 1},
         2: {"allgather": 1 + units, "reducescatter": units * passes, "allreduce": 1},
-        3: {"allgather": 1 + 2 * units * passes, "reducescatter": units * passes, "allreduce": 1},
+        3: {"allgather": 1 + (2 * units - 1) * passes, "reducescatter": units * passes, "allreduce": 1},
     }
     cases = [
         (plan_for(Handwritten, data=2, zero=z, microbatches=passes), Handwritten, n)
@@ -392,7 +396,7 @@ def adapted():
 @on(4)
 def adapters_train_on_frozen_stages(folder):
     plan = plan_for(adapted, 2, data=2, zero=3, pipeline=2, stage_blocks=(0, 4), recompute="full")
-    expected, figures = reference(adapted)
+    plan, (expected, figures) = traced_ahead(adapted, plan), reference(adapted)
 
     def run():
         placed = apply(build(adapted), plan)
@@ -474,7 +478,7 @@ def what_would_be_wrong_is_refused_or_done_the_slow_way(_):
     columns = [name for name in unpaired.layout.column if "up_proj" not in name]
     refused = [
         (Skipping, plan_for(Skipping, 2, pipeline=2), "also needs the result of embed"),
-        (Penalized, plan_for(Penalized, data=2, zero=3), "outside a call of layers.0"),
+        (Penalized, plan_for(Penalized, tensor=2), "outside a call of layers.0"),
         ("llama", plan_for("llama", tensor=2, layout={"column": columns}), "combines a share with a whole"),
         (
             "gpt2",
@@ -506,9 +510,89 @@ def what_would_be_wrong_is_refused_or_done_the_slow_way(_):
     return run
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return outcomes(__file__, CHECKS, tmp_path_factory.mktemp("jobs"))
+class Gated(torch.nn.Module):
+    """It has a scalar weight, and its hidden state is not its first argument."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.linear, self.gate = torch.nn.Linear(width, width), torch.nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, kept, hidden):
+        return hidden + self.gate * kept * self.linear(hidden).tanh()
+
+
+class Unusual(Handwritten):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(Gated(self.embed.embedding_dim) for _ in range(2))
+        self.temperature = torch.nn.Parameter(torch.tensor(0.3))
+
+    def forward(self, input_ids, attention_mask, labels, reduction="mean"):
+        hidden = self.embed(input_ids)
+        for layer in self.layers:
+            hidden = layer(attention_mask[..., None].float(), hidden)
+        scores = (hidden @ self.embed.weight.T * self.temperature).flatten(0, 1)
+        return {"loss": torch.nn.functional.cross_entropy(scores, labels.flatten(), reduction=reduction)}
+
+
+class Demanding(Unusual):
+    def forward(self, input_ids, attention_mask, labels, reduction):
+        return super().forward(input_ids, attention_mask, labels, reduction)
+
+
+@on(2)
+def scalar_weights_penalties_and_other_arguments_train(folder):
+    graph = lp.trace(build(Demanding), kwargs=BATCHES[0] | {"reduction": "sum"}, training=True)
+    graph = dataclasses.replace(graph, info={"arguments": {"reduction": "sum"}} | graph.info)
+    summed = [batch | {"reduction": "sum"} for batch in BATCHES[:2]]
+    cases = [
+        (Unusual, plan_for(Unusual, 2, data=2, zero=3), BATCHES[:2]),
+        (Unusual, plan_for(Unusual, data=2, zero=3, offload=True), BATCHES[:2]),
+        (Demanding, plan_for(Demanding, 2, graph=graph, pipeline=2), summed),
+        (Penalized, plan_for(Penalized, 2, data=2, zero=3), BATCHES[:2]),
+    ]
+
+    def run():
+        for family, plan, batches in cases:
+            with (
+                pytest.warns(UserWarning, match="layers.0 are read") if family is Penalized else nullcontext()
+            ):
+                plain, placed = build(family), apply(build(family), plan)
+            optimizer = adam(placed.parameters(), foreach=True)
+            assert_close(train(placed, optimizer, batches), train(plain, adam(plain.parameters()), batches))
+            placed.save_checkpoint(folder, optimizer)
+            placed.load_state_dict(build(family).state_dict())
+            placed.load_checkpoint(folder, optimizer)
+            assert_close(placed.full_state_dict(), dict(plain.state_dict()))
+
+    return run
+
+
+@on(2)
+def generation_gives_the_plain_tokens(_):
+    plain, graph = build("llama").eval(), graph_of("llama", training=False)
+    prompts = {name: BATCHES[0][name][:5].flip(1) for name in ("input_ids", "attention_mask")}
+    options = prompts | {"max_new_tokens": 4}
+    options["eos_token_id"] = plain.generate(**options)[3:, -3].tolist()  # one replica ends early
+    expected, first = plain.generate(**options), {name: rows[:1] for name, rows in prompts.items()}
+    ways = [{"data": 2, "zero": 3, "microbatches": 4}, {"data": 2}, BY_POSITION]
+    plans = [plan_for("llama", graph=graph, **given) for given in ways]
+    piped = plan_for("llama", 2, graph=graph, pipeline=2, schedule="gpipe")
+
+    def run():
+        for plan in plans:
+            placed = apply(build("llama").eval(), plan)
+            assert_close(placed.generate(**options), expected, 0)
+            assert_close(placed.generate(**options | first), plain.generate(**options | first), 0)
+        torch.manual_seed(dist.get_rank())
+        dist.broadcast(theirs := (drawn := placed.generate(**options, do_sample=True)).clone(), 0)
+        assert drawn.equal(theirs) and not drawn.equal(expected)
+        with pytest.raises(lp.LaplacerError, match="takes no return_dict_in_generate"):
+            apply(build("llama").eval(), plans[1]).generate(**options, return_dict_in_generate=True)
+        with pytest.raises(lp.LaplacerError, match="a pipeline cannot generate"):
+            apply(build("llama"), piped).generate(**options)
+
+    return run
 
 
 @pytest.mark.parametrize("name", CHECKS)

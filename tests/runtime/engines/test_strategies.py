@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from forked import PASSED, outcomes
+from forked import PASSED
 from strategy_models import (
     BATCHES,
     Handwritten,
@@ -15,6 +15,7 @@ from strategy_models import (
     graph_of,
     plan_for,
     reference,
+    traced_ahead,
     train,
 )
 
@@ -72,7 +73,7 @@ def searched_plan(family, **given):
 
 def trains_like_one_process(family, given, make_plan=plan_for):
     def prepare(_):
-        plan, (expected, figures) = make_plan(family, **given), reference(family)
+        plan, (expected, figures) = traced_ahead(family, make_plan(family, **given)), reference(family)
         with torch.no_grad():
             outputs = expected(**BATCHES[2])
 
@@ -93,11 +94,9 @@ CHECKS = {name: trains_like_one_process(*case) for name, case in STRATEGIES.item
 CHECKS["searched"] = trains_like_one_process("qwen3", {"data": 1, "tensor": 2, "pipeline": 2}, searched_plan)
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    return outcomes(__file__, CHECKS, tmp_path_factory.mktemp("strategies"))
-
-
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (ranks > 4)) for name, (ranks, _) in CHECKS.items()],
+)
 def test_three_clipped_steps_and_an_evaluation_equal_one_process(name, results):
     assert results[name] == PASSED, results[name]

@@ -12,7 +12,7 @@ from laplacer.cost.strategies.traffic import traffic_of
 from laplacer.errors import LaplacerError
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.units import format_bytes
-from laplacer.runtime.dry_run.rank import RankRun, run_rank
+from laplacer.runtime.dry_run.rank import RankRun, generates, one_twin, run_rank
 from laplacer.sources.example import Example
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.torch_internals import DataDependentOutputException, DynamicOutputShapeException
@@ -63,16 +63,25 @@ def dry_run(example: Example, plan: Plan, graph: Graph, cluster: Cluster) -> Dry
     """`example` has the model behind `graph`. It needs no values for its weights or its inputs."""
     call, info = Call.of(example.model, example.args, example.kwargs), plan.graph_info
     try:
-        devices = (_of_stages if plan.strategy else _of_devices)(example, call, plan, graph, cluster)
+        with one_twin():
+            devices = (_of_stages if plan.strategy else _of_devices)(example, call, plan, graph, cluster)
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
         raise LaplacerError(
             f"a dry run has no values, and {graph.name} needs them for {error.func}. Try it on real devices."
         ) from None
+    has_cache = generates(plan, example.model)
     notes = [
         note
         for applies, note in (
             (info.get("compiled"), "Nothing was compiled, so the run keeps more activations than planned."),
-            (info.get("new_tokens"), "Only the prompt was run, without the key-value cache."),
+            (
+                has_cache,
+                "One token was generated. The run's activations include the prompt's key-value cache.",
+            ),
+            (
+                info.get("new_tokens") and not has_cache,
+                "This plan cannot generate, so the run is one forward pass, without a key-value cache.",
+            ),
         )
         if applies
     ]

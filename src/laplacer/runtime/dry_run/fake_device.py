@@ -56,6 +56,8 @@ class FakeDevice(TorchDispatchMode):
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[torch.Tensor]) -> Any:
+        if func is aten.argmax.default:  # so that `generate` can look at the token that it chose
+            return torch.zeros(self.ops(func, args, kwargs, given).shape, dtype=torch.long, device="cpu")
         is_from_meta = any(type(each) is not FakeTensor and each.is_meta for each in given)
         if func.overloadpacket in _WITHOUT_VALUES or is_from_meta or FakeTensor in map(type, given):
             return self.ops(func, args, kwargs, given)

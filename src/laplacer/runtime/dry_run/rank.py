@@ -4,23 +4,28 @@ import gc
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from laplacer.problem import Plan
+from laplacer.problem.batch_facts import batch_facts
 from laplacer.problem.strategy_results import MemoryParts
 from laplacer.runtime.dry_run.allocations import ACTIVATIONS, ON_HOST, OPTIMIZER, WEIGHTS, Allocations
 from laplacer.runtime.dry_run.cuda_kernels import as_on_cuda
 from laplacer.runtime.dry_run.fake_device import FakeDevice
 from laplacer.runtime.dry_run.fake_group import fake_job
+from laplacer.runtime.engines import engine
 from laplacer.runtime.engines.lending import local
-from laplacer.runtime.engines.twin import meta_copy
+from laplacer.runtime.engines.model import ParallelModel
+from laplacer.runtime.engines.twin import Twin, meta_copy
 from laplacer.runtime.entry import apply
+from laplacer.runtime.placed import PlacedModel
 from laplacer.runtime.weights import put
 from laplacer.sources.tracing.calls import Call, state_names
 
@@ -42,12 +47,25 @@ class RankRun(NamedTuple):
     traffic: Counter[tuple[str, tuple[int, ...]]]  # bytes, by the kind of collective and its group's ranks
 
 
+@contextmanager
+def one_twin() -> Iterator[None]:
+    """The ranks of one plan make the same traces, so those that run inside share them."""
+    twins: list[Twin] = []
+
+    def first(*args: Any) -> Twin:
+        twins[:] = twins or [Twin(*args)]
+        return twins[0]
+
+    with patch.object(engine, "Twin", first):
+        yield
+
+
 def run_rank(model: torch.nn.Module, call: Call, plan: Plan, rank: int, count: int) -> RankRun:
     """`model` is left as it is, and may be on the meta device."""
     device, info = FakeDevice(), plan.graph_info
     memory, call = device.memory, call.with_tensors({n: _with_values(n, t) for n, t in call.tensors.items()})
     memory.name(call.tensors.values(), ON_HOST)
-    model, (args, kwargs) = _with_fake_weights(model, device), call.arguments()
+    model = _with_fake_weights(model, device)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*under float16 autocast")
@@ -67,7 +85,7 @@ def run_rank(model: torch.nn.Module, call: Call, plan: Plan, rank: int, count: i
         device.collectives.nbytes.clear()
 
         with as_on_cuda(info.get("autocast_rules", "cuda")):
-            (placed.step if info["training"] else placed)(*args, **kwargs)
+            _call(placed, model, call)
         memory.name_gradients(_pieces(weight.grad for weight in trained))
         if plan.strategy and plan.strategy.offload:  # the host has the shards, and updates them
             slots = [each for own in optimizer.state.values() for each in own.values()] if optimizer else []
@@ -79,6 +97,28 @@ def run_rank(model: torch.nn.Module, call: Call, plan: Plan, rank: int, count: i
         for (kind, group), nbytes in device.collectives.nbytes.items():
             traffic[kind, tuple(dist.get_process_group_ranks(group))] += nbytes
         return RankRun(memory.peak(), traffic)
+
+
+def _call(placed: PlacedModel, model: torch.nn.Module, call: Call) -> None:
+    info, facts = placed.plan.graph_info, batch_facts(placed.plan.graph_info)
+    if (
+        isinstance(placed, ParallelModel)
+        and not info["training"]
+        and facts
+        and (facts.dim, facts.copies) == (0, 1)
+    ):
+        placed.own_share = True  # or else every rank would gather the outputs of all replicas
+        call = call.with_tensors({name: t[: len(t) // placed.replicas] for name, t in call.batched.items()})
+    args, kwargs = call.arguments()
+    if generates(placed.plan, model):
+        placed.generate(*args, **kwargs | {"use_cache": True}, max_new_tokens=1, do_sample=False)
+    else:
+        (placed.step if info["training"] else placed)(*args, **kwargs)
+
+
+def generates(plan: Plan, model: torch.nn.Module) -> bool:
+    is_supported = plan.strategy is not None and plan.strategy.pipeline == 1 and hasattr(model, "generate")
+    return is_supported and bool(plan.graph_info.get("new_tokens"))
 
 
 def _with_values(name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -9,15 +9,24 @@ import torch
 from laplacer.sources.tracing.trees import flatten
 
 
-def hidden_in(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.Tensor | None:
-    """The first tensor of real numbers."""
-    return next(filter(_is_hidden, (*args, *kwargs.values())), None)
+def real_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[int | str, torch.Tensor]:
+    """By their place or their keyword."""
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    return {key: item for key, item in given.items() if _is_hidden(item)}
+
+
+def hidden_in(
+    args: tuple[Any, ...], kwargs: Mapping[str, Any], key: int | str | None = None
+) -> torch.Tensor | None:
+    """The tensor of real numbers under that key, or else the first."""
+    found = real_tensors(args, kwargs)
+    return found[key] if key in found else next(iter(found.values()), None)
 
 
 def with_hidden(
-    args: tuple[Any, ...], kwargs: Mapping[str, Any], new: torch.Tensor
+    args: tuple[Any, ...], kwargs: Mapping[str, Any], new: torch.Tensor, key: int | str | None = None
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    old = hidden_in(args, kwargs)
+    old = hidden_in(args, kwargs, key)
     return tuple(new if a is old else a for a in args), {k: new if a is old else a for k, a in kwargs.items()}
 
 

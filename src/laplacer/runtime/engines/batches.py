@@ -34,7 +34,8 @@ class BatchAxis(NamedTuple):
 
     def join(self, pieces: Sequence[torch.Tensor], sizes: Sequence[int]) -> torch.Tensor:
         opened = [self._by_sample(piece, size) for piece, size in zip(pieces, sizes, strict=True)]
-        return torch.cat(opened, self.dim + 1).flatten(self.dim, self.dim + 2)
+        joined = torch.cat(opened, self.dim + 1) if opened[1:] else opened[0]
+        return joined.flatten(self.dim, self.dim + 2)
 
     def resized(self, shape: Sequence[int], samples: int, wanted: int) -> list[int]:
         return [size // samples * wanted if dim == self.dim else size for dim, size in enumerate(shape)]

@@ -57,8 +57,8 @@ class Checks:
         for stage, use in zip(settings.stages, uses, strict=True):
             if absent := [name for name in use.state if stage.rank not in entries[name].holders]:
                 raise LaplacerError(
-                    f"stage {stage.number} needs {absent[0]} for this call, but not for the plan's tensors "
-                    "alone, so it does not have it. Make this call's arguments the defaults of `forward`."
+                    f"stage {stage.number} needs {absent[0]} for this call, but not for the one that the "
+                    "plan records, so it does not have it. Trace with this call's arguments and place again."
                 )
         weights = {name for name, entry in entries.items() if entry.is_parameter}
         is_spread = settings.is_sharded or settings.tensor > 1 or settings.pipeline > 1

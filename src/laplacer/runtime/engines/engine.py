@@ -1,7 +1,7 @@
 """Setting a model up for its strategy, and running a step or an evaluation."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from laplacer.errors import LaplacerError
 from laplacer.runtime.engines import optimizers
 from laplacer.runtime.engines.arguments import loss_in
 from laplacer.runtime.engines.checks import CheckedKind, Checks
+from laplacer.runtime.engines.generation import generated, prompt_call
 from laplacer.runtime.engines.gradients import GradientSums, silence
 from laplacer.runtime.engines.lending import slots_by_block
 from laplacer.runtime.engines.loading import loader
@@ -22,7 +23,7 @@ from laplacer.runtime.engines.parts import Parts, cut_batch
 from laplacer.runtime.engines.passes import Passes
 from laplacer.runtime.engines.pipeline import Pipeline
 from laplacer.runtime.engines.settings import Settings, Stage
-from laplacer.runtime.engines.sharding import Root, Sharding, check_can_shard, own_weights
+from laplacer.runtime.engines.sharding import Root, Sharding, own_weights, without_exposed_blocks
 from laplacer.runtime.engines.stages import planned_call, stage_uses
 from laplacer.runtime.engines.state import State
 from laplacer.runtime.engines.tensor_parallel import TensorParallel, chunk
@@ -56,30 +57,29 @@ class Engine:
                 "the model's own gradient checkpointing does not work across stages or with sequence "
                 "parallelism. Call gradient_checkpointing_disable(), and place with strategy.recompute."
             )
-        for name, weight in model.named_parameters() if settings.is_sharded else ():
-            check_can_shard(name, weight)
         self.settings, self.twin, load = settings, Twin(model, settings), loader(model, weights)
-        uses = (
-            stage_uses(self.twin.trace(planned_call(model, settings)), settings)
-            if settings.pipeline > 1
-            else []
-        )
+        planned = partial(planned_call, model, settings)
+        uses = stage_uses(self.twin.trace(planned()), settings) if settings.pipeline > 1 else []
         self.mesh = mesh = Mesh(settings, devices, timeout)
         self._tensor = tensor = TensorParallel(model, settings, mesh)
         self.state = state = State(model, settings, mesh, tensor.split, uses)
         slots, self._root = slots_by_block(model, settings), Root(model)
         block_weights = own_weights(slots)
+        if settings.is_sharded and settings.pipeline * settings.tensor == 1:
+            with suppress(LaplacerError):  # the first call is checked in any case
+                block_weights = without_exposed_blocks(self.twin.trace(planned()), block_weights, settings)
         self._checks = Checks(model, self.twin, settings, state, tensor, block_weights)
         self._sums, self._sharding = GradientSums(state, settings, mesh), Sharding(self._root, settings, mesh)
         self._passes = Passes(model, settings, mesh, tensor, slots)
 
         with optimizers.watching(model, is_spread=mesh.weights is not None or settings.pipeline > 1):
             state.empty()
-            absent = [
-                name for name, entry in state.entries.items() if entry.is_parameter and name not in state.held
-            ]
+            weights = {name: entry for name, entry in state.entries.items() if entry.is_parameter}
+            ignored = {
+                state[name] for name in weights if name not in state.held or not weights[name].is_sharded
+            }
             blocks = [block for block, names in block_weights.items() if names <= state.held.keys()]
-            self._sharding.install(blocks, {state[name] for name in absent})
+            self._sharding.install(blocks, ignored)
             load(state)
         tensor.install()
         self._passes.install()
@@ -118,18 +118,36 @@ class Engine:
             self._share_buffers()
             return joined_outputs(results, self._kind.calls, self._parts, self.settings, self.mesh, own_share)
 
+    def generate(self, options: dict[str, Any], own_share: bool) -> Any:
+        model, settings = self._root.model, self.settings
+        call = prompt_call(model, settings, options)
+
+        def generate(part: dict[str, Any], seed: int) -> Any:
+            return self._root(partial(self._passes.generate, self._kind, part, seed))
+
+        with self._checked(call, False), self._passes.working.step():
+            # One new token has no positions to share out.
+            self._tensor.shares = self._kind.shares._replace(by_position=False)
+            return generated(generate, call, options, model.generation_config, settings, self.mesh, own_share)
+
     @contextmanager
-    def _running(self, call: Call, training: bool, own_share: bool) -> Iterator[None]:
+    def _checked(self, call: Call, training: bool) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(training))
             stack.enter_context(torch.autocast(self.mesh.device.type, enabled=False))
             stack.enter_context(self.mesh.watching("during a step" if training else "during an evaluation"))
             self._kind = kind = self._checks.kind_of(call, training)
-            self._parts = cut_batch(call, kind.calls, self.settings, self.mesh, own_share, self._fetch)
-            stack.callback(delattr, self, "_parts")
             stack.callback(self._sharding.reshard)
             self._tensor.shares, self._tensor.is_random = kind.shares, kind.calls.is_random
+            yield
+
+    @contextmanager
+    def _running(self, call: Call, training: bool, own_share: bool) -> Iterator[None]:
+        with self._checked(call, training), ExitStack() as stack:
+            kind = self._kind
+            self._parts = cut_batch(call, kind.calls, self.settings, self.mesh, own_share, self._fetch)
+            stack.callback(delattr, self, "_parts")
             if kind.shares.by_position and (given := self._parts.own[0].trace.calls[0].given):
                 self._tensor.length = given.layout.shape[1]
             yield

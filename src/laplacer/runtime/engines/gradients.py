@@ -91,13 +91,13 @@ class GradientSums:
     def step(self, partial: Collection[str]) -> Iterator[None]:
         """On leaving, every gradient is whole. Of the `partial` weights', each tensor rank makes a term."""
         mesh = self._mesh
-        replicas = None if self._settings.is_sharded else mesh.data
-        wanted = [(replicas, self._state.held), (mesh.tensor, partial), *self._ties]
+        whole = {name for name, entry in self._state.held.items() if not entry.is_sharded}
+        wanted = [(mesh.data, whole), (mesh.tensor, partial), *self._ties]
         with torch.no_grad():
             sums = [
                 _Sum(self._trained(names), group, mesh.device) for group, names in wanted if group is not None
             ]
-        self._over_replicas = None if replicas is None else sums[0]
+        self._over_replicas = None if mesh.data is None or self._settings.is_sharded else sums[0]
         yield
         for weight in (weight for _, names in self._ties for weight in self._trained(names)):
             if weight.grad is None:  # this call did not use it on this stage

@@ -1,6 +1,6 @@
 """Lending modules other tensors in place of their weights and buffers, for the time of a call."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -65,11 +65,14 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 class WorkingWeights:
     """Gives each weight as the model's code must see it: a plain tensor, in the dtype that its ops take."""
 
-    def __init__(self, slots: Iterable[Slot], settings: Settings) -> None:
+    def __init__(self, slots: Sequence[Slot], settings: Settings) -> None:
         self._settings = settings
         self._multiplied = [slot for slot in slots if slot.table == PARAMETERS and slot.is_multiplied]
         self._copies: dict[str, torch.Tensor] = {}
-        self.are_needed = settings.tensor > 1 or settings.autocast is not None
+        has_scalars = any(slot.table == PARAMETERS and not slot.tensor.dim() for slot in slots)
+        self.are_needed = (
+            settings.tensor > 1 or settings.autocast is not None or (settings.is_sharded and has_scalars)
+        )
 
     @contextmanager
     def step(self) -> Iterator[None]:

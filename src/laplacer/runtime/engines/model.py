@@ -90,6 +90,12 @@ class ParallelModel(PlacedModel):
         share_overflow(local_weights(engine.state), self._transport)
         return loss
 
+    def generate(self, input_ids: torch.Tensor | None = None, **options: Any) -> Any:
+        """A Hugging Face model's own, without a pipeline. With `own_share`, of this replica's prompts."""
+        return self._engine.generate(
+            {"input_ids": options.pop("inputs", input_ids), **options}, self.own_share
+        )
+
     def _checked_call(self, args: Any, kwargs: Any) -> Call:
         if Autocast.for_plan(self.plan.graph_info).dtype != self._engine.settings.autocast:
             warnings.warn(

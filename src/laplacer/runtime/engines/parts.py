@@ -65,8 +65,8 @@ def cut_batch(
         table[number] = [len(own), *np.transpose(found).ravel()]
 
     seed = call_seed() % 2**52 if kind.is_random else 0
-    everyone = mesh.gather([seed, _checksum(call), *table.ravel()])
-    _check_same_batch(everyone[..., 1], own_share)
+    everyone = mesh.gather([seed, checksum(call), *table.ravel()])
+    check_same_batch(everyone[..., 1], own_share)
     table = everyone[0, :, 0, 2:].reshape(settings.data * count, -1)
     sizes, denominators, weights = table[:, 0], np.stack([table[:, 1::2], table[:, 2::2]], -1), {}
     for index, terms in once.items():
@@ -124,13 +124,13 @@ def _denominators(call: Call, samples: int, copies: int, kind: CallKind, fetch: 
     return [term.denominator(totals) for terms in sized.terms.values() for term in terms]
 
 
-def _checksum(call: Call) -> float:
+def checksum(call: Call) -> float:
     flat = (tensor.detach().flatten() for tensor in call.tensors.values())
     picked = (each[:: len(each) // _ENTRIES_COMPARED | 1].cpu().to(torch.complex128) for each in flat)
     return zlib.crc32(b"".join(each.numpy().tobytes() for each in picked))
 
 
-def _check_same_batch(checksums: np.ndarray, own_share: bool) -> None:
+def check_same_batch(checksums: np.ndarray, own_share: bool) -> None:
     if (checksums != (checksums[:1, :, :1] if own_share else checksums.flat[0])).any():
         raise LaplacerError(
             "the ranks of one replica were given different samples. Choose each rank's by `placed.replica`."

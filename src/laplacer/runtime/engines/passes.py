@@ -1,8 +1,8 @@
 """One forward pass of one stage: the model's own `forward`, with the other stages' blocks left out."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from laplacer.runtime.engines.randomness import own_stream, reseed
 from laplacer.runtime.engines.recomputation import KeptSums, recomputed
 from laplacer.runtime.engines.settings import Settings, Stage
 from laplacer.runtime.engines.tensor_parallel import TensorParallel
+from laplacer.runtime.engines.twin import Trace
 from laplacer.sources.tracing.torch_internals import PARAMETERS, is_view
 
 
@@ -32,7 +33,8 @@ class _StageEndError(Exception):
 class _Pass:
     kind: CheckedKind
     stage: Stage
-    part: Part
+    trace: Trace
+    seed: int
     hidden: torch.Tensor | None  # the one received, and then the one to send
 
 
@@ -77,32 +79,43 @@ class Passes:
         if self._pass is None:
             raise LaplacerError(
                 "this model's weights are spread over the ranks, so it runs only through what `apply` "
-                "returned. To generate, call that one's save_pretrained and load the folder. For gradient "
+                "returned. Call that one, or its generate or save_pretrained. For gradient "
                 "checkpointing, use the strategy's `recompute`."
             )
         return self._pass
 
     def run(self, kind: CheckedKind, stage: Stage, part: Part, hidden: torch.Tensor | None = None) -> Any:
         """The hidden state for the next stage, or from the last stage the model's outputs."""
-        self._pass = running = _Pass(kind, stage, part, hidden)
+        running = _Pass(kind, stage, part.trace, part.seed, hidden)
         moved = {name: tensor.detach().to(self._device) for name, tensor in part.call.tensors.items()}
         args, kwargs = part.call.with_tensors(moved).arguments()
-        used, dtype = kind.uses[stage.number].state, self._settings.autocast
-        changed = [slot for own in self._slots.values() for slot in own if slot.name in kind.calls.changed]
-        with ExitStack() as stack:
-            stack.callback(setattr, self, "_pass", None)
-            # All stages start from one seed, so that they agree on what is drawn before the blocks.
-            stack.enter_context(own_stream(self._device, part.seed))
-            stack.enter_context(
-                torch.autocast(self._device.type, dtype, dtype is not None, cache_enabled=False)
-            )
-            kept = [slot for slot in changed if not (part.size and slot.name in used)]
-            stack.enter_context(lent(kept, lambda slot: slot.tensor.clone()))
-            stack.enter_context(lent(self._weights[None], partial(self._outer_weight, used)))
+        with self._during(running, counts=part.size > 0):
             try:
                 return self._model(*args, **kwargs)
             except _StageEndError:
                 return running.hidden
+
+    def generate(self, kind: CheckedKind, options: dict[str, Any], seed: int) -> Any:
+        with self._during(_Pass(kind, self._settings.stages[0], kind.calls.trace, seed, None), counts=True):
+            return self._model.generate(**options)  # type: ignore[operator]
+
+    @contextmanager
+    def _during(self, running: _Pass, counts: bool) -> Iterator[None]:
+        """A pass that only fills a short batch up changes copies of the buffers."""
+        self._pass, kind = running, running.kind
+        used, dtype = kind.uses[running.stage.number].state, self._settings.autocast
+        changed = [slot for own in self._slots.values() for slot in own if slot.name in kind.calls.changed]
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_pass", None)
+            # All stages start from one seed, so that they agree on what is drawn before the blocks.
+            stack.enter_context(own_stream(self._device, running.seed))
+            stack.enter_context(
+                torch.autocast(self._device.type, dtype, dtype is not None, cache_enabled=False)
+            )
+            kept = [slot for slot in changed if not (counts and slot.name in used)]
+            stack.enter_context(lent(kept, lambda slot: slot.tensor.clone()))
+            stack.enter_context(lent(self._weights[None], partial(self._outer_weight, used)))
+            yield
 
     def _outer_weight(self, used: Any, slot: Slot) -> torch.Tensor:
         if self._settings.pipeline > 1 and slot.name not in used:
@@ -118,7 +131,7 @@ class Passes:
         if (running := self._pass) is None:  # the model's own checkpoint runs it again
             return run()
         if index not in running.stage.blocks:
-            call = running.part.trace.calls[index]
+            call = running.trace.calls[index]
             return call.result(call.returned and call.returned.empty(self._device))
         if not (self._weights[index] and torch.is_grad_enabled()):
             return run()
@@ -136,12 +149,13 @@ class Passes:
 
     def _before_block(self, index: int, _: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         running = self._running()
-        if (hidden := hidden_in(args, kwargs)) is None:
+        key = next((call.key for call in running.trace.calls if call.block == index), None)
+        if (hidden := hidden_in(args, kwargs, key)) is None:
             return None
         hidden = self._at_boundary(running, index, hidden)
         if index == 0 and self._tensor.shares.by_position and index in running.stage.blocks:
             hidden = self._tensor.own_positions(hidden)
-        return with_hidden(args, kwargs, hidden)
+        return with_hidden(args, kwargs, hidden, key)
 
     def _after_blocks(self, _: torch.nn.Module, __: Any, result: Any) -> Any:
         running, end = self._running(), len(self._settings.blocks)
@@ -154,7 +168,7 @@ class Passes:
     def _at_boundary(self, running: _Pass, block: int, hidden: torch.Tensor) -> torch.Tensor:
         stage, use = running.stage, running.kind.uses[running.stage.number]
         if block == stage.blocks.start and (received := running.hidden) is not None:
-            reseed(self._device, running.part.seed, stage.number)
+            reseed(self._device, running.seed, stage.number)
             hidden = (
                 hidden.copy_(received)
                 if use.is_aliased

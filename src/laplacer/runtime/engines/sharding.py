@@ -1,6 +1,7 @@
 """`zero` and `offload`, on `fully_shard`: when weights are gathered, and when gradients are scattered."""
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from laplacer.runtime.engines.lending import Slot
 from laplacer.runtime.engines.mesh import Mesh
 from laplacer.runtime.engines.settings import Settings
 from laplacer.runtime.engines.twin import Trace
+from laplacer.sources.tracing.program import Op, Value
 from laplacer.sources.tracing.torch_internals import PARAMETERS
 
 
@@ -35,17 +37,38 @@ def own_weights(slots: Mapping[int | None, Sequence[Slot]]) -> dict[int, set[str
     return {b: names for b, names in weights.items() if names and all(len(users[n]) == 1 for n in names)}
 
 
-def check_weights_stay_in_blocks(trace: Trace, weights: Mapping[int, set[str]], settings: Settings) -> None:
-    """A block's weights are whole only while it runs."""
+def _reads_outside_blocks(trace: Trace, weights: Mapping[int, set[str]]) -> Iterator[tuple[Op, Value, int]]:
+    """With the block that has the weight."""
     block_of = {name: block for block, names in weights.items() for name in names}
     for op in trace.program.ops:
         for value in (value for value in op.state() if value.names and value.names[0] in block_of):
             if trace.block_of.get(op) != (block := block_of[value.names[0]]):
-                raise LaplacerError(
-                    f"{op.name} reads {value.name} outside a call of {settings.blocks[block]}, where that "
-                    "weight is in pieces. For a penalty on the weights, use the optimizer's weight_decay. "
-                    "Or place with strategy.zero=0, strategy.tensor=1 and strategy.pipeline=1."
-                )
+                yield op, value, block
+
+
+def without_exposed_blocks(
+    trace: Trace, weights: dict[int, set[str]], settings: Settings
+) -> dict[int, set[str]]:
+    """A block whose weights are read outside it, as by a penalty in `forward`, is gathered with the root."""
+    exposed = {block for *_, block in _reads_outside_blocks(trace, weights)}
+    if exposed and settings.zero > 1:
+        warnings.warn(
+            f"the weights of {', '.join(settings.blocks[block] for block in sorted(exposed))} are read "
+            "outside their block, so they and their gradients stay whole through a pass. That takes more "
+            "memory than planned. For a penalty on the weights, use the optimizer's weight_decay.",
+            stacklevel=1,
+        )
+    return {block: names for block, names in weights.items() if block not in exposed}
+
+
+def check_weights_stay_in_blocks(trace: Trace, weights: Mapping[int, set[str]], settings: Settings) -> None:
+    """A block's weights are whole only while it runs."""
+    for op, value, block in _reads_outside_blocks(trace, weights):
+        raise LaplacerError(
+            f"{op.name} reads {value.name} outside a call of {settings.blocks[block]}, where that "
+            "weight is in pieces. For a penalty on the weights, use the optimizer's weight_decay. "
+            "Or trace with this call, and place with strategy.tensor=1 and strategy.pipeline=1."
+        )
 
 
 class Sharding:
@@ -55,7 +78,7 @@ class Sharding:
         self._root: Any = root
         self._settings, self._mesh, self._modules_in_shards = settings, mesh, list[Any]()
 
-    def install(self, blocks: Sequence[int], elsewhere: set[torch.nn.Parameter]) -> None:
+    def install(self, blocks: Sequence[int], ignored: set[torch.nn.Parameter]) -> None:
         settings, meshes, model = self._settings, self._mesh.weights, self._root.model
         if not settings.is_sharded:
             return
@@ -74,7 +97,7 @@ class Sharding:
                 reshard_after_forward=settings.zero == 3 and module is not self._root,
                 mp_policy=precision,
                 offload_policy=offload,
-                ignored_params=elsewhere or None,
+                ignored_params=ignored or None,
             )
             # Each loss is already weighed by its share of the batch, so the gradients are summed.
             sharded.set_gradient_divide_factor(1.0)
@@ -97,11 +120,3 @@ class Sharding:
     def reshard(self) -> None:
         for module in self._modules_in_shards:
             module.reshard()
-
-
-def check_can_shard(name: str, weight: torch.Tensor) -> None:
-    if not weight.dim():
-        raise LaplacerError(
-            f"{name} is a scalar, which `fully_shard` does not take. Give it the shape (1,), or place with "
-            "strategy.zero=0 and strategy.offload=false."
-        )

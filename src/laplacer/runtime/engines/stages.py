@@ -68,7 +68,7 @@ def stage_uses(trace: Trace, settings: Settings) -> list[StageUse]:
 def _second_tensor(value: Value, stage: int) -> LaplacerError:
     name = value.producer.name if value.producer else value.name
     return LaplacerError(
-        f"only a block's first argument passes from stage to stage, but stage {stage} also needs the result "
+        f"only one argument of a block passes from stage to stage, but stage {stage} also needs the result "
         f"of {name}. If an argument such as output_hidden_states asks for that, leave it out. Or else: "
         f"{_NO_PIPELINE}"
     )
@@ -85,14 +85,16 @@ def check_zero_bubble(uses: list[StageUse], weights: set[str]) -> None:
 
 
 def planned_call(model: torch.nn.Module, settings: Settings) -> Call:
-    """With the plan's input tensors alone: a pipeline's weights are placed before any real call is seen."""
+    """As the plan records it: weights are placed before any real call is seen."""
     tree: dict[str, Any] = {}
-    for name, described in settings.plan.graph_info["inputs"].items():
+    info = settings.plan.graph_info
+    tensors = {name: meta_input(own["shape"], own["dtype"]) for name, own in info["inputs"].items()}
+    for name, leaf in (tensors | info.get("arguments", {})).items():
         *path, last = name.split(".")
         branch = tree
         for key in path:
             branch = branch.setdefault(key, {})
-        branch[last] = meta_input(described["shape"], described["dtype"])
+        branch[last] = leaf
     named = {name: _with_lists(branch) for name, branch in tree.items()}
     parameters = inspect.signature(model.forward).parameters
     extra = [name for name in named if re.fullmatch(r"args\d+", name) and name not in parameters]
@@ -105,4 +107,4 @@ def _with_lists(branch: Any) -> Any:
     if not isinstance(branch, dict):
         return branch
     entries = {key: _with_lists(value) for key, value in branch.items()}
-    return list(entries.values()) if all(map(str.isdigit, entries)) else entries
+    return [entries[key] for key in sorted(entries, key=int)] if all(map(str.isdigit, entries)) else entries

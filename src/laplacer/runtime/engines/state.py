@@ -23,6 +23,7 @@ class Entry(NamedTuple):
     is_parameter: bool
     split: int | None  # the dimension that tensor ranks share out
     holders: tuple[int, ...]  # ranks of the pipeline. The first has the values that count
+    is_sharded: bool  # `fully_shard` takes no scalars, so each rank has those whole
 
 
 class State:
@@ -47,7 +48,10 @@ class State:
             if None in blocks and not is_parameter:  # every stage makes its own masks and positions
                 ranks += range(settings.pipeline)
             holders = tuple(dict.fromkeys(ranks or [0]))
-            self.entries[names[0]] = Entry(names, tensor.shape, is_parameter, split.get(names[0]), holders)
+            is_sharded = is_parameter and settings.is_sharded and tensor.dim() > 0
+            self.entries[names[0]] = Entry(
+                names, tensor.shape, is_parameter, split.get(names[0]), holders, is_sharded
+            )
         self.held = {
             name: entry for name, entry in self.entries.items() if mesh.pipeline_rank in entry.holders
         }
@@ -60,7 +64,8 @@ class State:
         """Of all ranks with the same piece of a weight, one has the first copy."""
         mesh = self._mesh
         is_first = entry.split is not None or mesh.tensor_rank == 0
-        return is_first and mesh.replica < self._settings.shards and mesh.pipeline_rank == entry.holders[0]
+        owners = self._settings.shards if entry.is_sharded else 1
+        return is_first and mesh.replica < owners and mesh.pipeline_rank == entry.holders[0]
 
     def empty(self) -> None:
         """Puts on the meta device all that will not stay the same tensor, ready for `fully_shard`."""
@@ -69,7 +74,9 @@ class State:
                 continue
             old, degree = self[name], self._settings.tensor
             new = whole = torch.empty(entry.shape, dtype=old.dtype, device="meta")
-            if name in self.held and self._mesh.weights and degree > 1:
+            if name in self.held and (mesh := self._mesh.weights) and not whole.dim():
+                new = DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim)  # optimizers want one mesh
+            elif name in self.held and self._mesh.weights and degree > 1:
                 placement = Replicate() if entry.split is None else Shard(entry.split)
                 own, ranks = self._of_tensor_rank(whole, entry).contiguous(), self._mesh.weights["tensor"]
                 new = DTensor.from_local(own, ranks, [placement], shape=whole.shape, stride=whole.stride())
@@ -79,7 +86,8 @@ class State:
         """With this rank's piece of the whole `values`. Of a file that `is_mapped`, nothing else is read."""
         entry, old = self.entries[name], self[name]
         if isinstance(old, DTensor):
-            new = torch.empty_like(old, device="cpu" if self._settings.offload else self._mesh.device)
+            is_on_host = self._settings.offload and entry.is_sharded
+            new = torch.empty_like(old, device="cpu" if is_on_host else self._mesh.device)
             local(new).copy_(self.piece(values, entry))
         else:
             new = values.to(self._mesh.device, old.dtype, copy=is_mapped)
@@ -87,7 +95,7 @@ class State:
 
     def piece(self, whole: torch.Tensor, entry: Entry) -> torch.Tensor:
         own, shards = self._of_tensor_rank(whole, entry), self._settings.shards
-        if not (entry.is_parameter and self._settings.is_sharded):
+        if not entry.is_sharded:
             return own
         rows = chunk(len(own), shards, self._mesh.replica % shards)
         return own[rows.start : rows.stop]

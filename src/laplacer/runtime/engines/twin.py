@@ -9,13 +9,20 @@ from typing import Any, NamedTuple
 import torch
 
 from laplacer.errors import LaplacerError
-from laplacer.runtime.engines.arguments import hidden_in, hidden_of, result_with, with_hidden, wrap_forward
+from laplacer.runtime.engines.arguments import (
+    hidden_in,
+    hidden_of,
+    real_tensors,
+    result_with,
+    with_hidden,
+    wrap_forward,
+)
 from laplacer.runtime.engines.settings import Settings
 from laplacer.runtime.matching import check_can_run
 from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.calls import Call, state_names
 from laplacer.sources.tracing.capture import capture
-from laplacer.sources.tracing.program import Op, Program, Ref, TensorLayout
+from laplacer.sources.tracing.program import Op, Program, Ref, TensorLayout, Value
 from laplacer.sources.tracing.torch_internals import current_dispatch_mode
 from laplacer.sources.tracing.trees import Structure, flatten
 
@@ -25,6 +32,7 @@ _MOST_TRACES = 16  # of the latest
 class BlockCall(NamedTuple):
     block: int
     ops: list[Op]
+    key: int | str | None  # of the hidden state among its arguments
     given: Ref | None  # the hidden state
     returned: TensorLayout | None
     structure: Structure  # of its result
@@ -62,7 +70,7 @@ class Twin:
         """The `skipped` blocks hand their hidden state on as it is, which makes a trace quick."""
         modes = tuple(module.training for module in self._original.modules())
         leaves = {n: (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for n, x in call.leaves.items()}
-        key = repr(leaves), modes, tuple(skipped or ())
+        key = repr(sorted(leaves.items())), modes, tuple(skipped or ())
         if key not in self._traces:
             for own, mode in zip(self.model.modules(), modes, strict=True):
                 own.training = mode
@@ -85,9 +93,11 @@ class Twin:
         recorder: Any = current_dispatch_mode()
         if not hasattr(recorder, "modules") or recorder.modules[-1] != self._settings.blocks[index]:
             return forward(*args, **kwargs)  # called past its hooks, so it is no block of its own
-        if index in self._starts and (hidden := hidden_in(args, kwargs)) is not None:
-            args, kwargs = with_hidden(args, kwargs, self._cut(index, hidden, recorder))
-        first, hidden = len(recorder.ops), hidden_in(args, kwargs)
+        values = {key: recorder.ref(tensor).value for key, tensor in real_tensors(args, kwargs).items()}
+        key = next((key for key, value in values.items() if _is_made_from_weights(value)), None)
+        if index in self._starts and (hidden := hidden_in(args, kwargs, key)) is not None:
+            args, kwargs = with_hidden(args, kwargs, self._cut(index, hidden, recorder), key)
+        first, hidden = len(recorder.ops), hidden_in(args, kwargs, key)
         given = None if hidden is None else recorder.ref(hidden)
         if (known := self._skipped.get(index)) and known.returned and hidden is not None:
             result = known.result(hidden.to(known.returned.dtype))
@@ -96,7 +106,7 @@ class Twin:
         (paths, structure), made = flatten(result), hidden_of(result)
         layout = None if made is None else TensorLayout.of(made)
         leaves = [layout if x is made else None if isinstance(x, torch.Tensor) else x for _, x in paths]
-        self._calls.append(BlockCall(index, recorder.ops[first:], given, layout, structure, leaves))
+        self._calls.append(BlockCall(index, recorder.ops[first:], key, given, layout, structure, leaves))
         if index + 1 == len(self._settings.blocks) and index + 1 in self._starts and made is not None:
             return result_with(result, self._cut(index + 1, made, recorder))
         return result
@@ -105,6 +115,18 @@ class Twin:
         copied = hidden.clone()
         self._cuts[self._starts[block]] = recorder.ops[-1]
         return copied
+
+
+def _is_made_from_weights(value: Value) -> bool:
+    """As the hidden state is, and masks and rotary positions are not."""
+    pending, seen = [value.producer], set()
+    while pending:
+        if (op := pending.pop()) and op not in seen:
+            seen.add(op)
+            if any(read.is_parameter for read in op.reads()):
+                return True
+            pending += [read.producer for read in op.reads()]
+    return False
 
 
 def meta_copy(model: torch.nn.Module) -> torch.nn.Module:

@@ -1,0 +1,171 @@
+"""A dry run sees what real ranks do, and sets that beside the plan's figures."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from forked import PASSED
+from strategy_models import BATCHES, Handwritten, apply, build, graph_of, plan_for
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import laplacer as lp
+from laplacer.cli import main
+from laplacer.runtime.dry_run.comparison import PEAK, TRAFFIC, dry_run
+from laplacer.runtime.dry_run.rank import run_rank
+from laplacer.sources.example import Example
+from laplacer.sources.huggingface import from_config
+from laplacer.sources.options import Options
+from laplacer.sources.tracing.calls import Call
+
+LLAMA = transformers.LlamaConfig(
+    num_hidden_layers=2,
+    hidden_size=1024,
+    num_attention_heads=8,
+    num_key_value_heads=2,
+    intermediate_size=4096,
+    vocab_size=1024,
+    max_position_embeddings=8192,
+    architectures=["LlamaForCausalLM"],
+)
+CLUSTER = lp.load_cluster("4xH100")
+
+
+@pytest.fixture(scope="module")
+def llama():
+    """Its sequences are so long that unfused attention would take most of the memory."""
+    example = from_config(LLAMA, "llama", Options(batch_size=4, sequence_length=8192, autocast="bfloat16"))
+    return example, example.trace()[0]
+
+
+def compared(example, graph, **given):
+    usual = {"data": 1, "tensor": 1, "pipeline": 1, "zero": 0, "microbatch_size": 1, "recompute": "none"}
+    plan = lp.place(graph, CLUSTER, strategy=lp.Strategy(**usual | given))
+    return dry_run(example, plan, graph, CLUSTER).devices
+
+
+@pytest.mark.parametrize(
+    ("given", "kinds"),
+    [
+        ({"data": 2, "zero": 3}, {"data all-gather", "data reduce-scatter"}),
+        ({"data": 2, "pipeline": 2, "schedule": "1f1b"}, {"data all-reduce", "pipeline send"}),
+        (
+            {"tensor": 2, "sequence_parallel": False, "microbatch_size": 4, "recompute": "selective"},
+            {"tensor all-reduce"},
+        ),
+    ],
+)
+def test_stages_hold_and_send_what_was_planned(llama, given, kinds):
+    stages = compared(*llama, **given)
+    assert len(stages) == given.get("pipeline", 1)
+    for stage in stages:
+        assert stage.traffic.keys() == {TRAFFIC, *kinds}
+        assert all(abs(figure.difference) < 0.02 for figure in stage.traffic.values()), stage
+        assert abs(stage.memory[PEAK].difference) < 0.15, stage
+    assert not dist.is_initialized() and next(llama[0].model.parameters()).is_meta
+
+
+class Wide(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(4)))
+
+    def forward(self, rows):
+        return self.layers(rows).mean()
+
+
+def wide(batch_size=4):
+    with torch.device("meta"):
+        return Wide(), (torch.empty(batch_size, 4096),)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "given", "copies"),
+    [
+        ("adam", {}, (1, 1, 3)),
+        ("fused_adam", {"microbatch_size": 4}, (1, 1, 2)),
+        ("momentum", {}, (1, 1.25, 1)),
+    ],
+)
+def test_memory_goes_by_its_cause(optimizer, given, copies):
+    example = Example("wide", *wide(), optimizer=optimizer)
+    (device,) = compared(example, example.trace()[0], **given)
+    found = [device.memory[name].run / 4**14 for name in ("weights", "gradients", "optimizer")]
+    assert found == pytest.approx(copies, rel=1e-3)
+
+
+def test_offloaded_state_is_not_on_the_device():
+    example = Example("wide", *wide())
+    (device,) = compared(example, example.trace()[0], zero=3, offload=True, microbatch_size=4)
+    assert device.memory[PEAK].run < 2 * 4**14 and "optimizer" not in device.memory
+
+
+@pytest.mark.parametrize("keys", ["granularity=op", "granularity=module replicas=2"])
+def test_evaluate_runs_a_plan_without_a_strategy(keys, tmp_path, capsys):
+    cluster = lp.Cluster(
+        [{"kind": "A100", "count": 4, "memory": "1 GB", "reserve": 0}], {"bandwidth": "10 GB/s"}
+    )
+    cluster.save(tmp_path / "cluster.yaml")
+    given = [f"graph={__file__}:wide", f"cluster={tmp_path}/cluster.yaml", "placer=contiguous", *keys.split()]
+    assert main(["place", *given, "microbatches=1", f"out={tmp_path}/out"]) == 0
+    assert main(["evaluate", f"plan={tmp_path}/out", "dry_run=true"]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.partition("Dry run")[2].splitlines()]
+    for kind in ["send", "all-reduce"][: 1 + ("replicas" in keys)]:
+        assert {line[-1] for line in lines if line[:1] == [kind]} == {"+0.0%"}
+    assert sum(float(line[1]) for line in lines if line[:1] == ["weights"]) == 256  # MiB
+
+
+def test_a_graph_without_a_model_is_refused(tmp_path, capsys):
+    graph_of(Handwritten).save(tmp_path / "graph.json")
+    given = [f"graph={tmp_path}/graph.json", "cluster=1xA100", "strategy=auto", f"out={tmp_path}/out"]
+    assert main(["place", *given]) == 0
+    assert main(["evaluate", f"plan={tmp_path}/out", "dry_run=true"]) == 1
+    assert "needs a model, which a graph file does not hold" in capsys.readouterr().err
+
+
+def test_a_plan_that_generates_counts_the_last_logits_and_the_cache():
+    example = from_config(LLAMA, "llama", Options(4, 4096, "bfloat16", training=False, new_tokens=2))
+    (device,) = compared(example, example.trace()[0], data=2, microbatch_size=2)
+    assert abs(device.memory[PEAK].difference) < 0.15 and not device.traffic, device
+
+
+class Watching(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.nbytes = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if torch.distributed.tensor.DTensor in types:
+            return NotImplemented
+        for name, kind, whole in (
+            ("_allgather_base_", "all_gather", 0),
+            ("_reduce_scatter_base_", "reduce_scatter", 1),
+        ):
+            if func.overloadpacket.__name__ == name:
+                self.nbytes[kind, (0, 1)] += args[whole].nbytes
+        return func(*args, **kwargs or {})
+
+
+def real_ranks_send_as_much(_):
+    plan = plan_for(Handwritten, data=2, zero=3, microbatches=2, recompute="full")
+    model = build(Handwritten)
+    dry = run_rank(model, Call.of(model, (), BATCHES[0]), plan, 0, 2)
+
+    def run():
+        placed = apply(build(Handwritten), plan)
+        with Watching() as real:
+            placed.step(**BATCHES[0])
+        assert len(real.nbytes) == 2 and real.nbytes == dry.traffic, (real.nbytes, dry.traffic)
+        with pytest.raises(lp.LaplacerError, match="process of its own"):
+            run_rank(model, Call.of(model, (), BATCHES[0]), plan, 0, 2)
+
+    return run
+
+
+CHECKS = {"real_ranks_send_as_much": (2, real_ranks_send_as_much)}
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_ranks(name, results):
+    assert results[name] == PASSED, results[name]
