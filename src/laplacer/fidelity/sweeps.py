@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from laplacer.problem import Strategy
 
 FITTED_SOURCE = "ultrascale_h100"  # the constants of strategies saw no other
 _GPT_VOCABULARY = 50304  # Megatron pads its 50,257 tokens
+_NANOTRON_VOCABULARY = 131072
 
 
 class Machines(NamedTuple):
@@ -172,15 +174,23 @@ def _torchtitan(row: Row) -> Iterator[Run]:
     yield Run("", machines, workload, row["compiled"] == "1", strategy, seconds, peak)
 
 
+def _nanotron_stages(row: Row) -> list[int]:
+    """A stage ends with the block that takes the weights so far past its share. The head counts too."""
+    layers, hidden, ffn, stages = (int(row[key]) for key in ("layers", "hidden", "ffn", "pp"))
+    total = layers + _NANOTRON_VOCABULARY / (4 * hidden + 3 * ffn)  # in blocks
+    ends = [min(int(total * stage / stages) + 1, layers) for stage in range(1, stages)]
+    return [end - start for start, end in pairwise([0, *ends, layers])]
+
+
 def _ultra_scale(row: Row) -> Iterator[Run]:
-    """Nanotron balances its stages by their work, in a way that the source does not record."""
     if row["status"] != "ok" or "batch_mismatch" in row["flag"] or "other_model" in row["flag"]:
         return
     sizes = tuple(int(row[key]) for key in ("layers", "hidden", "heads", "heads", "ffn"))
-    workload = _llama(
-        row["model"], (*sizes, 131072), row["tied"] == "1", int(row["global_batch"]), int(row["seq_len"])
-    )
-    strategy = _strategy(row, zero=int(row["zero"]), sequence_parallel=row["tp"] != "1", stage_blocks=None)
+    batch, length = int(row["global_batch"]), int(row["seq_len"])
+    workload = _llama(row["model"], (*sizes, _NANOTRON_VOCABULARY), row["tied"] == "1", batch, length)
+    counts = _nanotron_stages(row)
+    counts = None if 0 in counts[:-1] else counts  # a strategy has no empty stage in the middle
+    strategy = _strategy(row, zero=int(row["zero"]), sequence_parallel=row["tp"] != "1", stage_blocks=counts)
     seconds = workload.batch * workload.length / positive(row["tokens_per_s"])
     peak = positive(row["peak_mem_gib"]) * 2**30 if row["peak_mem_gib"] else None
     yield Run("", Machines(row["gpu"], "3200 Gbit/s"), workload, True, strategy, seconds, peak, True)
