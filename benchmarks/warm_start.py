@@ -18,7 +18,7 @@ def transformer(config, architecture, layers):
     from laplacer.sources.options import Options
 
     settings = getattr(transformers, config)(architectures=[architecture], num_hidden_layers=layers)
-    return from_config(settings, "gpt2", Options(8, 512, "float32", training=True)).trace()[0]
+    return from_config(settings, "gpt2", Options(8, 512, "float32", training=True)).graph()
 
 
 def translator(layers):

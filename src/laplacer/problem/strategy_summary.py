@@ -84,6 +84,7 @@ def figures(plan: PlanData) -> list[tuple[str, str]]:
         ("step time", f"{format_seconds(plan.step_time)}{update} (simulated)"),
         ("prefill" if plan.generation else "throughput", ", ".join(rates)),
         ("time goes to", escape_controls(", ".join(shares))),
+        ("accuracy", "checked only against published runs of other engines (docs/strategies.md)"),
         ("job", escape_controls(", ".join(job))),
     ]
 

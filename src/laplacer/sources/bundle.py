@@ -66,7 +66,7 @@ def load_bundled(name: str, options: Options) -> Graph:
         graph = with_optimizer(graph, wanted.optimizer)
         if not wanted.for_ops().unlike(facts_of(graph)):
             return with_kernels(graph, wanted)
-    return bundled_example(name, options).trace()[0]
+    return bundled_example(name, options).graph()
 
 
 def _filled(name: str, options: Options) -> Options:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
     from laplacer.sources.tracing.program import Program
 
+_TRACE_OPTIONS = ("autocast", "tf32", "compiled", "new_tokens")
+
 
 @dataclass
 class Example:
@@ -28,22 +30,22 @@ class Example:
 
     def with_options(self, options: Options) -> "Example":
         """Those that change the trace, and not the model or its arguments."""
-        names = ("autocast", "tf32", "compiled", "new_tokens")
-        return replace(self, **{name: getattr(options, name) for name in names})
+        return replace(self, **{name: getattr(options, name) for name in _TRACE_OPTIONS})
+
+    def graph(self) -> Graph:
+        """Quicker than `trace`, since repeated blocks need not run."""
+        from laplacer.sources.tracing import trace
+
+        return self._with_info(trace(self.model, self.args, self.kwargs, **self._settings()))
 
     def trace(self) -> tuple[Graph, "Program"]:
         from laplacer.sources.tracing import trace_program
 
-        graph, program = trace_program(
-            self.model,
-            self.args,
-            self.kwargs,
-            training=self.training,
-            optimizer=self.optimizer,
-            name=self.name,
-            autocast=self.autocast,
-            tf32=self.tf32,
-            compiled=self.compiled,
-            new_tokens=self.new_tokens,
-        )
-        return replace(graph, info={**graph.info, **self.info}), program
+        graph, program = trace_program(self.model, self.args, self.kwargs, **self._settings())
+        return self._with_info(graph), program
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("name", "training", "optimizer", *_TRACE_OPTIONS)}
+
+    def _with_info(self, graph: Graph) -> Graph:
+        return replace(graph, info={**graph.info, **self.info})

@@ -59,7 +59,7 @@ def load_graph(
     if _is_model(source):
         example = load_example(source, options)
         with located(source):
-            return example.trace()[0]
+            return example.graph()
     path = as_path(source)
     if path.suffix or os.path.lexists(path):
         graph = _read_file(path, options.for_ops())

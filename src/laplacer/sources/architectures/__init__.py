@@ -24,4 +24,4 @@ def trace_architecture(family: str, seed: int) -> Graph:
     from laplacer.sources.architectures.task import draw_example
 
     build = getattr(import_module(f"{__name__}.{_MODULES[family]}"), family)
-    return draw_example(f"{family}-{seed}", build).trace()[0]
+    return draw_example(f"{family}-{seed}", build).graph()

@@ -29,7 +29,7 @@ from laplacer.sources.tracing.torch_internals import (
 from laplacer.sources.tracing.trees import dotted, flatten
 
 LOSS_SCALE = "loss_scale"  # the name of the op that applies it, which no plan has
-_UNSCALED = (
+UNSCALED = (
     "under float16 autocast, small gradients underflow unless the loss is scaled. "
     'Set `placed.grad_scaler` to a torch.amp.GradScaler, or trace with autocast="bfloat16".'
 )
@@ -67,7 +67,7 @@ def _record(
 
     def on_lower_precision(dtype: torch.dtype) -> None:
         if dtype == torch.float16 and training and call.loss_scale is None:
-            recorder.caveats[_UNSCALED] = None
+            recorder.caveats[UNSCALED] = None
 
     with ExitStack() as stack:
         stack.callback(lambda: caveats.extend([*side_effects.undo(recorder, reads), *recorder.caveats]))

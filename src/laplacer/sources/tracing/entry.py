@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +16,10 @@ from laplacer.sources.options import AUTO, DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, 
 from laplacer.sources.tracing.attention import has_grouped_heads_without_flash
 from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.batching.batch import find_batch
+from laplacer.sources.tracing.block_copies import with_skipped_blocks
+from laplacer.sources.tracing.block_skipping import BlockRun, block_runs
 from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
-from laplacer.sources.tracing.capture import capture
+from laplacer.sources.tracing.capture import UNSCALED, capture
 from laplacer.sources.tracing.generation import trace_generation
 from laplacer.sources.tracing.graphs import graph_of
 from laplacer.sources.tracing.program import Program
@@ -49,16 +52,30 @@ def trace(
     With `new_tokens`, the call is the prefill of a generation, and the graph counts its key-value cache.
     """
     options: dict[str, Any] = {"dtype": dtype, "autocast": autocast, "tf32": tf32, "compiled": compiled}
-    graph, _ = trace_program(
-        model,
-        args,
-        kwargs,
-        training=training,
-        optimizer=optimizer,
-        name=name,
-        new_tokens=new_tokens,
-        **options,
-    )
+    options |= {"training": training, "optimizer": optimizer, "name": name, "new_tokens": new_tokens}
+    runs = [] if new_tokens else block_runs(model)  # each block has its own part of a key-value cache
+    # If a block was skipped that is no copy, the model may fail, and only a whole trace can tell.
+    with suppress(LaplacerError) if runs else nullcontext():
+        with ExitStack() as stack:
+            for run in runs:
+                stack.enter_context(run.skipping())
+            short, program = trace_program(model, args, kwargs, **options)
+        if graph := _completed(short, program, [run for run in runs if run.skipped]):
+            return graph
+    return trace_program(model, args, kwargs, **options)[0]
+
+
+def _completed(graph: Graph, program: Program, runs: list[BlockRun]) -> Graph | None:
+    """With the skipped blocks of these runs. `None` unless it is certain what they would have done."""
+    has_side_effects = bool(set(program.caveats) - {UNSCALED})
+    checking = [f"{op.module}." for check in program.mask_checks for op in check.ops]
+    for run in runs:
+        has_mask_checks = any(module.startswith(f"{run.paths[1]}.") for module in checking)
+        if has_side_effects or has_mask_checks or not run.were_copies(program.reads):
+            return None
+        if (longer := with_skipped_blocks(graph, run.paths)) is None:
+            return None
+        graph = longer
     return graph
 
 

@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import torch
 
+from laplacer.errors import LaplacerError
 from laplacer.sources.tracing.aten_calls import flat_results, tensors_in
 from laplacer.sources.tracing.program import INPUT, SYMBOLIC, MaskCheck, Op, Ref
 from laplacer.sources.tracing.recorder import Recorder
@@ -22,6 +23,7 @@ from laplacer.sources.tracing.torch_internals import FakeTensor, disable_dispatc
 # Each asks whether all entries are as in a plain batch, so "no" is right for any batch.
 _CHECKS = ("_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa", "find_packed_sequence_indices")
 _ASKS_IF_TRACED = ("is_tracing", "is_torchdynamo_exporting")
+_MOST_TOKENS = 2**27  # a check works on real tensors, which take up to 3 GB for this many
 
 
 @contextmanager
@@ -63,6 +65,12 @@ def evaluate(check: MaskCheck, inputs: Mapping[str, torch.Tensor]) -> bool:
     """Inputs without values, as on the meta device, are taken for a plain batch."""
     if any(inputs[name].is_meta or isinstance(inputs[name], FakeTensor) for name in check.inputs):
         return True
+    largest = max((value.layout.numel for op in check.ops for value in op.outputs()), default=0)
+    if largest > _MOST_TOKENS:
+        raise LaplacerError(
+            f"its batch has {largest:,} tokens, and a mask is checked for at most {_MOST_TOKENS:,}. "
+            "Use a smaller batch_size or sequence_length."
+        )
     with disable_dispatch_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         tensors = {value: conform(inputs[name].cpu(), value.layout) for name, value in check.inputs.items()}
         for op in check.ops:
