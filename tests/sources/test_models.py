@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from language_models import config_of
+from language_models import graph_of
 from small_models import random_plan
 
 import laplacer as lp
@@ -221,7 +221,6 @@ def test_a_bad_factory_is_refused(factories, source, options, message):
         lp.load_graph(source, **options)
 
 
-def test_a_batch_of_billions_of_tokens_is_refused_before_it_takes_memory(tmp_path):
-    config_of(num_hidden_layers=1).save_pretrained(tmp_path)
+def test_a_batch_of_billions_of_tokens_is_refused_before_it_takes_memory():
     with pytest.raises(lp.LaplacerError, match="tokens, and a mask is checked for at most 134,217,728"):
-        lp.load_graph(f"hf:{tmp_path}", batch_size=2**20, sequence_length=2**14)
+        graph_of(batch=2**20, length=2**14, num_hidden_layers=1)

@@ -97,15 +97,11 @@ class _Gap:
         return set(zip(*(column.tolist() for column in self._reads(maker, reader)), strict=True))
 
     def is_wired_alike(self) -> bool:
-        """Apart from what both read, such as a mask, each side may deal only with its neighbours."""
+        """Whether both sides are wired alike inside, and only their neighbours read what they make."""
         graph, sides = self.graph, {self.before: 0, self.after: self.after + 1}
-        outside = {side: self._read_pairs(_NO_BLOCK, side) for side in sides}
-        common = set.intersection(*outside.values())
         makers, readers = (self.block_of[ends] for ends in graph.edges)
-        for side, neighbour in sides.items():
-            sources = graph.tensor_producer[[tensor for tensor, _ in outside[side] - common]]
-            if {*self.block_of[sources], *readers[makers == side]} - {*sides, neighbour}:
-                return False
+        if any(set(readers[makers == side]) - {*sides, neighbour} for side, neighbour in sides.items()):
+            return False
         are_read = np.isin(self.tensors[0], graph.read_tensor).all()  # else the model returns one
         return bool(are_read) and self._read_pairs(*[self.before] * 2) == self._read_pairs(*[self.after] * 2)
 
@@ -147,8 +143,8 @@ class _Gap:
         ):
             tensor, op = self._reads(*ends)
             reads.append((tensors[of_tensors, tensor].ravel(), ops[of_ops, op].ravel()))
-        for tensor, op in self._read_pairs(_NO_BLOCK, before) & self._read_pairs(_NO_BLOCK, after):
-            reads.append((np.full(self.copies, tensor), ops[skipped, op]))
+        read_by_all = self._read_pairs(_NO_BLOCK, before) & self._read_pairs(_NO_BLOCK, after)  # as a mask is
+        reads += [(np.full(self.copies, tensor), ops[skipped, op]) for tensor, op in read_by_all]
         all_tensors, all_ops = (ints(np.concatenate(column)) for column in zip(*reads, strict=True))
         return all_tensors, all_ops
 
