@@ -87,8 +87,12 @@ def test_a_tensor_ranks_costs_are_those_of_a_narrower_model(autocast):
     narrow = Job(graph_of(autocast=autocast, **halves), cluster_of()).costs(1, False, 4)
     assert share.seconds == pytest.approx(narrow.seconds, rel=0.01)
     assert share.state.weights == pytest.approx(narrow.state.weights)
-    assert share.activations.kept["none"] == pytest.approx(narrow.activations.kept["none"])
-    assert share.activations.peak == pytest.approx(narrow.activations.peak, rel=0.01)
+    # The five columns of a block share two casts of their inputs, and a split loss copies its scores.
+    casts, scores = 3 * 4 * 1024 * 512 * 2 * bool(autocast), 4 * 1024 * 2048 * 4
+    saved = np.array([0, *[casts] * 4, 0])
+    assert share.activations.kept["none"] == pytest.approx(narrow.activations.kept["none"] - saved)
+    peak = narrow.activations.peak - saved + [0, 0, 0, 0, 0, scores]
+    assert share.activations.peak == pytest.approx(peak, rel=0.01)
 
 
 def test_a_block_has_two_all_reduces_in_each_pass():

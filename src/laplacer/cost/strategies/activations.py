@@ -19,12 +19,14 @@ class Activations(NamedTuple):
 
     kept: dict[str, Floats]  # from the forward pass to the backward pass, by the kind of recomputation
     peak: Floats  # while the layer runs, with what it keeps
+    peak_of_sharded: Floats  # without new gradients of weights, which sharding counts by itself
     passed_on: Floats  # to the next layer
+    linear_results: Floats  # of its linear layers. Their gradients are as large
     shared: float  # of masks and positions, which every stage makes for itself
     rerun: dict[str, Bools]  # by op: what each kind of recomputation runs again
 
 
-def activations_of(graph: Graph, anatomy: Anatomy, cluster: Cluster) -> Activations:
+def activations_of(graph: Graph, anatomy: Anatomy, cluster: Cluster, splits_loss: bool) -> Activations:
     """`graph` is one rank's share of a micro-batch."""
     flow, layers, maker = anatomy.flow, anatomy.layers, graph.tensor_producer
     device, where, tensors = np.zeros(graph.num_ops, np.int32), positions(graph.order), graph.num_tensors
@@ -46,9 +48,13 @@ def activations_of(graph: Graph, anatomy: Anatomy, cluster: Cluster) -> Activati
         return floats(np.bincount(owner, nbytes * chosen, layers.count))
 
     saved, inputs = by_layer(is_saved), by_layer(layers.is_carried)
-    held = levels(buffers.first, buffers.last + 1, buffers.nbytes, np.arange(graph.num_ops))[1]
-    peak = saved.copy()
-    np.maximum.at(peak, layers.of_op, held[where] - (np.cumsum(saved) - saved)[layers.of_op])
+    peaks, without_gradients = floats([saved, saved]), buffers.nbytes.copy()
+    without_gradients[flow.for_weights[graph.order[buffers.first]]] = 0
+    for peak, sizes in zip(peaks, (buffers.nbytes, without_gradients), strict=True):
+        held = levels(buffers.first, buffers.last + 1, sizes, np.arange(graph.num_ops))[1]
+        np.maximum.at(peak, layers.of_op, held[where] - (np.cumsum(saved) - saved)[layers.of_op])
+    if splits_loss:  # the backward pass of `loss_parallel` makes one more tensor of the scores' size
+        peaks[:, -1] += nbytes[np.array(graph.op_types)[maker] == "_log_softmax"].max(initial=0)
 
     # A checkpoint stops once it has made the last tensor that the backward pass reads.
     last_needed = np.full(layers.count, -1)
@@ -61,7 +67,9 @@ def activations_of(graph: Graph, anatomy: Anatomy, cluster: Cluster) -> Activati
     kept = {kind: np.where(layers.is_block, np.minimum(own, saved), saved) for kind, own in kept.items()}
     shared = nbytes[(layers.made_in == 0) & (layers.read_until > 0) & ~layers.is_carried].sum()
     rerun = {"selective": in_full & ~is_costly, "full": in_full}
-    return Activations({"none": saved, **kept}, peak, layers.passed_on(nbytes), float(shared), rerun)
+    results = by_layer((flow.is_linear & ~graph.backward)[maker])
+    passed_on = layers.passed_on(nbytes)
+    return Activations({"none": saved, **kept}, peaks[0], peaks[1], passed_on, results, float(shared), rerun)
 
 
 def _with_inputs_kept(graph: Graph, is_unwritten: Bools, last: Ints) -> Ints:

@@ -116,10 +116,10 @@ class Job:
         if (key := (tensor, by_position, microbatch_size)) not in self._costs:
             parts = (self.graph.batch_size or 1) // microbatch_size * self.shorter
             graph = batch_share(self._share(tensor, by_position), self.anatomy.flow, parts)
-            costs = layer_costs(graph, self.anatomy, self.cluster, self.one_of_each_kind, self._issuing)
-            state = costs.state._replace(cache=costs.state.cache / self.fewer)
+            kinds = self.one_of_each_kind
+            costs = layer_costs(graph, self.anatomy, self.cluster, kinds, self._issuing, tensor)
             self._costs[key] = costs._replace(
-                state=state, all_reduces=costs.all_reduces if tensor > 1 else {}
+                state=costs.state._replace(cache=costs.state.cache / self.fewer)
             )
         return self._costs[key]
 

@@ -37,6 +37,7 @@ class LayerCosts(NamedTuple):
 
     seconds: Floats  # (kinds of device, parts, layers)
     casting: Floats  # (kinds of device, layers): seconds to make the weights' 16-bit copies
+    cast_bytes: Floats  # of those copies
     issuing: Floats  # (parts, layers): the host's seconds
     linear_layers: Floats  # (parts, layers): how many of a block's are called
     all_reduces: dict[float, Floats]  # by their bytes: how many tensor parallelism needs, as (parts, layers)
@@ -45,10 +46,18 @@ class LayerCosts(NamedTuple):
     tied: State  # as single numbers: what the last layer shares with the first
     trained_tensors: Floats
 
+    def state_in(self, ranks: int) -> State:
+        """In a pipeline of several ranks, the last layer has a copy of the tied weights."""
+        has_copy = np.arange(len(self.state.weights))[::-1] == (0 if ranks > 1 else -1)
+        return State(*(own + tied * has_copy for own, tied in zip(self.state, self.tied, strict=True)))
 
-def layer_costs(graph: Graph, anatomy: Anatomy, cluster: Cluster, kinds: Ints, issuing: Floats) -> LayerCosts:
-    """`graph` is one rank's share of a micro-batch. `kinds` has one device of each kind."""
-    flow, layers, activations = anatomy.flow, anatomy.layers, activations_of(graph, anatomy, cluster)
+
+def layer_costs(
+    graph: Graph, anatomy: Anatomy, cluster: Cluster, kinds: Ints, issuing: Floats, tensor: int
+) -> LayerCosts:
+    """`graph` is the share of a micro-batch of one of `tensor` ranks. `kinds` has one device of each kind."""
+    flow, layers, split = anatomy.flow, anatomy.layers, anatomy.split if tensor > 1 else None
+    activations = activations_of(graph, anatomy, cluster, splits_loss=bool(split and split.head))
     masks = (
         ~graph.backward,
         graph.backward & ~flow.for_weights,
@@ -66,13 +75,15 @@ def layer_costs(graph: Graph, anatomy: Anatomy, cluster: Cluster, kinds: Ints, i
 
     linear_layers = as_python_runs(by_part(flow.is_linear)) * layers.is_block
     summed = np.zeros(graph.num_ops)
-    for op in np.flatnonzero(anatomy.split.all_reduces).tolist() if anatomy.split else ():
+    for op in np.flatnonzero(split.all_reduces).tolist() if split else ():
         if (sizes := flow.sizes[op]) and (result := sizes.results[0]):
             summed[op] = result.nbytes / graph.replicas
     seconds, state = op_times(graph, cluster).on(kinds[:, None]), State.of(graph)
+    results = np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops)
     return LayerCosts(
         seconds=floats([by_part(row) for row in seconds]),
         casting=floats([layers.totals(row * flow.casts_weight) for row in seconds]),
+        cast_bytes=layers.totals(results * (flow.casts_weight & ~graph.backward)),
         issuing=as_python_runs(by_part(issuing)),
         linear_layers=linear_layers,
         all_reduces={nbytes: by_part(summed == nbytes) for nbytes in np.unique(summed[summed > 0]).tolist()},

@@ -11,10 +11,6 @@ from laplacer.lowering.strategies.schedules import LOOPED, in_flight
 from laplacer.problem.arrays import Floats, floats
 from laplacer.sources.options import OPTIMIZER_COPIES, UPDATE_COPIES
 
-# Under ZeRO 3: the block that runs, the next one, and the buffer into which that is gathered.
-_GATHERED_BLOCKS = 3
-_UNSCATTERED_BLOCKS = 2  # the block that runs, and the one whose gradients are on their way
-
 
 class Memory(NamedTuple):
     """Bytes. The first two are (pipeline ranks, fields of `MemoryParts`)."""
@@ -34,13 +30,14 @@ class Memory(NamedTuple):
 
 
 def state_by_rank(costs: LayerCosts, stages: Stages, ranks: int) -> State:
-    """The last rank of a pipeline has a copy of the tied weights."""
-    is_last, rank_of = np.arange(ranks) == (ranks - 1 or -1), stages.of_layer % ranks
-    columns = zip(costs.state, costs.tied, strict=True)
-    return State(*(np.bincount(rank_of, own, ranks) + tied * is_last for own, tied in columns))
+    return State(*(np.bincount(stages.of_layer % ranks, own, ranks) for own in costs.state_in(ranks)))
 
 
 def memory_of(job: Job, way: Parallelism, stages: Stages) -> Memory:
+    """A rank's peak is at one of its *moments*: the backward pass of a layer, or that of the loss.
+
+    Activations shrink from one to the next, while whole gradients that wait to be scattered pile up.
+    """
     costs, sharding = job.costs(way.tensor, way.sequence_parallel, way.microbatch_size), way.sharding
     optimizer, nothing = str(job.graph.info.get("optimizer")), np.zeros(way.pipeline)
     weights, trained, cache = state_by_rank(costs, stages, way.pipeline)
@@ -48,24 +45,56 @@ def memory_of(job: Job, way: Parallelism, stages: Stages) -> Memory:
     owned = floats([weights, trained, slots, nothing, nothing]) / sharding.shards
     resident = owned * (not sharding.offload)
     resident[-1] = cache / way.data
-
-    working = job.cast_share or float(sharding.gathers)  # the size of the copies that ops read
-    if sharding.regathers:
-        weights = _few_blocks(costs.state.weights, _GATHERED_BLOCKS) + nothing
-    if sharding.scatters_each:
-        trained = _few_blocks(costs.state.trained, _UNSCATTERED_BLOCKS) + nothing
-    activations = _peak_activations(costs, way, stages)
-    in_step = resident + floats(
-        [weights * working, trained * sharding.gathers, nothing, activations, nothing]
-    )
     in_update = resident.copy()
     in_update[2] += UPDATE_COPIES.get(optimizer, 0) * resident[1]
-    return Memory(in_step.T, in_update.T, owned.sum(axis=0) * sharding.offload)
+
+    rank_of = np.append(stages.of_layer, stages.of_layer[-1]) % way.pipeline
+    at_moments = resident[:, rank_of]
+    if sharding.regathers:
+        at_moments[0] += _regathered(costs.state) * (job.cast_share or 1)
+    elif sharding.gathers:
+        at_moments[0] += weights[rank_of] * (job.cast_share or 1)
+    else:
+        at_moments[0] += np.bincount(rank_of[:-1], costs.cast_bytes, way.pipeline)[rank_of]
+    if sharding.gathers and not sharding.scatters_each:  # a shard takes the place of each whole gradient
+        at_moments[1] = trained[rank_of]
+    if sharding.gathers:
+        at_moments[1] += _unscattered(costs, way, job.cast_share or 1)
+    at_moments[3] = _activations(costs, way, stages)
+    by_rank_and_size = np.lexsort((at_moments.sum(axis=0), rank_of))
+    fullest = by_rank_and_size[np.cumsum(np.bincount(rank_of)) - 1]
+    return Memory(at_moments[:, fullest].T, in_update.T, owned.sum(axis=0) * sharding.offload)
 
 
-def _few_blocks(by_layer: Floats, count: int) -> float:
-    """The ends of the model belong to the root module, which stays whole through a micro-batch."""
-    return float(by_layer[0] + by_layer[-1] + np.sort(by_layer[1:-1])[-count:].sum())
+def _regathered(state: State) -> Floats:
+    """By moment, under ZeRO 3: the block that runs, the next one, and the ends of the model.
+
+    The forward pass holds a third block, which matters only where it is larger than a block's gradients.
+    """
+    weights, blocks, frozen = (
+        state.weights,
+        np.sort(state.weights[1:-1]),
+        (state.weights - state.trained)[1:-1],
+    )
+    at_moments = np.full(len(weights) + 1, blocks[-2:].sum() + frozen.max(initial=0) * (len(blocks) > 2))
+    at_moments[0], at_moments[-2:] = 0, blocks[-1:].sum()
+    return floats(at_moments + weights[0] + weights[-1])
+
+
+def _unscattered(costs: LayerCosts, way: Parallelism, working: float) -> Floats:
+    """By moment, new gradients on their way to their owners. They are made at the `working` precision.
+
+    Those of the root module wait until the backward pass ends. A scatter reads a copy at full precision.
+    """
+    own = costs.state_in(way.pipeline).trained
+    if way.pipeline > 1:  # it scatters after its last pass, when no activations are left
+        return floats(np.append(own * working, 0))
+    head = own[-1] + costs.tied.trained
+    root, being_scattered = own[0] + own[-1], np.append(own[1:-1], [0, 0]) * way.sharding.scatters_each
+    at_moments = (own + head) * working + being_scattered
+    at_moments[0] = root * (working + way.sharding.scatters_each) + being_scattered[0]
+    at_moments[-1] = head * working
+    return floats(np.append(at_moments, 0))
 
 
 def kept_by_layer(costs: LayerCosts, stages: Stages) -> Floats:
@@ -75,19 +104,42 @@ def kept_by_layer(costs: LayerCosts, stages: Stages) -> Floats:
 
 def stage_activations(costs: LayerCosts, stages: Stages, is_training: bool) -> tuple[Floats, Floats]:
     """By stage, what it keeps of a micro-batch that waits, and its peak for the one that runs."""
+    kept, below = _kept_and_below(costs, stages, is_training)
+    return kept, np.maximum.reduceat(below + costs.activations.peak, stages.first_layers)
+
+
+def _kept_and_below(costs: LayerCosts, stages: Stages, is_training: bool) -> tuple[Floats, Floats]:
+    """Of one micro-batch: what each stage keeps, and what a layer's stage holds while that layer runs."""
     kept, first, activations = kept_by_layer(costs, stages), stages.first_layers, costs.activations
     before = np.cumsum(kept) - kept
-    peaks = np.maximum.reduceat(before + activations.peak, first) - before[first]
     # A stage holds on to its output, from which its backward pass starts.
     beside = np.append(activations.passed_on[first[1:] - 1], 0) + activations.shared * (first > 0)
-    return np.add.reduceat(kept, first) + beside * is_training, peaks + beside
+    return np.add.reduceat(kept, first) + beside * is_training, before + (beside - before[first])[
+        stages.of_layer
+    ]
 
 
-def _peak_activations(costs: LayerCosts, way: Parallelism, stages: Stages) -> Floats:
-    kept, peaks = stage_activations(costs, stages, way.schedule.is_training)
+def _activations(costs: LayerCosts, way: Parallelism, stages: Stages) -> Floats:
+    """By moment. The last layer's peak is at the loss, before its weights have gradients."""
+    kept, below = _kept_and_below(costs, stages, way.schedule.is_training)
     running, waiting = in_flight(way.schedule)
-    held = np.einsum("rsv,vr->rs", waiting, kept.reshape(-1, way.pipeline))
-    return floats((held + peaks[running]).max(axis=1) + _sent_tensors(costs, way, stages))
+    of_others, rank_of = np.zeros(len(kept)), np.arange(len(kept)) % way.pipeline
+    np.maximum.at(of_others, running, np.einsum("rsv,vr->rs", waiting, kept.reshape(-1, way.pipeline)))
+    of_others += _sent_tensors(costs, way, stages)[rank_of]
+    peak = costs.activations.peak_of_sharded if way.sharding.gathers else costs.activations.peak
+    own = np.append(below + peak, 0)
+    own[-2:] = below[-1], own[-2]
+    if way.schedule.passes == 3 and way.pipeline > 1:
+        # A backward pass frees only the loss. The weights' pass needs the rest, and lags by `rank` turns.
+        gradients = np.add.reduceat(costs.activations.linear_results, stages.first_layers)
+        lag = np.minimum(rank_of, way.schedule.microbatches - 1)
+        of_others += lag * gradients.reshape(-1, way.pipeline).max(axis=0)[rank_of]
+        of_loss = max(costs.activations.kept["none"][-1] - costs.activations.linear_results[-1], 0)
+        of_others[rank_of == rank_of[-1]] -= lag[-1] * of_loss
+        working = (peak - costs.activations.kept["none"]) * (np.arange(len(peak)) < len(peak) - 1)
+        is_split = stages.of_layer > 0  # the first stage hands no gradient on, so it does all in one pass
+        own[:-1][is_split] = ((kept + gradients)[stages.of_layer] + working)[is_split]
+    return floats(own + of_others[np.append(stages.of_layer, stages.of_layer[-1])])
 
 
 def _sent_tensors(costs: LayerCosts, way: Parallelism, stages: Stages) -> Floats:

@@ -8,8 +8,9 @@ import numpy as np
 
 from laplacer.cost.gpu import optimizer_seconds
 from laplacer.cost.strategies.job import Job
-from laplacer.cost.strategies.layer_costs import PARTS, LayerCosts
+from laplacer.cost.strategies.layer_costs import PARTS, LayerCosts, State
 from laplacer.cost.strategies.mesh import Axis, axis_of
+from laplacer.cost.strategies.tensor_collectives import tensor_collectives
 from laplacer.lowering.strategies.parallelism import Parallelism, Stages
 from laplacer.lowering.strategies.schedules import BACKWARD, FORWARD, WEIGHTS
 from laplacer.problem.arrays import Floats, floats
@@ -85,11 +86,9 @@ class RankTimes:
 
     @cached_property
     def _summing(self) -> Floats:
-        collectives = ("reduce_scatter", "all_gather") if self.way.sequence_parallel else ("all_reduce",)
         seconds = np.zeros(self._computing.shape)
-        for nbytes, counts in self.costs.all_reduces.items():
-            for collective in collectives:
-                seconds += self.tensor_axis.seconds(collective, floats([nbytes]))[..., None] * counts
+        for kind, nbytes, counts in tensor_collectives(self.job, self.way):
+            seconds += self.tensor_axis.seconds(kind, floats([nbytes]))[..., None] * counts
         return seconds
 
     def passes(self, stages: Stages | None = None) -> Passes:
@@ -120,13 +119,17 @@ class RankTimes:
         issuing = np.broadcast_to(issuing, seconds.shape)
         return Passes(seconds, computing, by_pass(on_device, own=0.0), summing, issuing)
 
+    @cached_property
+    def state(self) -> State:
+        return self.costs.state_in(self.way.pipeline)
+
     @property
     def gathered_bytes(self) -> Floats:
-        return self.costs.state.weights * (self.job.cast_share or 1)
+        return self.state.weights * (self.job.cast_share or 1)
 
     @cached_property
     def traffic(self) -> Traffic:
-        (within, across), sharding, state = self.data_axes, self.way.sharding, self.costs.state
+        (within, across), sharding, state = self.data_axes, self.way.sharding, self.state
         to_host = 1 / sharding.shards / self._pcie_rate if sharding.offload else 0.0
         return Traffic(
             within.seconds("all_gather", self.gathered_bytes) + to_host * state.weights,

@@ -132,7 +132,7 @@ def stage_tasks(times: RankTimes, passes: Passes, stages: Stages) -> StepTasks:
         tasks.chain(tasks.add_all(GATHER, gather, numbers, [0], nbytes, lane=0), work[FORWARD][:1])
     if not schedule.is_training:
         return tasks
-    trained, shards, ends = by_stage(times.costs.state.trained), way.sharding.shards, [work[-1][-1:]]
+    trained, shards, ends = by_stage(times.state.trained), way.sharding.shards, [work[-1][-1:]]
     for kind, seconds, nbytes in zip(
         (SCATTER, ALL_REDUCE), reductions, (trained, trained / shards), strict=True
     ):

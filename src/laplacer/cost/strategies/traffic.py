@@ -5,6 +5,7 @@ import numpy as np
 from laplacer.cost.strategies.layer_costs import PARTS
 from laplacer.cost.strategies.step import StrategyStep
 from laplacer.cost.strategies.tasks import ALL_REDUCE, GATHER, SCATTER, SEND
+from laplacer.cost.strategies.tensor_collectives import tensor_collectives
 from laplacer.problem.arrays import Floats, floats
 
 
@@ -17,22 +18,21 @@ def traffic_of(step: StrategyStep) -> dict[tuple[str, str], Floats]:
         return floats(np.bincount(labels.rank, labels.nbytes * (labels.kind == kind), way.pipeline))
 
     of_ties = floats(tied / shards * np.isin(ranks, ranks[[0, -1]]) * (way.pipeline > 1))
-    of_tensor = ("reduce_scatter", "all_gather") if way.sequence_parallel else ("all_reduce",)
     return {
         # With one shard, these tasks are only the copies of offloading.
         ("data", "all_gather"): of_tasks(GATHER) * (shards > 1),
         ("data", "reduce_scatter"): of_tasks(SCATTER) * (shards > 1),
         ("data", "all_reduce"): of_tasks(ALL_REDUCE) - of_ties,
-        **{("tensor", kind): _summed_by_tensor_ranks(step) for kind in of_tensor},
+        **{("tensor", kind): nbytes for kind, nbytes in _among_tensor_ranks(step).items()},
         ("pipeline", "send"): of_tasks(SEND),
         ("pipeline", "all_reduce"): of_ties,
     }
 
 
-def _summed_by_tensor_ranks(step: StrategyStep) -> Floats:
-    stages, by_layer = step.stages, np.zeros(len(step.stages.of_layer))
-    for nbytes, counts in step.times.costs.all_reduces.items():
-        by_layer += nbytes * (
-            counts[:3].sum(axis=0) + counts[PARTS.index(stages.kind)] * stages.is_recomputed
-        )
-    return step.by_rank(np.broadcast_to(by_layer, (1, step.way.pipeline, len(by_layer))))
+def _among_tensor_ranks(step: StrategyStep) -> dict[str, Floats]:
+    stages, by_kind = step.stages, dict[str, Floats]()
+    for kind, nbytes, counts in tensor_collectives(step.times.job, step.way):
+        by_layer = nbytes * (counts[:3].sum(axis=0) + counts[PARTS.index(stages.kind)] * stages.is_recomputed)
+        by_rank = step.by_rank(np.broadcast_to(by_layer, (1, step.way.pipeline, len(by_layer))))
+        by_kind[kind] = by_kind.get(kind, 0) + by_rank
+    return by_kind

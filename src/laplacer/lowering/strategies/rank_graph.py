@@ -57,6 +57,7 @@ def tensor_share(
     traffic = floats([moved(share) / moved(whole) if moved(whole) else 1 for share, whole in pairs])
     is_divided = (split.on_share | (between & ~split.gathers))[graph.tensor_producer]
     is_divided |= by_position & layers.is_carried
+    nbytes = graph.tensor_bytes * ~split.repeats_cast[graph.tensor_producer]
     # What an op keeps beside weights is the cache of its own heads.
     kept = np.where(has_split_weight | (split.on_share & (graph.weight_bytes == 0)), 1 / degree, 1)
     return replace(
@@ -67,7 +68,7 @@ def tensor_share(
         bytes_moved=graph.bytes_moved * traffic,
         seconds=graph.seconds * work,
         kind_seconds={kind: seconds * work for kind, seconds in graph.kind_seconds.items()},
-        tensor_bytes=graph.tensor_bytes / np.where(is_divided, degree, 1),
+        tensor_bytes=nbytes / np.where(is_divided, degree, 1),
     )
 
 

@@ -29,6 +29,7 @@ class TensorSplit:
     contracts: Bools  # it is a linear op from a share to a partial sum
     all_reduces: Bools  # its result is summed over the ranks
     gathers: Bools  # under sequence parallelism its result is put together, for columns to read
+    repeats_cast: Bools  # it casts the input of a pair's later columns, which share the first one's copy
     divisor: int  # every degree divides this
     is_planned: bool  # by the model's own `tp_plan`
     doubt: str  # why the model's code may not run on shares; empty if it will
@@ -51,6 +52,7 @@ def tensor_split(graph: Graph, flow: Dataflow, layers: Layers) -> TensorSplit | 
     on_share, contracts = _shares(graph, flow, set(width_of))
     gathers = np.zeros(graph.num_ops, bool)
     gathers[[source for pair in pairs for source in flow.sources[pair.columns[0]]]] = True
+    feeds_columns = np.isin(np.arange(graph.num_ops), [op for each in columns for op in flow.sources[each]])
     all_reduces = _once_for_each_pair(graph, pairs, contracts)
     all_reduces[[embedding] * (embedding >= 0)] = True
     return TensorSplit(
@@ -63,6 +65,7 @@ def tensor_split(graph: Graph, flow: Dataflow, layers: Layers) -> TensorSplit | 
         contracts=contracts,
         all_reduces=all_reduces,
         gathers=gathers,
+        repeats_cast=feeds_columns & ~gathers & (np.array(graph.op_types) == "_to_copy"),
         divisor=divisor,
         is_planned=bool(planned),
         doubt="" if planned else _doubt(graph, flow, pairs),
