@@ -11,7 +11,7 @@ from types import ModuleType
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 USE_DISPATCH = 'To run the model\'s own code, place with granularity="module" and use laplacer.dispatch.'
-_MOST_COMPARED, _LONGEST_COMPARED = 5000, 200  # names and characters: a refusal must come at once
+_MOST_COMPARED, _LONGEST_COMPARED = 5000, 200  # names and characters, to keep `suggest` quick
 # Control characters, the marks that reorder or break a line, and the bytes of a path that are no UTF-8.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -42,7 +42,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def printable(name: object) -> str:
-    """A name that any output can take. One made from a file's name may hold bytes that are no UTF-8."""
+    """The name, with `?` for any bytes that are no UTF-8. A name that comes from a path may hold some."""
     return str(name).encode(errors="replace").decode()
 
 
@@ -52,7 +52,7 @@ def escape_controls(text: str) -> str:
 
 
 def escape_message(text: str) -> str:
-    """`escape_controls` for each line. Later ones are indented, so that none passes for another message."""
+    """Escape each line, and indent all but the first, so that none can pass for another message."""
     return "\n  ".join(escape_controls(line) for line in re.split(r"\n(?:  )?", text))
 
 
@@ -69,7 +69,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 @contextmanager
 def private_names_of(package: str, version: str, tried: str) -> Iterator[None]:
-    """Look up a library's private names inside. Any new version of it may have moved one."""
+    """Wrap the use of a library's private names, so that a version that lacks one is refused clearly."""
     try:
         yield
     except (ImportError, AttributeError) as error:

@@ -63,7 +63,7 @@ def test_a_bad_key_is_refused(laplacer, data, key, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("3.0", "-1", "aic_gemm.csv, line 2"),
+        ("3.0", "-1", "aic_gemm.csv: line 2"),
         ("time_ms", "time", "'time_ms' is missing"),
         ("H100", "Z9", "Z9"),
     ],

@@ -9,6 +9,7 @@ import pytest
 
 import laplacer as lp
 from laplacer.cost import host_times, op_times
+from laplacer.datasets.entries import Entry
 from laplacer.datasets.problems import SPLITS, VERSIONS, all_problems, folder_of, problems_of
 from laplacer.lowering import workspace
 from laplacer.problem import hardware
@@ -103,3 +104,9 @@ def test_the_package_is_reached_from_a_plain_import_and_needs_no_torch_to_score(
         "import laplacer.cli.leaderboard; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_entry_is_ranked_with_its_split_however_that_is_spelled():
+    keys = {"dataset_version": 1, "budget": "1 s", "seeds": [0], "source": "plans"}
+    entries = [Entry(name=split, split=split, **keys) for split in ("val", " Validation")]
+    assert [entry.split for entry in entries] == ["validation"] * 2

@@ -86,3 +86,26 @@ def test_bad_predictions_and_names_are_refused(few):
     ):
         with pytest.raises(lp.LaplacerError, match=message):
             call()
+
+
+def test_the_features_are_those_of_version_1(few):
+    """`rl/node_features.py` computes them on each use, so a change there would reach users' models.
+
+    If this fails, keep the old features for version 1, or release the change as a new version of the dataset.
+    """
+    means = {  # of each column's absolute values, with later rows weighted more so that their order counts
+        NAMES[1]: [
+            *(0.4705, 1.0109, 0.4608, 0.6631, 0.7262, 0.7432, 2.282, 0.3935, 0.7814, 0.6864, 0.3878, 0.3432),
+            *(0.3994, 0.4276, 0.543, 0, 1.25, 1, 0, 0.3353, 0.5067, 1.3832, 0, 1, 0.4391),
+        ],
+        NAMES[2]: [
+            *(0.424, 0.8752, 0.6632, 0.7825, 0.7058, 0.7224, 2.8576, 0.3473, 0.8246, 0.6388, 0.6308, 0.0219),
+            *(0.0455, 0.2817, 0.5191, 0.2075, 0.1511, 0.1133, 0.5, 0.6558, 0.7576, 1.3849, 0, 1, 0.5404),
+        ],
+    }
+    for data in few[1:]:
+        found = [
+            np.average(rows.abs(), axis=0, weights=np.linspace(1, 2, len(rows)))
+            for rows in (data.x, data.edge_attr)
+        ]
+        assert np.concatenate(found) == pytest.approx(means[data.name], abs=1e-4)

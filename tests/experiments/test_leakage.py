@@ -1,16 +1,16 @@
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
 from laplacer.errors import LaplacerError
 from laplacer.experiments import Built, Experiment, Grid, Run
-from laplacer.experiments.leakage import nearest_training_graphs
+from laplacer.experiments.leakage import nearest_training_graphs, warn_if_seen
 from laplacer.placers.catalog import placer_named
 from laplacer.rl.curriculum import TRAINING, draw_problem
 from laplacer.rl.policy_file import Design, SavedPolicy
 from laplacer.rl.training_settings import TrainingSettings
 from laplacer.sources import load_graph
-from laplacer.sources.generators import FAMILIES
+from laplacer.sources.generators import FAMILIES, generate_graph
 
 SETTINGS = TrainingSettings(seed=5, problems=4, families=tuple(FAMILIES), graphs=("vgg16", "resnet50"))
 
@@ -48,3 +48,23 @@ def test_saved_cells_gain_the_figures_without_running_again(tmp_path):
 def test_a_policy_without_its_training_settings_is_refused(tmp_path):
     with pytest.raises(LaplacerError, match="does not record its seed"):
         nearest_training_graphs({}, policy_file(tmp_path, {}))
+
+
+@pytest.mark.parametrize(
+    ("changes", "family"),
+    [
+        ({}, "towers"),
+        ({"name": "two_towers-100"}, "two_towers"),
+        ({"name": "nasnet"}, "searched_cells"),
+        ({"name": "Qwen/Qwen3-8B", "info": {"heads": [32, 8]}}, "transformer"),
+    ],
+)
+def test_a_test_graph_of_a_training_family_gets_a_warning_that_names_it(changes, family, recwarn):
+    tested = {"mine": replace(generate_graph("towers", 5, seed=3), **changes)}
+    others = tuple(name for name in TrainingSettings().families if name != family)
+    warn_if_seen("gine", TrainingSettings(graphs=(), families=others), tested)
+    assert not recwarn
+    with pytest.warns(
+        UserWarning, match=rf"of mine, .* methods\.gine\.pretrain\.families without {family}\.$"
+    ):
+        warn_if_seen("gine", TrainingSettings(graphs=()), tested)

@@ -36,21 +36,23 @@ def test_no_fit_counts_before_step_time_and_a_failure_is_in_no_pair():
     ours = [run(None), run(1, seed=1), run(None, seed=2), run(None, seed=3, error="broke")]
     theirs = [run(9), run(2, seed=1), run(None, seed=2), run(1, seed=3)]
     pairs = stats.pair_up(ours, theirs)
-    assert stats.record(pairs) == (0, 0, 1) and stats.step_reduction(pairs).value == 0.5
-    assert stats.record([(run(None), run(None))]) == (0, 1, 0)
+    assert stats.win_tie_loss(pairs) == (0, 0, 1) and stats.step_reduction(pairs).value == 0.5
+    assert stats.win_tie_loss([(run(None), run(None))]) == (0, 1, 0)
 
 
 @pytest.mark.parametrize("seeds", [1, 2, 20])
 def test_repeating_a_deterministic_run_adds_no_confidence(seeds):
     times = dict(zip("abcdefgh", [9, 9, 9, 9, 5, 5, 5, 5], strict=True))
     pairs = [(run(time, g, seed), run(10, g, seed)) for g, time in times.items() for seed in range(seeds)]
-    assert stats.record(pairs) == (8, 0, 0) and stats.record(pairs).p_value == pytest.approx(2 / 2**8)
+    assert stats.win_tie_loss(pairs) == (8, 0, 0) and stats.win_tie_loss(pairs).p_value == pytest.approx(
+        2 / 2**8
+    )
     assert stats.step_reduction(pairs).interval == pytest.approx((0.15, 0.45))
 
 
 def test_a_problem_goes_to_the_lower_mean_and_not_to_most_seeds():
     pairs = [(run(time, seed=seed), run(2, seed=seed)) for seed, time in enumerate([1, 1, 9])]
-    assert stats.record(pairs) == (0, 0, 1)
+    assert stats.win_tie_loss(pairs) == (0, 0, 1)
 
 
 def test_a_paired_interval_covers_the_mean_over_unseen_problems():
@@ -65,14 +67,19 @@ def test_a_paired_interval_covers_the_mean_over_unseen_problems():
 
 @pytest.mark.parametrize(("wins", "losses"), [(5, 0), (3, 3), (2, 9), (700, 600)])
 def test_the_sign_test_is_scipys(wins, losses):
-    assert stats.Record(wins, 4, losses).p_value == pytest.approx(binomtest(wins, wins + losses).pvalue)
+    assert stats.WinTieLoss(wins, 4, losses).p_value == pytest.approx(binomtest(wins, wins + losses).pvalue)
 
 
 def test_a_race_ends_when_the_rival_found_its_best_and_not_when_it_stopped():
     rival = run(5, search_seconds=10, curve=[(1, 1, 8), (4, 9, 5)])
-    assert stats.race((run(2, search_seconds=10, curve=[(0.1, 1, 6), (0.5, 2, 5), (9, 3, 2)]), rival)) == (
+    assert stats.times_to_match(
+        (run(2, search_seconds=10, curve=[(0.1, 1, 6), (0.5, 2, 5), (9, 3, 2)]), rival)
+    ) == (
         0.5,
         4,
     )
-    assert stats.race((run(6, search_seconds=0.01), rival)) == (10, 4)  # giving up early saves nothing
-    assert stats.race((run(6, search_seconds=1), run(None, search_seconds=10))) == (1, 10)
+    assert stats.times_to_match((run(6, search_seconds=0.01), rival)) == (
+        10,
+        4,
+    )  # giving up early saves nothing
+    assert stats.times_to_match((run(6, search_seconds=1), run(None, search_seconds=10))) == (1, 10)

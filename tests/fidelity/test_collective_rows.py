@@ -30,9 +30,9 @@ def test_a_row_is_predicted_on_its_machines_preset(rows_of):
     ("old", "new", "message"),
     [
         ("time_ms", "time", "the column 'time_ms' is missing"),
-        ("0.5", "soon", "no number"),
+        ("0.5", "soon", "could not convert .*'soon'"),
         ("0.5", "nan", "Give positive numbers"),
-        (",0.5,mine:run", "", "a cell is missing"),
+        (",0.5,mine:run", "", "6 values for 8 columns"),
         ("H100", "X1", "is not known"),
     ],
 )

@@ -105,7 +105,7 @@ def row(**operand):
         ({"mixes_samples": [True]}, "mixes_samples has 1 entries"),
         ({"op_sizes": [row(shape=[2, -3])]}, r"op_sizes\[0\].operands\[0\].shape\[1\] = -3"),
         ({"op_sizes": [row(shape=[2**62] * 60)]}, r"operands\[0\]: .* over 1e\+30 entries"),
-        ({"op_sizes": [row(shape=[1] * 65)]}, "at most 64 items"),
+        ({"op_sizes": [row(shape=[1] * 65)]}, "past the limit of 64 entries"),
         ({"op_sizes": [row(batch_dim=2)]}, r"batch_dim = 2 .* \[2, 3\] lacks"),
         ({"op_sizes": [row(broadcast=[5])]}, r"broadcast = \[5\]"),
         ({"op_sizes": [row(dim_order=[1, 1])]}, r"dim_order = \[1, 1\]"),

@@ -72,7 +72,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load):
         (PROFILE[:90], "line 1: backward_compute_time is missing"),
         (PROFILE.partition("\t")[0], "no edges"),
         ("hello", "neither a layer"),
-        ("", "0 ops"),
+        ("", "the file is empty"),
     ],
 )
 def test_a_bad_profile_is_refused_with_its_place(load, text, message):

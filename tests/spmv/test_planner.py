@@ -29,7 +29,7 @@ def test_a_device_three_times_as_quick_takes_three_times_the_rows():
 
 
 def test_a_small_matrix_stays_on_one_thread_even_if_a_fit_found_threads_free(monkeypatch):
-    monkeypatch.setattr("laplacer.spmv.api.available_cores", lambda: 2)
+    monkeypatch.setattr("laplacer.spmv.api.usable_cores", lambda: 2)
     models = {"cpu": typical_cpu().model_copy(update={"together": typical_cpu().alone})}
     assert spmv.optimize(band(10_000), models=models).layout.devices_used == [0]
     assert spmv.optimize(band(30_000), models=models).layout.devices_used == [0, 1]

@@ -3,7 +3,8 @@ import threading
 
 import pytest
 
-from laplacer.spmv.threads import available_cores, run_together
+from laplacer.problem.hardware import usable_cores
+from laplacer.spmv.threads import run_together
 
 
 def test_tasks_run_side_by_side_and_once_each():
@@ -23,10 +24,10 @@ def test_the_caller_takes_over_from_a_helper_that_is_held_up():
     assert ran_on == [threading.current_thread()] * 2
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or available_cores() < 2, reason="needs Linux cores")
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or usable_cores() < 2, reason="needs Linux cores")
 def test_a_helper_keeps_off_one_core_and_the_caller_keeps_all():
-    meeting, counts, cores = threading.Barrier(2, timeout=60), [], available_cores()
-    run_together([lambda: counts.append(available_cores()) or meeting.wait()] * 2)
+    meeting, counts, cores = threading.Barrier(2, timeout=60), [], usable_cores()
+    run_together([lambda: counts.append(usable_cores()) or meeting.wait()] * 2)
     assert sorted(counts) == [cores - 1, cores]
 
 

@@ -37,10 +37,10 @@ def choose(
     overhead: float | None = None,
     arithmetic: float | None = None,
 ) -> Choice:
-    """The cheapest by `cost`, whose arguments these are. A tie goes to the simpler algorithm.
+    """The algorithm with the lowest `cost`, whose arguments these are. A tie goes to the simpler one.
 
-    Each shape is cut into ever more segments, until that has failed to help twice running.
-    Where the ring is NCCL's, no other shape can beat it.
+    Each algorithm is tried with more and more segments, until two tries in a row have not helped. Where the
+    ring is NCCL's own, nothing can beat it.
     """
     fabric = Fabric(cluster, overhead, arithmetic)
     ranks = fabric.checked(devices)
@@ -52,7 +52,7 @@ def choose(
     if fabric.uses_nccl and collective == "all_reduce" and (ring := Algorithm("ring")) in shapes:
         return Choice(ring, fabric.seconds(collective, nbytes, ranks, ring, root))
     for shape in shapes:
-        if best and shape.name == "ring" and _ring_floor(fabric, ranks) >= best.seconds:
+        if best and shape.name == "ring" and _ring_lower_bound(fabric, ranks) >= best.seconds:
             continue
         chunks, times = size if shape.name == "ring" else 1, list[float]()
         for count in SEGMENT_COUNTS:
@@ -71,12 +71,12 @@ def choose(
 
 def _shapes(names: Sequence[str], radices: Sequence[int], hosts: Ints) -> Iterator[Algorithm]:
     """Unsegmented algorithms, without those that only repeat the tree of another."""
-    crowds = np.unique(hosts, return_counts=True)[1]
+    ranks_per_host = np.unique(hosts, return_counts=True)[1]
     for name in names:
         if name in ("knomial", "hierarchical"):
-            if name == "hierarchical" and len(crowds) in (1, len(hosts)) and "knomial" in names:
+            if name == "hierarchical" and len(ranks_per_host) in (1, len(hosts)) and "knomial" in names:
                 continue
-            widest = len(hosts) if name == "knomial" else max(len(crowds), int(crowds.max()))
+            widest = len(hosts) if name == "knomial" else max(len(ranks_per_host), int(ranks_per_host.max()))
             distinct = {min(radix, max(widest, 2)) for radix in radices}
             repeats = {2} if name == "knomial" and "binomial" in names else set()
             yield from (Algorithm(name, radix) for radix in sorted(distinct - repeats))
@@ -84,8 +84,8 @@ def _shapes(names: Sequence[str], radices: Sequence[int], hosts: Ints) -> Iterat
             yield Algorithm(name)
 
 
-def _ring_floor(fabric: Fabric, devices: Ints) -> float:
-    """Some chunk passes all the other ranks in turn."""
+def _ring_lower_bound(fabric: Fabric, devices: Ints) -> float:
+    """No ring is quicker than this, since some chunk must pass through all the other ranks in turn."""
     between = fabric.cluster.latency[np.ix_(devices, devices)][~np.eye(len(devices), dtype=bool)]
     hop = between.min() + 2 * fabric.overhead[devices].min() if between.size else 0.0
     return float((len(devices) - 1) * hop)

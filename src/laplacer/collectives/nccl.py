@@ -82,7 +82,7 @@ def _timed(
     local: float,
     sent: float,
 ) -> Estimate:
-    """The hops are those of one pass. `sent` is the bytes that leave a host."""
+    """Add latency and ramp to the wire time. Hops are per pass, and `sent` is the bytes that leave a host."""
     medium, network = _medium(wires, fit), fit["network"]
     remote = sent / wires.network_rate / network["share"]
     hop = medium["delay"] * medium["hop"] + max(wires.local.latency - _USUAL_LATENCY[wires.local.medium], 0)

@@ -63,12 +63,12 @@ class Schedule(NamedTuple):
 
     @property
     def is_all_reduce(self) -> bool:
-        """Only there does every piece both come from and go to all other ranks."""
+        """Only in an all-reduce does every piece both come from and go to all other ranks."""
         return 0 < len(self.step) == 2 * (self.ranks - 1) * self.pieces
 
     @property
     def starts_on_all_ranks(self) -> bool:
-        """That tells a ring's all-reduce from a tree's, whose root begins by waiting."""
+        """True for a ring's all-reduce, and false for a tree's, whose root begins by waiting."""
         return len(np.unique(self.source[self.step == 0])) == self.ranks
 
 
@@ -79,7 +79,7 @@ def schedule(
     check_collective(collective, COLLECTIVES)
     algorithm = algorithm if isinstance(algorithm, Algorithm) else Algorithm(algorithm)
     hosts, nbytes = list(hosts), amount("nbytes", nbytes)
-    ring = [rank for team in ranks_by_host(hosts, root) for rank in team]
+    ring = [rank for members in ranks_by_host(hosts, root) for rank in members]
     chunks = len(ring) if algorithm.name == "ring" else 1
     segments = max(1, math.ceil(nbytes / chunks / (algorithm.segment_bytes or math.inf)))
     if 2 * (len(ring) - 1) * chunks * segments > MAX_MESSAGES:
@@ -98,14 +98,14 @@ def schedule(
 
 def _along_tree(collective: str, parents: Ints, segments: int) -> Schedule:
     """Segments climb one level a step, one behind the other. Each turns round as it reaches the root."""
-    depth, followers = np.zeros(len(parents), int), np.zeros(len(parents), int)
+    depth, descendants = np.zeros(len(parents), int), np.zeros(len(parents), int)
     above = parents.copy()
     while (inside := above >= 0).any():
         depth += inside
-        followers += np.bincount(above[inside], minlength=len(parents))
+        descendants += np.bincount(above[inside], minlength=len(parents))
         above[inside] = parents[above[inside]]
-    # The root has most followers, so it is left out. A parent serves its largest subtree first.
-    child = np.argsort(-followers, kind="stable")[1:]
+    # The root has most descendants, so it is left out. A parent serves its largest subtree first.
+    child = np.argsort(-descendants, kind="stable")[1:]
     segment, height, parts = np.arange(segments)[:, None], depth.max(), list[Any]()
     if collective != "broadcast":
         early = child[::-1]

@@ -34,16 +34,17 @@ def binomial_tree(size: int, root: int = 0) -> list[int]:
 
 def hierarchical_tree(hosts: Iterable[Hashable], radix: int = 2, root: int = 0) -> list[int]:
     """A k-nomial tree inside each host, under one over the hosts' leaders. `hosts` labels each rank."""
-    teams = ranks_by_host(hosts, root)
-    parents = [-1] * sum(map(len, teams))
-    for members in (*teams, [team[0] for team in teams]):
+    host_groups = ranks_by_host(hosts, root)
+    parents = [-1] * sum(map(len, host_groups))
+    leaders = [members[0] for members in host_groups]
+    for members in (*host_groups, leaders):
         for rank, parent in zip(members[1:], knomial_tree(len(members), radix)[1:], strict=True):
             parents[rank] = members[parent]
     return parents
 
 
 def host_labels(hosts: Any) -> tuple[Hashable, ...]:
-    """Tensors are made lists first, as their elements would all hash apart."""
+    """The labels as a tuple. A tensor is made a list first, since its elements would hash by identity."""
     try:
         labels = tuple(hosts.tolist() if hasattr(hosts, "tolist") else hosts)
         hash(labels)
@@ -56,8 +57,8 @@ def host_labels(hosts: Any) -> tuple[Hashable, ...]:
 
 def ranks_by_host(hosts: Iterable[Hashable], root: int) -> list[list[int]]:
     """Each host's ranks. The root is the first rank of the first host."""
-    labels, teams = host_labels(hosts), dict[Hashable, list[int]]()
+    labels, host_groups = host_labels(hosts), dict[Hashable, list[int]]()
     size = whole_number("the number of ranks", len(labels), 1)
     for rank in (*range(whole_number("root", root, 0, size - 1), size), *range(root)):
-        teams.setdefault(labels[rank], []).append(rank)
-    return list(teams.values())
+        host_groups.setdefault(labels[rank], []).append(rank)
+    return list(host_groups.values())

@@ -3,10 +3,11 @@
 import hashlib
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
+from laplacer.datasets.problems import split_named
 from laplacer.problem.files import Record, check_version, located, read_json, to_json, validate, write_atomic
 from laplacer.problem.units import Amount
 
@@ -36,7 +37,7 @@ class Result(Record):
 class Entry(Record):
     name: str
     dataset_version: int
-    split: str
+    split: Annotated[str, AfterValidator(split_named)]  # one spelling, since each split has one table
     budget: str  # as the table shows it
     seeds: list[int] = Field(min_length=1)  # each problem counts once for each
     source: Literal["placer", "plans"]
@@ -49,13 +50,13 @@ class Entry(Record):
 
     @property
     def folder_name(self) -> str:
-        """Safe on any file system, and one of its own for each name, budget, split and version."""
+        """A name that is safe on any file system, and differs for each name, budget, split and version."""
         identity = to_json([self.name, self.budget, self.split, self.dataset_version])
         readable = re.sub(r"[^a-z0-9_]+", "-", f"{self.name[:40]} {self.split}".lower()).strip("-")
         return f"{readable}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
 
     def continued_by(self, later: Self) -> Self:
-        """Runs of other seeds stay, so that asking for fewer loses none. So does where they were made."""
+        """This entry with the seeds and origins of a later command added, so that no earlier run is lost."""
         origins = {
             key: " and ".join(dict.fromkeys([*getattr(self, key).split(" and "), getattr(later, key)]))
             for key in ("machine", "versions", "commit")
@@ -63,7 +64,7 @@ class Entry(Record):
         return self.model_copy(update=origins | {"seeds": sorted({*self.seeds, *later.seeds})})
 
     def with_result(self, result: Result) -> Self:
-        """In place of an earlier try at the same run."""
+        """This entry with a run added, in place of any earlier try at the same problem and seed."""
         others = [one for one in self.results if (one.problem, one.seed) != (result.problem, result.seed)]
         return self.model_copy(update={"results": [*others, result]})
 

@@ -9,7 +9,7 @@ from typing import Any
 from laplacer.datasets.entries import Entry, Result
 from laplacer.datasets.problems import Problem, problems_of
 from laplacer.experiments.csv_files import write_csv
-from laplacer.experiments.markup import Best, Table, to_latex, to_markdown
+from laplacer.experiments.markup import LATEX_PACKAGES, Best, Table, to_latex, to_markdown
 from laplacer.experiments.statistics import TIE
 from laplacer.problem.files import write_atomic
 
@@ -58,8 +58,7 @@ def write_leaderboard(entries: Sequence[Entry], folder: Path) -> list[Table]:
     write_csv(folder / "scores.csv", scores)
     write_atomic(folder / "leaderboard.md", "\n\n".join(["# Leaderboard", *map(to_markdown, tables)]) + "\n")
     labelled = (to_latex(table, f"tab:{table.name}") for table in tables)
-    needs = r"% Needs \usepackage{booktabs,graphicx}"
-    write_atomic(folder / "leaderboard.tex", "\n\n".join([needs, *labelled]) + "\n")
+    write_atomic(folder / "leaderboard.tex", "\n\n".join([LATEX_PACKAGES, *labelled]) + "\n")
     return tables
 
 

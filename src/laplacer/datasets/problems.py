@@ -66,7 +66,7 @@ def problems_of(split: object, version: object) -> list[Problem]:
 
 
 def all_problems(version: object) -> Mapping[str, Problem]:
-    """By name, in the order of the splits' indices."""
+    """Every problem of this version by name, in the order that the splits list them."""
     if isinstance(version, bool) or not isinstance(version, Integral) or version not in VERSIONS:
         raise LaplacerError(
             f"version = {version!r} of the dataset is not in this release of laplacer. "

@@ -16,7 +16,7 @@ from laplacer.problem import Plan
 
 
 class ProblemData(GroupedData):
-    """A problem's graph and its devices. In a `Batch` both are numbered on, but `y` stays as it is."""
+    """A problem's graph and its devices. A `Batch` offsets the indices of both, but leaves `y` as it is."""
 
     def __inc__(self, key: str, value: Any, *args: Any, **kwargs: Any) -> Any:
         if key == "link_index":

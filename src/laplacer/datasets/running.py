@@ -1,17 +1,14 @@
 """Running a placer on the problems."""
 
-import sys
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-
-from threadpoolctl import threadpool_limits
 
 from laplacer.datasets.entries import Result
 from laplacer.datasets.problems import Problem
 from laplacer.datasets.scoring import score
 from laplacer.errors import NoFitError
-from laplacer.experiments.measure import reason_of
+from laplacer.experiments.jobs import on_threads, reason_of
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.protocol import Placer
 from laplacer.problem import Plan
@@ -25,7 +22,7 @@ def plan_file(problem: Problem, seed: int) -> str:
 
 
 def run_placer(placer: Placer, problem: Problem, budget: Budget, seed: int) -> tuple[Result, Plan | None]:
-    """Finding no plan that fits is a result. Any other exception is a failure, and is tried again."""
+    """Run and score the placer. Finding no plan that fits is a result, and any other exception a failure."""
     began = clock.now()
     try:
         plan = _place(placer, problem, budget, seed)
@@ -41,16 +38,14 @@ def run_placer(placer: Placer, problem: Problem, budget: Budget, seed: int) -> t
 
 
 def warm_up(placer: Placer, problem: Problem, budget: Budget) -> None:
-    """Torch imports parts of itself on first use, which the first problem should not be charged for."""
+    """Run the placer briefly, so that the first problem is not timed while torch imports parts of itself."""
     if budget.seconds and isinstance(placer, SearchPlacer):
         with suppress(Exception):  # the run itself will report it
             _place(placer, problem, replace(budget, seconds=min(budget.seconds, _WARM_UP_SECONDS)), 0)
 
 
 def _place(placer: Placer, problem: Problem, budget: Budget, seed: int) -> Plan:
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(budget.threads or 1)
-    with threadpool_limits(budget.threads):
+    with on_threads(budget.threads):
         # A copy, since what one run learns must not reach the next.
         plan = place(problem.graph, problem.cluster, deepcopy(placer), budget, seed)
     if plan.interrupted:

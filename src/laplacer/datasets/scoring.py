@@ -16,7 +16,7 @@ _NO_PLANS = ("graph.json.gz", "trace.json", "environment.json", ENTRY_FILE)
 
 
 def score(plan: Plan, problem: Problem, file: str) -> Result:
-    """Of the plan's own figures only those of its search are passed on, since they cannot be checked."""
+    """Simulate the plan again. Only its search time and evaluations are taken on trust."""
     known: dict[str, object] = {"problem": problem.name, "seed": plan.seed, "file": file}
     evaluations = plan.evaluations if 0 < plan.evaluations < 2**63 else None
     known |= {"search_seconds": plan.search_seconds or None, "evaluations": evaluations}

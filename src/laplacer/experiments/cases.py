@@ -15,11 +15,13 @@ from laplacer.experiments.spec import ClusterSource, Experiment, GraphEntry
 from laplacer.problem import Cluster, Graph
 from laplacer.problem.files import as_path, located, validate
 from laplacer.sources import load_cluster, load_graph
-from laplacer.sources.options import Options
+from laplacer.sources.options import DEFAULT_OPTIMIZER, Options
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """One problem: a graph on a cluster, with the labels that the experiment gives them."""
+
     graph_label: str
     cluster_label: str
     entry_label: str  # differs from `graph_label` where the entry finds many files
@@ -33,14 +35,24 @@ class Case:
 
 
 def problem_fingerprint(graph: Graph, cluster: Cluster, microbatches: int = 1) -> str:
-    """Of all that a run depends on: unlike the graph's own, it covers times, state and groups."""
+    """A digest of all in a problem that a run depends on. Runs with equal digests share their result.
+
+    The fingerprints of a graph and of a cluster are not enough, since they leave out what a plan survives
+    a change of: op times, state, groups and the host's overhead.
+    """
     digest = hashlib.sha256(f"{cluster.fingerprint} {microbatches}".encode())
     for column in fields(graph):
         if column.name not in ("name", "info"):
             digest.update(_content(getattr(graph, column.name)))
+    # The rest is added only where it is set, so that other problems keep the digests of stored results.
     info = graph.info
     if info.get("tf32") is not None or info.get("compiled"):  # they change times, but no column
         digest.update(_content([info.get("tf32"), bool(info.get("compiled"))]))
+    if info.get("optimizer") not in (None, DEFAULT_OPTIMIZER):  # equal state may need unequal workspace
+        digest.update(_content(info["optimizer"]))
+    overheads = [device.host_overhead for device in cluster.devices]
+    if any(overhead is not None for overhead in overheads):
+        digest.update(_content(overheads))
     return digest.hexdigest()
 
 

@@ -28,7 +28,7 @@ def _baseline(rows: Sequence[Row]) -> str:
 
 
 def pairings(rows: Sequence[Row]) -> Pairings:
-    """Each method against the baseline, then against those that it names."""
+    """The paired runs of each method with the baseline, and then with the methods in its `versus`."""
     runs = group_by(rows, lambda row: row.placer)
     wanted = [(method, [_baseline(rows)]) for method in runs]
     for method, own in runs.items():
@@ -48,19 +48,22 @@ def _rival_name(names: Sequence[str]) -> str:
 
 
 def _against_the_better(rivals: Sequence[Sequence[stats.Pair]]) -> list[stats.Pair]:
-    """One rival is chosen for each problem. A choice for each seed would credit them with their luck."""
+    """The pairs with the best rival on each problem.
+
+    The rival is not chosen for each seed, since that would credit the rivals with their luck.
+    """
     choices: dict[tuple[str, str], list[list[stats.Pair]]] = {}
     for own in (own for pairs in rivals for own in stats.by_problem(pairs)):
         choices.setdefault(own[0][0].case, []).append(own)
     return [
         pair
         for options in choices.values()
-        for pair in min(options, key=lambda own: stats.standing([theirs for _, theirs in own]))
+        for pair in min(options, key=lambda own: stats.rank_key([theirs for _, theirs in own]))
     ]
 
 
 def _saving(saved: stats.Estimate | None, pairs: Sequence[stats.Pair], remark: str = "") -> str:
-    """With one problem the interval can only be over seeds, which the entry itself must say."""
+    """A saving as text, with remarks. It says if there is one problem, as its interval is then over seeds."""
     text = percent(saved)
     remarks = ["one problem"] * (text.endswith("]") and len(stats.by_problem(pairs)) == 1)
     remarks += [remark] * bool(remark)
@@ -73,14 +76,14 @@ def step_entry(pairs: Sequence[stats.Pair]) -> str:
     return _saving(stats.step_reduction(both), both, remark)
 
 
-def race_entry(
-    pairs: Sequence[stats.Pair], race: Callable[[stats.Pair], tuple[float, float]] = stats.race
+def time_to_reach_entry(
+    pairs: Sequence[stats.Pair], times_of: Callable[[stats.Pair], tuple[float, float]] = stats.times_to_match
 ) -> str:
     if not any(theirs.fits for _, theirs in pairs):  # a saving would only measure the budget's length
         return f"{NOTHING} (the rival never fit)"
     reached = stats.reached(pairs)
     remark = f"reached in {reached}/{len(pairs)} runs" * (reached < len(pairs))
-    return _saving(stats.reduction(pairs, race) if reached else None, pairs, remark)
+    return _saving(stats.reduction(pairs, times_of) if reached else None, pairs, remark)
 
 
 def search_entry(pairs: Sequence[stats.Pair]) -> str:
@@ -129,9 +132,13 @@ def paired_comparisons(pairs: Pairings, section: Section) -> Table:
     )
     lines = []
     for names, found in pairs.items():
-        record = stats.record(found)
+        record = stats.win_tie_loss(found)
         score = ["/".join(map(str, record)), f"{record.p_value:.2g}"]
-        times = [search_entry(found), ended_early(found)] if section.has_episodes else [race_entry(found)]
+        times = (
+            [search_entry(found), ended_early(found)]
+            if section.has_episodes
+            else [time_to_reach_entry(found)]
+        )
         lines.append([*marked_names(names, found), str(sum(record)), step_entry(found), *score, *times])
     note = sentences(
         "Runs are paired by problem and seed. Percentages are means over problems; negative is a loss. "

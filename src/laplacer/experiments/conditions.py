@@ -1,4 +1,4 @@
-"""What a reader must know to judge a table of step times, and cannot see in it."""
+"""Notes for a table of step times: memory limits, and unequal graphs or threads between methods."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +15,7 @@ def conditions(rows: Sequence[Row]) -> str:
 
 
 def _memory(rows: Sequence[Row]) -> str:
-    """Rows without `memory_share` show a limit only by having less memory than others on their cluster."""
+    """Name the problems with limited memory: they have `memory_share`, or less than others on a cluster."""
     names, limits = case_names(rows), {}
     for runs in group_by(rows, lambda row: row.cluster).values():
         most = max((row.memory or 0 for row in runs if not row.memory_share), default=0)

@@ -3,19 +3,13 @@
 import csv
 import io
 import json
-import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from laplacer.errors import LaplacerError, printable
-from laplacer.problem.files import (
-    MAX_FILE_BYTES,
-    PathLike,
-    located,
-    read_text,
-    write_atomic,
-)
+from laplacer.problem.csv_rows import read_rows
+from laplacer.problem.files import PathLike, write_atomic
 
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # a spreadsheet runs these, also in full width
 _TEXT_MARK = "'"  # a spreadsheet takes what follows as text
@@ -50,29 +44,10 @@ def write_csv(path: PathLike, lines: Sequence[Mapping[str, Any]], columns: Seque
 
 def read_records(path: Path, required: Collection[str]) -> list[tuple[int, dict[str, str]]]:
     """Each line's number, and its filled cells by column."""
-    csv.field_size_limit(MAX_FILE_BYTES)  # a long search's curve is past the default
-    text = io.StringIO(read_text(path, newline=""), newline="")  # a cell keeps its own line breaks
-    reader, records = csv.reader(text, strict=True), []
-    with located(path):
-        try:
-            lines = (line for line in reader if any(value.strip() for value in line))
-            header = [name.strip().casefold() for name in next(lines, [])]
-            if missing := [name for name in required if name not in header]:
-                raise LaplacerError(
-                    f"its first line, {reprlib.repr(','.join(header))}, has no column {missing[0]!r}. "
-                    "Give a results.csv with the header first and commas between the columns."
-                )
-            if len(set(header) - {""}) < len(header) - header.count(""):
-                raise LaplacerError("two columns have one name. Drop one of them.")
-            for line in lines:
-                if len(line) != len(header):
-                    raise csv.Error(f"{len(line)} values for {len(header)} columns")
-                cells = zip(header, map(_decode, line), strict=True)
-                records.append((reader.line_num, {name: one for name, one in cells if one}))
-        except csv.Error as error:
-            raise LaplacerError(
-                f"line {reader.line_num}: {error}. If it was cut short, delete it and rerun bench."
-            ) from None
-        if not records:
-            raise LaplacerError("it holds no run. Run `laplacer bench` first.")
-    return records
+    rows = read_rows(path, required, "If it was cut short, delete it and rerun bench.")
+    if not rows:
+        raise LaplacerError(f"{path}: it holds no run. Run `laplacer bench` first.")
+    return [
+        (line, {name: value for name, cell in cells.items() if (value := _decode(cell))})
+        for line, cells in rows
+    ]

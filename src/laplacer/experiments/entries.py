@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from laplacer.experiments import statistics as stats
 from laplacer.experiments.results import Row
 
+Item = TypeVar("Item")
 Key = TypeVar("Key")
 NOTHING = "-"
 INTERVALS = "In brackets, 95% bootstrap intervals over the seeds of that one problem."
@@ -34,14 +35,15 @@ class Section(NamedTuple):
         return f"{subject} at {self.budget}"
 
     def name(self, kind: str) -> str:
-        """What a file or a label is named after. Unlike a heading, it holds no result and no method."""
+        """The name for a table's file and label. Unlike a heading, it does not change with the results."""
         return " / ".join(filter(None, (kind, self.title, self.budget)))
 
 
-def group_by(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
-    groups: dict[Key, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(key(row), []).append(row)
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Unlike `itertools.groupby`, this needs no sorting, and groups come in order of first appearance."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 
@@ -56,7 +58,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def sentences(*parts: object) -> str:
-    """Leaves out the parts that are empty or false."""
+    """Join the parts with spaces, leaving out those that are empty or false."""
     return " ".join(str(part) for part in parts if part)
 
 
@@ -81,7 +83,7 @@ def shown(estimate: stats.Estimate | None, scale: float, unit: str = "") -> str:
 
 
 def percent(saved: stats.Estimate | None) -> str:
-    """A share that is saved. A loss of more than the whole reads better as a factor."""
+    """A saving as a percentage. A loss of more than 100% reads better as a factor, and is shown as one."""
     if saved is None or saved.value >= -1:
         return shown(saved, 100, "%")
     ends = saved.interval and (1 - saved.interval[1], 1 - saved.interval[0])

@@ -1,27 +1,24 @@
 """The files of experiment `fidelity`: every comparison, tables of the errors, and a plot."""
 
-import csv
-import io
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from laplacer.experiments.csv_files import write_csv
+from laplacer.experiments.entries import group_by
 from laplacer.experiments.fidelity import FidelityExperiment, Results
 from laplacer.experiments.markup import Table
 from laplacer.experiments.origin import Origin
 from laplacer.experiments.outputs import TABLE_FILES, write_figure, write_tables
-from laplacer.experiments.sweep_tables import sweep_tables
+from laplacer.experiments.sweep_tables import error_cells, sweep_tables
 from laplacer.fidelity.data_files import TEST
 from laplacer.fidelity.predictions import COLLECTIVE_TIME, KERNEL_TIME, PEAK_MEMORY, STEP_TIME, Comparison
-from laplacer.problem.files import write_atomic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FIDELITY_FILES = _ROWS_FILE, *_ = ("comparisons.csv", "fidelity.png", "fidelity.pdf", *TABLE_FILES)
+_ROWS_FILE = "comparisons.csv"
+FIDELITY_FILES = (_ROWS_FILE, "fidelity.png", "fidelity.pdf", *TABLE_FILES)
 _TABLES = (  # each one's quantity, and what its rows are grouped by
     (STEP_TIME, ("family",)),
     (STEP_TIME, ("source", "gpu")),
@@ -40,9 +37,11 @@ _NOTE = (
 def write_fidelity_report(
     experiment: FidelityExperiment, results: Results, folder: Path, origin: Origin | None = None
 ) -> list[Table]:
-    rows = [(*one[:-2], f"{one.measured:.6g}", f"{one.predicted:.6g}") for one in results.comparisons]
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows([Comparison._fields, *rows])
-    write_atomic(folder / _ROWS_FILE, text.getvalue())
+    rows = [
+        one._asdict() | {"measured": f"{one.measured:.6g}", "predicted": f"{one.predicted:.6g}"}
+        for one in results.comparisons
+    ]
+    write_csv(folder / _ROWS_FILE, rows, Comparison._fields)
     write_figure(_plot(results.comparisons), folder, "fidelity")
     tables = [_table(results.comparisons, *layout) for layout in _TABLES] + sweep_tables(results.comparisons)
     skipped = [[reason, str(count)] for reason, count in results.skipped.items()]
@@ -58,31 +57,17 @@ def write_fidelity_report(
 def _grouped(
     comparisons: Sequence[Comparison], keys: Sequence[str]
 ) -> dict[tuple[str, ...], list[Comparison]]:
-    groups = defaultdict(list)
-    for one in comparisons:
-        groups[tuple(getattr(one, key) for key in keys)].append(one)
-    return dict(sorted(groups.items()))
+    groups = group_by(comparisons, lambda one: tuple(getattr(one, key) for key in keys))
+    return {labels: groups[labels] for labels in sorted(groups)}
 
 
 def _table(comparisons: Sequence[Comparison], quantity: str, keys: Sequence[str]) -> Table:
     rows = []
     for labels, own in _grouped([one for one in comparisons if one.quantity == quantity], keys).items():
-        errors, is_unseen = np.array([one.error for one in own]), np.array([one.split == TEST for one in own])
-        rows.append([*labels, *_figures(errors[is_unseen]), *_figures(errors[~is_unseen])[:2]])
+        unseen, fitted = [one for one in own if one.split == TEST], [one for one in own if one.split != TEST]
+        rows.append([*labels, *error_cells(unseen), *error_cells(fitted)[:2]])
     names = [key.replace("gpu", "GPU") for key in keys]
     return Table(f"{quantity.capitalize()}, by {' and '.join(names)}", "", [*names, *_COLUMNS], rows)
-
-
-def _figures(errors: np.ndarray) -> list[str]:
-    if not len(errors):
-        return ["0", "-", "-", "-"]
-    sizes = np.abs(errors)
-    return [
-        str(len(errors)),
-        f"{sizes.mean():.1%}",
-        f"{np.median(sizes):.1%}",
-        f"{1 + np.median(errors):.2f}",
-    ]
 
 
 def _plot(comparisons: Sequence[Comparison]) -> "Figure":
@@ -92,10 +77,8 @@ def _plot(comparisons: Sequence[Comparison]) -> "Figure":
     rows = (len(panels := _grouped(comparisons, ["quantity"])) + 1) // 2
     figure = Figure(figsize=(12, 4 * rows), layout="constrained")
     for place, ((quantity,), own) in enumerate(reversed(panels.items()), 1):
-        axes, unit = (
-            figure.add_subplot(rows, 2, place),
-            "bytes" if quantity.startswith(PEAK_MEMORY) else "seconds",
-        )
+        axes = figure.add_subplot(rows, 2, place)
+        unit = "bytes" if quantity.startswith(PEAK_MEMORY) else "seconds"
         for color, ((family,), cases) in enumerate(_grouped(own, ["family"]).items()):
             points = [one.measured for one in cases], [1 + one.error for one in cases]
             opacity: Any = [0.8 if one.split == TEST else 0.15 for one in cases]

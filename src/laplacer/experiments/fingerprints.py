@@ -12,22 +12,23 @@ _LIBRARY = Path(__file__).parents[1]
 # All that a search runs. A graph's source is not here, because a cell's key holds the graph itself.
 _DECISIVE = (
     *("problem", "lowering", "collectives", "cost", "similarity", "search", "rl", "nn", "placers"),
-    *("jit.py", "simd.py", "timing.py", "sources/options.py", "experiments/measure.py"),
+    *("jit.py", "simd.py", "timing.py", "sources/options.py"),
+    *("experiments/jobs.py", "experiments/measure.py"),
 )
 
 
 def code_fingerprint(*recipes: Mapping[str, Any]) -> str:
-    """Of the library's files, and of those that the recipes name."""
+    """A digest of the library's files that a search runs, and of the files that the recipes name."""
     return _digest([*_library_files(), *(path for recipe in recipes for path in _paths_in(recipe))])
 
 
 def recipe_fingerprint(recipe: Mapping[str, Any]) -> str:
-    """Of the files that a recipe names."""
+    """A digest of the files that a recipe names. A recipe is the config of a placer or a cost model."""
     return _digest(_paths_in(recipe))
 
 
 def training_fingerprint() -> str:
-    """Of the library's files, with those that make the training graphs."""
+    """A digest of the library's files that a training runs, with those that make the training graphs."""
     return _digest([*_library_files(), *sorted((_LIBRARY / "sources").rglob("*.py"))])
 
 

@@ -12,9 +12,9 @@ from laplacer.cost import COST_MODELS
 from laplacer.errors import LaplacerError, suggest
 from laplacer.experiments.cases import Case, load_cases
 from laplacer.experiments.fingerprints import code_fingerprint, recipe_fingerprint, training_fingerprint
-from laplacer.experiments.leakage import nearest_training_graphs
+from laplacer.experiments.leakage import nearest_training_graphs, warn_if_seen
 from laplacer.experiments.spec import MAX_CELLS, BudgetEntry, Built, Experiment
-from laplacer.experiments.trainings import Training, pretraining_of, warn_if_seen
+from laplacer.experiments.trainings import Training, pretraining_of
 from laplacer.placers import Budget
 from laplacer.problem.files import located
 from laplacer.rl.curriculum import training_graph
@@ -26,6 +26,8 @@ Builder = Callable[[str, str | Mapping[str, Any], Mapping[str, Any]], Built]
 
 @dataclass(frozen=True, eq=False)
 class Cell:
+    """One run: a method on a problem, with one budget and one seed."""
+
     case: Case
     label: str
     placer: Built
@@ -40,7 +42,7 @@ class Cell:
 
     @cached_property
     def key(self) -> str:
-        """Changes with anything that could change the result, and with no label."""
+        """The name of the cell's result. It depends on all that could change the result, but on no label."""
         recipes = self.placer.recipe, self.cost_model.recipe
         facts = [__version__, self.case.fingerprint, self.code, recipes, self.groups, self.also_score]
         facts += [self.training.key] if self.training else []
@@ -57,7 +59,7 @@ class Cell:
 
 
 class Grid:
-    """Loads every graph and builds every placer at once, so that a mistake shows before the first run."""
+    """All cells of an experiment. Graphs and placers are made at once, so that a mistake shows early."""
 
     def __init__(
         self,
@@ -93,10 +95,8 @@ class Grid:
         ]
         if not self.cells:
             raise LaplacerError("no method is left to run on any graph. Choose other graphs or methods.")
-        policy, by_label = (
-            experiment.training_graphs_of,
-            {case.graph_label: case.graph for case in self.cases},
-        )
+        policy = experiment.training_graphs_of
+        by_label = {case.graph_label: case.graph for case in self.cases}
         self.nearest = nearest_training_graphs(by_label, policy) if policy else {}
 
     def _cells(self, label: str, entry: BudgetEntry) -> Iterator[Cell]:
@@ -113,7 +113,7 @@ class Grid:
         cases = [case for case in self.cases if method.graphs is None or case.entry_label in method.graphs]
         trainings = self._trainings(label, settings, placer.recipe["pretrain"], seeds) if settings else {}
         if settings:
-            warn_if_seen(label, settings, ((case.graph_label, case.graph) for case in cases))
+            warn_if_seen(label, settings, {case.graph_label: case.graph for case in cases})
         groups = method.groups or entry.groups or experiment.groups
         cell = partial(
             Cell,

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from laplacer.errors import escape_controls
 
+LATEX_PACKAGES = r"% Needs \usepackage{booktabs,graphicx}"  # opens each file of tables
 _LATEX = {symbol: f"\\{symbol}" for symbol in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",

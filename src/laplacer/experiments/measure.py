@@ -2,8 +2,6 @@
 
 import os
 import platform
-import sys
-import traceback
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -12,19 +10,18 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from laplacer.cost import Simulator
 from laplacer.cost.model import evaluator_of
-from laplacer.errors import LaplacerError, NoFitError
+from laplacer.errors import NoFitError
 from laplacer.experiments.cases import Case
 from laplacer.experiments.grid import Cell
+from laplacer.experiments.jobs import error_report, on_threads
+from laplacer.experiments.jobs import reason_of as reason_of
 from laplacer.experiments.origin import source_commit
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.entry import build_cost_model
 from laplacer.problem import Cluster, Graph, GraphBuilder, Plan
 from laplacer.problem.files import checksum
-from laplacer.problem.hardware import usable_cores
 from laplacer.problem.plan import Progress
 from laplacer.search import Search, clock, observing
 
@@ -34,22 +31,19 @@ _warm: set[str] = set()
 
 
 def measure(cell: Cell, plan_folder: Path | None = None) -> Outcome:
-    """Finding no plan that fits is a result. Any other exception is a failure, kept in `error`.
+    """Run the cell, and return its measured columns.
 
-    With `plan_folder`, the plan is saved there, and `plan` is the checksum of its file.
+    Finding no plan that fits is a result. Any other exception is a failure, and is kept in `error`. With
+    `plan_folder`, the plan is saved there, and `plan` is the checksum of its file.
     """
     try:
         return _search(cell, plan_folder) | origin_columns()
     except (Exception, SystemExit) as error:
-        return failure(reason_of(error)) | {"traceback": traceback.format_exc()}
+        return {"fits": False} | error_report(error)
 
 
 def origin_columns() -> Outcome:
     return {"machine": machine(), "versions": versions(), "commit": source_commit()}
-
-
-def reason_of(error: BaseException) -> str:
-    return str(error) if isinstance(error, LaplacerError) else f"{type(error).__name__}: {error}"
 
 
 def failure(reason: str) -> Outcome:
@@ -60,11 +54,8 @@ def _search(cell: Cell, plan_folder: Path | None) -> Outcome:
     case, placer = cell.case, deepcopy(cell.placer.value)  # what one run learns must not reach the next
     graph, microbatches = _coarsened(case, cell.groups), case.entry.microbatches
     _warm_up(cell)
-    threads = min(cell.budget.threads or 1, usable_cores())
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(threads)
     searches: dict[Search, None] = {}
-    with threadpool_limits(threads), observing(searches.setdefault):
+    with on_threads(cell.budget.threads), observing(searches.setdefault):
         began = clock.now()
         try:
             plan = place(
@@ -131,7 +122,7 @@ def _coarsened(case: Case, groups: int | None) -> Graph:
 
 
 def _warm_up(cell: Cell) -> None:
-    """Torch imports parts of itself on first use, which no cell's clock should be charged for."""
+    """Run each placer once on a tiny graph, so that no cell is timed while torch imports parts of itself."""
     if not isinstance(cell.placer.value, SearchPlacer) or (recipe := repr(cell.placer.recipe)) in _warm:
         return
     _warm.add(recipe)

@@ -37,12 +37,15 @@ def merge(files: Mapping[Path, Sequence[Row]]) -> list[Row]:
 
 
 def _result(row: Row) -> tuple[object, ...]:
-    """Without wall times, in which two runs of even a deterministic method differ."""
+    """What must agree between two copies of a run. Wall times differ even for a deterministic method."""
     return row.fits, row.step_time, row.evaluations, row.episodes
 
 
-def _meanings(row: Row) -> Iterator[tuple[tuple[str, str, str], Any]]:
-    """A name, a fact about it and the remedy for a clash; then that fact's value, which may be unknown."""
+def _facts(row: Row) -> Iterator[tuple[tuple[str, str, str], Any]]:
+    """The facts that must agree between files, as `((subject, fact, remedy), value)`.
+
+    An empty value is unknown, and agrees with any other.
+    """
     yield ("the results", "cost_model", "Merge only results that share a cost model."), row.cost_model
     problem = f"{row.graph} on {row.cluster}"
     for fact in ("ops", "devices", "bandwidth", "memory", "fingerprint"):
@@ -59,7 +62,7 @@ def _check_names(files: Mapping[Path, Sequence[Row]]) -> None:
     seen: dict[tuple[str, str, str], tuple[Path, list[Any]]] = {}
     for path, rows in files.items():
         own: dict[tuple[str, str, str], list[Any]] = {}
-        for subject, value in (meaning for row in rows for meaning in _meanings(row)):
+        for subject, value in (fact for row in rows for fact in _facts(row)):
             if value and value not in own.setdefault(subject, []):
                 own[subject].append(value)
         for (name, fact, remedy), values in own.items():

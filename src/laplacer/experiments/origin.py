@@ -25,7 +25,10 @@ def source_commit() -> str:
 
 
 def commit_of(root: Path) -> str:
-    """Marked if src/ or configs/ has changed since. The repository of another project gives nothing."""
+    """The commit of the checkout at `root`, marked if src/ or configs/ has changed since.
+
+    It is empty if `root` is no checkout of laplacer, as when laplacer is installed in another project.
+    """
     try:
         project = tomllib.loads((root / "pyproject.toml").read_text("utf-8"))["project"]["name"]
         if project != "laplacer" or not (root / ".git").exists():
@@ -51,5 +54,5 @@ def source_name() -> str:
 
 
 def origin_of(command: str, source: str) -> Origin:
-    """Of results that one command made in one go."""
+    """The origin of results that one command made in one go."""
     return Origin((command,) if command else (), source and f"Source: {source}.")

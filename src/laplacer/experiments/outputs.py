@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from laplacer.experiments.entries import listed, sentences
 from laplacer.experiments.markup import (
+    LATEX_PACKAGES,
     Table,
     latex_comment,
     markdown_code,
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 TABLE_FILES = ("tables.md", "tables.tex", "table-*.tex")
 _PLOTS = ("convergence", "quality", "scaling", "convergence-*", "quality-*", "scaling-*")
 REPORT_FILES = (*TABLE_FILES, *(f"{plot}.{kind}" for plot in _PLOTS for kind in ("png", "pdf")))
-_NEEDS = r"% Needs \usepackage{booktabs,graphicx}"
 
 
 def write_report(rows: Sequence[Row], folder: Path) -> list[Table]:
@@ -75,15 +75,15 @@ def write_tables(
     write_atomic(folder / "tables.md", "\n\n".join(parts) + "\n")
 
     remarks = filter(None, (_remake(origin, "`{}`".format), origin.source))
-    opening, bodies = "\n".join([_NEEDS, *map(latex_comment, remarks)]), []
+    opening, bodies = "\n".join([LATEX_PACKAGES, *map(latex_comment, remarks)]), []
     for table, own in zip(tables, distinct_slugs([one.name or one.title for one in tables]), strict=True):
         bodies.append(to_latex(table, "tab:" + "-".join(filter(None, (slug(name), own)))))
         file, text = f"table-{own}.tex", f"{opening}\n{bodies[-1]}\n"
-        write_atomic(folder / file, _seal(file, text.encode()) + text.encode())
+        write_atomic(folder / file, _checksum_line(file, text.encode()) + text.encode())
     write_atomic(folder / "tables.tex", "\n\n".join([opening, *bodies]) + "\n")
 
 
-def _seal(file: str, content: bytes) -> bytes:
+def _checksum_line(file: str, content: bytes) -> bytes:
     """The first line of a table's file. By it, cli/signatures.py tells the file from a copy or an edit."""
     return f"% laplacer wrote {file}, checksum {hashlib.sha256(content).hexdigest()[:16]}\n".encode()
 

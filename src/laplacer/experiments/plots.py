@@ -21,7 +21,7 @@ Styles = dict[str, dict[str, Any]]
 
 
 def make_plots(rows: Sequence[Row]) -> dict[str, Figure]:
-    """By file name. The longest budget's plots have the plain names, and others are named after theirs."""
+    """The plots by file name. The longest budget's have plain names, and the others add their budget."""
     rows = [row for row in rows if not row.error]
     styles = {
         method: {
@@ -45,7 +45,7 @@ def make_plots(rows: Sequence[Row]) -> dict[str, Figure]:
 
 
 def _longest_first(rows: Sequence[Row]) -> dict[Section, list[Row]]:
-    """Those in which a run fits. Equal budgets keep their order, and budgets in episodes come last."""
+    """The sections in which some run fits, from the longest budget down. Budgets in episodes come last."""
     seconds = {
         budget: max(row.search_seconds for row in runs)
         for budget, runs in group_by(rows, lambda row: row.budget).items()
@@ -55,7 +55,7 @@ def _longest_first(rows: Sequence[Row]) -> dict[Section, list[Row]]:
 
 
 def _comparisons(sections: dict[Section, list[Row]]) -> dict[Section, list[Row]]:
-    """Without the budgets whose every curve is the start of one that a longer budget shows."""
+    """The sections to plot. One is left out if all its curves are the starts of a longer budget's."""
     kept: dict[Section, set[tuple[object, ...]]] = {}
     for section, runs in sections.items():
         curves = {(section.title, section.in_evaluations, row.placer, row.case) for row in runs}
@@ -117,7 +117,10 @@ def _axis_name(in_evaluations: bool) -> str:
 
 
 def _band(axes: Axes, x: Any, seeds: Any, style: dict[str, Any], step: Any = None) -> None:
-    """`seeds` is `(seeds, points)`. A handful of seeds supports their range, and no finer statistic."""
+    """Shade from the best seed to the worst, since so few support no finer statistic.
+
+    `seeds` has the shape `(seeds, points)`.
+    """
     if len(seeds) > 1:
         low, high = np.min(seeds, axis=0), np.max(seeds, axis=0)
         axes.fill_between(x, low, high, step=step, color=style["color"], alpha=0.15, linewidth=0)
@@ -170,7 +173,11 @@ def _points(
 
 
 def _on_shared_problems(rows: Sequence[Row]) -> list[Row]:
-    """Means compare only over the same problems. Take the methods' set of them that shows most."""
+    """The rows of one set of problems, and of the methods that ran on all of them.
+
+    Means compare only over equal problems. Of the sets that the methods ran on, this takes the one that keeps
+    the most pairs of a method and a problem.
+    """
     ran_on = {
         method: {row.case for row in own} for method, own in group_by(rows, lambda row: row.placer).items()
     }
@@ -180,7 +187,10 @@ def _on_shared_problems(rows: Sequence[Row]) -> list[Row]:
 
 
 def _quality(rows: Sequence[Row], styles: Styles) -> Figure:
-    """One point per budget, or else the one budget's curves. An average needs every run to have a fit."""
+    """Step time against search effort, averaged over problems, where every run has a plan that fits.
+
+    With several budgets each is a point. With one, its curves are drawn.
+    """
     title, in_evaluations = rows[0].budget_title, all(Section.of(row).in_evaluations for row in rows)
     best = {case: min(map(quality, runs)) for case, runs in group_by(rows, lambda row: row.case).items()}
     rows = _on_shared_problems([row for row in rows if 0 < best[row.case] < math.inf])

@@ -13,9 +13,9 @@ from laplacer.experiments.comparisons import (
     ended_early,
     marked_names,
     paired_notes,
-    race_entry,
     search_entry,
     step_entry,
+    time_to_reach_entry,
 )
 from laplacer.experiments.conditions import conditions
 from laplacer.experiments.entries import NOTHING, Section, group_by, listed, sentences
@@ -29,13 +29,13 @@ _DEFAULT_ENCODERS = {"Placeto": "placeto", "PlacetoGraphSAGE": "graphsage", "Pla
 
 
 def _placer_class(row: Row) -> str:
-    """Empty for a class that is not laplacer's."""
+    """The name of the placer's class, or an empty string if it is not laplacer's."""
     target = str(row.settings.get("_target_"))
     return target.rpartition(".")[2] if target.startswith("laplacer.placers.") else ""
 
 
 def _encoder(row: Row) -> object:
-    """None unless the run learns in Placeto's loop and keeps the order of ops."""
+    """The run's encoder, or None unless it learns in Placeto's loop and keeps the order of ops."""
     default = _DEFAULT_ENCODERS.get(_placer_class(row))
     if default is None or not row.settings.get("learn") or row.settings.get("reorder"):
         return None
@@ -74,7 +74,7 @@ def _against_random(pairs: Sequence[stats.Pair], same_budget: Sequence[Row]) -> 
 
 
 def _is_better(pairs: Sequence[stats.Pair]) -> bool:
-    record, saved = stats.record(pairs), stats.step_reduction(pairs)
+    record, saved = stats.win_tie_loss(pairs), stats.step_reduction(pairs)
     return record.wins > record.losses and (saved is None or saved.value > 0)
 
 
@@ -102,8 +102,8 @@ def beside_the_paper(pairings: Pairings, same_budget: Sequence[Row], section: Se
         else:
             figures = [
                 step_entry(pairs),
-                race_entry(pairs),
-                race_entry(pairs, stats.race_against_whole_search),
+                time_to_reach_entry(pairs),
+                time_to_reach_entry(pairs, stats.times_against_whole_search),
             ]
         lines.append([" against ".join(marked_names(names, pairs)), *figures])
         unchecked += [names[1]] * (not _against_random(pairs, same_budget))

@@ -1,7 +1,5 @@
 """The files of experiment `reduce`: its results.csv, and the tables that are made from it."""
 
-import csv
-import io
 from collections import Counter
 from itertools import groupby
 from pathlib import Path
@@ -11,21 +9,20 @@ import numpy as np
 from pydantic import create_model
 
 from laplacer.errors import LaplacerError, suggest
-from laplacer.experiments.csv_files import read_records
+from laplacer.experiments.csv_files import read_records, write_csv
 from laplacer.experiments.markup import Table
 from laplacer.experiments.origin import Origin, origin_of
 from laplacer.experiments.outputs import write_tables
 from laplacer.experiments.reduce_trees import METHODS, ReduceExperiment, Result
-from laplacer.problem.files import located, read_text, validate, write_atomic
+from laplacer.problem.files import located, read_text, validate
 from laplacer.problem.units import format_bytes, format_seconds
 
 PAPER = {"k-nomial": "46%, on small and medium messages", "hierarchical binomial": "30%"}
 
 
 def write_reduce_results(results: list[Result], path: Path, command: str = "", source: str = "") -> None:
-    lines = [(*Result._fields, "command", "source"), *((*one, command, source) for one in results)]
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(lines)
-    write_atomic(path, text.getvalue())
+    lines = [result._asdict() | {"command": command, "source": source} for result in results]
+    write_csv(path, lines, (*Result._fields, "command", "source"))
 
 
 def is_reduce_results(path: Path) -> bool:

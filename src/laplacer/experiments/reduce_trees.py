@@ -23,13 +23,16 @@ METHODS: dict[str, dict[str, Any]] = {
 }
 
 
+RankMapping = Literal["block", "cyclic"]  # fill each host before the next, or deal ranks to hosts in turn
+
+
 class ReduceExperiment(Record):
     about: str = ""
     kind: Literal["reduce"]
     collective: Literal["reduce", "broadcast", "all_reduce"] = "reduce"
     ranks: list[Annotated[int, Field(ge=2, le=MAX_DEVICES)]] = Field(min_length=1)
     sizes: list[Bytes] = Field(min_length=1)
-    mappings: list[Literal["block", "cyclic"]] = Field(min_length=1)
+    mappings: list[RankMapping] = Field(min_length=1)
     source: str = ""
     device: str
     ranks_per_host: Annotated[int, Field(ge=1)]
@@ -47,7 +50,7 @@ class ReduceExperiment(Record):
 class Result(NamedTuple):
     method: str
     overhead_seconds: Quantity
-    mapping: str
+    mapping: RankMapping
     ranks: int
     nbytes: Quantity
     radix: int

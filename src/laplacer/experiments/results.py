@@ -81,7 +81,7 @@ class Row(BaseModel):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """What no two rows of one file share."""
+        """The key of a run. No two rows of one file may share it."""
         return self.case, self.placer, self.budget_title, self.budget, self.seed
 
     @property

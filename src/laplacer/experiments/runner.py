@@ -23,6 +23,8 @@ KEEPABLE = ("plans", "weights")
 
 
 class Run:
+    """Runs the cells of a grid that have no result in `folder` yet, and reads all results back as rows."""
+
     def __init__(self, grid: Grid, folder: Path, command: str = "", *, keep: Collection[str] = ()) -> None:
         self.grid, self.folder, self.command = grid, folder, command
         self.keep, self._trainings = keep, folder.absolute() / TRAININGS
@@ -43,7 +45,7 @@ class Run:
         return None
 
     def policy_of(self, training: Training) -> Path | None:
-        """None until the training has finished."""
+        """The file of a training's policy, or None until the training has finished."""
         is_finished = training.seconds_in(self._trainings) is not None
         return training.policy_in(self._trainings) if is_finished else None
 
@@ -60,11 +62,14 @@ class Run:
         return [cell for cell in self.share(shard, shards) if not self._is_done(cell)]
 
     def pending_trainings(self, shard: int = 0, shards: int = 1) -> list[Training]:
-        """Those that a pending cell needs, or whose weights are to be kept."""
+        """The unfinished trainings that a pending cell needs, or whose weights are to be kept."""
         return self._unfinished((self.share if "weights" in self.keep else self.pending)(shard, shards))
 
     def forget(self, methods: Collection[str]) -> None:
-        """Their trainings go too, and with them the cells of any other method that has the same one."""
+        """Delete the results of these methods, so that they run again.
+
+        Their trainings are deleted too, and with them the results of any other method that shares one.
+        """
         chosen = [cell for cell in self.grid.cells if cell.label in methods]
         trainings = {cell.training.key for cell in chosen if cell.training}
         for cell in self.grid.cells:
@@ -100,7 +105,7 @@ class Run:
         return [row for cell in self.grid.cells if (row := self.row(cell))]
 
     def row(self, cell: Cell) -> Row | None:
-        """None where the cell's file is missing or damaged, so that it runs again."""
+        """The cell's result. None if its file is missing or damaged, so that the cell runs again."""
         try:
             outcome = read_json(self.path_of(cell))
             return validate(Row, outcome | self._labels(cell)) if isinstance(outcome, dict) else None

@@ -13,7 +13,7 @@ def _digest(name: str) -> str:
 
 
 def slug(name: str) -> str:
-    """A name that loses letters ends in its digest, so that its slug does not depend on the other names."""
+    """The name in lower-case ASCII with hyphens. If that drops letters, a digest keeps it distinct."""
     plain = "-".join(re.findall("[a-z0-9]+", name.lower().replace("'", "")))
     if name.isascii() and len(plain) <= _LONGEST:
         return plain
@@ -21,6 +21,6 @@ def slug(name: str) -> str:
 
 
 def distinct_slugs(names: Sequence[str]) -> list[str]:
-    """For distinct names. Those that differ only in case or punctuation all get their digest."""
+    """A slug for each name. Names that differ only in case or punctuation all get a digest."""
     counts = Counter(map(slug, names))
     return [slug(name) + f"-{_digest(name)}" * (counts[slug(name)] > 1) for name in names]

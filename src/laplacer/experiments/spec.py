@@ -34,6 +34,8 @@ def _none_if_false(value: Any) -> Any:
 
 
 def _count_or_list(seeds: Any) -> Any:
+    if isinstance(seeds, str) and seeds.isdecimal():  # in quotes, as the other numbers may be
+        seeds = int(seeds)
     return list(range(min(seeds, MAX_CELLS + 1))) if type(seeds) is int else seeds
 
 
@@ -131,7 +133,11 @@ class Experiment(Record):
     @model_validator(mode="before")
     @classmethod
     def _forget_dropped(cls, data: Any) -> Any:
-        """A file that drops an entry cannot know where its parent names it, now or in a later version."""
+        """Remove the references to entries that are set to `false`.
+
+        A file that drops an inherited method or graph cannot know where its parent names it, now or in a
+        later version.
+        """
         if not isinstance(data, Mapping):
             return data
         data, methods, graphs = dict(data), _dropped(data.get("methods")), _dropped(data.get("graphs"))
@@ -139,10 +145,10 @@ class Experiment(Record):
             del data["baseline"]
         if isinstance(data.get("methods"), Mapping):
             data["methods"] = {
-                label: _less(one, versus=methods, graphs=graphs) for label, one in data["methods"].items()
+                label: _without(one, versus=methods, graphs=graphs) for label, one in data["methods"].items()
             }
         if isinstance(data.get("budgets"), list):
-            data["budgets"] = [_less(one, methods=methods, without=methods) for one in data["budgets"]]
+            data["budgets"] = [_without(one, methods=methods, without=methods) for one in data["budgets"]]
         return data
 
     @model_validator(mode="after")
@@ -170,7 +176,7 @@ def _dropped(entries: Any) -> list[str]:
     )
 
 
-def _less(entry: Any, **dropped: list[str]) -> Any:
+def _without(entry: Any, **dropped: list[str]) -> Any:
     """The entry, with these names taken out of the list under each key."""
     if not isinstance(entry, Mapping):
         return entry
@@ -178,7 +184,7 @@ def _less(entry: Any, **dropped: list[str]) -> Any:
 
 
 def _remaining(names: Any, dropped: list[str]) -> Any:
-    """Also of the lists inside, which go when they are empty."""
+    """`names` without the dropped ones. Inner lists are filtered too, and go when they become empty."""
     if not isinstance(names, list):
         return names
     left = (_remaining(one, dropped) for one in names if one not in dropped)

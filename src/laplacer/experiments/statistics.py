@@ -27,8 +27,8 @@ class Estimate(NamedTuple):
     interval: tuple[float, float] | None
 
 
-class Record(NamedTuple):
-    """Counts of problems."""
+class WinTieLoss(NamedTuple):
+    """On how many problems one method beats another, ties with it, and loses to it."""
 
     wins: int
     ties: int
@@ -36,7 +36,7 @@ class Record(NamedTuple):
 
     @property
     def p_value(self) -> float:
-        """Of the exact two-sided sign test."""
+        """The p-value of the exact two-sided sign test."""
         count = self.wins + self.losses
         return min(1.0, 2 * float(bdtr(min(self.wins, self.losses), count, 0.5)))
 
@@ -85,31 +85,32 @@ def reduction(pairs: Iterable[Pair], values: Callable[[Pair], tuple[float, float
 
 
 def quality(row: Row) -> float:
+    """The step time, or infinity for a run that found no plan that fits."""
     return row.step_time if row.fits and row.step_time is not None else math.inf
 
 
 def step_reduction(pairs: Iterable[Pair]) -> Estimate | None:
-    """Over the pairs in which both runs fit."""
+    """The share of step time saved, over the pairs in which both runs fit."""
     fitting = [(ours, theirs) for ours, theirs in pairs if ours.fits and theirs.fits]
     return reduction(fitting, lambda pair: (quality(pair[0]), quality(pair[1])))
 
 
-def standing(runs: Sequence[Row]) -> tuple[float, float]:
-    """A method's share of runs with no fit on one problem, then the others' mean. Lower is better."""
+def rank_key(runs: Sequence[Row]) -> tuple[float, float]:
+    """Orders methods on one problem: by their share of runs with no fit, then by mean step time."""
     times = [quality(row) for row in runs if row.fits]
     return 1 - len(times) / len(runs), float(np.mean(times)) if times else math.inf
 
 
 def _beats(ours: Sequence[Row], theirs: Sequence[Row]) -> bool:
-    misses, time = standing(ours)
-    return (misses, time * (1 + TIE)) < standing(theirs)
+    misses, time = rank_key(ours)
+    return (misses, time * (1 + TIE)) < rank_key(theirs)
 
 
-def record(pairs: Sequence[Pair]) -> Record:
+def win_tie_loss(pairs: Sequence[Pair]) -> WinTieLoss:
     sides = [tuple(zip(*own, strict=True)) for own in by_problem(pairs)]
     wins = sum(_beats(ours, theirs) for ours, theirs in sides)
     losses = sum(_beats(theirs, ours) for ours, theirs in sides)
-    return Record(wins, len(sides) - wins - losses, losses)
+    return WinTieLoss(wins, len(sides) - wins - losses, losses)
 
 
 def unconverged(runs: Iterable[Row]) -> int:
@@ -120,7 +121,7 @@ def time_to_reach(row: Row, step_time: float) -> float | None:
     return next((at for at, best in row.progress if best <= step_time * (1 + TIE)), None)
 
 
-def race(pair: Pair) -> tuple[float, float]:
+def times_to_match(pair: Pair) -> tuple[float, float]:
     """The seconds that each run took to reach the rival's final step time, or any fit if it had none.
 
     A run that never got there is charged the longer of the two whole searches, so it saves nothing.
@@ -130,9 +131,9 @@ def race(pair: Pair) -> tuple[float, float]:
     return whole if ours is None else ours, pair[1].search_seconds if theirs is None else theirs
 
 
-def race_against_whole_search(pair: Pair) -> tuple[float, float]:
-    """The laxer count: the rival is charged for searching on after it had its best plan."""
-    return race(pair)[0], pair[1].search_seconds
+def times_against_whole_search(pair: Pair) -> tuple[float, float]:
+    """As `times_to_match`, but the rival is charged its whole search, even after it had its best plan."""
+    return times_to_match(pair)[0], pair[1].search_seconds
 
 
 def reached(pairs: Iterable[Pair]) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from laplacer.experiments.entries import group_by
 from laplacer.experiments.markup import Table
 from laplacer.fidelity.data_files import TEST
 from laplacer.fidelity.predictions import STRATEGY_MEMORY, STRATEGY_TIME, Comparison
@@ -22,11 +23,11 @@ _MEMORY_NOTE = "We predict allocated memory. The sources give reserved memory, o
 def sweep_tables(comparisons: Sequence[Comparison]) -> list[Table]:
     times, memory = (_by_source(comparisons, quantity) for quantity in (STRATEGY_TIME, STRATEGY_MEMORY))
     time_rows = [
-        [source, "no" if own[0].split == TEST else "yes", *_errors(own), *_ranking(own)]
+        [source, "no" if own[0].split == TEST else "yes", *error_cells(own), *_ranking(own)]
         for source, own in times
     ]
     header = ["source", "fitted on", *_ERRORS, "jobs", "our first", "the median one"]
-    memory_rows = [[source, *_errors(own)] for source, own in memory]
+    memory_rows = [[source, *error_cells(own)] for source, own in memory]
     return [
         Table(STRATEGY_TIME.capitalize(), _TIME_NOTE, header, time_rows),
         Table(STRATEGY_MEMORY.capitalize(), _MEMORY_NOTE, ["source", *_ERRORS], memory_rows),
@@ -34,14 +35,14 @@ def sweep_tables(comparisons: Sequence[Comparison]) -> list[Table]:
 
 
 def _by_source(comparisons: Sequence[Comparison], quantity: str) -> Iterable[tuple[str, list[Comparison]]]:
-    groups = defaultdict(list)
-    for one in comparisons:
-        if one.quantity == quantity:
-            groups[one.source].append(one)
-    return sorted(groups.items())
+    wanted = (one for one in comparisons if one.quantity == quantity)
+    return sorted(group_by(wanted, lambda one: one.source).items())
 
 
-def _errors(own: Sequence[Comparison]) -> list[str]:
+def error_cells(own: Sequence[Comparison]) -> list[str]:
+    """The count, the mean and the median absolute error, and the median of predicted ÷ measured."""
+    if not own:
+        return ["0", "-", "-", "-"]
     errors = np.array([one.error for one in own])
     sizes = np.abs(errors)
     return [str(len(own)), f"{sizes.mean():.1%}", f"{np.median(sizes):.1%}", f"{1 + np.median(errors):.2f}"]

@@ -3,25 +3,19 @@
 import hashlib
 import json
 import time
-import traceback
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from laplacer.errors import LaplacerError, suggest
+from laplacer.experiments.jobs import error_report, on_threads
 from laplacer.experiments.spec import Built, Method
 from laplacer.placers import LpcaGat, Pretrained
 from laplacer.placers.settings import check_settings
-from laplacer.problem import Graph
 from laplacer.problem.files import Record, checksum, located, read_json, to_json, validate, write_atomic
-from laplacer.problem.hardware import usable_cores
-from laplacer.rl.curriculum import training_graph
 from laplacer.rl.training_settings import TrainingSettings
 
 POLICY, _RECORD = "policy.safetensors", "training.json"
@@ -29,7 +23,7 @@ _DESIGN = ("encoder", "components", "reading", "position_features")  # what trai
 
 
 class _Record(Record):
-    seconds: float = 0.0  # of all sittings, each up to its last checkpoint
+    seconds: float = 0.0  # summed over restarts, each up to its last checkpoint
     policy: str = ""  # the checksum of the finished file
 
 
@@ -103,24 +97,8 @@ def weights_setting(placer: object) -> str:
 
 
 def with_weights(placer: Built, policy: Path) -> Built:
-    """The recipe stays, so that a folder can be moved."""
+    """The placer with this policy's weights. The path stays out of the recipe, so that a folder can move."""
     return placer._replace(value=replace(placer.value, **{weights_setting(placer.value): str(policy)}))
-
-
-def warn_if_seen(label: str, settings: TrainingSettings, tested: Iterable[tuple[str, Graph]]) -> None:
-    trained = [training_graph(source) for source in settings.graphs]
-    if seen := dict.fromkeys(name for name, graph in tested if any(_is_like(graph, one) for one in trained)):
-        warnings.warn(
-            f"{label} is pretrained on {', '.join(seen)}, so its test there is not zero-shot. "
-            f"To hold it out, set methods.{label}.pretrain.graphs, which is now {list(settings.graphs)}.",
-            stacklevel=1,
-        )
-
-
-def _is_like(graph: Graph, other: Graph) -> bool:
-    """The same model, also at another batch size or in inference."""
-    shared = len(set(graph.op_names) & set(other.op_names)) / min(graph.num_ops, other.num_ops)
-    return graph.fingerprint == other.fingerprint or (graph.name == other.name and shared > 0.5)
 
 
 def train(root: Path, training: Training) -> dict[str, Any]:
@@ -128,16 +106,13 @@ def train(root: Path, training: Training) -> dict[str, Any]:
     try:
         return {"seconds": _train(root, training)}
     except (Exception, SystemExit) as error:
-        reason = str(error) if isinstance(error, LaplacerError) else f"{type(error).__name__}: {error}"
-        return {"error": reason, "traceback": traceback.format_exc()}
+        return error_report(error)
 
 
 def _train(root: Path, training: Training) -> float:
-    import torch
+    from laplacer.rl.pretraining import pretrain  # this imports torch
 
-    from laplacer.rl.pretraining import pretrain
-
-    folder, threads = root / training.key, min(training.threads, usable_cores())
+    folder = root / training.key
     began = time.perf_counter() - _read(folder).seconds
 
     def note(policy: str = "") -> float:
@@ -149,8 +124,7 @@ def _train(root: Path, training: Training) -> float:
         write(folder)
         note()
 
-    torch.set_num_threads(threads)
-    with threadpool_limits(threads):
+    with on_threads(training.threads):
         pretrain(training.settings, folder, store=store, cache=root / training.cache)
     return note(checksum(folder / POLICY))
 

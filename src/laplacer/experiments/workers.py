@@ -32,7 +32,7 @@ def in_this_process(jobs: Sequence[Job], work: Work[Job], save: Save[Job]) -> Ou
 
 
 def _end_with_parent() -> None:
-    """The job of a killed run must not take a core from the run that resumes it."""
+    """Exit when the parent does, so that a killed run takes no core from the run that resumes it."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

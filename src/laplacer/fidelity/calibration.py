@@ -17,7 +17,7 @@ _MOST_CHANGE = 4.0  # of a key's logarithm, from the first guess
 
 
 class Calibration(NamedTuple):
-    keys: dict[str, float]  # of a cluster file. They are the datasheet of a usual GPU that is as fast
+    keys: dict[str, float]  # for a cluster file: the datasheet figures of a typical GPU of this speed
     error: float  # the mean over the timed kernels, as a share
 
 
@@ -30,7 +30,7 @@ def probe_ops(side: int) -> list[OpSizes]:
 
 
 def calibrate(kind: str, ops: Sequence[OpSizes], seconds: Sequence[float]) -> Calibration:
-    """`seconds` are the times of `probe_ops` on a device of this kind."""
+    """Fit the keys by least squares on log times. `seconds` are the times of `probe_ops` on the device."""
     timed = list(zip(ops, seconds, strict=True))
     rates = [max(op.flops / time for op, time in timed if op.operands[0].bits == bits) for bits in (32, 16)]
     rates.append(max(op.bytes_moved / time for op, time in timed))

@@ -1,24 +1,22 @@
 """NCCL's measured times, each on the preset that stands for its machine, beside the predicted ones."""
 
-import csv
 import math
 from collections.abc import Iterator, Mapping
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 from laplacer.collectives import nccl_seconds
 from laplacer.collectives.nccl import RING_COLLECTIVES
 from laplacer.errors import LaplacerError
+from laplacer.fidelity.data_files import read_cases
 from laplacer.problem import Cluster
-from laplacer.problem.files import PathLike, as_path, located, read_text
+from laplacer.problem.files import PathLike, as_path
 from laplacer.problem.kinds import read_gpu_name
 from laplacer.problem.machines import HOST_SIZE
 from laplacer.sources import load_cluster
 
 FITTED_SOURCES = ("aic", "aws")  # the shipped coefficients saw no other
 _FILES = ("aic_nccl.csv", "aws_2node_allreduce.csv", "vidur_nccl.csv", "vtrain_allreduce.csv")
-_LARGEST_FILE = 2**26
 _NETWORKS = {"efa_400gbps_per_node": "400 Gbit/s", "efa_3200gbps_per_node": "3200 Gbit/s"}
 _VIDUR_A100_NETWORK = "7.8 GB/s"  # what its sends reach
 _UNDESCRIBED_NETWORK = "the network is not described, so the preset's is assumed"
@@ -44,7 +42,7 @@ class Measurement(NamedTuple):
         return (self.source in FITTED_SOURCES and not self.caveat) or self.gpu == "V100"
 
 
-class Row(NamedTuple):
+class Prediction(NamedTuple):
     source: str
     gpu: str
     cluster: str
@@ -62,10 +60,10 @@ class Row(NamedTuple):
         return self.predicted_seconds / self.measured_seconds - 1
 
 
-def compare(data: PathLike) -> list[Row]:
-    """A row for each measurement in the folder `collectives` of `data`."""
+def compare(data: PathLike) -> list[Prediction]:
+    """The prediction for each measurement in the folder `collectives` of `data`."""
     return [
-        Row(
+        Prediction(
             *(one.source, one.gpu, one.cluster.name, one.collective, len(one.devices), one.hosts, one.nbytes),
             one.seconds,
             nccl_seconds(one.collective, one.nbytes, one.cluster, devices=one.devices),
@@ -80,36 +78,21 @@ def read_measurements(data: PathLike) -> list[Measurement]:
     folder = as_path(data) / "collectives"
     if not (paths := [folder / name for name in _FILES if (folder / name).is_file()]):
         raise LaplacerError(f"{folder} has none of {', '.join(_FILES)}. Give the folder that holds it.")
-    return [one for path in paths for one in _read(path)]
+    return [one for path in paths for one in read_cases(path, _measurements)]
 
 
-def _read(path: Path) -> Iterator[Measurement]:
-    for line, row in enumerate(csv.DictReader(read_text(path, _LARGEST_FILE).splitlines()), 2):
-        with located(f"{path}: line {line}"):
-            try:
-                found = _measurement(row)
-            except LaplacerError:
-                raise
-            except KeyError as error:
-                raise LaplacerError(f"the column {error} is missing. Add it.") from None
-            except (ValueError, TypeError, AttributeError) as error:
-                raise LaplacerError(f"a cell is missing or no number ({error}). Correct it.") from None
-        if found:
-            yield found
-
-
-def _measurement(row: Mapping[str, str]) -> Measurement | None:
-    """`None` for a collective that is not modelled, such as all-to-all."""
-    collective = row["collective"].replace("send_recv", "send")
+def _measurements(row: Mapping[str, str]) -> Iterator[Measurement]:
+    """A row has one measurement, or none if its collective is not modelled, such as all-to-all."""
+    collective = row["collective"].casefold().replace("send_recv", "send")
     nbytes, seconds = float(row["size_bytes"]), float(row["time_ms"]) / 1e3
-    ranks, on_a_host, wiring = int(row["ranks"]), int(row["ranks_per_node"]), row["interconnect"]
+    ranks, on_a_host, wiring = int(row["ranks"]), int(row["ranks_per_node"]), row["interconnect"].casefold()
     if not (0 <= nbytes < math.inf and 0 < seconds < math.inf and 0 < on_a_host <= min(ranks, HOST_SIZE)):
         raise LaplacerError(
             f"{nbytes:g} bytes take {seconds:g} s on {ranks} ranks, {on_a_host} to a node. "
             f"Give positive numbers, with at most {HOST_SIZE} to a node."
         )
     if collective not in (*RING_COLLECTIVES, "send") or not nbytes:
-        return None
+        return
     if (gpu := read_gpu_name(row["gpu"])) is None:
         raise LaplacerError(f"the GPU {row['gpu']!r} is not known. Drop its rows.")
     hosts, suffix = math.ceil(ranks / on_a_host), "-PCIe-nvlink" * (wiring == "pairwise_nvlink")
@@ -122,7 +105,7 @@ def _measurement(row: Mapping[str, str]) -> Measurement | None:
     if (gpu.kind == "L40S" and ranks > 2) or (gpu.kind == "A40" and hosts == 1):
         caveat = "a badly connected host, which reaches under a quarter of its PCIe links' rate"
     source = row["source"].partition(":")[0]
-    return Measurement(source, gpu.kind, collective, nbytes, seconds, cluster, devices, caveat)
+    yield Measurement(source, gpu.kind, collective, nbytes, seconds, cluster, devices, caveat)
 
 
 @cache

@@ -44,7 +44,7 @@ def product(batch: int, m: int, n: int, k: int, dtype: str) -> OpSizes:
 
 
 def attention(batch: int, length: int, heads: int, shared_heads: int, width: int, dtype: str) -> OpSizes:
-    """Causal."""
+    """Causal attention. `shared_heads` is the number of heads of keys and values."""
     query, key = (tensor((batch, count, length, width), dtype) for count in (heads, shared_heads))
     return OpSizes(
         "attention", (query, key, key), (query,), (("is_causal", True),), 2.0 * query.numel * length

@@ -6,7 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from laplacer.fidelity import example_ops as ops
-from laplacer.fidelity.data_files import TEST, TRAIN, VALIDATION, Row, positive, read_cases, split_of
+from laplacer.fidelity.data_files import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Row,
+    flag,
+    is_training,
+    positive,
+    read_cases,
+    split_of,
+)
 from laplacer.problem.op_sizes import OpSizes
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -119,7 +129,7 @@ def _neusight_model_op(row: Row) -> Iterator[Timing]:
         family, passes = "norms and softmax", ops.over_rows(name, shape, "float32")
     elif name in ("gelu", "tanh"):
         family, passes = "pointwise", [ops.pointwise(name, shape, "float32", inputs) for inputs in (1, 2)]
-    elif name == "Dropout" and row["mode"] == "train":
+    elif name == "Dropout" and is_training(row):
         family, passes = "pointwise", [ops.dropout(shape, "float32")]
     else:
         return
@@ -136,7 +146,7 @@ def _vidur(row: Row) -> Iterator[Timing]:
     for column, n, k in (
         ("qkv_proj_ms", (heads + 2 * shared) * hidden // heads // shards, hidden),
         ("out_proj_ms", hidden, hidden // shards),
-        ("up_proj_ms", (1 + int(row["gated"])) * ffn // shards, hidden),
+        ("up_proj_ms", (1 + flag(row, "gated")) * ffn // shards, hidden),
         ("down_proj_ms", hidden, ffn // shards),
     ):
         yield from _product(row, column, [tokens, n, k])

@@ -9,13 +9,13 @@ from torch.nn import functional
 _LAYERS, _WIDTH, _HEADS, _POSITIONS, _DROPOUT = 12, 768, 12, 1024, 0.1
 
 
-class _ElementaryNorm(nn.LayerNorm):
+class _UnfusedLayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         mean, variance = input.mean(-1, keepdim=True), input.var(-1, keepdim=True, unbiased=False)
         return self.weight * ((input - mean) / torch.sqrt(variance + self.eps)) + self.bias
 
 
-class _ElementaryGelu(nn.Module):
+class _UnfusedGelu(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x.pow(3))))
 
@@ -46,11 +46,11 @@ class LadderGpt2(nn.Module):
 
     def __init__(self, vocabulary: int, is_native: bool, is_fused: bool) -> None:
         super().__init__()
-        norm = nn.LayerNorm if is_native else _ElementaryNorm
+        norm = nn.LayerNorm if is_native else _UnfusedLayerNorm
         self.tokens, self.positions = nn.Embedding(vocabulary, _WIDTH), nn.Embedding(_POSITIONS, _WIDTH)
         self.branches = nn.ModuleList()
         for _ in range(_LAYERS):
-            gelu = nn.GELU("tanh") if is_native else _ElementaryGelu()
+            gelu = nn.GELU("tanh") if is_native else _UnfusedGelu()
             for layers in (
                 [_Attention(is_fused)],
                 [nn.Linear(_WIDTH, 4 * _WIDTH), gelu, nn.Linear(4 * _WIDTH, _WIDTH)],

@@ -28,7 +28,7 @@ def output_ops(inference: Graph) -> tuple[str, ...]:
 
 
 def peak_in_loop(graph: Graph, cluster: Cluster, plan: Plan, outputs: Collection[str]) -> float:
-    """For a plan on one device. `outputs` names the ops whose results the loop holds."""
+    """The loop's peak bytes, for a plan on one device. `outputs` names the ops whose results it holds."""
     assignment, order = plan.resolve(graph)
     device = assignment[graph.group_of]
     buffers = buffers_of(graph, order, device, copies_of(graph, order, device), workspace_of(graph, cluster))

@@ -38,12 +38,8 @@ class Comparison(NamedTuple):
         return self.predicted / self.measured - 1
 
 
-STEP_TIME, PEAK_MEMORY, KERNEL_TIME, COLLECTIVE_TIME = (
-    "step time",
-    "peak memory",
-    "kernel time",
-    "collective time",
-)
+STEP_TIME, PEAK_MEMORY = "step time", "peak memory"
+KERNEL_TIME, COLLECTIVE_TIME = "kernel time", "collective time"
 STRATEGY_TIME, STRATEGY_MEMORY = "step time under a strategy", "peak memory under a strategy"
 
 
@@ -94,7 +90,10 @@ def _as_run(graph: Graph, step: Step) -> Graph:
 
 
 def _unfused_loss_seconds(graph: Graph, step: Step) -> float:
-    """What cross-entropy loses outside `torch.compile`. A graph is compiled whole or not at all."""
+    """The extra time of a cross-entropy that runs outside `torch.compile`.
+
+    It is added by hand, because a graph is timed either all compiled or all eager.
+    """
     is_loss = [name.startswith(("_log_softmax", "nll_loss")) for name in graph.op_types]
     eager, fused = (
         op_times(_as_run(graph, each), cluster_of(step.gpu)).seconds[is_loss].sum()
@@ -133,7 +132,7 @@ def compare_kernels(timings: Sequence[Timing]) -> Iterator[Comparison]:
 
 
 def compare_collectives(data: Path) -> Iterator[Comparison]:
-    """From 1 MiB up, on the machines that their sources describe."""
+    """Compare the collectives of 1 MiB or more, on those machines that their sources describe in full."""
     for row in collectives.compare(data) if (data / "collectives").is_dir() else ():
         if row.nbytes >= 2**20 and not row.caveat:
             family = row.collective.replace("_", "-") + (", between hosts" if row.hosts > 1 else "")

@@ -31,12 +31,9 @@ def fitted_device(device: torch.device, kind: str | None, repeats: int) -> tuple
         )
         seconds = [_median(time_calls or _cpu_seconds, _call_of(op, device), repeats) for op in ops]
         keys, error = calibrate(kind, ops, seconds)
-        if device.type == "cpu":  # which is its own host
-            return {
-                "kind": kind,
-                "memory": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
-                **keys,
-            }, error
+        if device.type == "cpu":  # it issues its own ops, so it has no host overhead
+            memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+            return {"kind": kind, "memory": memory, **keys}, error
         memory = torch.cuda.get_device_properties(device).total_memory
         keys["host_overhead"] = float(f"{host_overhead(device, repeats):.3g}")
     return {"kind": kind, "memory": memory, "reserve": int(usual_reserve(memory)), **keys}, error
@@ -51,7 +48,7 @@ class _TinyTransformer(torch.nn.TransformerEncoderLayer):
 
 
 def host_overhead(device: torch.device, repeats: int) -> float:
-    """From training steps whose kernels are so small that the host alone sets their time."""
+    """The host's overhead per op, from training steps whose kernels are too small to add any time."""
     model, tokens = _TinyTransformer(), torch.ones(2, 8, 16)
     host = Cluster([{"memory": 2**40, "host_overhead": _TRIAL_OVERHEAD}])
     predicted = issue_seconds(trace(model, (tokens,), training=True), host).sum()

@@ -30,7 +30,7 @@ class _Layer(nn.Module):
         # Slices, since each one's gradient is then as large as the whole.
         query, key, value = (parts[..., i * size : (i + 1) * size].transpose(1, 2) for i in range(3))
         cos, sin = self.cos[positions], self.sin[positions]
-        query, key = self._turned(query, cos, sin), self._turned(key, cos, sin)
+        query, key = self._with_rotary(query, cos, sin), self._with_rotary(key, cos, sin)
         if self.is_fused:
             lowered = query.to(x.dtype), key.to(x.dtype)
             mixed = functional.scaled_dot_product_attention(*lowered, value, is_causal=True)
@@ -39,7 +39,7 @@ class _Layer(nn.Module):
         attended = self.output(mixed.transpose(1, 2).contiguous().flatten(2))
         return self.mlp(x) + attended + x, key, value
 
-    def _turned(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _with_rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         front, back, half = x[..., : self.rotated], x[..., self.rotated :], self.rotated // 2
         across = torch.cat([-front[..., half:], front[..., :half]], -1)
         return torch.cat([front * cos + across * sin, back], -1)

@@ -7,7 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from laplacer.fidelity.data_files import TEST, TRAIN, VALIDATION, Row, positive, read_cases, split_of
+from laplacer.fidelity.data_files import (
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Row,
+    flag,
+    is_training,
+    one_of,
+    positive,
+    read_cases,
+    split_of,
+)
 from laplacer.problem.files import read_json
 from laplacer.problem.hardware import PCIE_BANDWIDTH
 
@@ -17,7 +28,7 @@ TRANSFORMERS, AUTOCAST_IMAGES, SMALL_IMAGES = (
     "image models, batch 12",
 )
 _DTYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-# There are too few transformers to deal them out by chance. Any other one is in the test split.
+# There are too few transformers to split them at random. Any other one is in the test split.
 _SPLITS = {"bert_large": TRAIN, "bert-base-uncased": TRAIN, "gpt2_large": VALIDATION}
 _HUB_MODELS = {  # each one's library, head and config
     "bert-base-uncased": ("transformers", "AutoModelForMaskedLM", {"model_type": "bert"}),
@@ -57,7 +68,7 @@ class Step(NamedTuple):
     upload_seconds: float = 0.0  # to copy the batch from the host
     evaluations: float = 0.0  # forward passes without gradients, on average
     has_eager_loss: bool = False  # though the model is compiled
-    other_seconds: float = 0.0  # what those two add, which `traced_steps` predicts
+    other_seconds: float = 0.0  # for the evaluations and the eager loss. `traced_steps` fills it in
     peak_bytes: float | None = None  # in the loop of `loop_memory`
     outputs: tuple[str, ...] = ()  # the ops whose results that loop holds, which `traced_steps` finds
     parameters: float | None = None  # as published, to notice a model that has changed since
@@ -81,7 +92,7 @@ def _image_split(model: str) -> str:
 
 
 def _neusight(configs: dict[str, Any], row: Row) -> Iterator[Step]:
-    name, training = row["model"], row["mode"] == "train"
+    name, training = row["model"], is_training(row)
     head = "AutoModelForCausalLM"
     if configs[name]["model_type"] == "bert":
         head = "AutoModelForPreTraining" if training else "AutoModelForSequenceClassification"
@@ -96,17 +107,27 @@ def _neusight(configs: dict[str, Any], row: Row) -> Iterator[Step]:
         head=head,
         has_labels=training,
     )
-    seconds, compiled = positive(row["total_ms"]) / 1e3, row["execution"] == "compiled"
+    seconds, compiled = (
+        positive(row["total_ms"]) / 1e3,
+        one_of(row, "execution", "eager", "compiled") == "compiled",
+    )
     split = _SPLITS.get(name, TEST)
     yield Step("neusight_models", TRANSFORMERS, split, row["gpu"], workload, seconds, False, compiled)
 
 
 def _hugging_face(row: Row) -> Iterator[Step]:
-    if row["status"] != "ok":
+    if one_of(row, "status", "ok", "oom") != "ok":
         return
     name, sizes = row["model"], (int(row["batch"]), int(row["seq_len"]))
     library, head, config = _HUB_MODELS[name]
-    workload = Workload(library, name, True, *sizes, _DTYPES[row["dtype"]], attention=row["attention"])
+    workload = Workload(
+        library,
+        name,
+        True,
+        *sizes,
+        _DTYPES[row["dtype"]],
+        attention=one_of(row, "attention", "eager", "sdpa"),
+    )
     workload = workload._replace(config=json.dumps(config), head=head)
     gpu = row["gpu"].replace("RTX3080Ti-16GB", "RTX3080Ti-Laptop")  # only that one has 16 GB
     seconds, peak = positive(row["time_s"]), positive(row["peak_mem_mb"]) * 1e6
@@ -116,7 +137,7 @@ def _hugging_face(row: Row) -> Iterator[Step]:
 
 def _ladder(row: Row) -> Iterator[Step]:
     batch, length = int(row["batch"]), int(row["seq_len"])
-    config = json.dumps({"vocabulary": int(row["vocab"]), "is_native": row["native_norm_gelu"] == "1"})
+    config = json.dumps({"vocabulary": int(row["vocab"]), "is_native": flag(row, "native_norm_gelu")})
     workload = Workload("torch", row["model"], True, batch, length, _DTYPES[row["dtype"]], config=config)
     # The source's timer runs on while it evaluates two batches. Its first script, at a batch of 8, does so
     # every 15 steps, and its last one every 10.
@@ -126,18 +147,18 @@ def _ladder(row: Row) -> Iterator[Step]:
         TRANSFORMERS,
         TEST,
         row["gpu"],
-        workload._replace(attention=row["attention"], has_labels=True),
+        workload._replace(attention=one_of(row, "attention", "eager", "sdpa"), has_labels=True),
         batch * length / positive(row["tokens_per_s"]),
         tf32=row["dtype"] != "fp32",
-        compiled=row["compiled"] == "1",
-        optimizer="fused_adamw" if row["fused_adamw"] == "1" else "adamw",
+        compiled=flag(row, "compiled"),
+        optimizer="fused_adamw" if flag(row, "fused_adamw") else "adamw",
         evaluations=evaluations,
         has_eager_loss=True,
     )
 
 
 def _timm(row: Row) -> Iterator[Step]:
-    name, training = row["model"], row["mode"] == "train"
+    name, training = row["model"], is_training(row)
     workload = Workload("timm", name, training, int(row["batch"]), int(row["image_px"]), autocast="float16")
     attention = "eager" if row["torch"].startswith("1.") else "sdpa"
     yield Step(
@@ -145,7 +166,7 @@ def _timm(row: Row) -> Iterator[Step]:
         AUTOCAST_IMAGES,
         _image_split(name),
         row["gpu"],
-        workload._replace(channels_last=row["layout"] == "nhwc", attention=attention),
+        workload._replace(channels_last=one_of(row, "layout", "nchw", "nhwc") == "nhwc", attention=attention),
         positive(row["step_ms"]) / 1e3,
         optimizer="momentum" if training else None,
         parameters=positive(row["params_millions"]) * 1e6,
@@ -154,7 +175,7 @@ def _timm(row: Row) -> Iterator[Step]:
 
 def _torchvision(row: Row) -> Iterator[Step]:
     name, batch, pixels = row["model"], int(row["batch"]), int(row["image_px"])
-    workload = Workload("torchvision", name, row["mode"] == "train", batch, pixels, _DTYPES[row["dtype"]])
+    workload = Workload("torchvision", name, is_training(row), batch, pixels, _DTYPES[row["dtype"]])
     seconds, uploaded = positive(row["median_ms"]) / 1e3, batch * 3 * pixels**2 * int(row["dtype"][2:]) / 8
     # PyTorch had TF32 on for products too, until version 1.12.
     split = _image_split(name)

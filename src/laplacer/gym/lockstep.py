@@ -22,7 +22,7 @@ Infos = dict[str, NDArray[Any]]
 
 
 class Lockstep(ABC):
-    """Every array has a row for each episode. A single environment plays one episode."""
+    """The rules of an environment, for `count` episodes at once. Every array has a row for each episode."""
 
     name: ClassVar[str]
     reset_options: ClassVar[tuple[str, ...]] = ()
@@ -41,18 +41,18 @@ class Lockstep(ABC):
 
     @abstractmethod
     def advance(self, devices: Devices) -> Floats:
-        """The rewards, with NaN where the budget allowed no simulation. No device is a masked one."""
+        """Take one step, with allowed devices only. A reward is NaN if the budget allowed no simulation."""
 
     @abstractmethod
     def allowed(self) -> Bools: ...
 
     @abstractmethod
     def substitutes(self) -> Devices:
-        """The devices that masked actions get."""
+        """For each episode, the device to use in place of an action that the mask forbids."""
 
     @abstractmethod
     def observe(self) -> tuple[Features, Infos]:
-        """New arrays, since callers keep them."""
+        """Observations and infos. They must be new arrays, since callers keep them."""
 
     @abstractmethod
     def to_pyg(self, observation: Features | None) -> "Data": ...
@@ -109,7 +109,7 @@ class Lockstep(ABC):
         return devices.astype(np.int64)
 
 
-class Members:
+class PlacementMixin:
     """What an environment, single or vector, offers beyond Gymnasium's interface."""
 
     _kind: ClassVar[type[Lockstep]]

@@ -28,7 +28,10 @@ _OPTIONS = (*_OF_A_MODEL, "simulator", "budget", "search", "groups", "render_mod
 
 
 class Problem:
-    """`labels` merges the groups for `groups=`, and is None if each is a decision of its own."""
+    """The problem behind an environment, and the `Search` that scores its plans.
+
+    With `groups=`, `labels` says which groups are merged into one decision. Otherwise it is None.
+    """
 
     def __init__(self, **options: Any) -> None:
         refuse_unknown("the environment", options, _OPTIONS)

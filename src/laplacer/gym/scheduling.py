@@ -131,7 +131,7 @@ class SchedulingEpisodes(Lockstep):
 
 
 def _merged(problem: Problem) -> Evaluator:
-    """The same ops with the same times, in the groups that are decided. It scores nothing."""
+    """An evaluator with the groups that `groups=` merged. It serves decoding, and scores nothing."""
     evaluator = problem.evaluator
     if problem.labels is None:
         return evaluator

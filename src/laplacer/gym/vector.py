@@ -11,15 +11,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from laplacer.errors import LaplacerError, suggest
-from laplacer.gym.lockstep import Infos, Members
+from laplacer.gym.lockstep import Infos, PlacementMixin
 from laplacer.gym.problem import Problem, is_count
 from laplacer.problem.arrays import Bools, Floats
 from laplacer.rl.environment import Info
 from laplacer.rl.episodes import Features
 
 
-class BatchedEnv(Members, VectorEnv[Features, Any, Any]):
-    """It gives what `SyncVectorEnv` gives for the same seeds and actions."""
+class BatchedEnv(PlacementMixin, VectorEnv[Features, Any, Any]):
+    """A vector environment that gives what `SyncVectorEnv` would, for the same seeds and actions."""
 
     def __init__(
         self, num_envs: int = 1, autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP, **options: Any
@@ -57,7 +57,7 @@ class BatchedEnv(Members, VectorEnv[Features, Any, Any]):
                     self._rngs[row] = seeding.np_random(int(own))[0]
         observations, infos = self._episodes.reset(self._rngs, options)
         self._resets_next = False
-        return observations, self._marked(infos)
+        return observations, self._with_presence_masks(infos)
 
     def step(self, actions: Any) -> tuple[Features, Floats, Bools, Bools, Info]:
         if self._resets_next:
@@ -65,10 +65,12 @@ class BatchedEnv(Members, VectorEnv[Features, Any, Any]):
             terminated, truncated = np.zeros((2, self.num_envs), bool)
             return observations, np.zeros(self.num_envs), terminated, truncated, info
         observations, rewards, terminated, truncated, infos = self._episodes.step(actions)
-        info, is_over = self._marked(infos), not self._episodes.is_running
+        info, is_over = self._with_presence_masks(infos), not self._episodes.is_running
         self._resets_next = is_over and self.autoreset_mode is AutoresetMode.NEXT_STEP
         if is_over and self.autoreset_mode is AutoresetMode.SAME_STEP:
-            final = self._marked({"final_obs": np.fromiter(observations, object), "final_info": info})
+            final = self._with_presence_masks(
+                {"final_obs": np.fromiter(observations, object), "final_info": info}
+            )
             observations, info = self.reset()
             info |= final
         return observations, rewards, terminated, truncated, info
@@ -77,7 +79,7 @@ class BatchedEnv(Members, VectorEnv[Features, Any, Any]):
         """`(num_envs, devices)`: those that each next action may name."""
         return self._episodes.action_masks()
 
-    def _marked(self, infos: Infos | Info) -> Info:
+    def _with_presence_masks(self, infos: Infos | Info) -> Info:
         """Gymnasium's `_key` says which environments have `key`. Here all do."""
         return infos | {f"_{key}": np.ones(self.num_envs, bool) for key in infos}
 

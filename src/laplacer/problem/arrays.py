@@ -21,7 +21,7 @@ def floats(values: ArrayLike) -> Floats:
 
 
 def as_given(values: ArrayLike) -> NDArray[Any]:
-    """A user's array with its own dtype; `object` if its rows are of unequal lengths."""
+    """A user's values as an array, without a change of dtype. Rows of unequal lengths give `object`."""
     try:
         return np.asarray(values)
     except ValueError:

@@ -24,12 +24,13 @@ class Split(StrEnum):
 @dataclass(frozen=True)
 class BatchFacts:
     input: str
-    dim: int  # the batch's, in that input
+    dim: int  # the dimension of that input that holds the batch
     split: Split
     reason: str = ""  # why the split is not exact
     batch_norm: bool = False
-    fewest_samples: PositiveInt = 1  # in a part
-    # A sample may have several rows in that dimension: in as many blocks, or side by side.
+    fewest_samples: PositiveInt = 1  # that a micro-batch of one replica must have
+    # A sample may have several rows in that dimension. The whole batch may be repeated `copies` times, and
+    # each sample may have `run` consecutive rows.
     copies: PositiveInt = 1
     run: PositiveInt = 1
 
@@ -44,7 +45,7 @@ class BatchFacts:
             )
 
     def warn_if_inexact(self, plan: PlanData) -> None:
-        """Once for each plan, whether it is being made or run."""
+        """Warn that the split can change the result. This happens once for each plan, made or run."""
         if self.split is Split.ACCUMULATES and plan not in _warned_of:
             _warned_of.add(plan)
             warnings.warn(

@@ -11,8 +11,9 @@ import yaml
 
 from laplacer.errors import LaplacerError, printable, suggest
 from laplacer.problem.arrays import Floats, Ints, floats, number_by_first
-from laplacer.problem.cluster_description import Description, wire
-from laplacer.problem.cluster_warnings import is_called_by_user, slips, unitless_figures, warn
+from laplacer.problem.cluster_description import Description
+from laplacer.problem.cluster_warnings import is_called_by_user, likely_mistakes, unitless_figures, warn
+from laplacer.problem.cluster_wiring import wire
 from laplacer.problem.device import Device
 from laplacer.problem.files import PathLike, validate, write_atomic
 from laplacer.problem.hardware import MAX_DEVICES
@@ -49,7 +50,7 @@ class Cluster:
         self._read(given, name, warn_as="Cluster" if is_called_by_user() else None)
 
     def _read(self, given: Any, name: str, warn_as: str | None) -> None:
-        """`name` is used if `given` has none. `warn_as` starts each warning of a likely slip."""
+        """`name` is used if `given` has none. `warn_as` starts each warning of a likely mistake."""
         self._description = validate(Description, given)
         if name and not self._description.name:
             self._description = self._description.model_copy(update={"name": printable(name)})
@@ -69,7 +70,7 @@ class Cluster:
         for array in (self.memory, self.reserve, self.host_of, self.latency, self.bandwidth, self.link_of):
             array.flags.writeable = False
         if warn_as:
-            warn(warn_as, slips(given, self._description, unused_routes))
+            warn(warn_as, likely_mistakes(given, self._description, unused_routes))
 
     @classmethod
     def from_dict(cls, data: Any, name: str = "") -> "Cluster":

@@ -1,15 +1,13 @@
-"""What a cluster file says, and the link for each pair of devices that follows from it."""
+"""The keys of a cluster file, and the checks of their values."""
 
 import re
 import reprlib
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from laplacer.errors import LaplacerError
-from laplacer.problem.arrays import Floats, Ints, number_by_first
 from laplacer.problem.files import Column, Record
 from laplacer.problem.hardware import GENERIC, GENERIC_RATES, KINDS, MAX_DEVICES, fold_kind, usual_reserve
 from laplacer.problem.kinds import read_gpu_name, suggest_kind
@@ -23,7 +21,6 @@ from laplacer.problem.units import (
     format_bytes,
 )
 
-_MOST_PAIRS = 8 * MAX_DEVICES**2  # that the entries of `links` name, repeats included
 _LONGEST_NAME = 1000  # characters; each device of an entry holds a copy
 _KEY_IN_TEXT = re.compile(
     r"[\s,;](count|kind|memory|reserve|speed|host|flops|half_flops|memory_bandwidth|launch_overhead"
@@ -42,7 +39,7 @@ def _refuse_truth_value(value: Any) -> Any:
 
 
 def _refuse_swallowed_key(name: str) -> str:
-    """Outside braces, YAML takes all of `a, count:4` for one value."""
+    """Refuse a name with a key inside. Outside braces, YAML takes all of `a, count:4` for one value."""
     if found := _KEY_IN_TEXT.search(name):
         raise ValueError(
             f"`{found[1]}` is read as part of this name. Put it on a line of its own, "
@@ -52,7 +49,7 @@ def _refuse_swallowed_key(name: str) -> str:
 
 
 def _read_shared(value: Any) -> bool | str:
-    """A quoted "false" is no link's name, but a quoted "1" is."""
+    """`shared` is true, false or a link's name. In quotes, "false" is still false, but "1" is a name."""
     if isinstance(value, str):
         return _TRUTH_OF.get(value.strip().casefold(), _refuse_swallowed_key(value))
     if np.isscalar(value) and value in (0, 1):
@@ -135,13 +132,13 @@ class _DeviceEntry(_Entry):
         return self
 
 
-class _Link(_Entry):
+class Link(_Entry):
     bandwidth: BytesPerSecond
     latency: Seconds = 0.0
     shared: _Shared = False
 
 
-class _Network(_Link):
+class _Network(Link):
     shared: _Shared = True
     cards: Annotated[_Whole, Field(ge=1, le=MAX_DEVICES)] = 1  # they split a host's rate and its devices
 
@@ -152,7 +149,7 @@ class _Network(_Link):
         return self
 
 
-class _Route(_Link):
+class _Route(Link):
     senders: _Indices = Field(alias="from")
     receivers: _Indices = Field(alias="to")
     both_ways: bool = True
@@ -171,57 +168,6 @@ class Description(_Entry):
 
     name: str = ""
     devices: Annotated[list[_DeviceEntry], Field(min_length=1, max_length=MAX_DEVICES)]
-    link: _Link | None = None
+    link: Link | None = None
     network: _Network | None = None
     links: Column[_Route] = Field(default_factory=list)
-
-
-class Wiring(NamedTuple):
-    latency: Floats
-    bandwidth: Floats
-    link_of: Ints
-    unused_routes: list[int]  # the entries of `links` that end up joining no pair
-
-
-def wire(description: Description, host_of: Ints) -> Wiring:
-    """Latency, bandwidth and physical link of each ordered pair. Later entries win."""
-    count = len(host_of)
-    if (named := sum(len(one.senders) * len(one.receivers) for one in description.links)) > _MOST_PAIRS:
-        raise LaplacerError(f"links names {named:,} pairs, past the limit of {_MOST_PAIRS:,}. Drop repeats.")
-    latency, bandwidth = np.zeros((count, count)), np.zeros((count, count))
-    own_link = np.arange(count * count).reshape(count, count)
-    link_of, shared_links = own_link.copy(), dict[object, int]()
-
-    def connect(senders: Any, receivers: Any, link: _Link) -> None:
-        pairs = np.ix_(senders, receivers)
-        latency[pairs], bandwidth[pairs], link_of[pairs] = link.latency, link.bandwidth, own_link[pairs]
-        if link.shared:
-            key = link.shared if isinstance(link.shared, str) else object()
-            link_of[pairs] = count * count + shared_links.setdefault(key, len(shared_links))
-
-    for host in range(host_of.max() + 1):
-        inside, outside = np.flatnonzero(host_of == host), np.flatnonzero(host_of != host)
-        if description.link:
-            connect(inside, np.arange(count), description.link)
-        if network := description.network:
-            card = network.model_copy(update={"bandwidth": network.bandwidth / network.cards})
-            for behind_card in np.array_split(inside, min(network.cards, len(inside))):
-                connect(behind_card, outside, card)
-    route_of = np.full((count, count), -1)
-    for index, route in enumerate(description.links):
-        if unknown := [d for d in route.senders + route.receivers if not 0 <= d < count]:
-            raise LaplacerError(f"links[{index}] names device {unknown[0]}. Use 0 to {count - 1}.")
-        ends = route.senders, route.receivers
-        for senders, receivers in (ends, ends[::-1]) if route.both_ways else (ends,):
-            connect(senders, receivers, route)
-            route_of[np.ix_(senders, receivers)] = index
-    for array, own_value in ((latency, 0), (bandwidth, np.inf), (link_of, -1), (route_of, -1)):
-        np.fill_diagonal(array, own_value)
-    if not bandwidth.all():
-        sender, receiver = np.argwhere(bandwidth == 0)[0]
-        raise LaplacerError(
-            f"no link leads from device {sender} to device {receiver}. "
-            "Add one for all pairs, such as `link: {bandwidth: 12 GB/s, latency: 10 us}`."
-        )
-    unused = np.flatnonzero(np.bincount(route_of.ravel() + 1, minlength=len(description.links) + 1)[1:] == 0)
-    return Wiring(latency, bandwidth, number_by_first(link_of.ravel()).reshape(count, count), unused.tolist())

@@ -19,7 +19,10 @@ _FOLDED_KINDS_OF_VERSION_1 = (
 
 
 def preset_unless_file(source: PathLike, network: float | None = None) -> Cluster | None:
-    """`None` if `source` is meant as a file's name. `network` is one host's bytes per second."""
+    """The preset that `source` names, or `None` if it is meant as a file's name.
+
+    `network` is one host's bytes per second.
+    """
     typed = str(source).strip()
     listed = next((name for name in PRESETS if typed.casefold() == name.casefold()), None)
     if listed in ("mixed-pcie", "two-host"):
@@ -39,7 +42,7 @@ def preset_unless_file(source: PathLike, network: float | None = None) -> Cluste
 
 
 def _named_gpus(count: int, gpu_name: str, wiring: str, network: float | None) -> Content | None:
-    """`None` if the GPUs' name seems mistyped."""
+    """The content of a cluster file for so many GPUs, or `None` if their name seems mistyped."""
     # `-pcie` names the card too, unless the name says that it is the SXM part.
     gpu = (read_gpu_name(f"{gpu_name} PCIe") if wiring == "pcie" else None) or read_gpu_name(gpu_name)
     if gpu is None:

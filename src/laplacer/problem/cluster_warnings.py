@@ -36,8 +36,13 @@ _PLAUSIBLE = {
 }
 
 
-def slips(given: Mapping[str, Any], description: Description, unused_routes: list[int]) -> Iterator[str]:
-    """`given` is what `description` was validated from. Only there can a missing unit be seen."""
+def likely_mistakes(
+    given: Mapping[str, Any], description: Description, unused_routes: list[int]
+) -> Iterator[str]:
+    """A message for each likely mistake.
+
+    `given` is the raw content that `description` was made from. Only there can a missing unit be seen.
+    """
     for place, entry in _entries(given):
         yield from unitless_figures(f"{place}.", entry)
         if isinstance(name := entry.get("shared"), str) and _is_mistyped_truth_value(name):
@@ -73,7 +78,7 @@ def unitless_figures(place: str, entry: Mapping[str, Any]) -> Iterator[str]:
 
 
 def warn(source: str, messages: Iterable[str]) -> None:
-    """Point at the user's own line, so that Python shows each of their calls' warnings."""
+    """Warn at the user's own line. Python shows a warning once for each line, so none of theirs is lost."""
     level, frame = 1, sys._getframe()
     while frame.f_back and _is_ours(frame):
         level, frame = level + 1, frame.f_back

@@ -70,10 +70,10 @@ def index_column(column: str, values: ArrayLike, length: int, limit: int, first:
 
 
 def is_given(values: Any, length: int) -> bool:
-    """False for an empty column, and for another graph's column that has another length.
+    """Whether an optional column was given for this graph.
 
-    `dataclasses.replace` hands on every column that its caller did not name, although the ops or tensors that
-    it described may have been replaced.
+    An empty one was not. Nor was a read-only one of another length: `dataclasses.replace` passes on the old
+    graph's columns, although the ops or tensors that they described may have been replaced.
     """
     if isinstance(values, np.ndarray) and not values.flags.writeable:
         return values.size == length

@@ -12,7 +12,8 @@ from laplacer.problem.kinds import read_gpu_name
 class Device:
     """One device. A plan may use all of `memory`. `speed` divides every op time."""
 
-    # A cluster's fingerprint covers the `repr`, so a new field in it would part stored plans from clusters.
+    # A cluster's fingerprint covers the `repr`, so a new field must stay out of it. Otherwise stored plans
+    # would no longer match their clusters.
     kind: str
     memory: float
     speed: float

@@ -13,8 +13,8 @@ def check_layout(plan: PlanData) -> None:
     if (layout := plan.modules) is None:
         return
     named = {*layout.calls, *(module for tie in layout.ties for module in tie)}
-    if strangers := (set(layout.ops.values()) - set(plan.op_names)) | (named - layout.ops.keys()):
-        raise LaplacerError(f"modules names {min(strangers)!r}, which the plan lacks. Place the graph again.")
+    if unknown := (set(layout.ops.values()) - set(plan.op_names)) | (named - layout.ops.keys()):
+        raise LaplacerError(f"modules names {min(unknown)!r}, which the plan lacks. Place the graph again.")
     if len(layout.hosts) != plan.num_devices:
         raise LaplacerError(f"modules.hosts needs one entry for each of the {plan.num_devices} devices.")
 

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import io
 import json
 import os
 import re
@@ -20,15 +21,16 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from laplacer.errors import NO_SPACE, LaplacerError, escape_controls, suggest
 
 MAX_FILE_BYTES = 2**30
+_CHUNK_BYTES = 2**20
 _UNION_BRANCH = re.compile(r"bool|int|float|str|constrained-\w+|\w[-\w]*\[.*\]")  # pydantic's own names
 
 PathLike = str | os.PathLike[str]
 Item = TypeVar("Item")
-Column = Annotated[list[Item], Field(fail_fast=True)]  # long, so only its first fault is noted
+Column = Annotated[list[Item], Field(fail_fast=True)]  # a long list: validation stops at its first fault
 
 
 class Record(BaseModel):
-    """Part of a file. A mistyped key is refused with the nearest right one, and an empty one is not given."""
+    """The base of the schemas of files. An unknown key is refused, and a null value counts as not given."""
 
     model_config = ConfigDict(frozen=True, populate_by_name=True)
 
@@ -70,6 +72,8 @@ def validate(model: type[RecordT], data: Any) -> RecordT:
             raise LaplacerError(f"{place} is missing. Add it.") from None
         if fault["type"] == "model_type":
             reason = "expected `key: value` entries"
+        if fault["type"] == "too_long":
+            reason = f"past the limit of {fault['ctx']['max_length']:,} entries"
         if not isinstance(fault["input"], Mapping):
             place = f"{place or 'the content'} = {reprlib.repr(fault['input'])}"
         raise LaplacerError(f"{place}: {reason}" if place else reason) from None
@@ -82,14 +86,16 @@ def check_version(data: Any, format_name: str, version: int) -> dict[str, Any]:
         raise LaplacerError(f"format is {reprlib.repr(found)}. Give a {format_name!r} file here.")
     stored = data.get("version")
     if type(stored) is not int or stored < 1:
-        raise LaplacerError(f"version is {reprlib.repr(stored)}. It must be a whole number from 1.")
+        raise LaplacerError(
+            f"version is {reprlib.repr(stored)}. It must be a whole number from 1, without quotes or a point."
+        )
     if stored > version:
         raise LaplacerError(f"format version {stored} is newer than version {version}. Upgrade laplacer.")
     return {key: value for key, value in data.items() if key not in ("format", "version")}
 
 
 def as_path(path: object) -> Path:
-    """A user's path with `~` expanded, which is safe to ask `is_file` and the like."""
+    """A user's path with `~` expanded. It is checked here, so that `is_file` and the like never raise."""
     try:
         found = Path(os.path.expanduser(cast(str, path)))  # noqa: PTH111 (Path's refuses `~name`)
         with suppress(FileNotFoundError, NotADirectoryError):
@@ -116,16 +122,22 @@ def _size_up_to(path: Path, most: int) -> int:
         return file.seek(most)  # unpacks without keeping anything
 
 
+def _read_up_to(path: Path, most: int) -> bytes:
+    """Read in chunks, because `read(most)` reserves that much memory however short the file is."""
+    content = io.BytesIO()
+    with gzip.open(path) if _is_packed(path) else path.open("rb") as file:
+        while content.tell() < most and (chunk := file.read(_CHUNK_BYTES)):
+            content.write(chunk)
+    return content.getvalue()
+
+
 def read_text(path: PathLike, limit: int = MAX_FILE_BYTES, newline: str | None = None) -> str:
     """A UTF-8 file's text, without a BOM. `.gz` files are unpacked, and `newline` is as for `open`."""
     path = as_path(path)
-    opener: Any = gzip.open if _is_packed(path) else open
     try:
-        if _size_up_to(path, limit + 1) <= limit:
-            with opener(path, "rt", encoding="utf-8-sig", newline=newline) as file:
-                text: str = file.read(limit + 1)  # a pipe has no size
-            if len(text) <= limit:
-                return text
+        # The first check keeps a large file out of memory. The second is for a pipe, which has no size.
+        if _size_up_to(path, limit + 1) <= limit and len(content := _read_up_to(path, limit + 1)) <= limit:
+            return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", newline=newline).read()
     except UnicodeDecodeError as error:
         raise LaplacerError(f"{path}: byte {error.start} is not UTF-8 text. Save it as UTF-8.") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -186,7 +198,7 @@ def write_atomic(path: PathLike, content: str | bytes) -> None:
 
 
 def checksum(path: Path) -> str:
-    """Empty for what laplacer never leaves: a link, a folder, a device or a file that cannot be read."""
+    """A file's SHA-256, or an empty string for a link, a folder, a device or a file that cannot be read."""
     with suppress(OSError):
         if path.is_file() and not path.is_symlink():
             with path.open("rb") as file:

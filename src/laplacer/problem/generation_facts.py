@@ -16,17 +16,17 @@ GENERATION, DECODING = "generation", "decoding"  # the keys in `info`
 
 
 class GenerationFacts(Record):
-    """Bytes are those of the whole batch, by the name of the op."""
+    """The sizes of a generation job. Amounts are bytes for the whole batch, by the name of the op."""
 
     samples: PositiveInt
     prompt_length: PositiveInt
     new_tokens: PositiveInt
-    cache: dict[str, Amount]  # once the last token is out. It is part of the op's `state_bytes`
-    growth: dict[str, Amount] = Field({})  # what an op's results have then grown by, since the prefill
+    cache: dict[str, Amount]  # after the last token. It is part of the op's `state_bytes`
+    growth: dict[str, Amount] = Field({})  # of an op's results, from the prefill to the last token
 
 
 class DecodingStep(Record):
-    """One step at the mean length of the cache. An op that it does not name does not run in it."""
+    """One decoding step, at the mean length of the cache. Only the ops that it names run in it."""
 
     op_sizes: Column[OpSizesRecord]
     sizes_of: dict[str, NonNegativeInt]
@@ -50,7 +50,7 @@ def cache_bytes(graph: GraphData) -> Floats:
 
 
 def by_op(graph: GraphData, amounts: Mapping[str, float]) -> Floats:
-    """For an unsplit graph. Zero for an op that is not named."""
+    """Turn amounts by op name into a column of an unsplit graph, with zero for the ops not named."""
     column = np.zeros(graph.num_ops)
     for name in amounts.keys() & graph.op_index.keys():
         column[graph.op_index[name]] = amounts[name]

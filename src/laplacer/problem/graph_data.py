@@ -37,9 +37,10 @@ _UNSET: Any = ()
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class GraphData:
-    """The fields of a `Graph`. The code behind its methods takes this, and so need not import it.
+    """The fields of a `Graph`, without its methods.
 
-    Ops need not be listed in topological order: `order` is one. Columns left out are filled in.
+    The modules that implement those methods take this class, which avoids an import cycle. Ops need not be
+    listed in topological order: `order` is one. Columns that are left out are filled in.
     """
 
     op_names: tuple[str, ...]
@@ -112,7 +113,7 @@ class GraphData:
         whole, (producers, readers) = self.whole, self.whole.edges
         order = (whole.order + whole.num_ops * np.arange(self.microbatches, dtype=np.int32)[:, None]).ravel()
         if (whole.backward[producers] > whole.backward[readers]).any():
-            return order  # a forward op needs a backward one, so the passes cannot be parted
+            return order  # a forward op needs a backward one, so the passes cannot be separated
         return order[np.argsort(self.backward[order], kind="stable")]
 
     def _set(self, column: str, value: Any) -> None:
@@ -232,3 +233,9 @@ class GraphData:
 
 
 SomeGraph = TypeVar("SomeGraph", bound=GraphData)
+
+
+def check_op_count(count: int) -> None:
+    """Readers call this before they build anything, so that a file with too many ops is refused at once."""
+    if count > MAX_OPS:
+        raise LaplacerError(f"{count:,} ops are past the limit of {MAX_OPS:,}. Plan a part of them.")

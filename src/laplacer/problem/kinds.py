@@ -49,7 +49,7 @@ _OTHER_GPU = re.compile(
 class KnownGpu(NamedTuple):
     family: str  # a key of FAMILIES
     kind: str  # a key of KINDS
-    figures: dict[str, float]  # those that the name sets, over the kind's
+    figures: dict[str, float]  # those that the name gives, such as a memory size. They replace the kind's
     is_pcie: bool
 
     def device_entry(self) -> dict[str, Any]:
@@ -60,12 +60,12 @@ class KnownGpu(NamedTuple):
 
 @lru_cache(maxsize=256)
 def read_gpu_name(name: str) -> KnownGpu | None:
-    """`None` if the name is another GPU's, or holds anything that is not understood."""
+    """The known GPU that a name stands for. `None` for another GPU, or if any word is not understood."""
     if len(name) > _LONGEST_NAME:
         return None
     if kind := _KIND_OF_FOLDED.get(fold_kind(name)):
         return KnownGpu(KINDS[kind].family, kind, {}, KINDS[kind].edition == "pcie")
-    text = _plain(name)
+    text = _normalized(name)
     words = list(_WORD.finditer(text))
     families = {_family(word["family"]) for word in words if word["family"]}
     editions = {fold_kind(word["edition"]) for word in words if word["edition"]} or {""}
@@ -77,7 +77,7 @@ def read_gpu_name(name: str) -> KnownGpu | None:
     (family,), (edition,), size = families, editions, min(sizes, default=None)
     is_pcie = any(word["pcie"] for word in words) or (family == "H100" and "hbm2" in text)
     is_sxm = any(word["sxm"] for word in words)
-    sheet = _pick(family, edition, is_pcie, size)
+    sheet = _best_match(family, edition, is_pcie, size)
     if sheet is None or (is_sxm and (is_pcie or sheet.edition == "pcie")):
         return None
     figures = {"memory": size} if size and size / 2**30 not in sheet.sold_as else {}
@@ -86,7 +86,7 @@ def read_gpu_name(name: str) -> KnownGpu | None:
     return KnownGpu(family, sheet.kind, figures, is_pcie)
 
 
-def _pick(family: str, edition: str, is_pcie: bool, size: float | None) -> Datasheet | None:
+def _best_match(family: str, edition: str, is_pcie: bool, size: float | None) -> Datasheet | None:
     """Among a family's kinds of this edition, the size decides first, and then how it is plugged in."""
     editions = (edition,) if edition else ("", "pcie")
     return min(
@@ -99,21 +99,24 @@ def _pick(family: str, edition: str, is_pcie: bool, size: float | None) -> Datas
 def named_size(name: str) -> float | None:
     """The whole memory of a known GPU, if its name gives a size."""
     gpu = read_gpu_name(name)
-    if gpu and any(word["size"] for word in _WORD.finditer(_plain(name))):
+    if gpu and any(word["size"] for word in _WORD.finditer(_normalized(name))):
         return gpu.figures.get("memory", KINDS[gpu.kind].memory)
     return None
 
 
 def nearest_family(name: str) -> str | None:
-    """`RTX3090` for `RTX 3090 Ti` too. Whoever takes figures from it says that they are assumed."""
+    """The family that a name mentions, even for another GPU: `RTX3090` for `RTX 3090 Ti`.
+
+    A caller that takes figures from that family must warn that they are assumed.
+    """
     if gpu := read_gpu_name(name):
         return gpu.family
-    found = re.search(rf"(?<![a-z0-9]){_FAMILY}", _plain(name))
+    found = re.search(rf"(?<![a-z0-9]){_FAMILY}", _normalized(name))
     return _family(found[0]) if found else None
 
 
 def is_other_gpu(name: str) -> bool:
-    return bool(_OTHER_GPU.search(_plain(name)))
+    return bool(_OTHER_GPU.search(_normalized(name)))
 
 
 def suggest_kind(name: str) -> str:
@@ -126,8 +129,8 @@ def suggest_kind(name: str) -> str:
 
 
 def without_brand(name: str) -> str:
-    """`h100-pci` for `NVIDIA H100 PCI`. The brand's letters would decide which known name is nearest."""
-    return "-".join(re.sub(_BRAND, "", _plain(name)).split())
+    """Turn `NVIDIA H100 PCI` into `h100-pci`, so that the brand does not sway which name is suggested."""
+    return "-".join(re.sub(_BRAND, "", _normalized(name)).split())
 
 
 def measured_kinds(kind: str, flops: float | None, measured: Iterable[str]) -> list[str]:
@@ -142,7 +145,7 @@ def measured_kinds(kind: str, flops: float | None, measured: Iterable[str]) -> l
     return [name for name in names if (other := read_gpu_name(name)) and other.kind == gpu.kind]
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     without_marks = re.sub("[®™]", " ", name[:_LONGEST_NAME])
     text = unicodedata.normalize("NFKC", without_marks).casefold()
     return " ".join(re.sub(r"[-_,:()\[\]\u2010-\u2015]", " ", text).split()).rstrip(".")

@@ -27,7 +27,7 @@ Content = dict[str, Any]
 
 
 def equal_gpus(gpu: KnownGpu, count: int, use_nvlink: bool, network: float | None) -> Content:
-    """Hosts of eight, and one for the rest. `network` is one host's bytes per second."""
+    """`count` GPUs in hosts of eight, the last one perhaps not full. `network` is a host's bytes/s."""
     sheet = KINDS[gpu.kind]
     if use_nvlink and not sheet.nvlinks:
         raise LaplacerError(f"{gpu.kind} has no NVLink. Use {count}x{gpu.kind}-pcie.")
@@ -72,7 +72,7 @@ def _wiring(gpu: KnownGpu, count: int) -> str:
 
 
 def _mesh_peers(sheet: Datasheet, count: int) -> int:
-    """The GPUs that a board leads each one's links to, whether all of them are present or not."""
+    """How many peers a GPU's NVLinks are divided among. A board's wiring is fixed, even if it is not full."""
     has_small_board = count <= _BOARD_SIZE and sheet.nvlinks % (_BOARD_SIZE - 1) == 0
     return (_BOARD_SIZE if has_small_board else HOST_SIZE) - 1
 

@@ -70,7 +70,7 @@ def possible_size(edge: Mapping[Any, Any]) -> Any:
 
 
 def _absent_amounts(node: Mapping[Any, Any]) -> list[str]:
-    """Those that a plan would miss. A node with one measured time needs no roofline."""
+    """The amounts that a node lacks and a plan would use. With a measured time, it needs no FLOPs."""
     needless = ("flops", "bytes_moved") if isinstance(node.get("seconds"), Real) else ()
     return [name for name in _NODE_AMOUNTS if name not in node and name not in needless]
 

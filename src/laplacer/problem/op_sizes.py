@@ -34,12 +34,12 @@ class Operand(NamedTuple):
 
     @property
     def nbytes(self) -> float:
-        """A broadcast dimension counts once."""
+        """The bytes in memory, where a broadcast dimension is stored once."""
         stored = (size for dim, size in enumerate(self.shape) if dim not in self.broadcast)
         return math.prod(stored) * self.bits / 8
 
     def resized(self, parts: int | Fraction) -> "Operand":
-        """A length that does not divide evenly is rounded up."""
+        """This operand on 1 / `parts` of the batch. A length that does not divide evenly is rounded up."""
         if (dim := self.batch_dim) is None:
             return self
         return self._replace(shape=(*self.shape[:dim], -(-self.shape[dim] // parts), *self.shape[dim + 1 :]))
@@ -59,7 +59,7 @@ class OpSizes(NamedTuple):
         return dict(self.attributes).get(name, default)
 
     def operand(self, name: str) -> Operand | None:
-        """The first of this name."""
+        """The first operand of this name, or `None`."""
         return next((operand for operand in self.operands if operand.name == name), None)
 
     @property

@@ -75,7 +75,7 @@ def _is_attribute(value: Any) -> bool:
 
 
 def stored_attributes(attributes: dict[str, Any]) -> tuple[tuple[str, Attribute], ...]:
-    """Those that a file can hold, as `OpSizes.attributes`."""
+    """The attributes that a graph file can hold, in the form of `OpSizes.attributes`."""
     return tuple(
         (name, tuple(value) if isinstance(value, list) else value)
         for name, value in sorted(attributes.items())

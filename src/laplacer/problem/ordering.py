@@ -33,7 +33,7 @@ def topological_order(names: Sequence[str], sources: Ints, targets: Ints) -> Int
 
 
 def _find_cycle(sources: Ints, targets: Ints) -> list[int]:
-    """Every stuck op waits for another, so walking backwards must come round."""
+    """A cycle among the ops that never became ready. Each waits for another, so a walk back must loop."""
     predecessor = dict(zip(targets.tolist(), sources.tolist(), strict=True))
     op, visited = int(sources[0]), dict[int, int]()
     while op not in visited:

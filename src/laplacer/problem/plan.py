@@ -35,9 +35,9 @@ class Plan(PlanData):
         if (carried := carried_over(self, graph)) is not self:
             return carried.resolve(graph)
         whole, remedy = graph.whole, "Place this graph again, or give the graph that the plan was made for."
-        if strangers := set(self.op_names) ^ whole.op_index.keys():
+        if unmatched := set(self.op_names) ^ whole.op_index.keys():
             raise LaplacerError(
-                f"the plan is for another graph: op {min(strangers)!r} is in only one of the plan "
+                f"the plan is for another graph: op {min(unmatched)!r} is in only one of the plan "
                 f"({self.graph_name or 'unnamed'}) and the graph ({graph.name}). {remedy}"
             )
         if self.graph_fingerprint not in ("", graph.fingerprint):

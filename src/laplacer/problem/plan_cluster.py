@@ -17,7 +17,7 @@ _MEMORY_TOLERANCE = 0.07  # a T4 is sold as 16 GB, and shows 15
 
 
 def check_made_for(plan: PlanData, cluster: Cluster) -> bool:
-    """Whether the plan was made for this cluster. It warns if that had other figures then."""
+    """Whether the plan was made for this cluster. Warns if laplacer had other figures for its GPUs then."""
     if plan.num_devices != cluster.num_devices:
         return False
     if plan.cluster_fingerprint in ("", cluster.fingerprint):
@@ -35,7 +35,7 @@ def check_made_for(plan: PlanData, cluster: Cluster) -> bool:
 
 
 def reserve_remedy(cluster: Cluster, peaks: Floats) -> str:
-    """What to do about peaks that would fit without the reserves. Empty for any others."""
+    """Advice for peaks that would fit if the devices kept no reserve. Empty for any other peaks."""
     room = cluster.memory + cluster.reserve - peaks
     if (peaks <= cluster.memory).all() or (room < 0).any():
         return ""

@@ -22,7 +22,7 @@ class Progress(NamedTuple):
 
 
 def curve_down_to(curve: Sequence[Progress], step_time: float) -> list[Progress]:
-    """The curve of a search that settles for this step time: it ends where that was first reached."""
+    """Cut a search's curve where it first reached this step time, for a search that settles for it."""
     above = [point for point in curve if point.step_time > step_time]
     return above + [point._replace(step_time=step_time) for point in curve[len(above) :][:1]]
 
@@ -32,7 +32,7 @@ def curve_down_to(curve: Sequence[Progress], step_time: float) -> list[Progress]
 class ModuleLayout:
     """What `granularity="module"` adds to a plan, so that exporting needs neither graph nor model."""
 
-    ops: dict[str, str]  # each module, or weight outside them, with an op that is on its device
+    ops: dict[str, str]  # for each module, and each weight outside any, the name of an op on its device
     calls: list[str]  # modules, as the forward pass enters them
     ties: list[list[str]]  # modules that use one weight
     hosts: list[int]  # of each device
@@ -40,7 +40,7 @@ class ModuleLayout:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class PlanData:
-    """The fields of a `Plan`. The code behind its methods takes this, and so need not import it."""
+    """The fields of a `Plan`. The modules behind its methods take this class, to avoid an import cycle."""
 
     op_names: tuple[str, ...]
     devices: Ints

@@ -22,7 +22,7 @@ from laplacer.problem.files import (
     validate,
     write_atomic,
 )
-from laplacer.problem.graph_data import MAX_OPS
+from laplacer.problem.graph_data import MAX_OPS, check_op_count
 from laplacer.problem.plan_data import ModuleLayout, PlanData, Progress
 from laplacer.problem.replication import Reduction
 from laplacer.problem.strategy import Strategy
@@ -92,8 +92,8 @@ def read_plan(path: PathLike) -> PlanData:
     data = read_json(path)
     with located(path):
         data = check_version(data, FORMAT, VERSION)
-        if isinstance(ops := data.get("ops"), list) and len(ops) > MAX_OPS:
-            raise LaplacerError(f"{len(ops):,} ops are past the limit of {MAX_OPS:,}. Plan a part of them.")
+        if isinstance(ops := data.get("ops"), list):
+            check_op_count(len(ops))
         content = dict(validate(_PlanFile, data))
         ops = content.pop("ops")
         plan = PlanData(
@@ -109,7 +109,7 @@ def read_plan(path: PathLike) -> PlanData:
     return plan
 
 
-def _listings(plan: PlanData) -> int:
+def _entries_per_op(plan: PlanData) -> int:
     """How often each op is listed."""
     return 1 if plan.strategy else plan.microbatches
 
@@ -118,18 +118,18 @@ def _check_consistent(plan: PlanData) -> None:
     for key in _PER_DEVICE:
         if len(getattr(plan, key)) not in (0, plan.num_devices):
             raise LaplacerError(f"{key} needs one entry for each of the {plan.num_devices} devices.")
-    listings = _listings(plan)
+    entries_per_op = _entries_per_op(plan)
     seen, ops = set(), zip(plan.op_names, plan.devices.tolist(), plan.microbatch.tolist(), strict=True)
     for row, (name, device, part) in enumerate(ops):
         if device >= plan.num_devices:
             raise LaplacerError(f"ops[{row}] is on device {device}. Use 0 to {plan.num_devices - 1}.")
-        if part >= listings:
-            raise LaplacerError(f"ops[{row}] is in micro-batch {part}. Use 0 to {listings - 1}.")
+        if part >= entries_per_op:
+            raise LaplacerError(f"ops[{row}] is in micro-batch {part}. Use 0 to {entries_per_op - 1}.")
         if (name, part) in seen:
             raise LaplacerError(f"ops[{row}] lists {name!r} again. List each op once per micro-batch.")
         seen.add((name, part))
-    if len(seen) != len(set(plan.op_names)) * listings:
-        raise LaplacerError(f"some op is not listed {listings} times. List it once per micro-batch.")
+    if len(seen) != len(set(plan.op_names)) * entries_per_op:
+        raise LaplacerError(f"some op is not listed {entries_per_op} times. List it once per micro-batch.")
 
 
 def _check_replica_devices(plan: PlanData) -> None:
@@ -146,8 +146,8 @@ def _check_replica_devices(plan: PlanData) -> None:
                 f"Use each of 0 to {plan.num_devices - 1} at most once."
             )
         seen.add(device)
-    if strangers := set(plan.devices.tolist()) - set(rows[0]):
-        raise LaplacerError(f"an op is on device {min(strangers)}. Use the first replica's: {rows[0]}.")
+    if unknown := set(plan.devices.tolist()) - set(rows[0]):
+        raise LaplacerError(f"an op is on device {min(unknown)}. Use the first replica's: {rows[0]}.")
 
 
 def _check_strategy(plan: PlanData) -> None:
@@ -181,8 +181,9 @@ def write_plan(plan: PlanData, path: PathLike) -> None:
     for key in ("alternatives", "memory_parts"):
         header[key] = list(map(asdict, getattr(plan, key))) or None
     lines = [f' "{key}": {to_json(value)},' for key, value in header.items() if value is not None]
+    is_split = _entries_per_op(plan) > 1
     ops = [
-        json.dumps({"name": name, "device": device} | ({"microbatch": part} if _listings(plan) > 1 else {}))
+        json.dumps({"name": name, "device": device} | ({"microbatch": part} if is_split else {}))
         for name, device, part in zip(
             plan.op_names, plan.devices.tolist(), plan.microbatch.tolist(), strict=True
         )

@@ -13,8 +13,9 @@ from laplacer.problem.precision_summary import precision_lines
 from laplacer.problem.replication import KINDS
 from laplacer.problem.units import format_bytes, format_ranges, format_seconds
 
-UNTRIED = "untried"  # the key in `plan.details` of what the budget did not allow, in words
-BATCH_IS_SETTLED = "batch_is_settled"  # and of the fact that micro-batches were tried, or cannot be had
+# Keys of `plan.details`.
+UNTRIED = "untried"  # the choices that the budget left no time for, in words
+BATCH_IS_SETTLED = "batch_is_settled"  # true if micro-batches were tried, or are impossible
 _MOST_LISTED = 8  # devices. Past that, equal neighbours share a row
 
 

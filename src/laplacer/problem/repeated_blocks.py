@@ -63,7 +63,7 @@ class _Matcher:
         self.labels = [numbers.setdefault(row, len(numbers)) for row in rows]
 
     def copies_among(self, families: Iterable[list[_Candidate]]) -> list[RepeatedBlock]:
-        """Each family holds candidates that may be copies. Earlier families get the ops that they share."""
+        """Find the copies within each family of candidates. An op that is in several goes to the first."""
         found, taken = [], set[int]()
         for family in families:
             copies = defaultdict[Hashable, list[_Candidate]](list)
@@ -80,7 +80,10 @@ class _Matcher:
         return found
 
     def _structure(self, ops: list[int]) -> Hashable:
-        """The labels, and who reads each tensor. One that comes from outside is known by its size alone."""
+        """A key that is equal for copies: the ops' labels, and which of them read each tensor.
+
+        A tensor from outside the block is described by its size alone.
+        """
         readers = defaultdict[int, list[int]](list)
         for place, op in enumerate(ops):
             for tensor in self._reads[op]:

@@ -17,7 +17,7 @@ _PER_SECOND = re.compile(r"(.+?)(?:(?:/|per)(?:s|sec|second)|ps)", re.IGNORECASE
 
 
 def _powers(base: float, *spellings: str) -> dict[str, float]:
-    """The nth entry holds the spellings of `base` to the power of n."""
+    """The scale of each prefix. `spellings[0]` lists those for `base`, the next those for `base`², ..."""
     return {prefix: base**power for power, names in enumerate(spellings, 1) for prefix in names.split()}
 
 
@@ -94,7 +94,7 @@ def _within_limits(value: float) -> float:
 
 
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Quantity = Annotated[Amount, AfterValidator(_within_limits)]  # an amount that others are computed from
+Quantity = Annotated[Amount, AfterValidator(_within_limits)]  # an input to calculations, so within the limits
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), AfterValidator(_within_limits)]
 Bytes = Annotated[Positive, BeforeValidator(partial(_parse, _bytes, "16 GiB or 16GB"))]
 BytesOrZero = Annotated[Quantity, BeforeValidator(partial(_parse, _bytes, "2 GiB or 0"))]

@@ -26,7 +26,7 @@ def read_yaml(path: PathLike, max_values: int = MAX_VALUES) -> Any:
 
 
 def parse_yaml(text: str, max_values: int = MAX_VALUES) -> Any:
-    """A number that YAML would alter stays text, for whoever knows what it stands for to read."""
+    """Parse within the limits. A number that YAML would alter, such as 010, stays text for the caller."""
     try:
         _check_as_written(text, max_values)
         loader = _Loader(text)
@@ -40,6 +40,11 @@ def parse_yaml(text: str, max_values: int = MAX_VALUES) -> Any:
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         lines = text.rstrip().split("\n")[: error.problem_mark.line + 1 if error.problem_mark else 1]
+        if odd := [number for number, line in enumerate(lines, 1) if ":\xa0" in line]:
+            raise LaplacerError(
+                f"line {odd[-1]}: not valid YAML: a no-break space follows a colon, as in text that was "
+                "copied from a web page. Type a plain space there."
+            ) from None
         raise LaplacerError(
             f"line {len(lines)}: not valid YAML: {error.problem}, at or before {lines[-1][:80]!r}. "
             "Indent with plain spaces, close every bracket, and put one space after each colon."
@@ -51,7 +56,7 @@ def parse_yaml(text: str, max_values: int = MAX_VALUES) -> Any:
 
 
 def _check_as_written(text: str, max_values: int) -> None:
-    """The parser streams, but what builds the tree recurses without a limit."""
+    """Check the limits on the stream of events first, since PyYAML builds its tree by unlimited recursion."""
     depth = values = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -61,7 +66,7 @@ def _check_as_written(text: str, max_values: int) -> None:
 
 
 def _distinct_nodes(root: yaml.Node, max_values: int) -> Iterator[yaml.Node]:
-    """Each node once. Towards the limits it counts as often as aliases repeat it."""
+    """Yield each node once, while counting it towards the limits as often as aliases repeat it."""
     pending, seen = [(root, 0)], set[yaml.Node]()
     values, characters = 1, 0
     while pending:

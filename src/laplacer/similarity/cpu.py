@@ -8,7 +8,7 @@ from laplacer.similarity.cpu_kernels import LANES, Scratch, solve_pairs
 from laplacer.similarity.packing import Packed
 
 _MEMO_VALUES = 1 << 19
-_NODE_PAIRS_PER_TASK = 200_000  # some tens of milliseconds: even shares, and Ctrl-C is heard
+_NODE_PAIRS_PER_TASK = 200_000  # tens of milliseconds, so threads share evenly and Ctrl-C is quick
 
 
 class CpuSolver:

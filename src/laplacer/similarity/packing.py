@@ -97,7 +97,7 @@ def _normalise(graph: Arcs) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _varying(parts: list[np.ndarray], mismatch: list[float]) -> tuple[np.ndarray, np.ndarray]:
-    """The features less one of their values, to keep float32 precise, without those that never vary."""
+    """The features that vary, shifted so that the first row is 0, which keeps float32 precise."""
     features = np.concatenate(parts)
     features = features - features[:1]
     varies = features.any(axis=0)

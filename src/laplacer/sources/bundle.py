@@ -48,12 +48,12 @@ def files_of(name: str) -> dict[Path, Options]:
 def bundled_example(name: str, options: Options) -> Example:
     from laplacer.sources.recipes import build
 
-    return build(name, _filled(name, options))
+    return build(name, _with_defaults(name, options))
 
 
 def load_bundled(name: str, options: Options) -> Graph:
-    """A shipped file where one serves, and else a new trace."""
-    wanted = _filled(name, options)
+    """Read the shipped file that matches the options, or else trace the model anew."""
+    wanted = _with_defaults(name, options)
     paths = [
         path
         for path, traced in files_of(name).items()
@@ -69,7 +69,7 @@ def load_bundled(name: str, options: Options) -> Graph:
     return bundled_example(name, options).trace()[0]
 
 
-def _filled(name: str, options: Options) -> Options:
+def _with_defaults(name: str, options: Options) -> Options:
     options.refuse_auto_dtype()
     if name in IMAGE_MODELS:
         of_text = dict.fromkeys(("sequence_length", "new_tokens"))
@@ -79,7 +79,7 @@ def _filled(name: str, options: Options) -> Options:
 
 
 def _at_batch_size(graph: Graph, size: int) -> Graph:
-    """For a graph in which the batch dimension of every tensor is known."""
+    """Rescale a graph to another batch size. The batch dimension of every tensor must be known."""
     batch = graph.batch_size or 1
     rows = [row.resized(Fraction(batch, size)) or row for row in graph.op_sizes]
     work: dict[str, Any] = {

@@ -50,7 +50,7 @@ def may_be_missing(model: torch.nn.Module, name: str) -> bool:
 
 
 def unexpected(model: torch.nn.Module, unused: Iterable[str]) -> list[str]:
-    """The `unused` keys, less the leftovers that older Hugging Face checkpoints are known to hold."""
+    """The `unused` keys, without the leftovers that older Hugging Face checkpoints are known to hold."""
     patterns = list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
     if is_hugging_face(model):
         patterns += [r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"]

@@ -44,7 +44,7 @@ def load_cluster(source: PathLike, *, gpu: str | None = None, network: float | s
 
 
 def _read_file(path: Path, gpu: str | None) -> Cluster:
-    """It is read once, so that it may be a pipe."""
+    """The file is read only once, so that it may be a pipe."""
     data, text = (read_json(path), "") if is_json(path) else (None, read_text(path, MAX_YAML_BYTES))
     with located(path):
         if is_topology(text):

@@ -27,7 +27,7 @@ class Example:
     new_tokens: int | None = None
 
     def with_options(self, options: Options) -> "Example":
-        """Those that change the trace, and not the model or its arguments."""
+        """A copy with the options that change the trace, but not the model or its arguments."""
         names = ("autocast", "tf32", "compiled", "new_tokens")
         return replace(self, **{name: getattr(options, name) for name in names})
 

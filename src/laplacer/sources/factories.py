@@ -25,7 +25,10 @@ _RETURNS = "Return (model, args) or (model, args, kwargs)."
 
 
 def from_factory(module_name: str, function_name: str, options: Options) -> Example:
-    """Options that the function names are passed to it. Batch size and dtype work without that."""
+    """Call the user's function, and pass it the options that it has parameters for.
+
+    If it has none for the batch size or the dtype, those are applied to what it returns.
+    """
     options.refuse_auto_dtype()
     file = Path(module_name).expanduser().resolve() if module_name.endswith(".py") else None
     training = options.training is not False
@@ -82,7 +85,11 @@ def _unpack(result: Any) -> tuple[torch.nn.Module, Call]:
 
 
 def _with_batch_size(model: torch.nn.Module, call: Call, size: int) -> Call:
-    """A trace shows which dimensions are the batch. Where it cannot, they are the first ones of its size."""
+    """Resize the inputs to this batch size.
+
+    A trace shows which dimensions hold the batch. Where it cannot, the first dimension of each input that
+    starts with the batch size is taken.
+    """
     if call.batch_size is None:
         raise LaplacerError(f"cannot honour batch_size = {size}: no argument has a batch. Leave that out.")
     batch = find_batch(capture(model, call, training=False), call)

@@ -72,7 +72,7 @@ def load_graph(
 
 
 def load_example(source: PathLike, options: Options) -> Example:
-    """The model behind a graph, for those sources that have one."""
+    """The model and example inputs behind a graph. A graph file has none, and is refused."""
     with located(source):
         if name := _bundled_name(source):
             return bundled_example(name, options)
@@ -107,6 +107,10 @@ def _read_file(path: Path, options: Options) -> Graph:
     if is_json(path):
         data = read_json(path)
         with located(path):
+            if isinstance(data, dict) and "model_type" in data and "format" not in data:
+                raise LaplacerError(
+                    f"this is a Hugging Face config, not a graph. Give its folder, as hf:{path.parent}"
+                )
             graph = workload_graph(data, path.stem) if is_workload(data) else graph_from_dict(data)
             return adapt(graph, options)
     if path.suffix.casefold() == ".onnx":

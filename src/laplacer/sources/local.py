@@ -38,7 +38,7 @@ class _Gpu(NamedTuple):
 
 
 def local_cluster(gpu: str | None = None) -> Cluster:
-    """`gpu` names the kind to take the rates from, in place of the driver's name."""
+    """This machine as a cluster. `gpu` names the kind to take rates from, in place of the driver's name."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     with located("cluster local"):
         if visible not in ("", "-1") and shutil.which("nvidia-smi"):

@@ -110,8 +110,10 @@ def _check_nvlinks(topology: Topology, names: list[str]) -> None:
 def routes(
     topology: Topology, names: Sequence[str], generation: int, lanes: Sequence[int] = ()
 ) -> list[dict[str, Any]]:
-    """A cluster file's `links`. A pair has one link, so it shares the one most likely to be contended.
+    """The `links` of a cluster file for this topology.
 
+    A real transfer may cross several shared links, but a pair of devices has only one here. So it gets the
+    one that is most likely to be contended.
     `lanes` is the width of each GPU's PCIe link, if that is known. The narrower end sets a pair's rate.
     """
     codes, lanes = topology.codes, lanes or [PCIE_LANES] * len(names)

@@ -35,7 +35,7 @@ _ONE_PER_ELEMENT = set(
 def flops(
     kind: str, inputs: Sequence[Shape], outputs: Sequence[Shape], attributes: dict[str, Any]
 ) -> float | None:
-    """`None` if there is no formula: the node's time then comes from its bytes alone."""
+    """A node's FLOPs, or `None` if there is no formula. Its time then comes from its bytes alone."""
     if kind in PRODUCTS:
         return 2 * _multiply_adds(kind, inputs, math.prod(outputs[0]), attributes)
     if kind in _MOVES:

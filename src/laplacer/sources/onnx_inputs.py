@@ -61,7 +61,10 @@ class _Dimension:
         return "spatial" if self.axis > 1 or len(self.dims) == 3 else "other"
 
     def _is_in_a_cache(self) -> bool:
-        """A forecaster's `past_values` are none. A cache has a dimension for heads, or a name to tell."""
+        """Whether the input is a key-value cache, which has a dimension for heads or a telling name.
+
+        "past" in the name is not enough: a forecasting model's `past_values` are no cache.
+        """
         owner = self.input.casefold()
         has_its_form = len(self.dims) >= 4 or re.search(r"key|kv|cache|\d", owner)
         return bool(has_its_form and _CACHE.search(f"{owner} {self.name.casefold()}"))
@@ -151,7 +154,7 @@ def _is_open(dim: Any) -> bool:
 
 
 def _token_counts(inputs: dict[str, Any]) -> tuple[int, int]:
-    """How many new tokens a decoder takes, and how many its cache holds. An open number is 0."""
+    """How many new tokens a decoder takes, and how many its cache holds. 0 stands for an open number."""
     own = {name.casefold(): dims for name, dims in inputs.items() if "encoder" not in name.casefold()}
     cache = [dims[-2] for name, dims in own.items() if _CACHE.search(name) and len(dims) == 4]
     new = [dims[1] for name, dims in own.items() if not re.search("past|cache|mask", name) and len(dims) > 1]
@@ -178,7 +181,10 @@ def _evaluate(name: str, named: dict[str, int]) -> int | None:
 
 
 def _required_by_a_weight(graph: Any, dimension: _Dimension) -> int | None:
-    """The channels of a convolution, or the features of a product, that reads this input."""
+    """The size that a weight forces on this dimension, if any.
+
+    That is the channels of a convolution, or the features of a matrix product, that reads the input.
+    """
     shapes = {weight.name: weight.dims for weight in graph.initializer}
     axes = {dimension.input: dimension.axis}  # where each tensor has this dimension
     rank = len(dimension.dims)

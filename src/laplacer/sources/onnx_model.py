@@ -50,7 +50,7 @@ def read_onnx(path: Path, options: Options) -> Graph:
 
 
 def _read_model(path: Path) -> Any:
-    """Weights in other files are never opened."""
+    """The model, without the values of its large weights. Weights in other files are never opened."""
     onnx = import_extra("onnx", "onnx")
     protobuf, inliner = import_extra("google.protobuf.message", "onnx"), import_extra("onnx.inliner", "onnx")
     try:
@@ -70,7 +70,10 @@ def _read_model(path: Path) -> Any:
 
 
 def _dtype_fact(weights: list[Tensor]) -> dict[str, str]:
-    """That of most of the weights' bytes, unless they are quantised. Backward ops are timed at its rate."""
+    """`dtype` for the graph's info: that of most of the weights' bytes, or none if they are quantised.
+
+    The estimated backward ops are timed at the rate of this dtype.
+    """
     nbytes = Counter[str]()
     for weight in weights:
         nbytes[weight.dtype] += math.ceil(weight.nbytes)
@@ -101,7 +104,7 @@ def _differentiated(
 def _build(
     nodes: list[Node], results: list[str], tensors: dict[str, Tensor], copies: int | None
 ) -> GraphBuilder:
-    """`copies` of each trained weight stay resident; `None` is inference."""
+    """Add the ops and tensors. `copies` of each trained weight stay resident, and `None` means inference."""
     builder, groups, holder = GraphBuilder(), UnionFind(), dict[str, str]()
     backward, has_gradient = _differentiated(nodes, results, tensors) if copies else ([], set())
     completed_by = {weight: node.name for node in backward for weight in node.trained}

@@ -17,7 +17,7 @@ _TRAINED_INPUTS = {"BatchNormalization": 3, "Resize": 1, "Upsample": 1}  # the r
 
 @dataclass
 class Node:
-    """An op. Its tensors are named by the memory under them, with views seen through."""
+    """A node that does work. Where it reads a view, the view's base tensor is listed instead."""
 
     name: str
     kind: str
@@ -48,29 +48,29 @@ def working_nodes(
     if unknown := [name for name in inputs if name not in tensors]:
         raise LaplacerError(f"input {unknown[0]!r} has no shape. Export the model with one.")
     weights = _weights(initializers, inputs, running, tensors)
-    under = {name: name for name in (*weights, *inputs)}
+    base_of = {name: name for name in (*weights, *inputs)}
     nodes, names = [Node(name, "Input", writes=[name]) for name in inputs], Counter(inputs)
     used = {name for node in running for name in node.input} | {value.name for value in graph.output}
     for node in running:
         title, kind = label(node), node.op_type
         given = [name for name in node.input if name]
         writes = [name for name in node.output if name and name in used and name not in weights]
-        live = [name for name in given if name in under]
+        live = [name for name in given if name in base_of]
         if kind in onnx_costs.VIEWS:
-            if node.input[0] in under:
-                under[node.output[0]] = under[node.input[0]]
+            if node.input[0] in base_of:
+                base_of[node.output[0]] = base_of[node.input[0]]
             continue
         is_large = any(tensors[name].nbytes > _INDEX_BYTES for name in writes if name in tensors)
         if not writes or not (live or is_large) or kind in ("Shape", "Size"):
             continue
         if unknown := [name for name in (*given, *writes) if name not in tensors]:
             raise _unknown_shape(unknown[0], running, tensors)
-        under |= {name: name for name in writes}
+        base_of |= {name: name for name in writes}
         read = [tensors[name] for name in given]
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         shapes = [tensor.shape for tensor in read], [tensors[name].shape for name in writes]
         flops = None if node.domain else onnx_costs.flops(kind, *shapes, attributes)
-        operands = [_operand(tensors[name], under.get(name) in weights) for name in given]
+        operands = [_operand(tensors[name], base_of.get(name) in weights) for name in given]
         if kind in onnx_costs.LOOKUPS:
             operands[0] = operands[0]._replace(is_looked_up=True)
         results = tuple(_operand(tensors[name], False) for name in writes)
@@ -80,8 +80,8 @@ def working_nodes(
         sizes = OpSizes(
             kind, tuple(operands), results, stored_attributes(attributes | texts), float(flops or 0)
         )
-        stored = list(dict.fromkeys(under[name] for name in live))
-        learned = {under.get(name) for name in node.input[: _TRAINED_INPUTS.get(kind)]}
+        stored = list(dict.fromkeys(base_of[name] for name in live))
+        learned = {base_of.get(name) for name in node.input[: _TRAINED_INPUTS.get(kind)]}
         nodes.append(
             Node(
                 name=f"{title}.{names[title]}" if names[title] else title,
@@ -97,7 +97,7 @@ def working_nodes(
             )
         )
         names[title] += 1
-    return nodes, [under[value.name] for value in graph.output if value.name in under]
+    return nodes, [base_of[value.name] for value in graph.output if value.name in base_of]
 
 
 def _operand(tensor: Tensor, is_weight: bool) -> Operand:
@@ -107,7 +107,7 @@ def _operand(tensor: Tensor, is_weight: bool) -> Operand:
 def _weights(
     initializers: set[str], inputs: list[str], running: list[Any], tensors: dict[str, Tensor]
 ) -> set[str]:
-    """What stays resident. Exporters store it in initializers or `Constant` nodes, or fill it at loading."""
+    """The tensors that stay resident: initializers, and the results of nodes that make constants."""
     constants, from_inputs = set(initializers), set(inputs)
     for node in running:
         if from_inputs.intersection(node.input):

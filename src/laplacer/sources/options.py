@@ -106,7 +106,7 @@ class Options:
         return {key: value for key, value in asdict(self).items() if value is not None}
 
     def for_ops(self) -> "Options":
-        """Without those that `with_kernels` sets on a finished graph."""
+        """These options without `KERNEL_OPTIONS`, which change no op and can be set on a finished graph."""
         return replace(self, tf32=None, compiled=None)
 
     def refuse_auto_dtype(self) -> None:
@@ -139,7 +139,7 @@ def facts_of(graph: Graph) -> dict[str, Any]:
 
 
 def with_optimizer(graph: Graph, optimizer: str | None) -> Graph:
-    """Count another optimizer's slots. A graph that does not name its own comes back unchanged."""
+    """The graph with another optimizer's state. One that does not name its own comes back unchanged."""
     present = str(graph.info.get("optimizer"))
     if optimizer in (None, present) or present not in OPTIMIZER_COPIES:
         return graph
@@ -158,7 +158,7 @@ def with_kernels(graph: Graph, options: Options) -> Graph:
 
 
 def adapt(graph: Graph, options: Options) -> Graph:
-    """A graph from a file, with another optimizer if wanted. What would need a new trace must match."""
+    """Apply the options to a graph from a file. Only the optimizer can change; all others must match."""
     if options.dtype == AUTO and "config_dtype" in graph.info:
         options = replace(options, dtype=graph.info["config_dtype"] or "float32")
     graph = with_optimizer(graph, options.optimizer)

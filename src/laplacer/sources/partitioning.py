@@ -11,6 +11,7 @@ from laplacer.problem import Cluster, Graph, GraphBuilder
 from laplacer.problem.arrays import Ints, ints
 from laplacer.problem.cluster import MAX_DEVICES
 from laplacer.problem.files import Column, PathLike, located, read_json, validate
+from laplacer.problem.graph_data import check_op_count
 from laplacer.problem.units import Quantity
 
 ACCELERATOR, CPU = "accelerator", "CPU"
@@ -50,7 +51,7 @@ class _Workload(_Entry):
 
     @property
     def bandwidth(self) -> float:
-        """Turns costs into bytes and back. Where sizes and costs agree, the bytes are the file's own."""
+        """The rate that turns an edge's cost into bytes. It gives the file's own sizes where those agree."""
         sized = [edge for edge in self.edges if edge.size and edge.cost]
         return sum(e.size for e in sized) / sum(e.cost / 1e3 for e in sized) if sized else _NOMINAL_BANDWIDTH
 
@@ -70,9 +71,15 @@ def is_workload(data: Any) -> bool:
     return isinstance(data, dict) and "format" not in data and not keys.isdisjoint(data)
 
 
+def _validated(data: Any) -> _Workload:
+    if isinstance(nodes := data.get("nodes"), list):
+        check_op_count(len(nodes))
+    return validate(_Workload, data)
+
+
 def workload_graph(data: Any, name: str) -> Graph:
     """One op per node, named by its id, with one output that takes the edges' `cost` to send."""
-    workload, builder = validate(_Workload, data), GraphBuilder()
+    workload, builder = _validated(data), GraphBuilder()
     outputs: dict[int, list[_Edge]] = {}
     for number, edge in enumerate(workload.edges):
         siblings = outputs.setdefault(edge.source_id, [])
@@ -101,7 +108,7 @@ def workload_graph(data: Any, name: str) -> Graph:
 
 def workload_cluster(data: Any) -> Cluster:
     """The accelerators, then the CPUs, each of which can hold the whole workload."""
-    workload = validate(_Workload, data)
+    workload = _validated(data)
     if not workload.accelerators + workload.cpus:
         raise LaplacerError("maxFPGAs and maxCPUs are both 0. Give at least one device.")
     bandwidth = workload.bandwidth

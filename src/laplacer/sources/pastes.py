@@ -31,7 +31,10 @@ def is_topology(text: str) -> bool:
 
 
 def link_matrices(text: str) -> list[Matrix]:
-    """At least one. Peer-access matrices, network cards, legends and all other lines are passed over."""
+    """The matrices of links in the text; it is refused if it has none.
+
+    Peer-access matrices, network cards, legends and all other lines are passed over.
+    """
     matrices = [one for one in _matrices(text) if "X" in one.codes()]
     if with_links := [one for one in matrices if any(map(LINK_CODE.fullmatch, one.codes()))]:
         return with_links
@@ -59,7 +62,7 @@ def listed_gpus(text: str) -> dict[int, str]:
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Numbered, with single spaces, and without the marks of a Markdown quote or table."""
+    """Each line with its number, with single spaces, and without the marks of a Markdown quote or table."""
     for number, line in enumerate(_STYLE.sub("", text).splitlines(), 1):
         yield number, " ".join(line.replace("|", " ").split()).lstrip("> `")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from laplacer.errors import LaplacerError, escape_controls, suggest
 from laplacer.problem import Graph, GraphBuilder
-from laplacer.problem.graph import MAX_OPS
+from laplacer.problem.graph_data import check_op_count
 from laplacer.sources.options import DEFAULT_OPTIMIZER, OPTIMIZER_COPIES, Options
 
 _KEYS = ("forward_compute_time", "backward_compute_time", "activation_size", "parameter_size")
@@ -41,8 +41,7 @@ def parse_pipedream(text: str, name: str, options: Options) -> Graph:
     info = {"source": "pipedream", "training": training, "optimizer": optimizer}
     options.refuse_unless(info, "a PipeDream profile holds measured times and sizes. Leave that out.")
     copies = OPTIMIZER_COPIES[optimizer] if optimizer else 1
-    if (count := text.count(_KEYS[0]) * (1 + training)) > MAX_OPS:
-        raise LaplacerError(f"{count:,} ops are past the limit of {MAX_OPS:,}. Plan a part of them.")
+    check_op_count(text.count(_KEYS[0]) * (1 + training))
     layers, builder = _parse_layers(text), GraphBuilder()
     _warn_if_cut_short(layers, name)
     for layer in layers:
@@ -96,6 +95,8 @@ def _parse_layers(text: str) -> list[_Layer]:
         if layers[ends[1]].is_input:
             raise LaplacerError(f"line {number}: the edge leads into the input {ends[1]}. Remove it.")
         layers[ends[0]].successors.append(layers[ends[1]])
+    if not layers:
+        raise LaplacerError(f"the file is empty. A layer of a PipeDream profile reads: {_LAYER_FORM}")
     if len(layers) > 1 and not edges:
         raise LaplacerError("there are layers but no edges. If the file was cut short, save it again.")
     return sorted(layers.values(), key=lambda layer: (len(layer.name), layer.name))

@@ -5,6 +5,7 @@ from typing import Any
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Cluster
+from laplacer.problem.hardware import usable_cores
 from laplacer.spmv.devices import described_workers, local_workers, names_in
 from laplacer.spmv.formats import FORMATS
 from laplacer.spmv.layout import Layout
@@ -12,10 +13,10 @@ from laplacer.spmv.matrix import Rows, canonical
 from laplacer.spmv.model import DeviceModel
 from laplacer.spmv.planner import choose_layout
 from laplacer.spmv.product import SparseOperator
-from laplacer.spmv.threads import available_cores
 
 MIN_ENTRIES_TO_FIT = 1_000_000
-# About as long as a thread takes to wake. A fit cannot see that: the caller does so short a task itself.
+# Fewer entries take less time than waking a thread does. A fit cannot measure that delay, because the
+# calling thread runs such a short task itself.
 MIN_ENTRIES_A_THREAD = 100_000
 
 
@@ -36,7 +37,7 @@ def optimize(
     """
     formats, matrix = _checked(formats), canonical(matrix)
     workers = local_workers(devices, models or {}, fit and matrix.nnz >= MIN_ENTRIES_TO_FIT)
-    threads = min(available_cores(), max(matrix.nnz // MIN_ENTRIES_A_THREAD, 1))
+    threads = min(usable_cores(), max(matrix.nnz // MIN_ENTRIES_A_THREAD, 1))
     layout = choose_layout(Rows.of(matrix), matrix.shape[1], workers, formats, threads, use_all)
     return SparseOperator(matrix, layout)
 

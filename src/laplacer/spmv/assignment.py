@@ -10,7 +10,7 @@ from laplacer.spmv.formats import FORMATS
 from laplacer.spmv.structure import Structure
 from laplacer.spmv.team import Span, Team, overheads, prices_of
 
-BLOCK_TOLL = 0.005  # one more block must save this share of the whole
+BLOCK_PENALTY = 0.005  # one more block must save this share of the whole
 CSR = FORMATS.index("csr")
 
 
@@ -25,7 +25,7 @@ class Cover(NamedTuple):
 
 def cheapest_cover(costs: NDArray, structure: Structure) -> Cover:
     """Shortest paths over chunk boundaries, where an edge is a block in its cheapest format."""
-    costs = np.where(structure.allowed, costs + BLOCK_TOLL * costs[0, -1, CSR], np.inf)
+    costs = np.where(structure.allowed, costs + BLOCK_PENALTY * costs[0, -1, CSR], np.inf)
     format = costs.argmin(-1)
     edge, stored = (np.take_along_axis(a, format[..., None], -1)[..., 0] for a in (costs, structure.bytes))
     cover = Cover(np.full(edge.shape, np.inf), np.zeros(edge.shape), np.zeros(edge.shape, int), format)

@@ -11,12 +11,11 @@ from llvmlite.binding import get_host_cpu_name
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem import Cluster
-from laplacer.problem.hardware import GENERIC, GENERIC_RATES, LAUNCH_OVERHEAD
+from laplacer.problem.hardware import GENERIC, GENERIC_RATES, LAUNCH_OVERHEAD, usable_cores
 from laplacer.spmv import fitting
 from laplacer.spmv.model import VERSION, DeviceModel, Rates, from_datasheet, typical_cpu
 from laplacer.spmv.structure import TERMS
 from laplacer.spmv.team import Worker
-from laplacer.spmv.threads import available_cores
 
 MAX_DEVICES = 64
 MAX_TEAM = 8
@@ -39,7 +38,7 @@ def fit_device(device: str = "cpu") -> DeviceModel:
     (device,) = _checked([device])
     guess = _assumed_model(device)
     log.info("Fitting the sparse product model of %s. This is done once.", guess.kind)
-    model = fitting.fit(device, guess, min(available_cores(), MAX_TEAM) if device == "cpu" else 1)
+    model = fitting.fit(device, guess, min(usable_cores(), MAX_TEAM) if device == "cpu" else 1)
     try:
         model.save(model_path(model.kind))
     except LaplacerError as error:
@@ -116,7 +115,7 @@ def _checked(devices: Sequence[str]) -> list[str]:
 
 def _kind_and_memory(name: str) -> tuple[str, float]:
     if name == "cpu":
-        return f"{platform.machine()} {get_host_cpu_name()} x{available_cores()}", float("inf")
+        return f"{platform.machine()} {get_host_cpu_name()} x{usable_cores()}", float("inf")
     from laplacer.spmv.torch_runner import kind_and_memory
 
     return kind_and_memory(name)

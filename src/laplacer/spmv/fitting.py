@@ -1,4 +1,4 @@
-"""Stage one's fit: time every format on synthetic matrices, then solve for the device's prices."""
+"""Fitting a device's model: time every format on synthetic matrices, then solve for its prices."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from laplacer.spmv.synthetic import training_matrices
 
 LARGEST = 8_000_000
 ROUNDS, REPEATS = 2, 7  # the last-level cache takes several products to settle on a matrix
-PULL = 0.1  # towards the starting prices, which settles those that the timings leave open
+REGULARIZATION = 0.1  # towards the starting prices. It decides those that the timings leave open
 
 
 class Sample(NamedTuple):
@@ -88,7 +88,7 @@ def solve(samples: Sequence[Sample], guess: Prices) -> Prices:
     def residuals(logs: NDArray) -> NDArray:
         prices = unpack(logs)
         kernel = prices.seconds(counts, traffic, footprint[:, None])[np.arange(len(format)), format]
-        return np.concatenate((np.log((prices.start + kernel) / seconds), PULL * (logs - origin)))
+        return np.concatenate((np.log((prices.start + kernel) / seconds), REGULARIZATION * (logs - origin)))
 
     bounds = (origin - 15, origin + 15)
     return unpack(

@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from laplacer.problem.files import PathLike, Record, check_version, located, read_json, validate, write_atomic
+from laplacer.problem.units import Amount
 from laplacer.spmv.formats import FORMATS
 from laplacer.spmv.structure import TERMS
 
 FORMAT, VERSION = "laplacer-spmv-model", 1
 FOOTPRINTS = tuple(mib * 2**20 for mib in (1, 12, 24, 48, 96))
 OVERLAP = 2  # the norm that joins compute and memory time: 1 would add them, infinity take the longer
-
-_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Prices(NamedTuple):
@@ -39,9 +38,9 @@ class Prices(NamedTuple):
 class Rates(Record):
     """`Prices` as they are written in a file."""
 
-    start: _Seconds
-    terms: dict[str, dict[str, _Seconds]]
-    per_byte: Annotated[list[_Seconds], Field(min_length=len(FOOTPRINTS), max_length=len(FOOTPRINTS))]
+    start: Amount
+    terms: dict[str, dict[str, Amount]]
+    per_byte: Annotated[list[Amount], Field(min_length=len(FOOTPRINTS), max_length=len(FOOTPRINTS))]
 
     @model_validator(mode="after")
     def _require_every_price(self) -> "Rates":
@@ -72,8 +71,8 @@ class DeviceModel(Record):
     alone: Rates
     together: Rates
     team: Annotated[int, Field(ge=1)] = 1
-    latency: _Seconds = 0.0
-    transfer_per_byte: _Seconds = 0.0
+    latency: Amount = 0.0
+    transfer_per_byte: Amount = 0.0
 
     def save(self, path: PathLike) -> None:
         write_atomic(path, json.dumps({"format": FORMAT, "version": VERSION, **self.model_dump()}, indent=1))

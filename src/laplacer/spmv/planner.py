@@ -1,4 +1,4 @@
-"""Stage one's rule for splitting rows, and stage two's choice among teams of devices."""
+"""Choosing a layout: which devices to use, and which rows and formats each one gets."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -28,7 +28,7 @@ class Worker:
     link: Hashable = None
 
 
-Team = dict[int, Worker]  # by the device's number
+Team = dict[int, Worker]  # the devices that share one product, by their numbers
 
 
 class Span(NamedTuple):
@@ -58,9 +58,9 @@ def priced(structure: Structure, workers: Team, spans: Sequence[Span], empty: La
     blocks, times = [], list(empty.device_times)
     for device, worker in team.items():
         own = [span for span in spans if span.device == device]
-        rivals = [span for span in spans if team[span.device].is_thread] if worker.is_thread else own
-        x_bytes = structure.num_columns[rivals[0].i, rivals[-1].j] * structure.itemsize
-        footprint = x_bytes + sum(structure.bytes[span.i, span.j, span.format] for span in rivals)
+        sharing_cache = [span for span in spans if team[span.device].is_thread] if worker.is_thread else own
+        x_bytes = structure.num_columns[sharing_cache[0].i, sharing_cache[-1].j] * structure.itemsize
+        footprint = x_bytes + sum(structure.bytes[span.i, span.j, span.format] for span in sharing_cache)
         prices = prices_of(worker, team)
         times[device] = float(overheads(structure, worker, team)[own[0].i, own[-1].j])
         for i, j, format, _ in own:

@@ -13,10 +13,6 @@ _HAS_AFFINITY = hasattr(os, "sched_getaffinity")
 _current_core = ctypes.PyDLL(None).sched_getcpu if _HAS_AFFINITY else None
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if _HAS_AFFINITY else os.cpu_count() or 1
-
-
 def run_together(tasks: Sequence[Task]) -> bool:
     """Run the first task here and the others on helpers. True if any of them returned True.
 
@@ -24,15 +20,15 @@ def run_together(tasks: Sequence[Task]) -> bool:
     """
     if len(tasks) <= 1:
         return any(task() for task in tasks)
-    offers = [[task] for task in tasks]
+    slots = [[task] for task in tasks]  # the first thread to pop a task runs it
     replies: SimpleQueue[bool | Exception] = SimpleQueue()
-    with _hiring:
+    with _helpers_lock:
         _helpers.extend(_Helper() for _ in range(len(tasks) - 1 - len(_helpers)))
-    for helper, offer in zip(_helpers, offers[1:], strict=False):
+    for helper, slot in zip(_helpers, slots[1:], strict=False):
         helper.leave_this_core()
-        helper.inbox.put((offer, replies))
-    for offer in offers:
-        _take(offer, replies)
+        helper.inbox.put((slot, replies))
+    for slot in slots:
+        _claim_and_run(slot, replies)
     outcomes = [replies.get() for _ in tasks]
     for outcome in outcomes:
         if isinstance(outcome, Exception):
@@ -40,9 +36,9 @@ def run_together(tasks: Sequence[Task]) -> bool:
     return any(outcomes)
 
 
-def _take(offer: list[Task], replies: SimpleQueue) -> None:
+def _claim_and_run(slot: list[Task], replies: SimpleQueue) -> None:
     try:
-        task = offer.pop()
+        task = slot.pop()
     except IndexError:  # the other thread came first
         return
     try:
@@ -52,9 +48,9 @@ def _take(offer: list[Task], replies: SimpleQueue) -> None:
 
 
 class _Helper(Thread):
-    """Shared by all operators, and asleep between products.
+    """A thread that all operators share, and that sleeps between products.
 
-    A ThreadPoolExecutor's futures would cost a tenth of a product with two million entries.
+    The futures of a ThreadPoolExecutor would cost a tenth of a product with two million entries.
     """
 
     def __init__(self) -> None:
@@ -65,7 +61,7 @@ class _Helper(Thread):
 
     def run(self) -> None:
         while True:
-            _take(*self.inbox.get())
+            _claim_and_run(*self.inbox.get())
 
     def leave_this_core(self) -> None:
         """Linux likes to wake a thread on its waker's core, where short tasks then run one after another."""
@@ -76,13 +72,13 @@ class _Helper(Thread):
 
 
 _helpers: list[_Helper] = []
-_hiring = Lock()
+_helpers_lock = Lock()
 
 
 def _forget_helpers() -> None:
     """A forked child has none of its parent's threads."""
-    global _hiring
-    _hiring = Lock()
+    global _helpers_lock
+    _helpers_lock = Lock()
     _helpers.clear()
 
 

@@ -13,6 +13,8 @@ _T = TypeVar("_T")
 
 
 class Draw(Random):
+    """The random choices that make one network, seeded by its name."""
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.training = self.random() < 0.85

@@ -9,7 +9,7 @@ from laplacer.sources.architectures.task import Draw, Task, integers
 _HEAD_WIDTH = 64
 
 
-class _Style:
+class _LayerConfig:
     """The choices that all layers of a stack share."""
 
     def __init__(self, draw: Draw, *widths: int) -> None:
@@ -34,10 +34,10 @@ class _Style:
 
 
 class _Attention(nn.Module):
-    def __init__(self, style: _Style, causal: bool = False, memory_width: int = 0) -> None:
+    def __init__(self, config: _LayerConfig, causal: bool = False, memory_width: int = 0) -> None:
         super().__init__()
-        width, self.sdpa, self.causal = style.width, style.sdpa, causal
-        fused, keys = style.fused_qkv and not memory_width, memory_width or width
+        width, self.sdpa, self.causal = config.width, config.sdpa, causal
+        fused, keys = config.fused_qkv and not memory_width, memory_width or width
         shapes = [(width, 3 * width)] if fused else [(width, width), (keys, width), (keys, width)]
         self.qkv, self.out = nn.ModuleList(nn.Linear(*shape) for shape in shapes), nn.Linear(width, width)
 
@@ -56,10 +56,10 @@ class _Attention(nn.Module):
 
 
 def transformer(draw: Draw) -> Task:
-    style, causal = _Style(draw, 512, 768, 1024, 1280), draw.random() < 0.5
+    config, causal = _LayerConfig(draw, 512, 768, 1024, 1280), draw.random() < 0.5
     words, shape = draw.pick(16_000, 32_000, 50_304), draw.pick((32, 128), (16, 256), (8, 512), (24, 256))
-    blocks = (style.block(causal) for _ in range(draw.depth(10, 36)))
-    network = nn.Sequential(nn.Embedding(words, style.width), *blocks, nn.Linear(style.width, words))
+    blocks = (config.block(causal) for _ in range(draw.depth(10, 36)))
+    network = nn.Sequential(nn.Embedding(words, config.width), *blocks, nn.Linear(config.width, words))
     return Task(network, [integers(*shape)], [integers(*shape)])
 
 
@@ -68,18 +68,18 @@ class _TwoTowers(nn.Module):
 
     def __init__(self, draw: Draw, patches: bool, words: int) -> None:
         super().__init__()
-        text, other = _Style(draw, 512, 768, 1024), _Style(draw, 512, 768, 1024)
+        text, other = _LayerConfig(draw, 512, 768, 1024), _LayerConfig(draw, 512, 768, 1024)
         source = nn.Linear(768, other.width) if patches else nn.Embedding(words, other.width)
         embeddings = nn.Embedding(words, text.width), source
         self.towers = nn.ModuleList(
-            nn.Sequential(embedding, *(style.block() for _ in range(draw.depth(3, draw.randint(6, 16)))))
-            for embedding, style in zip(embeddings, (text, other), strict=True)
+            nn.Sequential(embedding, *(config.block() for _ in range(draw.depth(3, draw.randint(6, 16)))))
+            for embedding, config in zip(embeddings, (text, other), strict=True)
         )
         fusions, self.sides = draw.depth(2, 8), draw.randint(1, 2)
         pairs = [(text, other), (other, text)][: self.sides] * fusions
-        self.cross = nn.ModuleList(_Attention(style, memory_width=memory.width) for style, memory in pairs)
-        self.blocks = nn.ModuleList(style.block(causal=self.sides == 1) for style, _ in pairs)
-        self.heads = nn.ModuleList(nn.Linear(style.width, words) for style, _ in pairs[: self.sides])
+        self.cross = nn.ModuleList(_Attention(config, memory_width=memory.width) for config, memory in pairs)
+        self.blocks = nn.ModuleList(config.block(causal=self.sides == 1) for config, _ in pairs)
+        self.heads = nn.ModuleList(nn.Linear(config.width, words) for config, _ in pairs[: self.sides])
 
     def forward(self, *inputs: Tensor) -> list[Tensor]:
         streams = [tower(x) for tower, x in zip(self.towers, inputs, strict=True)]
@@ -101,20 +101,20 @@ def two_towers(draw: Draw) -> Task:
 
 def conformer(draw: Draw) -> Task:
     """Convolution after attention, or beside it as in Branchformer."""
-    style, kernel = _Style(draw, 384, 512, 768), draw.pick(15, 31)
-    width, batch, frames = style.width, draw.pick(16, 24, 32), draw.pick(256, 384, 512)
+    config, kernel = _LayerConfig(draw, 384, 512, 768), draw.pick(15, 31)
+    width, batch, frames = config.width, draw.pick(16, 24, 32), draw.pick(256, 384, 512)
     layers: list[nn.Module] = [nn.Linear(320, width)]  # four stacked frames of 80 mel bins
     for _ in range(draw.depth(5, 20)):
         depthwise = nn.Conv1d(width, width, kernel, padding=kernel // 2, groups=width)
         flip = Apply(lambda x: x.transpose(1, 2))
         body = nn.Linear(width, 2 * width), nn.GLU(), flip, depthwise, nn.BatchNorm1d(width), nn.SiLU(), flip
         mixers = [
-            style.sublayer(_Attention(style)),
-            style.sublayer(nn.Sequential(*body, nn.Linear(width, width))),
+            config.sublayer(_Attention(config)),
+            config.sublayer(nn.Sequential(*body, nn.Linear(width, width))),
         ]
-        middle = [Branches(total, nn.Identity(), *mixers)] if style.parallel else map(residual, mixers)
+        middle = [Branches(total, nn.Identity(), *mixers)] if config.parallel else map(residual, mixers)
         layers.append(
-            nn.Sequential(residual(style.mlp()), *middle, residual(style.mlp()), nn.LayerNorm(width))
+            nn.Sequential(residual(config.mlp()), *middle, residual(config.mlp()), nn.LayerNorm(width))
         )
     network = nn.Sequential(*layers, nn.Linear(width, 1024))
     return Task(network, [torch.zeros(batch, frames, 320)], [integers(batch, frames)])
