@@ -10,7 +10,11 @@ methods:
   lpca_gat:
     placer: pretrained
     # Keys of `laplacer train`. A short run: the shipped policy had 10,000 steps on 1,500 problems.
-    pretrain: {steps: 200, problems: 40, graphs: [resnet50, vgg16, inception_v3]}
+    pretrain:
+      steps: 200
+      problems: 40
+      graphs: [resnet50, vgg16, inception_v3]
+      families: [branches, residual, towers, nested, layered, long_skips]  # none is a searched cell, as NASNet's are
   gine:
     placer: pretrained
     pretrain: ${experiment.methods.lpca_gat.pretrain}

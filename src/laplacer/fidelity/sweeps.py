@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from laplacer.errors import LaplacerError
-from laplacer.fidelity.data_files import Row, positive, read_cases
+from laplacer.fidelity.data_files import Row, flag, one_of, positive, read_cases
 from laplacer.fidelity.steps import Workload
 from laplacer.problem import Strategy
 
@@ -122,7 +122,7 @@ def _vtrain(row: Row) -> Iterator[Run]:
 
 
 def _selene(row: Row) -> Iterator[Run]:
-    stages, is_split = int(row["interleave"]), row["seq_parallel"] == "1"
+    stages, is_split = int(row["interleave"]), flag(row, "seq_parallel")
     looped = {"schedule": "interleaved", "virtual_stages": stages} if stages > 1 else {}
     strategy = _strategy(row, recompute=row["recompute"], sequence_parallel=is_split, **looped)
     yield Run("", Machines(row["gpu"]), _megatron_gpt(row), True, strategy, positive(row["step_time_s"]))
@@ -156,7 +156,7 @@ def _llm_foundry(row: Row) -> Iterator[Run]:
 
 def _torchtitan(row: Row) -> Iterator[Run]:
     """Float8 and context parallelism are not modelled, which leaves its 8B model under FSDP."""
-    if row["float8"] != "0" or row["cp"] != "1" or row["model"] != "llama3.1-8B":
+    if flag(row, "float8") or row["cp"] != "1" or row["model"] != "llama3.1-8B":
         return
     length, samples, sizes = (
         int(row["seq_len"] or 8192),
@@ -171,7 +171,7 @@ def _torchtitan(row: Row) -> Iterator[Run]:
         Machines("H100", "3200 Gbit/s", memory_bandwidth=2.4e12),
         positive(row["peak_mem_gib"]) * 2**30,
     )
-    yield Run("", machines, workload, row["compiled"] == "1", strategy, seconds, peak)
+    yield Run("", machines, workload, flag(row, "compiled"), strategy, seconds, peak)
 
 
 def _nanotron_stages(row: Row) -> list[int]:
@@ -183,11 +183,12 @@ def _nanotron_stages(row: Row) -> list[int]:
 
 
 def _ultra_scale(row: Row) -> Iterator[Run]:
-    if row["status"] != "ok" or "batch_mismatch" in row["flag"] or "other_model" in row["flag"]:
+    is_other_job = any(word in row["flag"].casefold() for word in ("batch_mismatch", "other_model"))
+    if one_of(row, "status", "ok", "crash_or_oom") != "ok" or is_other_job:
         return
     sizes = tuple(int(row[key]) for key in ("layers", "hidden", "heads", "heads", "ffn"))
     batch, length = int(row["global_batch"]), int(row["seq_len"])
-    workload = _llama(row["model"], (*sizes, _NANOTRON_VOCABULARY), row["tied"] == "1", batch, length)
+    workload = _llama(row["model"], (*sizes, _NANOTRON_VOCABULARY), flag(row, "tied"), batch, length)
     counts = _nanotron_stages(row)
     counts = None if 0 in counts[:-1] else counts  # a strategy has no empty stage in the middle
     strategy = _strategy(row, zero=int(row["zero"]), sequence_parallel=row["tp"] != "1", stage_blocks=counts)

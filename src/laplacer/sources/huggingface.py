@@ -1,6 +1,7 @@
 """`hf:<model id>`: a Hugging Face model built from its config alone, without weights or remote code."""
 
 import inspect
+import textwrap
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +17,7 @@ from laplacer.sources.lora import is_of_kind, with_lora
 from laplacer.sources.options import AUTO, Options
 
 BATCH_SIZE, SEQUENCE_LENGTH, IMAGE_SIZE = 8, 512, 224
+_LONGEST_REASON = 400  # characters. An unknown model's error goes on to list all known ones
 _IMAGE_CONFIGS = ("vision_config", "encoder", "encoder_config", "backbone_config")
 _WITH_LOSS_PER_TOKEN = (
     "CAUSAL_LM",
@@ -34,9 +36,9 @@ def from_hub(model_id: str, options: Options) -> Example:
         config = transformers.AutoConfig.from_pretrained(model_id, trust_remote_code=False)
         written, _ = transformers.PreTrainedConfig.get_config_dict(model_id)
     except Exception as error:  # the hub's client, JSON and each config class raise their own kinds
-        first_line = str(error).strip().partition("\n")[0]
+        reason = textwrap.shorten(str(error), _LONGEST_REASON)
         raise LaplacerError(
-            f"its config did not load: {first_line}\nCheck the id, or give a folder with a config.json. "
+            f"its config did not load: {reason}\nCheck the id, or give a folder with a config.json. "
             "A model that needs remote code is never run: build it yourself and use <module>:<factory>."
         ) from error
     named = _config_dtype(config)
