@@ -7,8 +7,8 @@ import shutil
 import tomllib
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 from fixtures.make import Model
@@ -40,18 +40,14 @@ def any_page():
     graph, cluster = lp.trace(model, (x,), training=True), lp.load_cluster("4xV100-pcie")
     return {
         "lp": lp,
-        "np": np,
         "torch": torch,
         "model": model,
         "args": (x,),
         "kwargs": {},
         "batches": [(x,)],
         "graph": graph,
-        "edited": graph,
-        "solved": [lp.load_graph("vgg16"), graph],
         "cluster": cluster,
         "plan": lp.place(graph, cluster, "heft"),
-        "assignments": np.zeros((2, graph.num_groups), int),
     }
 
 
@@ -120,7 +116,7 @@ def launching():
     yield {"model": model, "batches": [batch], "dataset": tokens}
 
 
-def max_load():
+def cost_models():
     node = {"supportedOnFpga": True, "cpuLatency": 9, "fpgaLatency": 1, "size": 1}
     workload = {"maxSizePerFPGA": 9, "maxFPGAs": 2, "maxCPUs": 0, "nodes": [node | {"id": n} for n in (0, 1)]}
     edges, split = [{"sourceId": 0, "destId": 1, "cost": 0.1}], [{"nodes": [0]}, {"nodes": [1]}]
@@ -129,7 +125,7 @@ def max_load():
     yield {}
 
 
-def replicas():
+def split_batches():
     """Replicas run only under torchrun, as in runtime/'s tests. Here the loop gets a plan without them."""
     shutil.copy(ROOT / "tests/fixtures/v1/plan.json", ".")
     yield {"batches": [(torch.randn(4, 8),)]}
@@ -170,6 +166,7 @@ def similarity():
         nx.set_node_attributes(graph, "C", "label")
         nx.set_edge_attributes(graph, 1.0, "x")
     yield {"graphs": graphs, "others": [a], "a": a, "b": b, "labels": [0, 1]} | {
+        "solved": [lp.load_graph("vgg16")],
         "make_pipeline": make_pipeline,
         "SVC": SVC,
     }
@@ -181,13 +178,36 @@ def spmv():
     yield {"matrix": eye_array(5), "x": np.ones(5)}
 
 
+def tutorial_large_model():
+    """The files that the page's commands make, for a tiny model whose strategy has one rank."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"?": 0, "Permission": 1, "is": 2, "the": 3}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("smol")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=4, **sizes)).save_pretrained("smol")
+    write_files_of(TEXTS["tutorial-large-model.md"])
+    cluster, alone = lp.load_cluster("cards.yaml"), lp.Strategy(data=1, tensor=1, pipeline=1)
+    training = lp.load_graph("hf:smol", batch_size=4, sequence_length=32, optimizer="fused_adamw")
+    lp.place(training, cluster, strategy=alone).save("plan.json")
+    serving = lp.load_graph("hf:smol", batch_size=1, sequence_length=32, new_tokens=16)
+    lp.place(serving, cluster, "heft", granularity="module").save("out/serve/plan.json")
+    with patch("sys.argv", ["train.py", "smol", "plan.json", str(ROOT / "LICENSE")]):
+        yield {}
+
+
 def nothing():
     yield {}
 
 
 GIVEN = {
     f"{given.__name__.replace('_', '-')}.md": given
-    for given in (collectives, exporting, hifuse, launching, max_load, replicas, running, similarity, spmv)
+    for given in (
+        *(collectives, cost_models, exporting, hifuse, launching, running),
+        *(similarity, split_batches, spmv, tutorial_large_model),
+    )
 }
 
 
@@ -223,10 +243,16 @@ def test_the_readmes_python_trains_on_both_devices():
 
 
 def test_the_readmes_command_beats_one_device():
-    assert main(re.search(r"^laplacer (place .*)$", README, re.M)[1].split()) == 0
+    assert main([*commands(README)[0], "budget.evaluations=2000", "report=false"]) == 0
     (path,) = Path().rglob("plan.json")
     plan = lp.load_plan(path)
     assert plan.step_time < plan.single_device_time
+
+
+def test_the_tutorials_encoder_embeds_every_node():
+    data = lp.load_graph("vgg16").to_pyg(lp.load_cluster("4xV100-pcie"))
+    encoder = run_blocks("tutorial-research.md", {})["Gcn"](in_channels=data.num_features, out_channels=16)
+    assert encoder(data).shape == (data.num_nodes, 16)
 
 
 def commands(text):
@@ -234,6 +260,13 @@ def commands(text):
     lines = re.findall(rf"(?:^ *|`)laplacer ((?:{'|'.join(VERBS)}) [^`\n]*=[^`\n]*)", text, re.M)
     unbracketed = [re.sub(r" \[(\S+)\]", r" \1", line).replace(" ...", "") for line in lines]
     return [shlex.split(line, comments=True) for line in unbracketed if "=NAME" not in line]
+
+
+def first_job(command):
+    """Hydra shows no config for a sweep."""
+    if "--multirun" not in command:
+        return command
+    return [word.partition(",")[0] for word in command if word != "--multirun"]
 
 
 def write_files_of(text):
@@ -258,7 +291,7 @@ def test_every_command_line_composes(path):
     write_files_of(text := WITH_COMMANDS[path])
     for folder in re.findall(r"--config-dir ([\w/]+)", text):
         Path(folder).mkdir(parents=True, exist_ok=True)
-    assert [command for command in commands(text) if main([*command, "--cfg", "job"])] == []
+    assert [command for command in commands(text) if main([*first_job(command), "--cfg", "job"])] == []
 
 
 def test_the_cluster_files_open():
@@ -285,11 +318,38 @@ def test_the_version_is_the_same_everywhere():
         assert re.search(r"^version\W+([\w.]+)", (ROOT / name).read_text("utf-8"), re.M)[1] == lp.__version__
 
 
-def test_the_readmes_tables_are_the_committed_ones():
+def test_the_tables_of_the_results_page_are_the_committed_ones():
     tables = (ROOT / "benchmarks/results/paper/tables.md").read_text("utf-8")
     means = re.sub(r" \[.*?\]", "", tables)
-    rows = "".join(re.findall(r"^\| method .*?\n(?=\n)", README, re.M | re.S)).splitlines()
+    rows = "".join(re.findall(r"^\| method .*?\n(?=\n)", TEXTS["results.md"], re.M | re.S)).splitlines()
     assert len(rows) > 10 and [row for row in rows if row not in means] == []
+
+
+def test_the_percentages_of_the_results_page_are_in_the_committed_results():
+    """Each must stand in a page that its section links to."""
+    folder, missing = ROOT / "docs", []
+    for section in TEXTS["results.md"].split("\n## ")[1:]:
+        linked = re.findall(r"\]\((\.\./benchmarks/results/[\w/]+\.md)\)", section)
+        figures = re.findall(r"\d+\.\d+", "".join((folder / name).read_text("utf-8") for name in linked))
+        missing += sorted(set(re.findall(r"(\d+\.\d+)%", section)) - set(figures))
+    assert missing == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in README] == []
+
+
+def test_every_page_that_the_code_names_is_there():
+    patterns = (
+        "src/**/*.py",
+        "src/**/*.yaml",
+        "configs/*/*.yaml",
+        "examples/*.py",
+        "benchmarks/*.py",
+        "*.cff",
+    )
+    code = "".join(path.read_text("utf-8") for pattern in patterns for path in ROOT.glob(pattern))
+    assert {name for name in re.findall(r"docs/([\w-]+\.md)", code) if name not in PAGES} == set()
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
