@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from fixtures.make import Model
@@ -288,6 +289,7 @@ WITH_COMMANDS = {
 @pytest.mark.parametrize("path", WITH_COMMANDS)
 def test_every_command_line_composes(path):
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
+    write_files_of(TEXTS["extending.md"])  # other pages use its files too
     write_files_of(text := WITH_COMMANDS[path])
     for folder in re.findall(r"--config-dir ([\w/]+)", text):
         Path(folder).mkdir(parents=True, exist_ok=True)
