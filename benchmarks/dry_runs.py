@@ -56,7 +56,7 @@ for name, (sizes, count, batch, strategies) in JOBS.items():
     config = LlamaConfig(**dict(zip(KEYS, sizes, strict=True)), num_key_value_heads=8, vocab_size=128256)
     config.architectures = ["LlamaForCausalLM"]
     example = from_config(config, name, Options(batch, 4096, optimizer="fused_adamw", autocast="bfloat16"))
-    graph, cluster = example.trace()[0], lp.load_cluster(f"{count}xH100")
+    graph, cluster = example.graph(), lp.load_cluster(f"{count}xH100")
     for given in strategies:
         plan, start = lp.place(graph, cluster, strategy=lp.Strategy(**given)), time.process_time()
         result = dry_run(example, plan, graph, cluster)

@@ -156,8 +156,8 @@ class SharingTwin(twin.Twin):
     def __init__(self, model, settings):
         super().__init__(model, settings)
         info = settings.plan.graph_info
-        kind = type(model), str(getattr(model, "config", "")), info["model_fingerprint"], info["autocast"]
-        self._traces = self.traces[kind, *settings.blocks, *self._starts]
+        kind = type(model), repr(model), info["model_fingerprint"], info["autocast"]  # `repr` shows dropout
+        self._traces = self.traces[kind, *settings.blocks, *(stage.blocks.start for stage in settings.stages)]
 
 
 def traced_ahead(family, plan, batches=BATCHES):

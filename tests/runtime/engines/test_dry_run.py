@@ -36,7 +36,7 @@ CLUSTER = lp.load_cluster("4xH100")
 def llama():
     """Its sequences are so long that unfused attention would take most of the memory."""
     example = from_config(LLAMA, "llama", Options(batch_size=4, sequence_length=8192, autocast="bfloat16"))
-    return example, example.trace()[0]
+    return example, example.graph()
 
 
 def compared(example, graph, **given):
@@ -90,14 +90,14 @@ def wide(batch_size=4):
 )
 def test_memory_goes_by_its_cause(optimizer, given, copies):
     example = Example("wide", *wide(), optimizer=optimizer)
-    (device,) = compared(example, example.trace()[0], **given)
+    (device,) = compared(example, example.graph(), **given)
     found = [device.memory[name].run / 4**14 for name in ("weights", "gradients", "optimizer")]
     assert found == pytest.approx(copies, rel=1e-3)
 
 
 def test_offloaded_state_is_not_on_the_device():
     example = Example("wide", *wide())
-    (device,) = compared(example, example.trace()[0], zero=3, offload=True, microbatch_size=4)
+    (device,) = compared(example, example.graph(), zero=3, offload=True, microbatch_size=4)
     assert device.memory[PEAK].run < 2 * 4**14 and "optimizer" not in device.memory
 
 
@@ -125,8 +125,9 @@ def test_a_graph_without_a_model_is_refused(tmp_path, capsys):
 
 
 def test_a_plan_that_generates_counts_the_last_logits_and_the_cache():
-    example = from_config(LLAMA, "llama", Options(4, 4096, "bfloat16", training=False, new_tokens=2))
-    (device,) = compared(example, example.trace()[0], data=2, microbatch_size=2)
+    config = transformers.LlamaConfig(**LLAMA.to_dict() | {"vocab_size": 2**16})  # all logits would be 1 GiB
+    example = from_config(config, "llama", Options(4, 4096, "bfloat16", training=False, new_tokens=2))
+    (device,) = compared(example, example.graph(), data=2, microbatch_size=2)
     assert abs(device.memory[PEAK].difference) < 0.15 and not device.traffic, device
 
 

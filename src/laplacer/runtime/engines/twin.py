@@ -59,12 +59,11 @@ class Trace:
 class Twin:
     def __init__(self, model: torch.nn.Module, settings: Settings) -> None:
         self._original, self._settings, self.model = model, settings, meta_copy(model)
-        self._starts = {stage.blocks.start: stage.number for stage in settings.stages[1:]}
-        self._calls, self._cuts = list[BlockCall](), dict[int, Op]()
-        self._skipped: Mapping[int, BlockCall] = {}
+        starts = {stage.blocks.start: stage.number for stage in settings.stages[1:]}
+        self._blocks = _Blocks(settings.blocks, starts)
         self._traces: dict[Hashable, Trace] = {}  # steps and evaluations share them
         for index, name in enumerate(settings.blocks):
-            wrap_forward(self.model.get_submodule(name), partial(self._run_block, index))
+            wrap_forward(self.model.get_submodule(name), partial(self._blocks.run, index))
 
     def trace(self, call: Call, skipped: Mapping[int, BlockCall] | None = None) -> Trace:
         """The `skipped` blocks hand their hidden state on as it is, which makes a trace quick."""
@@ -80,18 +79,28 @@ class Twin:
         return self._traces[key]
 
     def _traced(self, call: Call, skipped: Mapping[int, BlockCall]) -> Trace:
-        self._calls, self._cuts, self._skipped = [], {}, skipped
+        blocks = self._blocks
+        blocks.calls, blocks.cuts = [], {}
+        blocks.skipped = {index: known._replace(ops=[], given=None) for index, known in skipped.items()}
         info = self._settings.plan.graph_info
         autocast = Autocast(self._settings.autocast, info.get("autocast_rules", "cuda"))
         # With no answers, a Hugging Face model builds its masks, as it must for some batches.
         program = capture(self.model, replace(call, autocast=autocast, mask_answers=[]), training=False)
         check_can_run(self.model, program.assumptions())
         program.reads = {}
-        return Trace(program, self._calls, self._cuts)
+        return Trace(program, blocks.calls, blocks.cuts)
 
-    def _run_block(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+
+class _Blocks:
+    """Notes the blocks' calls. A trace inspects all that the model can reach, so this holds no earlier ops."""
+
+    def __init__(self, names: list[str], starts: dict[int, int]) -> None:
+        self._names, self._starts = names, starts
+        self.calls, self.cuts, self.skipped = list[BlockCall](), dict[int, Op](), dict[int, BlockCall]()
+
+    def run(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         recorder: Any = current_dispatch_mode()
-        if not hasattr(recorder, "modules") or recorder.modules[-1] != self._settings.blocks[index]:
+        if not hasattr(recorder, "modules") or recorder.modules[-1] != self._names[index]:
             return forward(*args, **kwargs)  # called past its hooks, so it is no block of its own
         values = {key: recorder.ref(tensor).value for key, tensor in real_tensors(args, kwargs).items()}
         key = next((key for key, value in values.items() if _is_made_from_weights(value)), None)
@@ -99,21 +108,21 @@ class Twin:
             args, kwargs = with_hidden(args, kwargs, self._cut(index, hidden, recorder), key)
         first, hidden = len(recorder.ops), hidden_in(args, kwargs, key)
         given = None if hidden is None else recorder.ref(hidden)
-        if (known := self._skipped.get(index)) and known.returned and hidden is not None:
+        if (known := self.skipped.get(index)) and known.returned and hidden is not None:
             result = known.result(hidden.to(known.returned.dtype))
         else:
             result = forward(*args, **kwargs)
         (paths, structure), made = flatten(result), hidden_of(result)
         layout = None if made is None else TensorLayout.of(made)
         leaves = [layout if x is made else None if isinstance(x, torch.Tensor) else x for _, x in paths]
-        self._calls.append(BlockCall(index, recorder.ops[first:], key, given, layout, structure, leaves))
-        if index + 1 == len(self._settings.blocks) and index + 1 in self._starts and made is not None:
+        self.calls.append(BlockCall(index, recorder.ops[first:], key, given, layout, structure, leaves))
+        if index + 1 == len(self._names) and index + 1 in self._starts and made is not None:
             return result_with(result, self._cut(index + 1, made, recorder))
         return result
 
     def _cut(self, block: int, hidden: torch.Tensor, recorder: Any) -> torch.Tensor:
         copied = hidden.clone()
-        self._cuts[self._starts[block]] = recorder.ops[-1]
+        self.cuts[self._starts[block]] = recorder.ops[-1]
         return copied
 
 
