@@ -55,9 +55,8 @@ def _per_case(
             [Best(text) if complete.get(one, math.inf) <= lowest else text for one, text in entries.items()]
         )
     lines = [list(line) for line in zip(methods, *columns, strict=True)]
-    table = Table(
-        title, sentences(note, INTERVALS, convergence_note(rows)), ["method", *names.values()], lines, name
-    )
+    note = sentences(note, any(len(own) > 1 for own in runs.values()) and INTERVALS, convergence_note(rows))
+    table = Table(title, note, ["method", *names.values()], lines, name)
     return table.transposed("problem") if len(names) > max(len(methods), 7) else table
 
 
@@ -95,7 +94,7 @@ def _step_times(section: Section, rows: Sequence[Row]) -> Iterator[Table]:
     policies = {row.placer for row in rows if row.policy_step_time is not None}
     if any(row.policy_step_time not in (None, row.step_time) for row in rows):
         own = "Without the one-device plan, other starts and refinement."
-        sampled = [row for row in rows if row.placer in policies]
+        sampled = [row for row in rows if row.placer in policies and row.episodes != 0]  # else it never ran
         yield table(
             sampled, lambda row: row.policy_step_time, "the policy's own best", "policy step time", own
         )

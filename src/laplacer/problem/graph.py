@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from laplacer.errors import LaplacerError
 from laplacer.problem.cluster import Cluster
 from laplacer.problem.columns import as_tuple, check_length
 from laplacer.problem.conversions import from_networkx, to_networkx
@@ -51,6 +52,15 @@ class Graph(GraphData):
     def _ops_called(self, name: str) -> list[str]:
         inside = zip(self.op_names, self.modules, strict=True)
         ops = [op for op, module in inside if f"{module}.".startswith(f"{name}.")]
+        if not ops and name not in self.op_index:
+            outer = [
+                module.partition(f".{name}")[0] for module in self.modules if f".{name}." in f"{module}."
+            ]
+            if outer:
+                whole = f"{min(outer, key=len)}.{name}"
+                raise LaplacerError(
+                    f"{self.name} has no module {name!r}. Give its whole path, as in {whole!r}."
+                )
         return ops if ops and name not in self.op_index else [self.op_names[self.index_of(name)]]
 
     def split_batch(self, microbatches: int) -> "Graph":

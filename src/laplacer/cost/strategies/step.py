@@ -84,11 +84,12 @@ class StrategyStep:
             exposed = float(start[is_pass].min() + self.step_time - finish[is_pass].max())
         else:
             exposed = waiting
+        traffic = "data-parallel collectives" if self.way.data > 1 else "summing a tied weight's gradient"
         return {
             "computing": computing - recomputing,
             "recomputing": recomputing,
             "tensor-parallel collectives": summing,
-            "copies to and from the host" if self.way.offload else "data-parallel collectives": exposed,
+            "copies to and from the host" if self.way.offload else traffic: exposed,
             "waiting in the pipeline": waiting - exposed,
             "waiting for Python": busy - computing - summing,
             "the optimizer": self.optimizer_time,
