@@ -66,7 +66,7 @@ def test_a_graph_cannot_be_changed():
 def test_a_pin_on_a_module_covers_its_ops_alone():
     assert chain(12).pin("m.1", 0).pinned == {"l1": 0}
     assert len(chain(12).pin("m", 0).pinned) == 12
-    with pytest.raises(LaplacerError, match=r"no module '11'\. Give its whole path, as in 'm\.11'"):
+    with pytest.raises(lp.LaplacerError, match=r"no module '11'\. Give its whole path, as in 'm\.11'"):
         chain(12).pin("11", 0)
 
 
