@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 import torch
-from language_models import cluster_of, graph_of, predict
+from language_models import cluster_of, config_of, graph_of, predict
 
 import laplacer as lp
 from laplacer.report import Report
@@ -196,3 +196,60 @@ def test_the_report_draws_the_step_that_was_planned(fields, tmp_path):
     levels = [event["args"]["bytes"] for event in events if event["ph"] == "C"]
     assert max(levels) == pytest.approx(max(plan.peak_memory)) and min(levels) < 0.8 * max(levels)
     assert "tokens/s" in (tmp_path / "report.html").read_text("utf-8")
+
+
+class Twice(torch.nn.Module):
+    def __init__(self, reuses):
+        super().__init__()
+        self.up, self.down, self.reuses = torch.nn.Linear(256, 1024), torch.nn.Linear(1024, 256), reuses
+
+    def forward(self, x):
+        for _ in range(1 + self.reuses):
+            x = x + self.down(self.up(x).relu())
+        return x
+
+
+class Blocks(torch.nn.Module):
+    def __init__(self, reuses=False, extra=lambda model, x: 0):
+        super().__init__()
+        self.first, self.extra = torch.nn.Linear(256, 256), extra
+        self.blocks = torch.nn.Sequential(*(Twice(reuses) for _ in range(4)))
+
+    def forward(self, x):
+        x = self.blocks(self.first(x))
+        return x.square().mean() + self.extra(self, x)
+
+
+def traced(model, **options):
+    return lp.trace(model, torch.ones(16, 2048, 256, device="meta"), training=True, **options)
+
+
+def strategies(graph, **fields):
+    plan = lp.place(graph, cluster_of("2xA100"), strategy=lp.Strategy(**fields))
+    assert not plan.layout.refusal
+    return [each.strategy for each in (plan, *plan.alternatives)]
+
+
+def test_zero_bubble_is_left_out_where_apply_could_not_run_it_as_planned():
+    assert "zero_bubble" in {each.schedule for each in strategies(traced(Blocks()), pipeline=2)}
+    for graph in (traced(Blocks(reuses=True)), traced(Blocks(), compiled=True)):
+        assert "zero_bubble" not in {each.schedule for each in strategies(graph, pipeline=2)}
+
+
+def test_a_block_whose_weight_is_read_outside_it_is_not_split():
+    assert 2 in {each.tensor for each in strategies(traced(Blocks()), data=1)}
+    penalised = traced(Blocks(extra=lambda model, _: model.blocks[1].up.weight.square().sum()))
+    assert {(each.tensor, each.pipeline) for each in strategies(penalised, data=1)} == {(1, 1)}
+
+
+def test_a_loss_of_several_terms_gets_a_note_if_the_batch_is_split():
+    plain, double = (traced(Blocks(extra=extra)) for extra in (lambda *_: 0, lambda _, x: x.abs().mean()))
+    assert "several terms" in str(predict(double, data=2))
+    assert "several terms" not in str(predict(double)) + str(predict(plain, data=2))
+
+
+def test_generation_takes_a_pipeline_only_as_a_prediction(tmp_path):
+    config_of().save_pretrained(tmp_path)
+    graph = lp.load_graph(f"hf:{tmp_path}", batch_size=4, sequence_length=16, new_tokens=4)
+    assert {each.pipeline for each in strategies(graph)} == {1}
+    assert "does not generate" in predict(graph, pipeline=2, schedule="gpipe").layout.refusal

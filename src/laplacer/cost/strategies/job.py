@@ -62,6 +62,11 @@ class Job:
     def is_training(self) -> bool:
         return bool(self.graph.backward.any())
 
+    @property
+    def is_compiled(self) -> bool:
+        """Then a search leaves out `selective` and `zero_bubble`, under which blocks would run eagerly."""
+        return bool(self.graph.info.get("compiled"))
+
     @cached_property
     def cast_share(self) -> float:
         """The size of a weight's copy under autocast, as a share of its own; 0 if there are no copies."""

@@ -8,6 +8,7 @@ from laplacer.lowering.strategies.dataflow import Dataflow, dataflow_of
 from laplacer.lowering.strategies.layers import Layers, layers_of
 from laplacer.lowering.strategies.tensor_split import TensorSplit, tensor_split
 from laplacer.problem import Graph
+from laplacer.problem.generation_facts import DECODING
 from laplacer.sources.options import OPTIMIZER_COPIES
 
 
@@ -17,6 +18,8 @@ class Anatomy:
     layers: Layers
     split: TensorSplit | None
     recomputes: bool  # the model checkpoints its own blocks
+    generates: bool
+    reused_weight: str  # an op past the embedding whose weight another such op reads too; empty if none
     assumptions: str  # what its trace counted in the place of data
 
 
@@ -34,8 +37,17 @@ def anatomy_of(graph: Graph) -> Anatomy:
         assumed = graph.info.get("assumes")
         assumptions = " and ".join(map(str, assumed)) if isinstance(assumed, list) else ""
         split = tensor_split(graph, flow, layers)
-        _known[graph] = Anatomy(flow, layers, split, bool(recomputes), assumptions)
+        generates, reused = DECODING in graph.info, _reused_weight(graph, flow, layers)
+        _known[graph] = Anatomy(flow, layers, split, bool(recomputes), generates, reused, assumptions)
     return _known[graph]
+
+
+def _reused_weight(graph: Graph, flow: Dataflow, layers: Layers) -> str:
+    """The ops that read one weight are in one group."""
+    is_trained = (graph.per_group(graph.gradient_bytes) > 0)[graph.group_of]
+    is_user = is_trained & ~graph.backward & ~flow.casts_weight & (layers.of_op > 0)
+    is_repeated = is_user & (graph.per_group(is_user) > 1)[graph.group_of]
+    return graph.op_names[is_repeated.argmax()] if is_repeated.any() else ""
 
 
 def what_is_lacking(graph: Graph) -> str:

@@ -27,6 +27,7 @@ class Layers:
     read_until: Ints
     is_carried: Bools  # it goes from layer to layer. Masks and positions do not: each stage makes its own
     is_tied: Bools  # by op: the last layer uses this op's weights too
+    shared_weight: str  # which block's weight another layer reads too; empty if there is none
     no_pipeline: str  # why the layers cannot be put on stages; empty if they can
 
     @property
@@ -64,8 +65,9 @@ def layers_of(graph: Graph, flow: Dataflow) -> Layers:
     is_carried &= (made_in > 0) | flow.is_activation[graph.tensor_producer]
     holds_weights = (graph.weight_bytes > 0) & (of_op == 0)
     is_tied = holds_weights & np.isin(graph.group_of, graph.group_of[(of_op == last) & ~graph.backward])
-    obstacle = _pipeline_obstacle(graph, blocks, of_op, made_in[is_carried], read_until[is_carried])
-    return Layers(blocks, of_op, made_in, read_until, is_carried, is_tied, obstacle)
+    shared = _shared_weight(graph, blocks, of_op)
+    obstacle = _pipeline_obstacle(blocks, made_in[is_carried], read_until[is_carried]) or shared
+    return Layers(blocks, of_op, made_in, read_until, is_carried, is_tied, shared, obstacle)
 
 
 def _entry(module: str) -> str:
@@ -100,7 +102,7 @@ def _fill_between(of_op: Ints, one_pass: list[int], before: int, after: int) -> 
     of_op[ops] = layers
 
 
-def _pipeline_obstacle(graph: Graph, blocks: list[str], of_op: Ints, made_in: Ints, read_until: Ints) -> str:
+def _pipeline_obstacle(blocks: list[str], made_in: Ints, read_until: Ints) -> str:
     """`made_in` and `read_until` are those of the carried tensors."""
     if len(blocks) < 2:
         return "it has no list of blocks that run one after another"
@@ -109,6 +111,10 @@ def _pipeline_obstacle(graph: Graph, blocks: list[str], of_op: Ints, made_in: In
     for layer, block in enumerate(blocks[1:], 2):
         if (count := int(((made_in < layer) & (layer <= read_until)).sum())) != 1:
             return f"{count} tensors pass into {block}, where a stage can take one"
+    return ""
+
+
+def _shared_weight(graph: Graph, blocks: list[str], of_op: Ints) -> str:
     users = ~graph.backward & (graph.per_group(graph.weight_bytes) > 0)[graph.group_of]
     groups, layers = np.unique([graph.group_of[users], of_op[users]], axis=1)
     is_shared = (np.bincount(groups)[groups] > 1) & (layers > 0) & (layers <= len(blocks))

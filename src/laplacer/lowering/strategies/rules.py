@@ -11,6 +11,7 @@ from laplacer.problem import Cluster, Graph, Strategy
 from laplacer.problem.strategy import given_fields
 
 NO_PAIRS = "its blocks have no pairs of linear layers that hold much of their weights and can be split"
+NO_GENERATION = "`apply` does not generate through a pipeline"
 _MOST_PASSES = 2_000_000  # of one kind in a step, over all stages or layers
 
 
@@ -118,12 +119,18 @@ def refusal(anatomy: Anatomy, way: Parallelism, recompute: int | str | None) -> 
         return ""
     if way.offload:
         return "offload does not run in a pipeline. Use pipeline=1"
+    if anatomy.generates:
+        return f"{NO_GENERATION}. Use pipeline=1, or give these degrees to a serving engine"
     if not is_training:
         return (
             "" if name == "gpipe" else "a pipeline without a backward pass has the schedule gpipe. Use that"
         )
     if name == "zero_bubble" and recompute not in (None, "none"):
         return "zero_bubble would recompute a block for each of its weights. Use another schedule"
+    if name == "zero_bubble" and anatomy.reused_weight:
+        return (
+            f"zero_bubble cannot share the weight of {anatomy.reused_weight} among ops. Use another schedule"
+        )
     if name == "1f1b" and microbatches < ranks:
         return "1f1b needs a micro-batch for each stage. Use the schedule gpipe, or smaller micro-batches"
     if name in LOOPED and microbatches % ranks:

@@ -68,7 +68,7 @@ def tensor_split(graph: Graph, flow: Dataflow, layers: Layers) -> TensorSplit | 
         repeats_cast=feeds_columns & ~gathers & (np.array(graph.op_types) == "_to_copy"),
         divisor=divisor,
         is_planned=bool(planned),
-        doubt="" if planned else _doubt(graph, flow, pairs),
+        doubt=layers.shared_weight or ("" if planned else _doubt(graph, flow, pairs)),
     )
 
 

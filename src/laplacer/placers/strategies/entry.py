@@ -7,7 +7,7 @@ from laplacer.cost.strategies.job import Job
 from laplacer.cost.strategies.plan import plan_of, shortage_of
 from laplacer.cost.strategies.rank_times import RankTimes
 from laplacer.errors import LaplacerError, NoFitError
-from laplacer.lowering.strategies.rules import NO_PAIRS, check_strategy
+from laplacer.lowering.strategies.rules import NO_GENERATION, NO_PAIRS, check_strategy
 from laplacer.placers.budget import Budget
 from laplacer.placers.strategies.advice import remedies
 from laplacer.placers.strategies.device_sets import in_placed_order, layer_problem, order_matters
@@ -81,8 +81,22 @@ def _run_otherwise(job: Job, chosen: Strategy) -> Iterator[str]:
     is_eager = chosen.tensor != 1 or chosen.recompute == "selective" or chosen.schedule == "zero_bubble"
     if job.graph.info.get("compiled") and is_eager:
         yield "`apply` would not compile the blocks under this strategy. For its figures, leave compiled out."
-    if job.decoding:
-        yield "`apply` runs only the prefill. To generate, give these degrees to a serving engine."
+    if chosen.microbatch_size != job.batch and _loss_terms(job) > 1:
+        yield (
+            "The loss has several terms. If they divide by different counts, parts of the batch cannot be "
+            "weighed, and `apply` says so at the first step. Then divide all terms by one count."
+        )
+
+
+def _loss_terms(job: Job) -> int:
+    """The forward ops that reduce the batch to one number."""
+    graph, flow = job.graph, job.anatomy.flow
+    sizes = (flow.sizes[op] for op in (flow.is_activation & ~graph.backward).nonzero()[0].tolist())
+    return job.is_training * sum(
+        each.holds_batch and not any(result and result.shape for result in each.results)
+        for each in sizes
+        if each
+    )
 
 
 def _left_out(job: Job, given: Strategy) -> Iterator[str]:
@@ -93,5 +107,7 @@ def _left_out(job: Job, given: Strategy) -> Iterator[str]:
     if given.tensor is None and (reason := split.doubt if split else NO_PAIRS):
         yield f"Tensor parallelism was left out, since {reason}."
     obstacle = layers.no_pipeline or "the model checkpoints its own blocks" * job.anatomy.recomputes
+    if job.anatomy.generates and not obstacle:
+        obstacle = f"{NO_GENERATION}. To plan one for a serving engine, give strategy.pipeline"
     if given.pipeline is None and obstacle:
         yield f"Pipelines were left out, since {obstacle}."

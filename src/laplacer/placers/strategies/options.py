@@ -110,7 +110,8 @@ class Options:
     def _schedules(self, ranks: int, microbatches: int) -> list[Schedule]:
         job, given, blocks = self.job, self.given, len(self.job.anatomy.layers.blocks)
         names = ["1f1b" if job.is_training and microbatches >= ranks else "gpipe"]
-        names += LOOPED * (job.is_training and ranks > 1)
+        looped = ["interleaved"] if job.is_compiled else list(LOOPED)
+        names += looped * (job.is_training and ranks > 1)
         wanted = given.virtual_stages or (len(given.stage_blocks) // ranks if given.stage_blocks else None)
         found = []
         for name in _among(given.schedule, names):

@@ -33,7 +33,8 @@ class StageChooser:
             return [self.given.recompute]
         is_split = way.schedule.name == "zero_bubble" and way.pipeline > 1
         may_recompute = job.is_training and job.anatomy.layers.blocks and not is_split
-        return ["none", "selective", "full"] if may_recompute else ["none"]
+        kinds: list[int | str] = ["none", "full"] if job.is_compiled else ["none", "selective", "full"]
+        return kinds if may_recompute else ["none"]
 
     def excess(self, stages: Stages) -> Floats:
         """By pipeline rank, the bytes over its limit. Negative where there is room."""

@@ -111,7 +111,9 @@ def _call(placed: PlacedModel, model: torch.nn.Module, call: Call) -> None:
         call = call.with_tensors({name: t[: len(t) // placed.replicas] for name, t in call.batched.items()})
     args, kwargs = call.arguments()
     if generates(placed.plan, model):
-        placed.generate(*args, **kwargs | {"use_cache": True}, max_new_tokens=1, do_sample=False, pad_token_id=1)
+        placed.generate(
+            *args, **kwargs | {"use_cache": True}, max_new_tokens=1, do_sample=False, pad_token_id=1
+        )
     else:
         (placed.step if info["training"] else placed)(*args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import math
 import sys
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
@@ -75,6 +76,14 @@ class Call:
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = self.structure.fill(self.leaves.values())
         return args, kwargs
+
+    def plain_values(self) -> dict[str, Any]:
+        """The arguments that are no tensors, as far as JSON can hold them."""
+        return {
+            name: leaf
+            for name, leaf in self.leaves.items()
+            if leaf is None or type(leaf) in (bool, int, str) or (type(leaf) is float and math.isfinite(leaf))
+        }
 
     def describe(self) -> dict[str, dict[str, Any]]:
         return {

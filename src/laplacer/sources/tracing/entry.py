@@ -123,6 +123,8 @@ def trace_program(
     }
     if batch := find_batch(program, call):
         info["batch"] = batch.facts(training).as_info()
+    if arguments := call.plain_values():  # a pipeline makes the call again, to see what each stage needs
+        info["arguments"] = arguments
     if program.mask_checks:
         info["mask_answers"] = program.mask_answers()
     if has_grouped_heads_without_flash(program):
