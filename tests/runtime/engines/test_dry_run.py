@@ -95,6 +95,22 @@ def test_memory_goes_by_its_cause(optimizer, given, copies):
     assert found == pytest.approx(copies, rel=1e-3)
 
 
+class Weighted(Handwritten):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("by_word", torch.ones(len(self.embed.weight)))
+
+    def forward(self, input_ids, attention_mask, labels):
+        scores = super().forward(input_ids, attention_mask, labels)["logits"].flatten(0, 1)
+        return {"loss": torch.nn.functional.cross_entropy(scores, labels.flatten(), self.by_word)}
+
+
+def test_a_later_rank_can_weigh_its_labels_by_a_buffer():
+    model = build(Weighted)
+    run = run_rank(model, Call.of(model, (), BATCHES[0]), plan_for(Weighted, data=2), 1, 2)
+    assert run.traffic == {("all_reduce", (0, 1)): sum(weight.nbytes for weight in model.parameters())}
+
+
 def test_offloaded_state_is_not_on_the_device():
     example = Example("wide", *wide())
     (device,) = compared(example, example.graph(), zero=3, offload=True, microbatch_size=4)

@@ -431,11 +431,12 @@ def an_inference_plan_gives_the_plain_outputs(_):
 @on(2)
 def compiled_blocks_give_the_same_gradients(_):
     graph, plain = graph_of(Handwritten, compiled=True), with_gradients(Handwritten, BATCHES[0])
-    ways = [{"data": 2, "zero": 3, "recompute": "full"}, {"pipeline": 2}]
-    plans = [plan_for(Handwritten, 2, graph=graph, **given) for given in (*ways, {"tensor": 2})]
+    ways = [{"data": 2, "zero": 3, "recompute": "full"}, {"pipeline": 2}, {"tensor": 2}]
+    eager = [{"data": 2, "recompute": "selective"}, {"pipeline": 2, "schedule": "zero_bubble"}]
+    plans = [plan_for(Handwritten, 2, graph=graph, **given) for given in (*ways, *eager)]
 
     def run():
-        for plan in plans[:-1]:
+        for plan in plans[: len(ways)]:
             # The default backend would take a minute, and needs a C++ compiler.
             with patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
                 placed = apply(build(Handwritten), plan)
@@ -443,8 +444,22 @@ def compiled_blocks_give_the_same_gradients(_):
                 placed.step(**BATCHES[0])
             assert any("CompiledFunctionBackward" in event.name for event in profile.events())
             assert_gradients(placed, plain)
-        with pytest.warns(UserWarning, match="run eagerly"):
-            apply(build(Handwritten), plans[-1])
+        for plan in plans[len(ways) :]:
+            with pytest.warns(UserWarning, match="run eagerly"):
+                apply(build(Handwritten), plan)
+
+    return run
+
+
+@on(2)
+def compiled_attention_runs_on_shares_of_the_positions(_):
+    plan = plan_for("llama", graph=graph_of("llama", compiled=True), recompute=2, **BY_POSITION)
+    plain = with_gradients("llama", BATCHES[0])
+
+    def run():
+        with patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+            (placed := apply(build("llama"), plan)).step(**BATCHES[0])
+        assert_gradients(placed, plain)
 
     return run
 
@@ -543,7 +558,6 @@ class Demanding(Unusual):
 @on(2)
 def scalar_weights_penalties_and_other_arguments_train(folder):
     graph = lp.trace(build(Demanding), kwargs=BATCHES[0] | {"reduction": "sum"}, training=True)
-    graph = dataclasses.replace(graph, info={"arguments": {"reduction": "sum"}} | graph.info)
     summed = [batch | {"reduction": "sum"} for batch in BATCHES[:2]]
     cases = [
         (Unusual, plan_for(Unusual, 2, data=2, zero=3), BATCHES[:2]),
@@ -595,6 +609,8 @@ def generation_gives_the_plain_tokens(_):
     return run
 
 
-@pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("compiled")) for name in CHECKS]
+)
 def test_on_ranks(name, results):
     assert results[name] == PASSED, results[name]

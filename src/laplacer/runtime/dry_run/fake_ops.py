@@ -48,7 +48,7 @@ class FakeOps:
         fakes = {id(each): self.like(each) for each in given}
         args, kwargs = map_tensors(lambda each: fakes[id(each)], (args, kwargs))
         with self._mode:
-            result = results_on_cuda(func, func(*args, **kwargs))
+            result = _result(func, args, kwargs)
         stand_ins = [fakes[id(each)] for each in given]
         if is_repeatable and all(each.layout == torch.strided for each in tensors_in(result)):
             self._known[key] = map_tensors(lambda each: _Remembered(each, stand_ins), result)
@@ -65,6 +65,12 @@ class FakeOps:
         if known.base is None:
             return self._tensor(torch.UntypedStorage(known.nbytes, device=_META), known.layout)
         return self._tensor(self.like(given[known.base]).untyped_storage(), known.layout)
+
+
+def _result(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func.name() == "aten::_grouped_mm":  # the experts' product, whose shape rule takes only bfloat16
+        return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
+    return results_on_cuda(func, func(*args, **kwargs))
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -75,7 +75,12 @@ def run_rank(model: torch.nn.Module, call: Call, plan: Plan, rank: int, count: i
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(memory.following_resizes())
         stack.enter_context(device)
+        buffers = dict(model.named_buffers(remove_duplicate=False))
         placed = apply(model, plan, ["cpu"] * count)
+        for name, received in list(model.named_buffers(remove_duplicate=False)):
+            if not received.is_meta:  # what the first rank sent has no values
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, buffers[name])
         weights = [weight for weight in placed.parameters() if not weight.is_meta]
         memory.name(_pieces([*weights, *placed.buffers()]), WEIGHTS)
         trained = [weight for weight in weights if weight.requires_grad and info["training"]]

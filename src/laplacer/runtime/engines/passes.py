@@ -219,14 +219,10 @@ def _with_look_up(
 def _is_compiled(settings: Settings) -> bool:
     if not settings.plan.graph_info.get("compiled"):
         return False
-    if (
-        settings.tensor > 1
-        or settings.is_selective
-        or (settings.pipeline > 1 and settings.schedule == "zero_bubble")
-    ):
+    if settings.is_selective or (settings.pipeline > 1 and settings.schedule == "zero_bubble"):
         warnings.warn(
-            "the blocks run eagerly, and so slower than planned: they are not compiled under tensor "
-            "parallelism, selective recomputation or zero_bubble.",
+            "the blocks run eagerly, and so slower than planned: they are not compiled under selective "
+            "recomputation or zero_bubble.",
             stacklevel=1,
         )
         return False

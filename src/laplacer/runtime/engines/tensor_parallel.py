@@ -30,7 +30,7 @@ def chunk(length: int, count: int, index: int) -> range:
 
 
 class TensorParallel:
-    """With one tensor rank it does nothing."""
+    """With one tensor rank it does nothing. In a compiled block, the split layers run eagerly."""
 
     def __init__(self, model: torch.nn.Module, settings: Settings, mesh: Mesh) -> None:
         self._model, self._settings, self._mesh = model, settings, mesh
@@ -100,6 +100,7 @@ class TensorParallel:
             if sums:
                 sums.is_second_run = True
 
+    @torch.compiler.disable
     def _moved(
         self, local: torch.Tensor, source: Placement, target: Placement, gradient: Placement | None = None
     ) -> torch.Tensor:
@@ -126,6 +127,7 @@ class TensorParallel:
             args, kwargs = with_hidden(args, kwargs, self._moved(_narrowed(hidden), POSITIONS, WHOLE, TERM))
         return forward(*args, **kwargs)
 
+    @torch.compiler.disable
     def _column(self, _: Linear, forward: Callable[..., Any], /, input: torch.Tensor) -> torch.Tensor:
         """Columns that read one tensor add up their terms of its gradient before the ranks do."""
         self._draw_apart()
@@ -135,6 +137,7 @@ class TensorParallel:
             self._shared = input, write_count(input), self._moved(_narrowed(input), WHOLE, WHOLE, TERM)
         return forward(self._shared[2])
 
+    @torch.compiler.disable
     def _row(self, layer: Linear, _: Callable[..., Any], /, input: torch.Tensor) -> torch.Tensor:
         self._shared, by_position = None, self.shares.by_position
         if not by_position:
