@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 with examples/finetune.py, kill it twice, and compare its losses with a plain run's."""
+"""Fine-tune distilgpt2 with examples/finetune.py, kill it twice, and compare it with a plain run."""
 
 import json
 import os

@@ -7,11 +7,13 @@ import gc
 import multiprocessing
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
@@ -22,16 +24,29 @@ from ranks import ENV
 PASSED, PATIENCE = "passed", 120
 
 
-def outcomes(checks, folder):
-    """`PASSED` or the ranks' tracebacks, by name.
+@contextmanager
+def started(checks, folder):
+    """Yields a function that waits, and then gives `PASSED` or the ranks' tracebacks, by name.
 
     `checks` are pairs of a file and a name in its `CHECKS`, which has `(ranks, prepare)` for each.
     """
+    if not checks:
+        yield dict
+        return
     command = [sys.executable, __file__, str(folder), *(f"{file}:{name}" for file, name in checks)]
-    result = subprocess.run(command, env=ENV, timeout=3000, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    (Path(folder) / "times.log").write_text(result.stdout)
-    return {name: (Path(folder) / f"{name}.txt").read_text() for _, name in checks}
+    with (log := folder / "ranks.log").open("w") as output:
+        process = subprocess.Popen(command, env=ENV, stdout=output, stderr=output, start_new_session=True)
+
+    def outcomes():
+        assert process.wait(timeout=3000) == 0, log.read_text()
+        return {name: (folder / f"{name}.txt").read_text() for _, name in checks}
+
+    try:
+        yield outcomes
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
 
 def fork(count, run):

@@ -25,7 +25,7 @@ WORDS, WIDTH, BLOCKS, BATCH, LENGTH = 67, 32, 4, 8, 9  # the vocabulary and the 
 _SIZES = {
     "vocab_size": WORDS,
     "hidden_size": WIDTH,
-    "num_hidden_layers": BLOCKS,
+    "num_hidden_layers": 2,  # or BLOCKS, for a name such as "deep llama"
     "num_attention_heads": 4,
     "max_position_embeddings": 16,
     "tie_word_embeddings": True,
@@ -82,7 +82,8 @@ def _built(family):
     torch.manual_seed(0)
     if not isinstance(family, str):
         return family()
-    name, settings = _HUGGING_FACE[family]
+    name, settings = _HUGGING_FACE[family.removeprefix("deep ")]
+    settings = settings | ({"num_hidden_layers": BLOCKS} if family.startswith("deep ") else {})
     kind = getattr(transformers, name)
     return kind(kind.config_class(**_SIZES | settings)).train()
 

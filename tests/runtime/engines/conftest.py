@@ -1,10 +1,16 @@
 import pytest
-from forked import outcomes
+from forked import started
 
 
-@pytest.fixture(scope="session")
-def results(request, tmp_path_factory):
-    """Of the selected tests that ask for it. Each names one of its module's `CHECKS`."""
+@pytest.fixture(scope="session", autouse=True)
+def ranks_in_the_background(request, tmp_path_factory):
+    """They run the selected tests that name one of their module's `CHECKS`, while the others run here."""
     chosen = [item for item in request.session.items if "results" in item.fixturenames]
     checks = [(item.path, item.callspec.params["name"]) for item in chosen if hasattr(item.module, "CHECKS")]
-    return outcomes(checks, tmp_path_factory.mktemp("ranks"))
+    with started(checks, tmp_path_factory.mktemp("ranks")) as outcomes:
+        yield outcomes
+
+
+@pytest.fixture
+def results(ranks_in_the_background):
+    return ranks_in_the_background()

@@ -1,14 +1,11 @@
-"""A dry run sees what real ranks do, and sets that beside the plan's figures."""
+"""A dry run's figures, beside the plan's and beside figures that are known."""
 
-from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from forked import PASSED
-from strategy_models import BATCHES, Handwritten, apply, build, graph_of, plan_for
-from torch.utils._python_dispatch import TorchDispatchMode
+from strategy_models import BATCHES, Handwritten, build, graph_of, plan_for
 
 import laplacer as lp
 from laplacer.cli import main
@@ -145,44 +142,3 @@ def test_a_plan_that_generates_counts_the_last_logits_and_the_cache():
     example = from_config(config, "llama", Options(4, 4096, "bfloat16", training=False, new_tokens=2))
     (device,) = compared(example, example.graph(), data=2, microbatch_size=2)
     assert abs(device.memory[PEAK].difference) < 0.15 and not device.traffic, device
-
-
-class Watching(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.nbytes = Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if torch.distributed.tensor.DTensor in types:
-            return NotImplemented
-        for name, kind, whole in (
-            ("_allgather_base_", "all_gather", 0),
-            ("_reduce_scatter_base_", "reduce_scatter", 1),
-        ):
-            if func.overloadpacket.__name__ == name:
-                self.nbytes[kind, (0, 1)] += args[whole].nbytes
-        return func(*args, **kwargs or {})
-
-
-def real_ranks_send_as_much(_):
-    plan = plan_for(Handwritten, data=2, zero=3, microbatches=2, recompute="full")
-    model = build(Handwritten)
-    dry = run_rank(model, Call.of(model, (), BATCHES[0]), plan, 0, 2)
-
-    def run():
-        placed = apply(build(Handwritten), plan)
-        with Watching() as real:
-            placed.step(**BATCHES[0])
-        assert len(real.nbytes) == 2 and real.nbytes == dry.traffic, (real.nbytes, dry.traffic)
-        with pytest.raises(lp.LaplacerError, match="process of its own"):
-            run_rank(model, Call.of(model, (), BATCHES[0]), plan, 0, 2)
-
-    return run
-
-
-CHECKS = {"real_ranks_send_as_much": (2, real_ranks_send_as_much)}
-
-
-@pytest.mark.parametrize("name", CHECKS)
-def test_on_ranks(name, results):
-    assert results[name] == PASSED, results[name]

@@ -26,9 +26,12 @@ from strategy_models import (
     train,
 )
 from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import laplacer as lp
+from laplacer.runtime.dry_run.rank import run_rank
 from laplacer.runtime.engines import checkpoints, pipeline
+from laplacer.sources.tracing.calls import Call
 
 CHECKS = {}
 BY_POSITION = {"tensor": 2, "sequence_parallel": True}
@@ -168,7 +171,7 @@ def stock_optimizers_train_and_resume_on_sharded_weights(folder):
 @on(3)
 def a_job_that_is_killed_while_saving_resumes_under_another_strategy(folder):
     before = plan_for("qwen3", data=2, zero=3, tensor=2)
-    after = plan_for("qwen3", pipeline=3, stage_blocks=(1, 2, 1), microbatches=4)
+    after = plan_for("qwen3", pipeline=3, stage_blocks=(1, 1, 0), microbatches=4)
     expected, figures = reference("qwen3")
     before, after = (traced_ahead("qwen3", plan) for plan in (before, after))
 
@@ -270,11 +273,45 @@ def collectives_are_those_that_plans_count(_):
     whole_vocabulary = {"embedding": "", "head": ""}
     for recompute in ("none", "selective"):  # two pairs in each block, in both passes
         plan = plan_for("llama", tensor=2, recompute=recompute, layout=whole_vocabulary)
-        cases.append((plan, "llama", {"allgather": 1, "allreduce": 4 * 2 * 2}))
+        cases.append((plan, "llama", {"allgather": 1, "allreduce": 2 * 2 * 2}))
 
     def run():
         for plan, family, counts in cases:
             assert collectives_of_a_step(apply(build(family), plan)) == counts, plan.strategy
+
+    return run
+
+
+class Watching(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.nbytes = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        for name, kind, whole in (
+            ("_allgather_base_", "all_gather", 0),
+            ("_reduce_scatter_base_", "reduce_scatter", 1),
+        ):
+            if func.overloadpacket.__name__ == name:
+                self.nbytes[kind, (0, 1)] += args[whole].nbytes
+        return func(*args, **kwargs or {})
+
+
+@on(2)
+def real_ranks_send_as_much_as_a_dry_run(_):
+    plan = plan_for(Handwritten, data=2, zero=3, microbatches=2, recompute="full")
+    model = build(Handwritten)
+    dry = run_rank(model, Call.of(model, (), BATCHES[0]), plan, 0, 2)
+
+    def run():
+        placed = apply(build(Handwritten), plan)
+        with Watching() as real:
+            placed.step(**BATCHES[0])
+        assert len(real.nbytes) == 2 and real.nbytes == dry.traffic, (real.nbytes, dry.traffic)
+        with pytest.raises(lp.LaplacerError, match="process of its own"):
+            run_rank(model, Call.of(model, (), BATCHES[0]), plan, 0, 2)
 
     return run
 
@@ -395,7 +432,7 @@ def adapted():
 
 @on(4)
 def adapters_train_on_frozen_stages(folder):
-    plan = plan_for(adapted, 2, data=2, zero=3, pipeline=2, stage_blocks=(0, 4), recompute="full")
+    plan = plan_for(adapted, 2, data=2, zero=3, pipeline=2, stage_blocks=(0, 2), recompute="full")
     plan, (expected, figures) = traced_ahead(adapted, plan), reference(adapted)
 
     def run():
@@ -453,7 +490,7 @@ def compiled_blocks_give_the_same_gradients(_):
 
 @on(2)
 def compiled_attention_runs_on_shares_of_the_positions(_):
-    plan = plan_for("llama", graph=graph_of("llama", compiled=True), recompute=2, **BY_POSITION)
+    plan = plan_for("llama", graph=graph_of("llama", compiled=True), recompute=1, **BY_POSITION)
     plain = with_gradients("llama", BATCHES[0])
 
     def run():

@@ -27,7 +27,7 @@ import laplacer.runtime.engines.model  # isort: skip
 LOOPED = {"pipeline": 2, "virtual_stages": 2, "microbatches": 4}
 BY_POSITION = {"tensor": 2, "sequence_parallel": True}
 STRATEGIES = {
-    "alone": ("llama", {"microbatches": 4, "recompute": 2}),
+    "alone": ("llama", {"microbatches": 4, "recompute": 1}),
     "alone-offload": ("gpt2", {"microbatches": 2, "offload": True, "zero": 3}),
     "replicas": ("gpt2", {"data": 2, "microbatches": 2}),
     "zero1": ("llama", {"data": 2, "zero": 1, "microbatches": 2, "recompute": "selective"}),
@@ -38,16 +38,16 @@ STRATEGIES = {
     "tensor-capped": ("gemma2", {"tensor": 2}),
     "tensor-mlp": ("bert", {"tensor": 2, "microbatches": 4}),
     "sequence": ("neox", BY_POSITION | {"microbatches": 2, "recompute": "full"}),
-    "gpipe": ("gpt2", {"pipeline": 2, "schedule": "gpipe", "microbatches": 2, "stage_blocks": (4, 0)}),
-    "1f1b": ("opt", {"pipeline": 2, "microbatches": 4, "stage_blocks": (0, 4), "recompute": 1}),
-    "interleaved": ("gemma2", LOOPED | {"schedule": "interleaved", "recompute": "selective"}),
-    "zero_bubble": ("bert", LOOPED | {"schedule": "zero_bubble"}),
+    "gpipe": ("gpt2", {"pipeline": 2, "schedule": "gpipe", "microbatches": 2, "stage_blocks": (2, 0)}),
+    "1f1b": ("opt", {"pipeline": 2, "microbatches": 4, "stage_blocks": (0, 2), "recompute": 1}),
+    "interleaved": ("deep gemma2", LOOPED | {"schedule": "interleaved", "recompute": "selective"}),
+    "zero_bubble": ("deep bert", LOOPED | {"schedule": "zero_bubble"}),
     "outer-residuals": (Handwritten, {"pipeline": 2, "microbatches": 4, "order": [1, 0]}),
     "experts": (
         "mixtral",
         {"pipeline": 2, "data": 2, "zero": 1, "microbatches": 2, "recompute": "selective"},
     ),
-    "three-stages": ("llama", {"pipeline": 3, "microbatches": 4, "stage_blocks": (1, 2, 1)}),
+    "three-stages": ("deep llama", {"pipeline": 3, "microbatches": 4, "stage_blocks": (1, 2, 1)}),
     "hybrid": ("gpt2", {"data": 4, "shard_size": 2, "zero": 2, "microbatches": 2}),
     "tensor-replicas": (Handwritten, {"tensor": 2, "data": 2, "microbatches": 2, "order": [3, 1, 2, 0]}),
     "tensor-zero3": (
@@ -55,13 +55,13 @@ STRATEGIES = {
         BY_POSITION | {"data": 2, "zero": 3, "microbatches": 2, "recompute": "selective"},
     ),
     "pipeline-replicas": ("gpt2", {"pipeline": 2, "data": 2, "microbatches": 2}),
-    "pipeline-zero": ("llama", LOOPED | {"data": 2, "zero": 3, "schedule": "zero_bubble"}),
+    "pipeline-zero": ("deep llama", LOOPED | {"data": 2, "zero": 3, "schedule": "zero_bubble"}),
     "pipeline-tensor": (
         "gemma2",
         BY_POSITION | {"pipeline": 2, "microbatches": 2, "schedule": "zero_bubble"},
     ),
     "all-three": (
-        "qwen3",
+        "deep qwen3",
         LOOPED | BY_POSITION | {"data": 2, "zero": 1, "schedule": "interleaved", "recompute": 1},
     ),
 }

@@ -92,7 +92,7 @@ class Twin:
 
 
 class _Blocks:
-    """Notes the blocks' calls. A trace inspects all that the model can reach, so this holds no earlier ops."""
+    """Notes the blocks' calls. A trace inspects all that the model can reach, so this has no earlier ops."""
 
     def __init__(self, names: list[str], starts: dict[int, int]) -> None:
         self._names, self._starts = names, starts
