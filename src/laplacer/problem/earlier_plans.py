@@ -1,6 +1,7 @@
 """Plans made from an earlier version of the trace, in which the same model had other ops."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any, TypeVar
@@ -16,6 +17,10 @@ from laplacer.problem.plan_data import PlanData
 # dropout, always built transformers' masks, and followed the CPU's autocast.
 TRACE_VERSION = 2
 
+# The kinds of op that are a whole recurrent layer. An earlier trace has an op for each gate and step.
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_RECURRENT_NAME = re.compile(rf"(?:^|/)(?:{'|'.join(RECURRENT)})(?:\.\d+)?$")
+
 SomePlan = TypeVar("SomePlan", bound=PlanData)
 
 
@@ -23,6 +28,10 @@ def is_from_earlier_trace(info: Mapping[str, Any]) -> bool:
     """`info` is a graph's, or a plan's copy of that."""
     version = info.get("trace_version", 1)
     return "model_fingerprint" in info and isinstance(version, int) and version < TRACE_VERSION
+
+
+def has_recurrent_ops(op_names: Iterable[str]) -> bool:
+    return any(map(_RECURRENT_NAME.search, op_names))
 
 
 def carried_over(plan: SomePlan, graph: Graph) -> SomePlan:
@@ -33,6 +42,8 @@ def carried_over(plan: SomePlan, graph: Graph) -> SomePlan:
     """
     then, now = plan.graph_info, graph.info
     is_newer = is_from_earlier_trace(then) and not is_from_earlier_trace(now)
+    if "model_fingerprint" in then and not is_newer and plan.graph_fingerprint != graph.fingerprint:
+        is_newer = has_recurrent_ops(graph.op_names) and not has_recurrent_ops(plan.op_names)
     if not is_newer or _call(then) != _call(now):
         return plan
     graph, whole = graph.split_batch(plan.microbatches), graph.whole

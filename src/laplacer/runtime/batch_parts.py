@@ -8,7 +8,7 @@ import torch
 
 from laplacer.lowering.batch import Rows
 from laplacer.problem.batch_facts import BatchFacts
-from laplacer.runtime.invoke import Tensors
+from laplacer.sources.tracing.replay import Tensors
 from laplacer.runtime.totals import Fetch
 from laplacer.sources.tracing.batching.batch import Batch
 from laplacer.sources.tracing.batching.samples import Axis
@@ -68,7 +68,8 @@ class BatchParts:
     def join(self, output: int, pieces: Sequence[torch.Tensor], sizes: Sequence[int]) -> torch.Tensor:
         """Rows go back in their order. Other pieces, which are already weighted, are added."""
         # A model that is traced on one sample may squeeze its dimension away.
-        pieces = [piece.reshape(self.shape(output, size)) for piece, size in zip(pieces, sizes, strict=True)]
+        shapes = zip(pieces, [self.shape(output, size) for size in sizes], strict=True)
+        pieces = [piece if piece.shape == shape else piece.reshape(shape) for piece, shape in shapes]
         if len(pieces) == 1:
             return pieces[0]
         if (axis := self.output_axes.get(output)) is None:

@@ -1,15 +1,18 @@
-"""One step in progress: the tensors on each device, and the loop that follows the instructions."""
+"""One step in progress: the generated code, its tensors, and what it calls to copy and reduce them."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
-from laplacer.runtime.draws import seeded
-from laplacer.runtime.invoke import Tensors, add_gradients, conform, invoke
-from laplacer.runtime.schedule import Compute, Copy, Instruction, Transfer
-from laplacer.sources.tracing.program import INPUT, Op, Value
+from laplacer.runtime.generated import Code, Function, Held
+from laplacer.runtime.modes import plain_kernels
+from laplacer.runtime.schedule import Compute, Copy
+from laplacer.sources.tracing.program import Op, Value
+from laplacer.sources.tracing.replay import Tensors
 
 
 class Transport(Protocol):
@@ -22,7 +25,7 @@ class Transport(Protocol):
     def holds(self, device: int) -> bool:
         """Whether this process runs that device of the plan."""
 
-    def run(self, execution: "Execution", instructions: Sequence[Instruction]) -> None: ...
+    def run(self, execution: "Execution") -> None: ...
 
     def send(self, copy: Copy, tensor: torch.Tensor) -> None: ...
 
@@ -60,55 +63,49 @@ class Part(NamedTuple):
     seeds: Mapping[Op, int] = {}  # for its random ops
 
 
+class Watcher(Protocol):
+    """Is told of each op, on the thread that issues it."""
+
+    def before(self, task: Compute) -> None:
+        return
+
+    def after(self, task: Compute, tensors: Tensors) -> None:
+        """With all that the op read or made, before any of it is let go."""
+        return
+
+
+_watcher = ContextVar[Watcher | None]("watcher", default=None)
+
+
+@contextmanager
+def watched(watcher: Watcher) -> Iterator[None]:
+    """For measurements and tests. The calls inside run code of their own, so all others pay nothing."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
 @dataclass
 class Execution:
-    transport: Transport
-    devices: Sequence[torch.device]
-    tensors: list[list[Tensors]]  # by device, then by micro-batch; each starts with the device's state
+    code: Code
+    held: Held  # at first the state, and at the end the outputs too
     parts: Sequence[Part]
-    gradients: GradientReducer | None = None
+    transport: Transport | None = None
+    reducer: GradientReducer | None = None
+    rounds: int = 1  # to time code that is too short
+    watcher: Watcher | None = field(default_factory=_watcher.get)
 
-    def follow(self, instructions: Iterable[Instruction]) -> None:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):  # the trace already holds any casts
-            for instruction in instructions:
-                if isinstance(instruction, Compute):
-                    self._compute(instruction)
-                elif isinstance(instruction, Transfer):
-                    self._transfer(instruction)
-                elif self.gradients:
-                    self.gradients.reduce(instruction.nbytes)
+    def functions(self, device: int | None = None) -> list[Function]:
+        return self.code.functions(device, self.watcher is not None)
 
-    def _compute(self, task: Compute) -> None:
-        op, device, tensors = task.op, self.devices[task.device], self.tensors[task.device][task.microbatch]
-        part = self.parts[task.microbatch]
-        try:
-            if op.kind == INPUT:
-                for value in op.outputs():
-                    tensors[value] = conform(part.inputs[value].detach().to(device), value.layout)
-            if op in part.seeds:
-                with seeded(device, part.seeds[op]):
-                    invoke(op, tensors, device, task.reuses)
-            else:
-                invoke(op, tensors, device, task.reuses)
-            add_gradients(op, tensors, part.gradient_scale)
-        except Exception as error:
-            error.add_note(f"in op {op.name!r} on device {task.device} ({device})")
-            raise
-        for value in task.drops:
-            del tensors[value]
-        if self.gradients:
-            for weight in task.completes:
-                self.gradients.add(tensors[weight])
-
-    def _transfer(self, transfer: Transfer) -> None:
-        copy = transfer.copy
-        tensors = self.tensors[transfer.device][copy.microbatch]
-        match transfer.action:
-            case "send":
-                self.transport.send(copy, tensors.pop(copy.value) if transfer.drops else tensors[copy.value])
-            case "expect":
-                self.transport.expect(copy)
-            case "receive":
-                tensors[copy.value] = self.transport.receive(copy)
-            case "settle":
-                self.transport.settle(copy)
+    def follow(self, functions: list[Function]) -> None:
+        arguments = self.held, self.parts, self.transport, self.reducer, self.watcher
+        with plain_kernels():
+            for function in functions * self.rounds:
+                try:
+                    function.run(*arguments)
+                except Exception as error:
+                    self.code.name_the_op(error, function)
+                    raise

@@ -4,6 +4,7 @@ import torch
 
 from laplacer.errors import LaplacerError
 from laplacer.runtime.devices import DeviceLike
+from laplacer.runtime.generated import Code
 from laplacer.runtime.schedule import Copy, Transfer
 from laplacer.runtime.stopwatch import Start, Stopwatch
 from laplacer.sources.tracing.program import TensorLayout, Value
@@ -22,7 +23,7 @@ def measure_link(source: DeviceLike, target: DeviceLike, *, repeats: int = 5) ->
         start: Start = [[{value: torch.zeros(size, dtype=torch.uint8, device=home)}], [{}]]
         copies = [Copy(value, 0, hop % 2, 1 - hop % 2, hop) for hop in range(hops)]
         legs = [(Transfer(c.source, "send", c, True), Transfer(c.target, "receive", c)) for c in copies]
-        bounce = [transfer for leg in legs for transfer in leg]
+        bounce = Code([transfer for leg in legs for transfer in leg], watch.devices)
         watch.seconds(bounce, start)
         return watch.median_seconds(bounce, start) / hops
 

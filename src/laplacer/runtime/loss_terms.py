@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from laplacer.errors import LaplacerError
-from laplacer.runtime.invoke import Tensors, view
+from laplacer.sources.tracing.replay import Tensors, view
 from laplacer.sources.tracing.batching import linearity
 from laplacer.sources.tracing.batching.analysis import known_beforehand
 from laplacer.sources.tracing.batching.labels import can_count_labels, counts_labels, label_count

@@ -1,17 +1,17 @@
 """A model that runs as its plan says."""
 
-from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import torch
 
 from laplacer.errors import USE_DISPATCH, LaplacerError
 from laplacer.problem import Plan
+from laplacer.runtime.arguments import CallReader
 from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.execution import Transport
 from laplacer.runtime.loss_scaling import loss_scale, share_overflow
 from laplacer.runtime.matching import check_same_state
+from laplacer.runtime.modes import without_autocast
 from laplacer.runtime.refusals import NotPlacedError, as_loss
 from laplacer.runtime.traces import Traces
 from laplacer.sources.tracing.autocast import Autocast
@@ -37,7 +37,7 @@ class PlacedModel(ImmovableModule):
         super().__init__()
         self.plan, self.devices, self.training = plan, devices, model.training
         self._transport, self._homes = transport, homes
-        self._compiled = Traces()
+        self._compiled, self._calls = Traces(), CallReader()
         vars(self)["grad_scaler"] = None  # this object's own, even if the model has one
         self._loss_scale = torch.ones((), dtype=torch.float32, device="cpu")
         for table in TABLES:
@@ -67,14 +67,10 @@ class PlacedModel(ImmovableModule):
         return loss
 
     def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
-        call = replace(
-            Call.of(self._model, args, kwargs),
-            autocast=Autocast.for_plan(self.plan.graph_info),
-            loss_scale=self._loss_scale if training and self.grad_scaler is not None else None,
-        )
-        # The trace holds every cast, so the caller's autocast must add none.
-        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-            compiled = self._compiled.get(self._model, call, training, partial(self._compile, call, training))
+        scale = self._loss_scale if training and self.grad_scaler is not None else None
+        call = self._calls.read(self._model, args, kwargs, Autocast.for_plan(self.plan.graph_info), scale)
+        with without_autocast():  # the trace holds every cast
+            compiled = self._compiled.get(self._model, call, training, self._compile)
             if compiled.split.facts:
                 compiled.split.facts.warn_if_inexact(self.plan)
             return compiled.outputs({index: as_loss(out) for index, out in self._run(compiled, call).items()})

@@ -8,6 +8,27 @@ import torch
 from torch import Tensor
 
 from laplacer.sources.tracing.aten_calls import aten, aten_op
+from laplacer.sources.tracing.program import Op, TensorLayout
+from laplacer.sources.tracing.replay import conform
+from laplacer.sources.tracing.torch_internals import batch_norm_backward_by_backend, batch_norm_by_backend
+
+_BACKEND = "laplacer_backend"  # an attribute of a batch norm's saved mean
+
+
+def function_on(device: torch.device, op: Op) -> Any:
+    """What to call for the op. It is the traced function itself wherever that will do."""
+    if getattr(op.function, "namespace", "") != "aten":
+        return op.function
+    if device.type == "cuda" and op.kind in _ON_GPUS:
+        return _ON_GPUS[op.kind]
+    if op.kind in _IN_16_BITS and _has_16_bits(op):
+        return _IN_16_BITS[op.kind]
+    return _ALWAYS.get(op.kind, op.function)
+
+
+def _has_16_bits(op: Op) -> bool:
+    tensors = [*(ref.layout for ref in op.refs()), *(value.layout for value in op.outputs())]
+    return any(layout.dtype.itemsize == 2 for layout in tensors)
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -24,7 +45,7 @@ def _as_kernel_wants(statistics: tuple[Any, ...], values: Tensor, *state: Tensor
 
 
 def _layer_norm(*args: Any) -> tuple[Tensor, ...]:
-    output, *statistics = aten.native_layer_norm.default(*args)
+    output, *statistics = torch.native_layer_norm(*args)
     return output, *map(_wide, statistics)
 
 
@@ -34,9 +55,30 @@ def _layer_norm_backward(*args: Any) -> Any:
 
 
 def _batch_norm(*args: Any) -> tuple[Tensor, ...]:
-    """In evaluation only CUDA returns statistics, and its backward pass does without them."""
-    output, *statistics = aten.native_batch_norm.default(*args)
-    return output, *(_wide(each if args[5] else each[:0]) for each in statistics)
+    output, *statistics = torch.native_batch_norm(*args)
+    return output, *map(_wide, statistics)
+
+
+def _batch_norm_on_gpu(*args: Any) -> tuple[Tensor, ...]:
+    """PyTorch chooses between cuDNN and its own kernel, as it does for `nn.BatchNorm2d`.
+
+    Its choice and cuDNN's reserve space travel to the backward op with the saved mean.
+    """
+    output, mean, inverse_std, reserve, backend = batch_norm_by_backend(*args, torch.backends.cudnn.enabled)
+    if not args[5]:  # in evaluation the trace has no statistics, and the backward pass does without them
+        return output, _wide(mean[:0]), _wide(inverse_std[:0])
+    if backend:
+        setattr(mean, _BACKEND, (backend, reserve, output.stride()))
+    return output, mean, inverse_std
+
+
+def _batch_norm_backward_on_gpu(*args: Any) -> Any:
+    """Statistics that came from another device go to PyTorch's own kernel, which takes the same ones."""
+    if (chosen := getattr(args[5], _BACKEND, None)) is None:
+        return _batch_norm_backward(*args)
+    (backend, reserve, strides), (gradient, values) = chosen, args[:2]
+    values = conform(values, TensorLayout(tuple(values.shape), strides, values.dtype))  # as cuDNN got them
+    return batch_norm_backward_by_backend(backend, values, gradient, *args[2:], reserve)
 
 
 def _batch_norm_backward(*args: Any) -> Any:
@@ -74,13 +116,20 @@ def _softmax_backward(
     return function(gradient, output, dim, dtype if output.is_cuda else output.dtype).to(dtype)
 
 
-PORTABLE: dict[str, Callable[..., Any]] = {  # by the op's kind
+Functions = dict[str, Callable[..., Any]]  # by the op's kind
+_ON_GPUS: Functions = {
+    "native_batch_norm": _batch_norm_on_gpu,
+    "native_batch_norm_backward": _batch_norm_backward_on_gpu,
+}
+_ALWAYS: Functions = {
+    "_fused_rms_norm_backward": _rms_norm_backward,
+    "log_sigmoid_backward": _log_sigmoid_backward,
+}
+_IN_16_BITS: Functions = {
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
     "native_batch_norm": _batch_norm,
     "native_batch_norm_backward": _batch_norm_backward,
-    "_fused_rms_norm_backward": _rms_norm_backward,
-    "log_sigmoid_backward": _log_sigmoid_backward,
     **{kind: partial(_softmax, aten_op(kind)) for kind in ("_softmax", "_log_softmax")},
     **{
         kind: partial(_softmax_backward, aten_op(kind))

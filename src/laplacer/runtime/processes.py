@@ -14,7 +14,7 @@ import torch.distributed as dist
 from laplacer.errors import LaplacerError
 from laplacer.problem import Plan
 from laplacer.runtime.execution import Execution, Transport
-from laplacer.runtime.schedule import Copy, Instruction
+from laplacer.runtime.schedule import Copy
 from laplacer.sources.tracing.program import Value
 
 
@@ -81,9 +81,9 @@ class ProcessTransport(Transport):
     def holds(self, device: int) -> bool:
         return device == self.index
 
-    def run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
+    def run(self, execution: Execution) -> None:
         try:
-            execution.follow(each for each in instructions if each.device == self.index)
+            execution.follow(execution.functions(self.index))
             with self.watching("while its last sends were under way"):
                 for work, _ in self._pending.values():
                     work.wait()

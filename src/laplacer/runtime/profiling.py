@@ -12,12 +12,14 @@ import torch
 from laplacer.errors import LaplacerError
 from laplacer.problem import Graph
 from laplacer.runtime.devices import DeviceLike
-from laplacer.runtime.invoke import Tensors, view
+from laplacer.sources.tracing.replay import Tensors, view
+from laplacer.runtime.generated import Code
 from laplacer.runtime.schedule import Compute
 from laplacer.runtime.stopwatch import Stopwatch
 from laplacer.sources.tracing import trace_program
 from laplacer.sources.tracing.attention_kernels import attention
 from laplacer.sources.tracing.program import INPUT, Op, Program, Ref, TensorLayout, Value
+from laplacer.sources.tracing.recurrent_kernels import RECURRENT_BACKWARD, lasting_reserve
 
 _PAST_THE_CACHE_BYTES = 2**27  # more than the last cache of a GPU, or of a group of cores
 _SHORTEST_SAMPLE_SECONDS = 1e-3  # so that starting and waiting for the devices is a small part of it
@@ -135,10 +137,11 @@ def _time_ops(ops: list[Op], shared: set[Value], watch: Stopwatch) -> float:
     reuses = [value for value in op.rewrites if value not in shared]
     drops = list({term.value for _, term in op.gradients if term.value.producer is op})
     runs = [Compute(device, op, part, reuses, drops, []) for part in range(count) for device in devices]
-    watch.seconds(runs, start)  # the first call chooses kernels and fills the allocator's cache
-    while watch.seconds(runs, start) < _SHORTEST_SAMPLE_SECONDS:
-        runs *= 4
-    return watch.median_seconds(runs, start) * len(devices) / len(runs)
+    code, rounds = Code(runs, watch.devices), 1
+    watch.seconds(code, start)  # the first call chooses kernels and fills the allocator's cache
+    while watch.seconds(code, start, rounds) < _SHORTEST_SAMPLE_SECONDS:
+        rounds *= 4
+    return watch.median_seconds(code, start, rounds) / (count * rounds)
 
 
 def _operands(op: Op, device: torch.device, count: int) -> list[Tensors]:
@@ -149,6 +152,9 @@ def _operands(op: Op, device: torch.device, count: int) -> list[Tensors]:
         # Without what a real forward pass saved, it would run that pass again.
         inputs = [ref and view(ref, tensors) for ref in op.args[1:5]]
         tensors[op.args[-1].value] = cast(torch.Tensor, attention(*inputs, **op.kwargs)[1])
+    for tensors in sets if op.kind in RECURRENT_BACKWARD else ():
+        inputs = [view(ref, tensors) for ref in op.args[1]]
+        tensors[op.args[-1].value] = lasting_reserve(inputs, **op.kwargs)
     return sets
 
 

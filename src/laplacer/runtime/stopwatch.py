@@ -1,4 +1,4 @@
-"""Timing instructions in the loop, and on the threads and streams, that run a real step."""
+"""Timing instructions as generated code, on the threads and streams that run a real step."""
 
 import statistics
 import time
@@ -9,8 +9,8 @@ import torch
 from laplacer.errors import LaplacerError
 from laplacer.runtime.devices import DeviceLike, local_transport, parse_device
 from laplacer.runtime.execution import Execution, Part
-from laplacer.runtime.invoke import Tensors
-from laplacer.runtime.schedule import Instruction
+from laplacer.runtime.generated import Code, Held
+from laplacer.sources.tracing.replay import Tensors
 
 Start = Sequence[Sequence[Tensors]]  # what each device holds, by micro-batch
 
@@ -25,15 +25,19 @@ class Stopwatch:
         self.gpus = [device for device in self.devices if device.type == "cuda"]
         self._transport = local_transport(self.devices)
 
-    def seconds(self, instructions: Sequence[Instruction], start: Start) -> float:
-        tensors = [[dict(part) for part in held] for held in start]
-        execution = Execution(self._transport, self.devices, tensors, [Part()] * len(start[0]))
+    def seconds(self, code: Code, start: Start, rounds: int = 1) -> float:
+        """The first call also generates the code."""
+        held: Held = {}
+        for device, parts in enumerate(start):
+            for part, tensors in enumerate(parts):
+                held |= code.holding(device, part, tensors)
+        execution = Execution(code, held, [Part()] * len(start[0]), self._transport, rounds=rounds)
         began = self._now()
-        self._transport.run(execution, instructions)
+        self._transport.run(execution)
         return self._now() - began
 
-    def median_seconds(self, instructions: Sequence[Instruction], start: Start) -> float:
-        return statistics.median(self.seconds(instructions, start) for _ in range(self.repeats))
+    def median_seconds(self, code: Code, start: Start, rounds: int = 1) -> float:
+        return statistics.median(self.seconds(code, start, rounds) for _ in range(self.repeats))
 
     def _now(self) -> float:
         for gpu in self.gpus:

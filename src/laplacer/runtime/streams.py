@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from laplacer.runtime.execution import Execution, Transport
-from laplacer.runtime.schedule import Copy, Instruction
+from laplacer.runtime.schedule import Copy
 from laplacer.sources.tracing.program import Value
 
 
@@ -25,13 +25,13 @@ class StreamTransport(Transport):
     def holds(self, device: int) -> bool:
         return True
 
-    def run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
+    def run(self, execution: Execution) -> None:
         with self._one_call:
-            self._run(execution, instructions)
+            self._run(execution)
 
-    def _run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
+    def _run(self, execution: Execution) -> None:
         try:
-            execution.follow(instructions)
+            execution.follow(execution.functions())
         finally:
             self._in_flight.clear()
             # The caller may now overwrite an input or an output that a copy is still reading.

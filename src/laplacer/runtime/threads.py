@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from laplacer.runtime.execution import Execution
-from laplacer.runtime.schedule import Copy, Instruction
+from laplacer.runtime.generated import Function
+from laplacer.runtime.schedule import Copy
 from laplacer.runtime.streams import StreamTransport
 from laplacer.sources.tracing.torch_internals import current_dispatch_mode
 
@@ -39,16 +40,17 @@ class ThreadTransport(StreamTransport):
         # By source and target. A link delivers in the order of its reads.
         self._queues: dict[tuple[int, int], SimpleQueue[Any]] = {}
 
-    def _run(self, execution: Execution, instructions: Sequence[Instruction]) -> None:
+    def _run(self, execution: Execution) -> None:
         count = len(self.devices)
         self._queues = {(a, b): SimpleQueue() for a in range(count) for b in range(count)}
         if current_dispatch_mode():  # such as fake tensors: a mode sees only its own thread
-            execution.follow(instructions)
+            execution.follow(execution.functions())
             return
         threads = torch.get_num_threads()
+        code = [execution.functions(device) for device in range(count)]
         futures = [
-            worker.submit(self._work, execution, instructions, device, max(threads // count, 1))
-            for device, worker in enumerate(self._workers)
+            worker.submit(self._work, execution, functions, max(threads // count, 1))
+            for worker, functions in zip(self._workers, code, strict=True)
         ]
         try:
             wait(futures)
@@ -61,13 +63,11 @@ class ThreadTransport(StreamTransport):
             if error and not isinstance(error, _StoppedError):
                 raise error
 
-    def _work(
-        self, execution: Execution, instructions: Sequence[Instruction], device: int, threads: int
-    ) -> None:
+    def _work(self, execution: Execution, functions: list[Function], threads: int) -> None:
         try:
             if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)
-            execution.follow(each for each in instructions if each.device == device)
+            execution.follow(functions)
         except BaseException:
             self._stop()
             raise

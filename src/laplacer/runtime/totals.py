@@ -1,13 +1,37 @@
-"""Figures that a split needs before its step, such as how many labels count, worked out from the inputs."""
+"""Figures that a call needs before its step, such as how many labels count, worked out from the inputs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
-from laplacer.runtime.invoke import Tensors, conform, invoke
-from laplacer.sources.tracing.program import Program, Value
+from laplacer.runtime.execution import Execution, Part
+from laplacer.runtime.generated import Code
+from laplacer.runtime.schedule import Compute
+from laplacer.sources.tracing.program import INPUT, MaskCheck, Op, Program, Value
+from laplacer.sources.tracing.replay import Tensors, conform, view
+from laplacer.sources.tracing.torch_internals import current_dispatch_mode
+from laplacer.sources.tracing.mask_checks import evaluate
 
 Fetch = Callable[[Value], torch.Tensor]  # a buffer or constant, from whichever device holds it
+_CPU = torch.device("cpu")
+
+
+class _FewOps:
+    """Generated code for ops that all run on one device, and whose results are all kept."""
+
+    def __init__(self, ops: Sequence[Op], wanted: Sequence[Value]) -> None:
+        self._instructions = [Compute(0, op, 0, [], [], []) for op in ops if op.kind != INPUT]
+        self._wanted, self._code = wanted, dict[torch.device, Code]()
+
+    def __call__(self, given: Tensors, device: torch.device) -> Tensors:
+        if device not in self._code:
+            self._code[device] = Code(self._instructions, [device])
+        code = self._code[device]
+        held = code.holding(0, 0, {v: conform(tensor.to(device), v.layout) for v, tensor in given.items()})
+        execution = Execution(code, held, [Part()], watcher=None)
+        execution.follow(execution.functions())
+        return {value: held[code.slots[0, 0, value]] for value in self._wanted}
 
 
 class Totals:
@@ -20,17 +44,29 @@ class Totals:
         ops = []
         for op in reversed(dict.fromkeys([*program.ops, *makers])):
             if op and op in makers:
-                ops.append(op)
+                ops.append(replace(op, gradients=[]))
                 self._needed |= dict.fromkeys(op.reads())
                 makers |= dict.fromkeys(value.producer for value in op.reads())
-        self._ops = ops[::-1]
+        self._ops = _FewOps(ops[::-1], self._wanted)
 
     def __call__(self, inputs: Mapping[str, torch.Tensor], fetch: Fetch, device: torch.device) -> Tensors:
+        if not self._wanted:
+            return {}
         given = {value: fetch(value) for value in self._needed if value.is_state}
         for name, op in self._inputs.items():
             given |= {value: inputs[name].detach() for value in op.outputs() if value in self._needed}
-        tensors = {value: conform(tensor.to(device), value.layout) for value, tensor in given.items()}
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for op in self._ops:
-                invoke(op, tensors, device)
-        return {value: tensors[value] for value in self._wanted}
+        return self._ops(given, device)
+
+
+class MaskTest:
+    """Whether a call's inputs give the answer that a trace got, as to whether its batch is padded."""
+
+    def __init__(self, check: MaskCheck) -> None:
+        self._check, self._ops = check, _FewOps(check.ops, [check.condition.value])
+
+    def __call__(self, inputs: Mapping[str, torch.Tensor]) -> bool:
+        check = self._check
+        given = {value: inputs[name] for name, value in check.inputs.items()}
+        if current_dispatch_mode() or any(type(t) is not torch.Tensor or t.is_meta for t in given.values()):
+            return evaluate(check, inputs) == check.answer  # these may have no values
+        return bool(view(check.condition, self._ops(given, _CPU))) == check.answer

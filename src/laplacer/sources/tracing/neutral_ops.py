@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from laplacer.problem.earlier_plans import RECURRENT
 from laplacer.sources.tracing.aten_calls import aten, aten_op
 from laplacer.sources.tracing.attention import EFFICIENT, FLASH, MATH, traced_attention
 from laplacer.sources.tracing.recorder import Recorder
+from laplacer.sources.tracing.recurrent import traced_recurrence
 from laplacer.sources.tracing.rms_norm import traced_rms_norm
 from laplacer.sources.tracing.torch_internals import (
     FakeTensor,
@@ -77,6 +79,8 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
             only_when_tracing("linear", _linear)
             only_when_tracing("rms_norm", partial(traced_rms_norm, recorder))
             only_when_tracing("group_norm", _group_norm)
+            for name in RECURRENT:
+                only_when_tracing(f"{name}.input", partial(traced_recurrence, recorder, name))
             for name in ("softmax", "log_softmax"):
                 only_when_tracing(f"{name}.int", partial(_softmax, name))
         # Only a choice of kernels inside `forward` is the model's own.

@@ -1,6 +1,5 @@
-"""Calling one traced op on real tensors."""
+"""From a trace's values to real tensors, and the few ops that a trace must work out while it is made."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -30,15 +29,19 @@ def conform(tensor: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
     return layout._replace(dtype=tensor.dtype).empty(tensor.device).copy_(tensor)
 
 
-def run_op(
-    op: Op, function: Any, tensors: Tensors, device: torch.device, reuses: Collection[Value] = ()
-) -> None:
+def number_of(formula: Formula, *items: torch.Tensor) -> Any:
+    """From the tensors of its symbols, in their order."""
+    numbers = {symbol: tensor.item() for symbol, tensor in zip(formula.items, items, strict=True)}
+    return evaluate(formula.expression, numbers)
+
+
+def run_op(op: Op, function: Any, tensors: Tensors, device: torch.device) -> None:
     """Call `function` on the op's arguments, and add its results to `tensors`."""
     seen = tensors
     if op.rewrites:
         seen = {value: tensors[value] for value in op.reads()}
         for old, new in op.rewrites.items():
-            seen[old] = tensors[new] = tensors[old] if old in reuses else tensors[old].clone()
+            seen[old] = tensors[new] = tensors[old].clone()
     args = [_argument(item, seen) for item in op.args]
     kwargs = {key: _argument(item, seen) for key, item in op.kwargs.items()}
     if "device" in kwargs or (op.args and type(op.args[0]) is TensorLayout):
@@ -60,6 +63,5 @@ def _argument(item: Any, tensors: Tensors) -> Any:
     if kind is list or kind is tuple:
         return [part if type(part) is int else _argument(part, tensors) for part in item]
     if kind is Formula:
-        numbers = {symbol: tensors[value].item() for symbol, value in item.items.items()}
-        return evaluate(item.expression, numbers)
+        return number_of(item, *(tensors[value] for value in item.items.values()))
     return item

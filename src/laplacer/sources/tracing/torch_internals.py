@@ -22,6 +22,7 @@ _GLOBAL_HOOKS = [f"_global_{kind}_hooks" for kind in ("forward_pre", "forward", 
 
 with _of_torch():
     from torch._ops import HigherOrderOperator as HigherOrderOperator
+    from torch._ops import OpOverload as OpOverload
     from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
     from torch._subclasses.fake_tensor import DynamicOutputShapeException as DynamicOutputShapeException
     from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
@@ -45,18 +46,26 @@ with _of_torch():
     unsafe_view = torch.ops.aten._unsafe_view
     COMPOSITE_KERNEL = torch._C.DispatchKey.CompositeExplicitAutograd
     AUTOCAST_KEY = torch._C.DispatchKey.AutocastCPU
+    # Where ATen's ops are bound to Python, out of reach of those who patch `torch` or `Tensor`.
+    BINDINGS = attrgetter("_VariableFunctions", "_nn", "_linalg", "TensorBase")(torch._C)
+    set_grad_enabled = torch._C._set_grad_enabled
+    batch_norm_by_backend = torch._batch_norm_impl_index
+    batch_norm_backward_by_backend = torch.ops.aten._batch_norm_impl_index_backward.default
+    flatten_for_cudnn = torch._cudnn_rnn_flatten_weight
+    can_flatten_for_cudnn = torch._use_cudnn_rnn_flatten_weight
 
     # Those that the code below reads, patches or overrides only later.
     attrgetter("_get_mkldnn_enabled", "_set_mkldnn_enabled", "_current_autograd_node")(torch._C)
     attrgetter("_only_lift_cpu_tensors", "_set_only_lift_cpu_tensors")(torch._C)
     attrgetter("_get_sequence_nr", "function.BackwardCFunction._sequence_nr")(torch.autograd)
+    attrgetter("Variable._execution_engine.run_backward")(torch.autograd)
     attrgetter("_is_compiling_flag", "_is_exporting_flag")(torch.compiler)
     attrgetter("_version", "_is_view", "_backward_hooks", "_post_accumulate_grad_hooks")(torch.Tensor)
     attrgetter("_validate_args")(torch.distributions.Distribution)
     attrgetter("_detect_is_causal_mask")(torch.nn.modules.transformer)
     attrgetter("_dispatch_get_registrations_for_dispatch_key", "_ExcludeDispatchKeyGuard")(torch._C)
     attrgetter("_cast")(torch.amp.autocast_mode)
-    attrgetter("_schema")(ITEM)
+    attrgetter("_schema", "_op")(ITEM)
     attrgetter("_apply", *TABLES)(torch.nn.Module())
     attrgetter(*_GLOBAL_HOOKS)(torch.nn.modules.module)
 
@@ -84,6 +93,15 @@ def gradient_hooks(tensor: torch.Tensor) -> Any:
 def accumulation_hooks(tensor: torch.Tensor) -> Any:
     """Those from `register_post_accumulate_grad_hook`, as a dict or `None`."""
     return tensor._post_accumulate_grad_hooks
+
+
+# Both kinds at once, and without a call in Python.
+TENSOR_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def boxed_call(function: Any) -> Callable[..., Any]:
+    """What an `OpOverload` passes its calls on to."""
+    return function._op
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -118,6 +136,12 @@ def custom_functions_cast_on_cpu(applies: Callable[[str], bool]) -> AbstractCont
         return cast(value, "cpu" if applies(device_type) else device_type, dtype)
 
     return patch.object(torch.amp.autocast_mode, "_cast", on_cpu)
+
+
+def run_backward(outputs: Any, gradients: Any, inputs: Any, retain_graph: bool) -> Any:
+    """`torch.autograd.grad` on tuples, with `allow_unused` and without its checks."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    return engine.run_backward(outputs, gradients, retain_graph, False, inputs, True, accumulate_grad=False)
 
 
 def running_autograd_node() -> int | None:
