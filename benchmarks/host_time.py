@@ -41,7 +41,9 @@ def mlp():
 
 
 def transformer():
-    layers = (nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True) for _ in range(4))
+    layers = [nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True) for _ in range(4)]
+    for layer in layers:
+        layer.self_attn.dropout = 0.0
     return WithLoss(*layers), {"x": torch.randn(BATCH, 4, WIDTH)}
 
 
@@ -49,7 +51,7 @@ def gpt2():
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(vocab_size=32, n_embd=WIDTH, n_layer=4, n_head=2, bos_token_id=0, eos_token_id=0)
-    tokens = torch.randint(32, (BATCH, 4))
+    config.attn_pdrop, tokens = 0.0, torch.randint(32, (BATCH, 4))
     return GPT2LMHeadModel(config), {"input_ids": tokens, "labels": tokens, "use_cache": False}
 
 
@@ -83,7 +85,7 @@ def placed_step(model, inputs, graph, count, one_thread):
     plan = lp.Simulator(graph, equal_devices(count, "1 GiB")).plan(stages)
     transport = devices.StreamTransport if one_thread else devices.ThreadTransport
     with patch.object(devices, "ThreadTransport", transport):
-        placed = lp.apply(model, plan, [f"cpu:{device}" for device in range(count)])
+        placed = lp.apply(model, plan, [f"cpu:{device}" for device in range(count)] if count > 1 else ["cpu"])
     run = placed.step if graph.backward.any() else placed
     return lambda: run(**inputs)
 
@@ -131,7 +133,9 @@ def generation_seconds(count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--most-ops", type=int, default=100_000, help="of the program whose generation is timed")
+    given = parser.parse_args()
+    rounds = given.rounds
     torch.set_num_threads(1)
     sections = []
     for training in (True, False):
@@ -145,7 +149,7 @@ def main():
         rows.append(["geometric mean", "", "", "", *(f"{statistics.geometric_mean(c):.2f}" for c in columns)])
         header = ["model", "ops", "eager, µs an op", "placed, µs an op", *(name for name, *_ in WAYS)]
         sections += ["## Forward and backward" if training else "## Inference", table(header, rows)]
-    sizes = (1_000, 10_000, 100_000)
+    sizes = (given.most_ops // 100, given.most_ops // 10, given.most_ops)
     write_result(
         "host_time",
         "Host time of a placed model, against eager PyTorch",
@@ -153,7 +157,8 @@ def main():
         "of the call and the model, the copies between devices, and the handing over of gradients. Eager and "
         f"placed steps take turns, and each ratio is the median of {rounds} such pairs. The last three columns "
         "are placed ÷ eager, where eager is always on one device and makes no copies. With `4 devices`, one "
-        "thread issues all ops, as it does for GPUs. With `2 threads`, each CPU device has its own.",
+        "thread issues all ops, as it does for GPUs. With `2 threads`, each CPU device has its own. "
+        "Attention has no dropout, for which only GPUs have a fused kernel.",
         *sections,
         "## Generating the code\n\nOnce for each kind of call, after its trace.",
         table(["ops", "seconds"], [[f"{size:,}", f"{generation_seconds(size):.2f}"] for size in sizes]),

@@ -44,8 +44,9 @@ class BatchParts:
         return Feed(call.tensors, {}, [1.0], {})
 
     def inputs(self, feed: Feed, part: int) -> Tensors:
-        tensors, ops = self.cut(feed.inputs, self.rows[part]), self.programs[part].inputs
-        return {value: tensors[name] for name, op in ops.items() for value in op.outputs()}
+        tensors = self.cut(feed.inputs, self.rows[part]) if self.input_axes else feed.inputs
+        ops = self.programs[part].inputs
+        return {value: tensors[name] for name, op in ops.items() for value in op.results if value}
 
     def cut(self, tensors: Mapping[str, torch.Tensor], rows: range) -> dict[str, torch.Tensor]:
         cut = dict(tensors)

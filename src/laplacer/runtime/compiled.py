@@ -60,6 +60,7 @@ class CompiledCall:
         self.mask_tests = [MaskTest(check) for check in self.split.whole.mask_checks]
         self._state: BoundState | None = None
         self._code: Code | None = None
+        self._tensor_outputs = [i for i, leaf in enumerate(self.split.whole.outputs) if isinstance(leaf, Ref)]
         self._is_random = any(op.is_random for op in self.split.whole.ops)
 
     def _room(self, plan: Plan, training: bool) -> list[float]:
@@ -87,8 +88,7 @@ class CompiledCall:
         feed = self.split.feed(call, self._state.fetch, self._state.own_device)
         execution = Execution(self._code, self._state.held(), self._parts(feed), transport, gradients)
         transport.run(execution)
-        leaves = enumerate(self.split.whole.outputs)
-        return {i: self._output(i, feed, execution.held, transport) for i, leaf in leaves if type(leaf) is Ref}
+        return {index: self._output(index, feed, execution.held, transport) for index in self._tensor_outputs}
 
     def forget_state(self) -> None:
         """Look the weights and buffers up again at the next call, since one may have been replaced."""
@@ -98,6 +98,8 @@ class CompiledCall:
         # The replicas' gradients are averaged, where the parts' must be added.
         scale = len(self.split.parts_of) if self.parts else 0
         seed = draws.call_seed() if self._is_random else 0
+        if len(self.split.rows) == 1 == scale and not self._is_random:
+            return [Part(self.split.inputs(feed, 0))]
         return [
             Part(
                 self.split.inputs(feed, part),
@@ -115,6 +117,8 @@ class CompiledCall:
             value, device = leaf.value, self.device_of[leaf.value]
             tensor = held.get(self._code.slots[device, own, value])
             piece = view(leaf, {value: transport.share(value, tensor, device)})
+            if len(self.split.rows) == 1:
+                return piece
             weight = feed.output_weights[index][part] if index in feed.output_weights else 1
             # A part that counts for nothing may well be NaN.
             pieces.append(piece if weight == 1 else piece * weight if weight else torch.zeros_like(piece))

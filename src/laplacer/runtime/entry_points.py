@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from laplacer.sources.tracing.program import Formula, Op, Ref, TensorLayout
+from laplacer.sources.tracing.program import Formula, Op, Ref
 from laplacer.sources.tracing.torch_internals import (
     BINDINGS,
     OpOverload,
@@ -46,7 +46,7 @@ def _binding(function: Any, op: Op) -> Callable[..., Any] | None:
         return None
     with disable_dispatch_modes(), torch.no_grad():
         args, kwargs = _example(op.args), {name: _example(item) for name, item in op.kwargs.items()}
-        if "device" in kwargs or (op.args and type(op.args[0]) is TensorLayout):
+        if "device" in kwargs:
             kwargs["device"] = torch.device("meta")
         wanted = _first_dispatch(function, args, kwargs)
         for space in BINDINGS if wanted else ():
@@ -58,8 +58,8 @@ def _binding(function: Any, op: Op) -> Callable[..., Any] | None:
 
 def _example(item: Any) -> Any:
     kind = type(item)
-    if kind is Ref or kind is TensorLayout:
-        return (item.layout if kind is Ref else item).empty("meta")
+    if kind is Ref:
+        return item.layout.empty("meta")
     # A formula's number has no type yet, and no binding takes the formula itself.
     return list(map(_example, item)) if kind in (list, tuple) else object() if kind is Formula else item
 

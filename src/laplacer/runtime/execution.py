@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 
 from laplacer.runtime.generated import Code, Function, Held
-from laplacer.runtime.modes import plain_kernels
+from laplacer.runtime.modes import on_plain_kernels
 from laplacer.runtime.schedule import Compute, Copy
 from laplacer.sources.tracing.program import Op, Value
 from laplacer.sources.tracing.replay import Tensors
@@ -101,11 +101,12 @@ class Execution:
         return self.code.functions(device, self.watcher is not None)
 
     def follow(self, functions: list[Function]) -> None:
-        arguments = self.held, self.parts, self.transport, self.reducer, self.watcher
-        with plain_kernels():
-            for function in functions * self.rounds:
-                try:
-                    function.run(*arguments)
-                except Exception as error:
-                    self.code.name_the_op(error, function)
-                    raise
+        on_plain_kernels(self._call, functions * self.rounds)
+
+    def _call(self, functions: list[Function]) -> None:
+        for function in functions:
+            try:
+                function.run(self.held, self.parts, self.transport, self.reducer, self.watcher)
+            except Exception as error:
+                self.code.name_the_op(error, function)
+                raise

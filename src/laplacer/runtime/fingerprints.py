@@ -45,6 +45,7 @@ class Fingerprint:
             else:
                 numbers[id(item)] = len(numbers)
                 self._add(item)
+        self.snapshot.close()
 
     def taken_again(self, model: torch.nn.Module) -> "Fingerprint":
         return Fingerprint(model, self.reads)

@@ -1,17 +1,23 @@
-"""PyTorch's modes while a plan runs. Its own context managers would cost as much as several ops."""
+"""PyTorch's modes while a plan runs. A trace holds its own casts and its own backward pass."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 
-from laplacer.sources.tracing.torch_internals import set_grad_enabled
+from laplacer.sources.tracing.torch_internals import (
+    autograd_again,
+    below_autograd,
+    dispatch_mode_count,
+    set_grad_enabled,
+)
 
 _NOTHING = nullcontext()
 
 
 def without_autocast() -> AbstractContextManager[Any]:
-    """Enter it at once."""
+    """Enter it at once. It costs next to nothing if autocast is off, unlike `torch.autocast`."""
     if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
         return _NOTHING
     stack = ExitStack()
@@ -20,13 +26,21 @@ def without_autocast() -> AbstractContextManager[Any]:
     return stack
 
 
-class plain_kernels:  # noqa: N801
-    """No autocast and no autograd: a trace holds its own casts and its own backward pass."""
+def on_plain_kernels(function: Callable[..., Any], *args: Any) -> None:
+    """Call it past autocast and autograd, whose layers of the dispatcher take a fifth of a small op's time.
 
-    def __enter__(self) -> None:
-        self._autocast, self._had_grad = without_autocast(), torch.is_grad_enabled()
-        set_grad_enabled(False)
+    A dispatch mode, such as that of fake tensors, needs autograd's layer to take composite ops apart.
+    """
+    had_grad = torch.is_grad_enabled()
+    set_grad_enabled(False)
+    try:
+        with without_autocast(), _NOTHING if dispatch_mode_count() else below_autograd():
+            function(*args)
+    finally:
+        set_grad_enabled(had_grad)
 
-    def __exit__(self, *error: Any) -> None:
-        set_grad_enabled(self._had_grad)
-        self._autocast.__exit__(*error)
+
+def with_autograd(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Inside `on_plain_kernels`, for a function that may use autograd for itself."""
+    with autograd_again():
+        return function(*args, **kwargs)

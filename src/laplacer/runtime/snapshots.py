@@ -3,60 +3,75 @@
 It runs at every step, so its loops are all inside `map`. Where it fails, the fingerprint decides.
 """
 
+import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain
-from operator import attrgetter, is_
-from types import FunctionType, MappingProxyType
+from operator import contains, getitem, is_
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from laplacer.sources.tracing.attribute_reads import EVERY
-from laplacer.sources.tracing.python_objects import MISSING, contents, summary
-from laplacer.sources.tracing.torch_internals import TABLES, TENSOR_HOOKS
+from laplacer.sources.tracing.python_objects import MISSING, contents, is_installed, summary
+from laplacer.sources.tracing.torch_internals import TABLES, TENSOR_HOOKS, tensors_unchanged
 
 Columns = defaultdict[Callable[..., Any], list[list[Any]]]  # a function's arguments, and last its results
-_TENSOR_FACTS = attrgetter("shape", "dtype", "device", "requires_grad")
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 _IMMUTABLE_TYPE = 1 << 8  # in a class's `__flags__`
 
 
 class Snapshot:
+    """Add all that it is to watch, and then `close` it."""
+
     def __init__(self) -> None:
         self._same: Columns = defaultdict(list)  # these must give the same objects again
         self._equal: Columns = defaultdict(list)  # and these equal ones
+        self._absent: tuple[list[Mapping[str, Any]], list[str]] = [], []
+        self._empty: list[Any] = []
         self._iterables, self._entries = list[Iterable[Any]](), list[Any]()
         self._opened: list[tuple[Any, dict[Any, Any]]] = []
-        self._members = set[Hashable]()
+        self._tensors: list[torch.Tensor] = []
+        self._watched = set[tuple[int, str]]()
+
+    def close(self) -> None:
+        self._has_same_tensors = tensors_unchanged(self._tensors)
 
     def holds(self) -> bool:
-        for function, columns in self._same.items():
-            if not all(map(is_, map(function, *columns[:-1]), columns[-1])):
-                return False
+        if any(self._empty) or any(map(contains, *self._absent)) or not self._has_same_tensors():
+            return False
         for function, (items, results) in self._equal.items():
             if list(map(function, items)) != results:
                 return False
-        if not all(map(is_, chain.from_iterable(self._iterables), self._entries)):
+        try:
+            for function, (*arguments, results) in self._same.items():
+                if not all(map(is_, map(function, *arguments), results)):
+                    return False
+        except KeyError:
             return False
-        return all(_has_same_contents(*pair) for pair in self._opened)
+        is_same = all(map(is_, chain.from_iterable(self._iterables), self._entries))
+        return is_same and all(_has_same_contents(*pair) for pair in self._opened)
 
     def add_result(self, function: Callable[[Any], Any], item: Any) -> None:
         _note(self._equal, function, item)
 
     def add_container(self, container: Any) -> None:
-        """A dict, list or set, with its order."""
+        """A mapping, list or set, with its order."""
+        if not container:
+            self._empty.append(container)
+            return
         self.add_result(len, container)
-        if container:
-            views = [container, container.values()] if isinstance(container, dict) else [container]
-            self._iterables += views
-            self._entries += chain.from_iterable(views)
+        views = [container, container.values()] if isinstance(container, Mapping) else [container]
+        self._iterables += views
+        self._entries += chain.from_iterable(views)
 
     def add_tensor(self, tensor: torch.Tensor) -> None:
-        self.add_result(_TENSOR_FACTS, tensor)
         self.add_result(TENSOR_HOOKS, tensor)
-        if tensor.layout == torch.strided:
-            self.add_result(torch.Tensor.stride, tensor)
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+            self._tensors.append(tensor)
+        else:
+            self.add_result(_tensor_facts, tensor)
 
     def add_module(self, module: torch.nn.Module, names: Collection[str] | None) -> None:
         """`names` are the attributes that were read, or `None` if that is not known."""
@@ -65,10 +80,8 @@ class Snapshot:
             self.add_container(vars(module)[table])
 
     def add_members(self, kind: type, names: Iterable[str]) -> None:
-        for name in () if kind.__flags__ & _IMMUTABLE_TYPE else names:
-            if (kind, name) not in self._members:
-                self._members.add((kind, name))
-                _note(self._same, MappingProxyType.get, vars(kind), name, MISSING)
+        if not kind.__flags__ & _IMMUTABLE_TYPE:
+            self._add_entries(kind, vars(kind), names)
 
     def add_closed(self, item: Any) -> None:
         """An object whose contents cannot be seen."""
@@ -77,15 +90,14 @@ class Snapshot:
 
     def add_open(self, item: Any, inside: dict[Any, Any], names: Collection[str] | None) -> None:
         """`inside` is all of its contents."""
-        kind = type(item)
-        if kind in (dict, list, set):
+        kind, labels = type(item), [label for label in inside if type(label) is str]
+        if kind in (dict, list, set, OrderedDict):
             self.add_container(item)
-        elif kind is OrderedDict:
-            self.add_container(item)
-            _note(self._same, vars, item)
-        elif kind is FunctionType and not any("." in str(label) for label in inside if type(label) is str):
-            self._add_function(item, inside)
-        elif "__class__" in inside and inside.keys() - {"__class__"} == getattr(item, "__dict__", {0: 0}).keys():
+        elif kind is weakref.ref:
+            _note(self._same, weakref.ref.__call__, item)
+        elif kind is FunctionType and not any("." in label for label in labels):
+            self._add_function(item, labels)
+        elif hasattr(item, "__dict__") and inside.keys() == {"__class__", *vars(item)}:
             self._add_attributes(item, names)
         elif kind is not tuple and kind is not frozenset:
             self._opened.append((item, inside))
@@ -96,18 +108,27 @@ class Snapshot:
         if names is None or EVERY in names:
             self.add_container(vars(item))
         else:
-            for name in names:
-                _note(self._same, dict.get, vars(item), name, MISSING)
+            self._add_entries(item, vars(item), names)
 
-    def _add_function(self, function: FunctionType, inside: dict[Any, Any]) -> None:
+    def _add_entries(self, owner: Any, entries: Mapping[str, Any], names: Iterable[str]) -> None:
+        for name in [name for name in dict.fromkeys(names) if (id(owner), name) not in self._watched]:
+            self._watched.add((id(owner), name))
+            if name in entries:
+                _note(self._same, getitem, entries, name)
+            else:
+                self._absent[0].append(entries)
+                self._absent[1].append(name)
+
+    def _add_function(self, function: FunctionType, labels: list[str]) -> None:
         """One that reaches into none of the user's own modules."""
         for name in _FUNCTION_PARTS:
             _note(self._same, getattr, function, name)
         for cell in function.__closure__ or ():
             _note(self._same, _in_cell, cell)
-        named = {name for name in function.__code__.co_names if name in function.__globals__}
-        for name in named | {label for label in inside if type(label) is str} - {*_FUNCTION_PARTS}:
-            _note(self._same, dict.get, function.__globals__, name, MISSING)
+        namespace = function.__globals__
+        if not is_installed(namespace.get("__name__")):  # a name that now holds a library may be rebound
+            labels += [name for name in function.__code__.co_names if name in namespace]
+        self._add_entries(namespace, namespace, (name for name in labels if name not in _FUNCTION_PARTS))
 
 
 def _note(table: Columns, function: Callable[..., Any], *arguments: Any) -> None:
@@ -116,6 +137,11 @@ def _note(table: Columns, function: Callable[..., Any], *arguments: Any) -> None
         columns += [[] for _ in row]
     for column, entry in zip(columns, row, strict=True):
         column.append(entry)
+
+
+def _tensor_facts(tensor: torch.Tensor) -> tuple[Any, ...]:
+    strides = tensor.layout == torch.strided and tensor.stride()
+    return tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad
 
 
 def _in_cell(cell: Any) -> Any:

@@ -31,6 +31,7 @@ class BoundState:
         own = [device for index, device in enumerate(code.devices) if transport.holds(index)]
         self.own_device = own[0]
         self._lasting: Held = {}
+        self._written: list[int] = []
         self._copied: list[tuple[Value, torch.device, list[int]]] = []  # anew at each call, to these slots
         for value in {value: None for program in programs for value in program.state}:
             if value.aliases and not value.names and len(own) < len(code.devices):
@@ -41,6 +42,7 @@ class BoundState:
             if (device := device_of.get(value)) is None or not transport.holds(device):
                 continue
             slots = [code.slots[device, part, value] for part in range(len(programs))]
+            self._written += slots[:1] if value in self._changed else []
             if value.names and self._tensor(value, code.devices[device]) is self._named[value.names[0]]:
                 self._lasting |= dict.fromkeys(slots, self._named[value.names[0]])
             else:
@@ -50,6 +52,8 @@ class BoundState:
         held = self._lasting.copy()
         for value, device, slots in self._copied:
             held.update(dict.fromkeys(slots, self._tensor(value, device)))
+        if self._written:  # the code runs below autograd, which would otherwise count these writes
+            torch.autograd.graph.increment_version([held[slot] for slot in self._written])
         return held
 
     def fetch(self, value: Value) -> torch.Tensor:

@@ -14,7 +14,9 @@ import torch
 
 from laplacer.runtime.draws import seeded
 from laplacer.runtime.entry_points import entry_point
+from laplacer.runtime.factories import factory
 from laplacer.runtime.gradients import add_gradient, hand_over_gradient
+from laplacer.runtime.modes import with_autograd
 from laplacer.runtime.portable_ops import function_on
 from laplacer.runtime.schedule import Compute, Instruction, Transfer
 from laplacer.runtime.variables import Variables
@@ -83,25 +85,28 @@ class _OpWriter:
 
     def _call(self) -> str:
         op, named = self.op, dict(self.op.kwargs)
-        if "device" in named or (op.args and type(op.args[0]) is TensorLayout):
+        if op.args and type(op.args[0]) is TensorLayout:
+            (function, args), named = factory(op, self.device), {}
+        else:
+            function, args = entry_point(function_on(self.device, op), op), list(op.args)
+        if getattr(op.function, "namespace", "") != "aten":
+            function = partial(with_autograd, function)
+        if "device" in named:
             named["device"] = self.device
-        arguments = list(map(self._argument, op.args))
+        arguments = list(map(self._argument, args))
         for name, item in named.items():  # the author of a custom op chooses these names
             is_plain = name.isascii() and name.isidentifier() and name[0] != "_" and not keyword.iskeyword(name)
             text = self._argument(item)
             arguments.append(f"{name}={text}" if is_plain else f"**{{{self.bound(name)}: {text}}}")
-        function = self.bound(entry_point(function_on(self.device, op), op))
-        if op.is_random:
-            seed = f"{self.part}.seeds.get({self.bound(op)}, 0)"
-            function, arguments = "seeded", [self.bound(self.device), seed, function, *arguments]
-        return f"{function}({', '.join(arguments)})"
+        if not op.is_random:
+            return f"{self.bound(function)}({', '.join(arguments)})"
+        seed = f"{self.part}.seeds.get({self.bound(op)}, 0)"
+        return f"seeded({', '.join([self.bound(self.device), seed, self.bound(function), *arguments])})"
 
     def _argument(self, item: Any) -> str:
         kind = type(item)
         if kind is Ref:
             return self._view(item, self.op.rewrites.get(item.value, item.value))
-        if kind is TensorLayout:  # only its shape is used, as by `zeros_like`
-            return f"{self.bound(item)}.empty('meta')"
         if kind is Formula:
             return f"{self.bound(partial(number_of, item))}({', '.join(map(self._read, item.items.values()))})"
         if kind is not list and kind is not tuple:

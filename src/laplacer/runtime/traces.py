@@ -68,8 +68,9 @@ class Traces:
         return traced
 
     def _use(self, kept: _Kept) -> CompiledCall:
-        self._kept.remove(kept)
-        self._kept.insert(0, kept)
+        if kept is not self._kept[0]:
+            self._kept.remove(kept)
+            self._kept.insert(0, kept)
         return kept.traced
 
 

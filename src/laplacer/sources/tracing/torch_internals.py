@@ -5,7 +5,7 @@ They are looked up on import, so a torch that lacks one is refused at once, and 
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache, partial, reduce
 from operator import attrgetter
 from typing import Any, Self
 from unittest.mock import patch
@@ -48,6 +48,13 @@ with _of_torch():
     AUTOCAST_KEY = torch._C.DispatchKey.AutocastCPU
     # Where ATen's ops are bound to Python, out of reach of those who patch `torch` or `Tensor`.
     BINDINGS = attrgetter("_VariableFunctions", "_nn", "_linalg", "TensorBase")(torch._C)
+    dispatch_mode_count = torch._C._len_torch_dispatch_stack
+    below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+    _AUTOGRAD_KEYS = reduce(
+        torch._C.DispatchKeySet.add,
+        attrgetter("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor")(torch._C.DispatchKey),
+        torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView),
+    )
     set_grad_enabled = torch._C._set_grad_enabled
     batch_norm_by_backend = torch._batch_norm_impl_index
     batch_norm_backward_by_backend = torch.ops.aten._batch_norm_impl_index_backward.default
@@ -59,6 +66,8 @@ with _of_torch():
     attrgetter("_only_lift_cpu_tensors", "_set_only_lift_cpu_tensors")(torch._C)
     attrgetter("_get_sequence_nr", "function.BackwardCFunction._sequence_nr")(torch.autograd)
     attrgetter("Variable._execution_engine.run_backward")(torch.autograd)
+    attrgetter("_dispatch_tls_local_include_set", "_dispatch_tls_local_exclude_set")(torch._C)
+    attrgetter("_ForceDispatchKeyGuard", "_dynamo.guards.TensorGuards")(torch._C)
     attrgetter("_is_compiling_flag", "_is_exporting_flag")(torch.compiler)
     attrgetter("_version", "_is_view", "_backward_hooks", "_post_accumulate_grad_hooks")(torch.Tensor)
     attrgetter("_validate_args")(torch.distributions.Distribution)
@@ -104,6 +113,13 @@ def boxed_call(function: Any) -> Callable[..., Any]:
     return function._op
 
 
+def tensors_unchanged(tensors: list[torch.Tensor]) -> Callable[[], bool]:
+    """A test that each still has its class, dtype, device, shape, strides and `requires_grad`."""
+    guards: Any = torch._C._dynamo.guards
+    guard = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return partial(guard.check, *tensors)
+
+
 def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
@@ -136,6 +152,12 @@ def custom_functions_cast_on_cpu(applies: Callable[[str], bool]) -> AbstractCont
         return cast(value, "cpu" if applies(device_type) else device_type, dtype)
 
     return patch.object(torch.amp.autocast_mode, "_cast", on_cpu)
+
+
+def autograd_again() -> AbstractContextManager[Any]:
+    """Undoes `below_autograd`."""
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _AUTOGRAD_KEYS
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 def run_backward(outputs: Any, gradients: Any, inputs: Any, retain_graph: bool) -> Any:
