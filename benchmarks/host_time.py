@@ -35,6 +35,15 @@ class Recurrent(nn.LSTM):
         return super().forward(x)[0]
 
 
+class Cells(nn.LSTMCell):
+    def forward(self, x):
+        state, outputs = None, []
+        for step in x:
+            state = super().forward(step, state)
+            outputs.append(state[0])
+        return torch.stack(outputs)
+
+
 def mlp():
     layers = (layer for _ in range(16) for layer in (nn.Linear(WIDTH, WIDTH), nn.ReLU()))
     return WithLoss(*layers), {"x": torch.randn(BATCH, WIDTH)}
@@ -62,12 +71,19 @@ def conv_net():
     return WithLoss(*(layer for _ in range(8) for layer in block())), {"x": torch.randn(BATCH, 4, 4, 4)}
 
 
-def lstm():
-    layers = nn.Embedding(32, WIDTH), Recurrent(WIDTH, WIDTH, num_layers=2), nn.Linear(WIDTH, 32)
+def language_model(recurrent):
+    layers = nn.Embedding(32, WIDTH), recurrent, nn.Linear(WIDTH, 32)
     return WithLoss(*layers), {"x": torch.randint(32, (8, BATCH))}
 
 
-MODELS = {"MLP": mlp, "transformer": transformer, "GPT-2": gpt2, "conv net": conv_net, "LSTM": lstm}
+MODELS = {
+    "MLP": mlp,
+    "transformer": transformer,
+    "GPT-2": gpt2,
+    "conv net": conv_net,
+    "LSTM cells": lambda: language_model(Cells(WIDTH, WIDTH)),
+    "LSTM": lambda: language_model(Recurrent(WIDTH, WIDTH, num_layers=2)),
+}
 
 
 def eager_step(model, inputs, training):
@@ -133,7 +149,9 @@ def generation_seconds(count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--most-ops", type=int, default=100_000, help="of the program whose generation is timed")
+    parser.add_argument(
+        "--most-ops", type=int, default=100_000, help="of the program whose generation is timed"
+    )
     given = parser.parse_args()
     rounds = given.rounds
     torch.set_num_threads(1)
@@ -153,12 +171,12 @@ def main():
     write_result(
         "host_time",
         "Host time of a placed model, against eager PyTorch",
-        "Tensors are so small that the host sets the time. A step is timed whole, in CPU time, with the checks "
-        "of the call and the model, the copies between devices, and the handing over of gradients. Eager and "
-        f"placed steps take turns, and each ratio is the median of {rounds} such pairs. The last three columns "
-        "are placed ÷ eager, where eager is always on one device and makes no copies. With `4 devices`, one "
-        "thread issues all ops, as it does for GPUs. With `2 threads`, each CPU device has its own. "
-        "Attention has no dropout, for which only GPUs have a fused kernel.",
+        "Tensors are so small that the host sets the time. A step is timed whole, in CPU time, with the "
+        "checks of the call and the model, the copies between devices, and the handing over of gradients. "
+        f"Eager and placed steps take turns, and each ratio is the median of {rounds} such pairs. The last "
+        "three columns are placed ÷ eager, where eager is always on one device and makes no copies. With "
+        "`4 devices`, one thread issues all ops, as it does for GPUs. With `2 threads`, each CPU device has "
+        "its own. Attention has no dropout, for which only GPUs have a fused kernel.",
         *sections,
         "## Generating the code\n\nOnce for each kind of call, after its trace.",
         table(["ops", "seconds"], [[f"{size:,}", f"{generation_seconds(size):.2f}"] for size in sizes]),

@@ -101,26 +101,18 @@ def run_case(rank, devices, plan, planned_buckets, original, batch):
 
 def reduces_during_the_backward_pass(placed, batch):
     """Holds the last gradient back until a bucket has been reduced: without overlap, that never comes."""
-    reduced, add_gradients, all_reduce, waits = (
-        threading.Event(),
-        execution.add_gradients,
-        buckets.all_reduce,
-        [],
-    )
+    reduced, all_reduce, waits = threading.Event(), buckets.all_reduce, []
 
-    def add_later(op, *arguments):
-        if op.gradients and op.module == "first":
-            waits.append(reduced.wait(30))
-        add_gradients(op, *arguments)
+    class Later(execution.Watcher):
+        def before(self, task):
+            if task.op.gradients and task.op.module == "first":
+                waits.append(reduced.wait(30))
 
     def reduce_and_tell(*arguments, **options):
         all_reduce(*arguments, **options)
         reduced.set()
 
-    with (
-        patch.object(execution, "add_gradients", add_later),
-        patch.object(buckets, "all_reduce", reduce_and_tell),
-    ):
+    with execution.watched(Later()), patch.object(buckets, "all_reduce", reduce_and_tell):
         placed.step(*batch)
     return waits == [True]
 

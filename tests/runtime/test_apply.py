@@ -42,15 +42,13 @@ def test_one_thread_issuing_all_devices_matches_too(monkeypatch):
 @pytest.mark.parametrize("name", MODELS)
 def test_on_fake_devices_every_op_lands_where_and_when_planned(name, monkeypatch):
     model, args, kwargs, plan = planned(name, microbatches=2)
-    seen, invoke = [], execution.invoke
+    seen = []
 
-    def watched(op, tensors, *rest):
-        invoke(op, tensors, *rest)
-        touched = (*op.reads(), *op.outputs(), *op.state())
-        seen.append((op.name, {tensors[value].device.index for value in touched}))
+    class Devices(execution.Watcher):
+        def after(self, task, tensors):  # a recurrent layer's reserve space is a stand-in without memory
+            seen.append((task.op.name, {t.device.index for t in tensors.values() if not t.is_meta}))
 
-    monkeypatch.setattr(execution, "invoke", watched)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with FakeTensorMode(allow_non_fake_inputs=True), execution.watched(Devices()):
         placed = lp.apply(model, plan, CORES)
         placed.step(*args, **kwargs)
     expected = [(op, {device}) for op, device in zip(plan.op_names, plan.devices, strict=True)]

@@ -61,21 +61,22 @@ def test_log_sigmoid_keeps_no_buffer_and_softmax_no_float32_copy():
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_the_cpu_gives_results_of_the_traced_sizes_and_the_right_gradients(layer, dtype, monkeypatch):
+def test_the_cpu_gives_results_of_the_traced_sizes_and_the_right_gradients(layer, dtype):
     model, x = around(layer, dtype)
     (expected := (reference := copy.deepcopy(model))(x)).backward()
-    invoke = execution.invoke
 
-    def checked(op, tensors, *rest):
-        invoke(op, tensors, *rest)
-        assert all((tensors[out].shape, tensors[out].dtype) == out.layout[::2] for out in op.outputs())
+    class Sizes(execution.Watcher):
+        def after(self, task, tensors):
+            assert all(
+                (tensors[out].shape, tensors[out].dtype) == out.layout[::2] for out in task.op.outputs()
+            )
 
-    monkeypatch.setattr(execution, "invoke", checked)
     graph = lp.trace(model, x, training=True)
     assert graph.info["batch"]["split"] == "exact"
     placed = lp.apply(model, random_plan(graph, 2, microbatches=2), ["cpu:0", "cpu:1"])
     close = {"rtol": 0.01, "atol": 2e-3} if dtype == torch.float16 else {}
-    torch.testing.assert_close(placed.step(x), expected, **close)
+    with execution.watched(Sizes()):
+        torch.testing.assert_close(placed.step(x), expected, **close)
     torch.testing.assert_close(*([w.grad for w in m.parameters()] for m in (model, reference)), **close)
 
 

@@ -35,16 +35,15 @@ def test_training_on_gpus_and_the_cpu_matches_the_unplaced_model(name, microbatc
 @pytest.mark.parametrize("name", MODELS)
 def test_copies_on_side_streams_wait_for_their_tensors(name, monkeypatch):
     """Each op is held up on the GPU, so that a copy that did not wait would read too early."""
-    invoke = execution.invoke
 
-    def late(op, tensors, device, reuses):
-        with torch.cuda.device(device):
-            torch.cuda._sleep(200_000)
-        invoke(op, tensors, device, reuses)
+    class Late(execution.Watcher):
+        def before(self, task):
+            with torch.cuda.device(gpus(3)[task.device]):
+                torch.cuda._sleep(200_000)
 
-    monkeypatch.setattr(execution, "invoke", late)
     monkeypatch.setattr(streams, "_is_between_gpus", lambda *_: True)
-    assert assert_trains_alike(name, gpus(3), 2)._transport._side_streams
+    with execution.watched(Late()):
+        assert assert_trains_alike(name, gpus(3), 2)._transport._side_streams
 
 
 def test_dropout_follows_the_seed_and_a_checkpoint_sees_its_mask_again():
@@ -184,3 +183,51 @@ def test_ops_that_differ_between_the_cpu_and_cuda(case, dtype):
         placed = lp.apply(model, random_plan(lp.trace(model, x, training=True), 3, seed), devices)
         torch.testing.assert_close(placed.step(x), expected, **close)
         torch.testing.assert_close(*([w.grad for w in m.parameters()] for m in (model, reference)), **close)
+
+
+class Sequence(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x[:, 0])[0]
+
+
+def cudnn_calls(step):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    kernels = ("cudnn_convolution", "cudnn_batch_norm", "cudnn_batch_norm_backward", "_cudnn_rnn")
+    return {event.name for event in profile.events()} & {
+        f"aten::{k}" for k in (*kernels, "_cudnn_rnn_backward")
+    }
+
+
+CUDNN_LAYERS = {
+    "batch norm": lambda: nn.BatchNorm2d(4),
+    "frozen batch norm": lambda: nn.BatchNorm2d(4).eval(),
+    "lstm": lambda: Sequence(nn.LSTM(4, 8, 2, bidirectional=True, proj_size=4)),
+    "gru": lambda: Sequence(nn.GRU(4, 4, 2, bias=False, batch_first=True)),
+    "rnn": lambda: Sequence(nn.RNN(4, 4, nonlinearity="relu")),
+}
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("layer", CUDNN_LAYERS)
+@pytest.mark.parametrize("autocast", [None, "float16"])
+def test_layers_reach_cudnn_as_in_eager_pytorch(layer, autocast):
+    torch.manual_seed(0)
+    reference, x = Around(through, CUDNN_LAYERS[layer]()).cuda(), torch.randn(2, 4, 4, 4, device="cuda")
+    model = copy.deepcopy(reference)
+    placed = lp.apply(model, random_plan(lp.trace(model, x, training=True, autocast=autocast), 3), gpus(3))
+
+    def eager():
+        with torch.autocast("cuda", torch.float16, enabled=bool(autocast)):
+            loss = reference(x)
+        loss.backward()
+
+    for _ in range(2):
+        assert cudnn_calls(lambda: placed.step(x)) == cudnn_calls(eager) > {"aten::cudnn_convolution"}
+    close = {"rtol": 0.02, "atol": 5e-3} if autocast else {"rtol": 1e-4, "atol": 1e-5}
+    found, plain = ([weight.grad for weight in each.parameters()] for each in (model, reference))
+    torch.testing.assert_close(found, plain, check_device=False, **close)

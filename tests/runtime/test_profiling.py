@@ -10,7 +10,7 @@ from torch import nn
 
 import laplacer as lp
 from laplacer.cli import main
-from laplacer.runtime import measure_link, profile, profiling, stopwatch
+from laplacer.runtime import execution, measure_link, profile, profiling, stopwatch
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -34,17 +34,18 @@ def test_each_distinct_op_and_shape_is_timed_once(monkeypatch):
 
 
 def test_like_ops_are_timed_on_operands_of_their_own_on_all_devices_at_once(monkeypatch):
-    clock, weights, invoke = SimpleNamespace(now=0.0), {}, lp.runtime.execution.invoke
+    clock, weights = SimpleNamespace(now=0.0), {}
 
-    def slow_invoke(op, tensors, device, reuses):
-        clock.now += 1e-4 * (device.index == 0)
-        weights.setdefault(threading.get_ident(), set()).add(tensors[op.state()[0]].data_ptr())
-        invoke(op, tensors, device, reuses)
+    class Slow(execution.Watcher):
+        def after(self, task, tensors):
+            if task.device == 0:
+                clock.now += 1e-4
+            weights.setdefault(threading.get_ident(), set()).add(tensors[task.op.state()[0]].data_ptr())
 
-    monkeypatch.setattr(lp.runtime.execution, "invoke", slow_invoke)
     monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
-    graph = profile(model, torch.zeros(2, 4), device=["cpu:0", "cpu:1"])
+    with execution.watched(Slow()):
+        graph = profile(model, torch.zeros(2, 4), device=["cpu:0", "cpu:1"])
     assert graph.seconds == pytest.approx([0, 1e-4, 1e-4, 1e-4])
     assert [len(seen) for seen in weights.values()] == [3, 3]
 

@@ -1,4 +1,5 @@
 import tracemalloc
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import laplacer as lp
 from laplacer.runtime import execution
 from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.matching import state_devices
-from laplacer.runtime.schedule import Compute, Transfer, schedule
+from laplacer.runtime.schedule import Transfer, schedule
 from laplacer.sources.tracing.calls import Call
 
 
@@ -18,37 +19,30 @@ def peak_bytes(model, args, graph, plan, monkeypatch):
     """The most that each device really holds after an op, with the copies that are on their way."""
     state = np.bincount(plan.resolve(graph)[0][graph.group_of], graph.state_bytes, plan.num_devices)
     monkeypatch.setattr(lp.runtime.devices, "ThreadTransport", lp.runtime.devices.StreamTransport)
-    peaks, arriving, follow = np.zeros(plan.num_devices), {}, execution.Execution.follow
+    peaks, alive, send = np.zeros(plan.num_devices), {}, lp.runtime.devices.StreamTransport.send
 
-    def watched(self, instructions):
-        for instruction in instructions:
-            if isinstance(instruction, Compute):
-                follow(self, [instruction._replace(drops=[])])
-                held = self.tensors[instruction.device]
-                # A plan counts a weight's gradient as state, not as the tensor that it briefly is.
-                brief = set(instruction.drops) & set(instruction.op.results)
-                live = {
-                    id(tensor): tensor.nbytes
-                    for part in held
-                    for value, tensor in part.items()
-                    if not value.is_state and value not in brief
-                }
-                early = sum(size for copy, size in arriving.items() if copy.target == instruction.device)
-                peaks[instruction.device] = max(peaks[instruction.device], sum(live.values()) + early)
-                for value in instruction.drops:
-                    del held[instruction.microbatch][value]
-                continue
-            if isinstance(instruction, Transfer) and instruction.action == "expect":
-                arriving[instruction.copy] = instruction.copy.value.layout.nbytes
-            elif isinstance(instruction, Transfer) and instruction.action == "receive":
-                del arriving[instruction.copy]
-            follow(self, [instruction])
-        left = [value for device in self.tensors for part in device for value in part if not value.is_state]
-        assert len(left) == 1  # the output
+    def note(device, value, tensor):
+        key = id(tensor)
+        alive[key] = device, value, weakref.ref(tensor, lambda _: alive.pop(key, None))
 
-    monkeypatch.setattr(execution.Execution, "follow", watched)
+    def noted_send(self, copy, tensor):
+        send(self, copy, tensor)
+        note(copy.target, copy.value, self._in_flight[copy.number][0])
+
+    class Memory(execution.Watcher):
+        def after(self, task, tensors):
+            # A plan counts a weight's gradient as state, not as the tensor that it briefly is.
+            brief = set(task.drops) & set(task.op.results)
+            for value in set(task.op.outputs()) - brief:
+                note(task.device, value, tensors[value])
+            held = sum(value.layout.nbytes for device, value, _ in alive.values() if device == task.device)
+            peaks[task.device] = max(peaks[task.device], held)
+
+    monkeypatch.setattr(lp.runtime.devices.StreamTransport, "send", noted_send)
     placed = lp.apply(model, plan, [f"cpu:{device}" for device in range(plan.num_devices)])
-    (placed.step if graph.backward.any() else placed)(*args)
+    with execution.watched(Memory()):
+        (placed.step if graph.backward.any() else placed)(*args)
+    assert not alive
     return peaks + state
 
 

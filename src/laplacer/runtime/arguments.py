@@ -1,4 +1,4 @@
-"""Naming a call's arguments. That takes as long as twenty ops, so it is done once for each way of nesting them."""
+"""Naming a call's arguments. That is slow, so it is done once for each way of nesting them."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -43,7 +43,9 @@ class CallReader:
             call = Call.of(model, args, kwargs)
             added = dict(list(call.leaves.items())[len(leaves) :])
             names = self._known[key] = _Names(list(call.leaves)[: len(leaves)], added, call.structure)
-        return Call(dict(zip(names.given, leaves, strict=True), **names.added), names.structure, autocast, scale)
+        return Call(
+            dict(zip(names.given, leaves, strict=True), **names.added), names.structure, autocast, scale
+        )
 
 
 def _nesting(item: Any, leaves: list[Any]) -> Hashable:

@@ -8,12 +8,12 @@ import torch
 
 from laplacer.lowering.batch import Rows
 from laplacer.problem.batch_facts import BatchFacts
-from laplacer.sources.tracing.replay import Tensors
 from laplacer.runtime.totals import Fetch
 from laplacer.sources.tracing.batching.batch import Batch
 from laplacer.sources.tracing.batching.samples import Axis
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.program import Program, Ref
+from laplacer.sources.tracing.replay import Tensors
 
 
 class Feed(NamedTuple):

@@ -7,17 +7,16 @@ from typing import Any
 import torch
 
 from laplacer.problem import Plan
-from laplacer.problem.earlier_plans import has_recurrent_ops
 from laplacer.problem.units import format_bytes
 from laplacer.runtime import draws
 from laplacer.runtime.batch_parts import Feed
 from laplacer.runtime.execution import Execution, GradientReducer, Part, Transport
 from laplacer.runtime.generated import Code, Held
-from laplacer.runtime.matching import check_same_state, checked_trace
+from laplacer.runtime.matching import check_same_state, checked_trace, plans_whole_layers
 from laplacer.runtime.schedule import schedule
 from laplacer.runtime.splitting import split_batch
-from laplacer.runtime.tasks import call_tasks
 from laplacer.runtime.state import BoundState
+from laplacer.runtime.tasks import call_tasks
 from laplacer.runtime.totals import MaskTest
 from laplacer.sources.options import OPTIMIZER_COPIES
 from laplacer.sources.tracing.calls import Call, state_names
@@ -44,7 +43,7 @@ class CompiledCall:
     ) -> None:
         check_same_state(model, homes)
         self.model, self.homes = model, homes
-        with recurrent_layers(fused=has_recurrent_ops(plan.op_names)):  # an earlier plan has their steps
+        with recurrent_layers(fused=plans_whole_layers(model, call, training, plan)):
             whole = checked_trace(model, call, training, plan)
             self.split = split_batch(model, call, whole, training, plan, replicas)
         self.parts = self.split.parts_of[replica]
@@ -84,7 +83,9 @@ class CompiledCall:
         if self._code is None or self._code.devices != devices:
             self._code, self._state = Code(self.instructions, devices), None
         if self._state is None:
-            self._state = BoundState(self.model, self.programs, self.homes, self.device_of, self._code, transport)
+            self._state = BoundState(
+                self.model, self.programs, self.homes, self.device_of, self._code, transport
+            )
         feed = self.split.feed(call, self._state.fetch, self._state.own_device)
         execution = Execution(self._code, self._state.held(), self._parts(feed), transport, gradients)
         transport.run(execution)

@@ -33,7 +33,9 @@ def op_seeds(numbers: dict[Op, int], seed: int, part: int) -> dict[Op, int]:
     return {op: hash((seed, number, part if op.has_rows else -1)) for op, number in numbers.items()}
 
 
-def seeded(device: torch.device, seed: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def seeded(
+    device: torch.device, seed: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Most random ops take no generator, so the device's own is lent to them, and then put back."""
     is_gpu = device.type == "cuda"
     generator = torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator

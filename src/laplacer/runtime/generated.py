@@ -1,4 +1,4 @@
-"""Instructions as straight-line Python: a function for each device, or one for a thread that drives them all."""
+"""Instructions as straight-line Python: a function for each device, or one for a thread that drives all."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,7 +38,9 @@ class Code:
         if (key := (device, is_watched)) not in self._functions:
             own = [each for each in self.instructions if device is None or each.device == device]
             starts = range(0, len(own), LONGEST_FUNCTION)
-            self._functions[key] = [self._generate(own[at : at + LONGEST_FUNCTION], is_watched) for at in starts]
+            self._functions[key] = [
+                self._generate(own[at : at + LONGEST_FUNCTION], is_watched) for at in starts
+            ]
         return self._functions[key]
 
     def _generate(self, instructions: Sequence[Instruction], is_watched: bool) -> Function:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from laplacer.errors import LaplacerError
-from laplacer.sources.tracing.replay import Tensors, view
 from laplacer.sources.tracing.batching import linearity
 from laplacer.sources.tracing.batching.analysis import known_beforehand
 from laplacer.sources.tracing.batching.labels import can_count_labels, counts_labels, label_count
 from laplacer.sources.tracing.program import Op, Program, Ref
+from laplacer.sources.tracing.replay import Tensors, view
 
 _ADDS = ("add", "sub", "rsub")
 _KEEPS_SCALE = ("neg", "abs", "clone", "_to_copy", "nan_to_num", "clamp", "clamp_min", "where", "mul", "div")

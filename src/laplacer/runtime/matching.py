@@ -7,7 +7,7 @@ import torch
 
 from laplacer.errors import USE_DISPATCH, LaplacerError, suggest
 from laplacer.problem import Plan
-from laplacer.problem.earlier_plans import is_from_earlier_trace
+from laplacer.problem.earlier_plans import has_recurrent_ops, is_from_earlier_trace
 from laplacer.sources.tracing.calls import Call, mode_fingerprint, model_fingerprint, state_names
 from laplacer.sources.tracing.capture import LOSS_SCALE, capture
 from laplacer.sources.tracing.program import Program
@@ -51,6 +51,17 @@ def check_same_state(model: torch.nn.Module, homes: Mapping[str, int]) -> None:
     """Refuses a parameter or buffer that the model has gained since it was placed."""
     if gained := {name for names in state_names(model).values() for name in names} - homes.keys():
         raise LaplacerError(f"the plan has no place for {min(gained)!r}, which is new. {PLAN_AGAIN}")
+
+
+def plans_whole_layers(model: torch.nn.Module, call: Call, training: bool, plan: Plan) -> bool:
+    """Whether the plan has an op for each recurrent layer. An earlier one has an op for each step."""
+    if has_recurrent_ops(plan.op_names):
+        return True
+    if not any(isinstance(module, torch.nn.RNNBase) for module in model.modules()):
+        return False
+    # A new plan has none either where only a layer's gradient is used, as in a gradient penalty.
+    check_inputs(call, plan)
+    return not has_recurrent_ops(op.name for op in capture(model, call, training).ops)
 
 
 def checked_trace(model: torch.nn.Module, call: Call, training: bool, plan: Plan) -> Program:

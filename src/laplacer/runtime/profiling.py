@@ -12,7 +12,6 @@ import torch
 from laplacer.errors import LaplacerError
 from laplacer.problem import Graph
 from laplacer.runtime.devices import DeviceLike
-from laplacer.sources.tracing.replay import Tensors, view
 from laplacer.runtime.generated import Code
 from laplacer.runtime.schedule import Compute
 from laplacer.runtime.stopwatch import Stopwatch
@@ -20,6 +19,7 @@ from laplacer.sources.tracing import trace_program
 from laplacer.sources.tracing.attention_kernels import attention
 from laplacer.sources.tracing.program import INPUT, Op, Program, Ref, TensorLayout, Value
 from laplacer.sources.tracing.recurrent_kernels import RECURRENT_BACKWARD, lasting_reserve
+from laplacer.sources.tracing.replay import Tensors, view
 
 _PAST_THE_CACHE_BYTES = 2**27  # more than the last cache of a GPU, or of a group of cores
 _SHORTEST_SAMPLE_SECONDS = 1e-3  # so that starting and waiting for the devices is a small part of it

@@ -93,6 +93,9 @@ class Snapshot:
         kind, labels = type(item), [label for label in inside if type(label) is str]
         if kind in (dict, list, set, OrderedDict):
             self.add_container(item)
+        elif issubclass(kind, type):
+            self.add_container(vars(item))
+            _note(self._same, getattr, item, "__bases__")
         elif kind is weakref.ref:
             _note(self._same, weakref.ref.__call__, item)
         elif kind is FunctionType and not any("." in label for label in labels):

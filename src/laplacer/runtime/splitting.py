@@ -10,7 +10,6 @@ from laplacer.lowering.batch import Rows, share_out
 from laplacer.problem import Plan
 from laplacer.problem.batch_facts import BatchFacts, batch_facts
 from laplacer.runtime.batch_parts import BatchParts, Feed
-from laplacer.sources.tracing.replay import Tensors
 from laplacer.runtime.loss_terms import Evaluated, Term, Terms, part_weights
 from laplacer.runtime.totals import Fetch, Totals
 from laplacer.sources.tracing.batching.batch import Batch, Seed, find_batch
@@ -20,6 +19,7 @@ from laplacer.sources.tracing.batching.samples import Axis
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.capture import capture
 from laplacer.sources.tracing.program import Program
+from laplacer.sources.tracing.replay import Tensors
 
 
 def split_batch(

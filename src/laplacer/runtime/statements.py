@@ -21,8 +21,9 @@ from laplacer.runtime.portable_ops import function_on
 from laplacer.runtime.schedule import Compute, Instruction, Transfer
 from laplacer.runtime.variables import Variables
 from laplacer.sources.tracing.aten_calls import flat_results
+from laplacer.sources.tracing.attention_kernels import attention
 from laplacer.sources.tracing.program import INPUT, Formula, Op, Ref, TensorLayout, Value
-from laplacer.sources.tracing.recurrent_kernels import RECURRENT_BACKWARD
+from laplacer.sources.tracing.recurrent_kernels import RECURRENT_BACKWARD, recurrent
 from laplacer.sources.tracing.replay import conform, number_of
 from laplacer.sources.tracing.torch_internals import schema
 
@@ -42,7 +43,10 @@ def statements(
 
 
 def _transfer(transfer: Transfer, names: Variables) -> str:
-    copy, buffer = names.constant(transfer.copy), (transfer.device, transfer.copy.microbatch, transfer.copy.value)
+    copy, buffer = (
+        names.constant(transfer.copy),
+        (transfer.device, transfer.copy.microbatch, transfer.copy.value),
+    )
     if transfer.action == "receive":
         return f"{names.assign(buffer)} = transport.receive({copy})"
     if transfer.action == "send":
@@ -89,13 +93,15 @@ class _OpWriter:
             (function, args), named = factory(op, self.device), {}
         else:
             function, args = entry_point(function_on(self.device, op), op), list(op.args)
-        if getattr(op.function, "namespace", "") != "aten":
+        if _may_use_autograd(op):
             function = partial(with_autograd, function)
         if "device" in named:
             named["device"] = self.device
         arguments = list(map(self._argument, args))
         for name, item in named.items():  # the author of a custom op chooses these names
-            is_plain = name.isascii() and name.isidentifier() and name[0] != "_" and not keyword.iskeyword(name)
+            is_plain = (
+                name.isascii() and name.isidentifier() and name[0] != "_" and not keyword.iskeyword(name)
+            )
             text = self._argument(item)
             arguments.append(f"{name}={text}" if is_plain else f"**{{{self.bound(name)}: {text}}}")
         if not op.is_random:
@@ -108,7 +114,9 @@ class _OpWriter:
         if kind is Ref:
             return self._view(item, self.op.rewrites.get(item.value, item.value))
         if kind is Formula:
-            return f"{self.bound(partial(number_of, item))}({', '.join(map(self._read, item.items.values()))})"
+            return (
+                f"{self.bound(partial(number_of, item))}({', '.join(map(self._read, item.items.values()))})"
+            )
         if kind is not list and kind is not tuple:
             return self.bound(item)
         if all(isinstance(part, int) for part in item):
@@ -159,6 +167,13 @@ class _OpWriter:
         is_new = getattr(op.function, "namespace", "") == "aten" or op.kind in RECURRENT_BACKWARD
         is_only_use = value in self.task.drops and sum(ref.value is value for _, ref in op.gradients) == 1
         return is_new and value in op.results and is_only_use and term.layout.numel == value.layout.numel
+
+
+def _may_use_autograd(op: Op) -> bool:
+    """Attention and recurrent layers do where they are trained. Of a custom op, nothing is known."""
+    if op.function is attention or op.function is recurrent:
+        return bool(op.kwargs.get("gradients") or ("layer" in op.kwargs and any(op.kwargs["layer"].trained)))
+    return getattr(op.function, "namespace", "") != "aten"
 
 
 def _lies_alike(first: TensorLayout, second: TensorLayout) -> bool:

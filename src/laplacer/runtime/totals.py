@@ -8,10 +8,10 @@ import torch
 from laplacer.runtime.execution import Execution, Part
 from laplacer.runtime.generated import Code
 from laplacer.runtime.schedule import Compute
+from laplacer.sources.tracing.mask_checks import evaluate
 from laplacer.sources.tracing.program import INPUT, MaskCheck, Op, Program, Value
 from laplacer.sources.tracing.replay import Tensors, conform, view
 from laplacer.sources.tracing.torch_internals import current_dispatch_mode
-from laplacer.sources.tracing.mask_checks import evaluate
 
 Fetch = Callable[[Value], torch.Tensor]  # a buffer or constant, from whichever device holds it
 _CPU = torch.device("cpu")

@@ -41,21 +41,37 @@ class Traces:
         self, model: torch.nn.Module, call: Call, training: bool, make: Callable[[Call, bool], CompiledCall]
     ) -> CompiledCall:
         leaves = tuple(map(_kind, call.leaves.values()))
-        kind = training, call.structure, leaves, call.autocast, call.loss_scale is None, torch.get_default_dtype()
+        kind = (
+            training,
+            call.structure,
+            leaves,
+            call.autocast,
+            call.loss_scale is None,
+            torch.get_default_dtype(),
+        )
         alike = [kept for kept in self._kept if kept.kind == kind]
         for kept in alike:  # as a rule, nothing has been touched since the last step
-            if kept.is_in_its_mode and kept.fingerprint.snapshot.holds() and _takes_same_path(kept.traced, call):
+            if (
+                kept.is_in_its_mode
+                and kept.fingerprint.snapshot.holds()
+                and _takes_same_path(kept.traced, call)
+            ):
                 return self._use(kept)
         modes = mode_fingerprint(model, call.autocast)
         for kept in alike:
-            if kept.modes == modes and _takes_same_path(kept.traced, call) and (now := _if_equal(kept, model)):
+            if (
+                kept.modes == modes
+                and _takes_same_path(kept.traced, call)
+                and (now := _if_equal(kept, model))
+            ):
                 kept.renew(now, is_in_its_mode=True)
                 return self._use(kept)
         current = [kept for kept in self._kept if _if_equal(kept, model)]
         traced = make(call, training)
         # What a hook noted during this trace must not outdate the others, which would outdate it in turn.
         for kept in current:
-            kept.renew(kept.fingerprint.taken_again(model), kept.modes == modes)
+            if (now := kept.fingerprint.taken_again(model)).tokens != kept.fingerprint.tokens:
+                kept.renew(now, kept.modes == modes)
         self._kept.insert(0, _Kept(kind, modes, Fingerprint(model, traced.split.whole.reads), traced))
         if len(self._kept) > MAX_KEPT:
             self._kept.pop()

@@ -43,7 +43,9 @@ def traced_recurrence(recorder: Recorder, kind: str, *args: Any) -> tuple[Tensor
         own = [state.narrow(0, number * directions, directions).contiguous() for state in states]
         inputs = [sequence, *own, *weights[number * count : (number + 1) * count]]
         trained = tuple(torch.is_grad_enabled() and tensor.requires_grad for tensor in inputs)
-        sequence, *last = _FusedLayer.apply(recorder, Layer(kind, has_biases, bidirectional, trained), *inputs)
+        sequence, *last = _FusedLayer.apply(
+            recorder, Layer(kind, has_biases, bidirectional, trained), *inputs
+        )
         last_states.append(last)
     joined = [torch.cat(each) if layers > 1 else each[0] for each in zip(*last_states, strict=True)]
     return sequence.transpose(0, 1) if batch_first else sequence, *joined
@@ -60,7 +62,9 @@ def _fit_together(kind: str, tensors: Sequence[Tensor], states: int, rows: int) 
     sequence, weight = tensors[0], tensors[1 + states]
     return (
         all(tensor.dtype == sequence.dtype for tensor in tensors)
-        and all(each.dim() == 3 and each.shape[:2] == (rows, sequence.shape[1]) for each in tensors[1:][:states])
+        and all(
+            each.dim() == 3 and each.shape[:2] == (rows, sequence.shape[1]) for each in tensors[1:][:states]
+        )
         and weight.shape == (_GATES.get(kind, 1) * tensors[states].shape[2], sequence.shape[2])
     )
 
@@ -77,7 +81,10 @@ class _FusedLayer(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, recorder: Recorder, layer: Layer, *inputs: Tensor) -> Any:
         sequence, states = inputs[0], inputs[1 : 1 + layer.states]
-        shapes = [(*sequence.shape[:2], len(states[0]) * states[0].shape[2]), *(each.shape for each in states)]
+        shapes = [
+            (*sequence.shape[:2], len(states[0]) * states[0].shape[2]),
+            *(each.shape for each in states),
+        ]
         with recorder.paused():
             results = [sequence.new_empty(shape) for shape in (*shapes, layer.reserve_shape(inputs))]
         *results, reserve = recorder.record(layer.kind, recurrent, [list(inputs)], {"layer": layer}, results)
@@ -104,7 +111,9 @@ def _differentiable_gradients(gradients: Sequence[Any], inputs: list[Tensor], la
     """For a gradient penalty, say. cuDNN has no second derivative, so the layer runs again step by step."""
     inputs = [tensor.view_as(tensor) for tensor in inputs]  # a tensor may be given twice
     results = aten_op(f"{layer.kind}.input").decompose(*layer.arguments(inputs))
-    outputs, given = zip(*(pair for pair in zip(results, gradients, strict=True) if pair[1] is not None), strict=True)
+    outputs, given = zip(
+        *(pair for pair in zip(results, gradients, strict=True) if pair[1] is not None), strict=True
+    )
     trained = [tensor for tensor, is_trained in zip(inputs, layer.trained, strict=True) if is_trained]
     found = iter(torch.autograd.grad(outputs, trained, given, create_graph=True, allow_unused=True))
     return [next(found) if is_trained else None for is_trained in layer.trained]

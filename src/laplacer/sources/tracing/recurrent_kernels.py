@@ -36,7 +36,17 @@ class Layer:
     def arguments(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
         """For `torch.lstm` and its like. cuDNN keeps what its backward pass needs only in training mode."""
         states, weights = inputs[1:3] if self.states == 2 else inputs[1], inputs[1 + self.states :]
-        return inputs[0], states, weights, self.has_biases, 1, 0.0, any(self.trained), self.bidirectional, False
+        return (
+            inputs[0],
+            states,
+            weights,
+            self.has_biases,
+            1,
+            0.0,
+            any(self.trained),
+            self.bidirectional,
+            False,
+        )
 
     def reserve_shape(self, inputs: Sequence[Tensor]) -> tuple[int, ...]:
         """An estimate of what a kernel saves: each step's gates and one state more."""
@@ -62,7 +72,12 @@ def recurrent(inputs: Sequence[Tensor], *, layer: Layer) -> Sequence[Tensor | No
 
 
 def recurrent_backward(
-    gradients: Sequence[Tensor | None], inputs: Sequence[Tensor], output: Tensor, reserve: Tensor, *, layer: Layer
+    gradients: Sequence[Tensor | None],
+    inputs: Sequence[Tensor],
+    output: Tensor,
+    reserve: Tensor,
+    *,
+    layer: Layer,
 ) -> list[Tensor | None]:
     """For each input. `output` is among the arguments because the record holds it until now."""
     forward = vars(reserve).get(_FORWARD_PASS) or _forward_pass(inputs, layer)
@@ -99,7 +114,9 @@ def _forward_pass(inputs: Sequence[Tensor], layer: Layer) -> _ForwardPass:
         inputs = [*inputs[:first], *_in_one_piece(inputs[first:], inputs[1:first], layer)]
     if not any(layer.trained):
         return _ForwardPass(getattr(torch, layer.kind)(*layer.arguments(inputs)), ())
-    leaves = [tensor.detach().requires_grad_(each) for tensor, each in zip(inputs, layer.trained, strict=True)]
+    leaves = [
+        tensor.detach().requires_grad_(each) for tensor, each in zip(inputs, layer.trained, strict=True)
+    ]
     with torch.enable_grad():
         results = getattr(torch, layer.kind)(*layer.arguments(leaves))
     return _ForwardPass(results, tuple(leaf for leaf in leaves if leaf.requires_grad))
@@ -117,7 +134,9 @@ def _in_one_piece(weights: Sequence[Tensor], states: Sequence[Tensor], layer: La
     """
     if _flattened.get(weights[0]) == list(map(Tensor.data_ptr, weights)):
         return weights
-    is_own = all(isinstance(each, torch.nn.Parameter) for each in weights) and len(set(weights)) == len(weights)
+    is_own = all(isinstance(each, torch.nn.Parameter) for each in weights) and len(set(weights)) == len(
+        weights
+    )
     weights = weights if is_own else [weight.new_empty(0).set_(weight) for weight in weights]
     output_width, width = states[0].shape[2], states[-1].shape[2]
     flatten_for_cudnn(

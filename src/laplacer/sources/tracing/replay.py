@@ -20,13 +20,13 @@ def view(ref: Ref, tensors: Tensors) -> torch.Tensor:
 
 def conform(tensor: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
     """Views were worked out on the traced strides, and a device's kernel may have chosen others."""
-    if tensor.stride() == layout.stride or tensor.shape != layout.shape:
+    (shape, wanted, _), strides = layout, tensor.stride()
+    if strides == wanted or tensor.shape != shape:
         return tensor
-    if all(
-        size == 1 or a == b for size, a, b in zip(tensor.shape, tensor.stride(), layout.stride, strict=True)
-    ):
-        return tensor
-    return layout._replace(dtype=tensor.dtype).empty(tensor.device).copy_(tensor)
+    for size, stride, traced in zip(shape, strides, wanted, strict=True):
+        if stride != traced and size != 1:
+            return tensor.new_empty_strided(shape, wanted).copy_(tensor)
+    return tensor
 
 
 def number_of(formula: Formula, *items: torch.Tensor) -> Any:
