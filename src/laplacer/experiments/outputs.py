@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from laplacer.experiments.entries import listed, sentences
 from laplacer.experiments.markup import (
+    LATEX_PACKAGES,
     Table,
     latex_comment,
     markdown_code,
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 TABLE_FILES = ("tables.md", "tables.tex", "table-*.tex")
 _PLOTS = ("convergence", "quality", "scaling", "convergence-*", "quality-*", "scaling-*")
 REPORT_FILES = (*TABLE_FILES, *(f"{plot}.{kind}" for plot in _PLOTS for kind in ("png", "pdf")))
-_NEEDS = r"% Needs \usepackage{booktabs,graphicx}"
 
 
 def write_report(rows: Sequence[Row], folder: Path) -> list[Table]:
@@ -75,15 +75,15 @@ def write_tables(
     write_atomic(folder / "tables.md", "\n\n".join(parts) + "\n")
 
     remarks = filter(None, (_remake(origin, "`{}`".format), origin.source))
-    opening, bodies = "\n".join([_NEEDS, *map(latex_comment, remarks)]), []
+    opening, bodies = "\n".join([LATEX_PACKAGES, *map(latex_comment, remarks)]), []
     for table, own in zip(tables, distinct_slugs([one.name or one.title for one in tables]), strict=True):
         bodies.append(to_latex(table, "tab:" + "-".join(filter(None, (slug(name), own)))))
         file, text = f"table-{own}.tex", f"{opening}\n{bodies[-1]}\n"
-        write_atomic(folder / file, _seal(file, text.encode()) + text.encode())
+        write_atomic(folder / file, _checksum_line(file, text.encode()) + text.encode())
     write_atomic(folder / "tables.tex", "\n\n".join([opening, *bodies]) + "\n")
 
 
-def _seal(file: str, content: bytes) -> bytes:
+def _checksum_line(file: str, content: bytes) -> bytes:
     """The first line of a table's file. By it, cli/signatures.py tells the file from a copy or an edit."""
     return f"% laplacer wrote {file}, checksum {hashlib.sha256(content).hexdigest()[:16]}\n".encode()
 
@@ -132,5 +132,8 @@ def _setting(rows: Sequence[Row]) -> str:
 
     facts = {"Threads per run": each("threads"), "Machine": each("machine"), "Software": each("versions")}
     facts = {"Problems": str(len({row.case for row in rows}))} | facts
-    counts = f"{len(rows)} runs over {len({row.seed for row in rows})} seeds. Step times are simulated."
+    seeds = len({row.seed for row in rows})
+    counts = (
+        f"{len(rows)} runs {f'over {seeds} seeds' if seeds > 1 else 'of one seed'}. Step times are simulated."
+    )
     return " ".join([counts, *(f"{name}: {fact}." for name, fact in facts.items() if fact)])

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from laplacer.errors import LaplacerError
-from laplacer.fidelity.data_files import Row, positive, read_cases
+from laplacer.fidelity.data_files import Row, flag, one_of, positive, read_cases
 from laplacer.fidelity.steps import Workload
 from laplacer.problem import Strategy
 
 FITTED_SOURCE = "ultrascale_h100"  # the constants of strategies saw no other
 _GPT_VOCABULARY = 50304  # Megatron pads its 50,257 tokens
+_NANOTRON_VOCABULARY = 131072
 
 
 class Machines(NamedTuple):
@@ -120,7 +122,7 @@ def _vtrain(row: Row) -> Iterator[Run]:
 
 
 def _selene(row: Row) -> Iterator[Run]:
-    stages, is_split = int(row["interleave"]), row["seq_parallel"] == "1"
+    stages, is_split = int(row["interleave"]), flag(row, "seq_parallel")
     looped = {"schedule": "interleaved", "virtual_stages": stages} if stages > 1 else {}
     strategy = _strategy(row, recompute=row["recompute"], sequence_parallel=is_split, **looped)
     yield Run("", Machines(row["gpu"]), _megatron_gpt(row), True, strategy, positive(row["step_time_s"]))
@@ -154,7 +156,7 @@ def _llm_foundry(row: Row) -> Iterator[Run]:
 
 def _torchtitan(row: Row) -> Iterator[Run]:
     """Float8 and context parallelism are not modelled, which leaves its 8B model under FSDP."""
-    if row["float8"] != "0" or row["cp"] != "1" or row["model"] != "llama3.1-8B":
+    if flag(row, "float8") or row["cp"] != "1" or row["model"] != "llama3.1-8B":
         return
     length, samples, sizes = (
         int(row["seq_len"] or 8192),
@@ -169,18 +171,27 @@ def _torchtitan(row: Row) -> Iterator[Run]:
         Machines("H100", "3200 Gbit/s", memory_bandwidth=2.4e12),
         positive(row["peak_mem_gib"]) * 2**30,
     )
-    yield Run("", machines, workload, row["compiled"] == "1", strategy, seconds, peak)
+    yield Run("", machines, workload, flag(row, "compiled"), strategy, seconds, peak)
+
+
+def _nanotron_stages(row: Row) -> list[int]:
+    """A stage ends with the block that takes the weights so far past its share. The head counts too."""
+    layers, hidden, ffn, stages = (int(row[key]) for key in ("layers", "hidden", "ffn", "pp"))
+    total = layers + _NANOTRON_VOCABULARY / (4 * hidden + 3 * ffn)  # in blocks
+    ends = [min(int(total * stage / stages) + 1, layers) for stage in range(1, stages)]
+    return [end - start for start, end in pairwise([0, *ends, layers])]
 
 
 def _ultra_scale(row: Row) -> Iterator[Run]:
-    """Nanotron balances its stages by their work, in a way that the source does not record."""
-    if row["status"] != "ok" or "batch_mismatch" in row["flag"] or "other_model" in row["flag"]:
+    is_other_job = any(word in row["flag"].casefold() for word in ("batch_mismatch", "other_model"))
+    if one_of(row, "status", "ok", "crash_or_oom") != "ok" or is_other_job:
         return
     sizes = tuple(int(row[key]) for key in ("layers", "hidden", "heads", "heads", "ffn"))
-    workload = _llama(
-        row["model"], (*sizes, 131072), row["tied"] == "1", int(row["global_batch"]), int(row["seq_len"])
-    )
-    strategy = _strategy(row, zero=int(row["zero"]), sequence_parallel=row["tp"] != "1", stage_blocks=None)
+    batch, length = int(row["global_batch"]), int(row["seq_len"])
+    workload = _llama(row["model"], (*sizes, _NANOTRON_VOCABULARY), flag(row, "tied"), batch, length)
+    counts = _nanotron_stages(row)
+    counts = None if 0 in counts[:-1] else counts  # a strategy has no empty stage in the middle
+    strategy = _strategy(row, zero=int(row["zero"]), sequence_parallel=row["tp"] != "1", stage_blocks=counts)
     seconds = workload.batch * workload.length / positive(row["tokens_per_s"])
     peak = positive(row["peak_mem_gib"]) * 2**30 if row["peak_mem_gib"] else None
     yield Run("", Machines(row["gpu"], "3200 Gbit/s"), workload, True, strategy, seconds, peak, True)
