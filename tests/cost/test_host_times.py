@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import laplacer as lp
-from laplacer.cost.host_times import issue_seconds
+from laplacer.cost.host_times import GENERATED_SHARE, issue_seconds
 
 A100 = lp.Cluster([{"kind": "A100"}])
 
@@ -33,6 +33,13 @@ def test_autograd_adds_to_it_and_compiling_saves_most():
     inference, training = (issue_seconds(block(training=mode), A100) for mode in (False, True))
     assert training[: len(inference)].sum() > inference.sum()
     assert issue_seconds(block(training=True, compiled=True), A100).sum() < training.sum() / 2
+
+
+def test_generated_code_takes_the_measured_share_of_eagers_time():
+    graph, share = block(training=True), GENERATED_SHARE["training"]
+    eager = issue_seconds(graph, A100, eager=True)
+    assert share < 1 and issue_seconds(graph, A100) == pytest.approx(share * eager)
+    assert np.array_equal(issue_seconds(replace(graph, info={**graph.info, "eager": True}), A100), eager)
 
 
 def test_measured_times_and_unknown_devices_have_no_host():

@@ -103,6 +103,17 @@ def test_layers_can_be_placed_apart_with_dropout_between_them():
     torch.testing.assert_close(placed.eval()(X), model(X))
 
 
+def test_a_gpu_takes_a_layers_steps_one_after_another():
+    def seconds(length, batch):
+        graph = lp.trace(
+            model_of(outputs, lambda: nn.LSTM(3, 4)), torch.ones(length, batch, 3), training=True
+        )
+        cluster = lp.Cluster([{"kind": "A100", "host_overhead": 0}])
+        return lp.Simulator(graph, cluster).step_times([[0] * graph.num_groups])[0]
+
+    assert seconds(200, 2) > 10 * seconds(2, 200)
+
+
 def test_a_plan_with_an_op_for_each_step_still_applies_and_resolves():
     model, reference = (model_of(outputs, lambda: nn.LSTM(3, 4)) for _ in range(2))
     with recurrent_layers(fused=False):

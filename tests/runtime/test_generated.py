@@ -94,6 +94,12 @@ def test_a_binding_is_used_only_if_it_makes_the_same_call(function, args, is_bou
     assert calls == [function] and (chosen is not function._op) == is_bound
 
 
+def test_a_cells_gates_are_written_in_place_without_touching_each_other():
+    model = Function(lambda x, a, b: b(x, a(x)[0]).square().mean(), a=nn.LSTMCell(4, 4), b=nn.GRUCell(4, 4))
+    (expected := (reference := copy.deepcopy(model))(X)).backward()
+    torch.testing.assert_close((place(model).step(X), gradients(model)), (expected, gradients(reference)))
+
+
 def test_ops_that_read_only_a_shape():
     def forward(x):
         x = x.t()

@@ -13,18 +13,25 @@ from laplacer.cost.gpu.streams import WITHOUT_KERNEL, family_of
 from laplacer.cost.op_times import distinct_devices, measured_seconds
 from laplacer.problem import Cluster, Device, Graph
 from laplacer.problem.arrays import Floats, Ints, floats, ints
+from laplacer.problem.earlier_plans import RECURRENT
 
 CALLS = ("nothing", "plain", "norm", "product", "convolution", "attention")
 PASSES = ("inference", "forward", "backward", "compiled")  # `forward` records for autograd
 _OPS_IN_A_COPY = 3
+# The fitted figures are eager PyTorch's. This is generated code's time as a share of eager's: the geometric
+# means for one device in benchmarks/results/host_time.md, to one decimal. They were measured on a CPU.
+GENERATED_SHARE = {"training": 0.8, "inference": 1.0}
 
 
-def issue_seconds(graph: Graph, cluster: Cluster) -> Floats:
+def issue_seconds(graph: Graph, cluster: Cluster, eager: bool = False) -> Floats:
     """By op, with its share of the views and module calls that the graph leaves out.
 
     A part of the batch takes as long to issue as all of it. The time is zero for an op that was measured or
     launches nothing, and on devices of no known kind that state no `host_overhead`. Where the devices
     differ, the slowest host counts.
+
+    It is the time of the code that `apply` generates, unless the model's own code runs: with `eager`, or for
+    a graph whose info says `eager` or `compiled`.
     """
     overhead = np.zeros(graph.num_ops)
     for device in distinct_devices(cluster, {"memory", "host", "speed"})[0]:
@@ -32,6 +39,8 @@ def issue_seconds(graph: Graph, cluster: Cluster) -> Floats:
             overhead = np.maximum(overhead, seconds * np.isnan(measured_seconds(graph, device)))
     if not overhead.any():
         return overhead
+    if not (eager or graph.info.get("eager") or graph.info.get("compiled")):
+        overhead = overhead * GENERATED_SHARE["training" if graph.backward.any() else "inference"]
     host, (calls, passes) = fitted()["host"], calls_and_passes(graph.whole)
     by_call, by_pass = floats([0, *(host[call] for call in CALLS[1:])]), floats([host[p] for p in PASSES])
     return floats(overhead * np.tile(by_call[calls] * by_pass[passes], graph.microbatches))
@@ -62,6 +71,8 @@ def calls_and_passes(graph: Graph) -> tuple[Ints, Ints]:
 @cache
 def _call_of(op_type: str) -> int:
     name = op_type.removesuffix(".backward")
+    if name.removesuffix("_backward") in RECURRENT:  # a call of cuDNN too
+        return CALLS.index("convolution")
     if is_product(name):
         return CALLS.index(
             "convolution" if name in CONVOLUTIONS else "attention" if name in ATTENTION else "product"

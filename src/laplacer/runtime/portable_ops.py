@@ -66,7 +66,8 @@ def _batch_norm_on_gpu(*args: Any) -> tuple[Tensor, ...]:
     """
     output, mean, inverse_std, reserve, backend = batch_norm_by_backend(*args, torch.backends.cudnn.enabled)
     if not args[5]:  # in evaluation the trace has no statistics, and the backward pass does without them
-        return output, _wide(mean[:0]), _wide(inverse_std[:0])
+        none = output.new_empty(0, dtype=torch.promote_types(output.dtype, torch.float32))
+        return output, none, none
     if backend:
         setattr(mean, _BACKEND, (backend, reserve, output.stride()))
     return output, mean, inverse_std
@@ -121,7 +122,13 @@ _ON_GPUS: Functions = {
     "native_batch_norm": _batch_norm_on_gpu,
     "native_batch_norm_backward": _batch_norm_backward_on_gpu,
 }
+# A trace makes each piece a value of its own. These copy all the pieces in one call.
+COPYING_SPLITS: Functions = {
+    "unsafe_split": aten.split_copy.Tensor,
+    "unsafe_split_with_sizes": aten.split_with_sizes_copy.default,
+}
 _ALWAYS: Functions = {
+    **COPYING_SPLITS,
     "_fused_rms_norm_backward": _rms_norm_backward,
     "log_sigmoid_backward": _log_sigmoid_backward,
 }

@@ -100,7 +100,11 @@ class Snapshot:
             _note(self._same, weakref.ref.__call__, item)
         elif kind is FunctionType and not any("." in label for label in labels):
             self._add_function(item, labels)
-        elif hasattr(item, "__dict__") and inside.keys() == {"__class__", *vars(item)}:
+        elif (
+            "__class__" in inside
+            and hasattr(item, "__dict__")
+            and inside.keys() == {"__class__", *vars(item)}
+        ):
             self._add_attributes(item, names)
         elif kind is not tuple and kind is not frozenset:
             self._opened.append((item, inside))

@@ -17,7 +17,7 @@ from laplacer.runtime.entry_points import entry_point
 from laplacer.runtime.factories import factory
 from laplacer.runtime.gradients import add_gradient, hand_over_gradient
 from laplacer.runtime.modes import with_autograd
-from laplacer.runtime.portable_ops import function_on
+from laplacer.runtime.portable_ops import COPYING_SPLITS, function_on
 from laplacer.runtime.schedule import Compute, Instruction, Transfer
 from laplacer.runtime.variables import Variables
 from laplacer.sources.tracing.aten_calls import flat_results
@@ -147,7 +147,7 @@ class _OpWriter:
 
     def _keep(self, value: Value, result: str) -> Iterator[str]:
         name, layout = self._assign(value), value.layout
-        if self.op.returns_views:
+        if self.op.returns_views and self.op.kind not in COPYING_SPLITS:
             yield f"{name} = {self.bound(layout)}.empty({self.bound(self.device)}).copy_({result})"
             return
         yield f"{name} = {result}"

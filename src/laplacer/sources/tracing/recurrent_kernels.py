@@ -123,7 +123,7 @@ def _forward_pass(inputs: Sequence[Tensor], layer: Layer) -> _ForwardPass:
 
 
 def _goes_to_cudnn(tensor: Tensor) -> bool:
-    is_real = type(tensor) is Tensor and tensor.is_cuda
+    is_real = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cuda
     return is_real and torch.backends.cudnn.is_acceptable(tensor) and can_flatten_for_cudnn()
 
 
