@@ -10,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import laplacer as lp
 from laplacer.runtime import portable_ops, statements
-from laplacer.sources.tracing import recurrent_kernels
-from laplacer.sources.tracing.recurrent import recurrent_layers
+from laplacer.sources.tracing import neutral_ops, recurrent_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*_flat_weights", "ignore:LSTM with projections")
 CORES = ["cpu:0", "cpu:1"]
@@ -114,9 +113,10 @@ def test_a_gpu_takes_a_layers_steps_one_after_another():
     assert seconds(200, 2) > 10 * seconds(2, 200)
 
 
-def test_a_plan_with_an_op_for_each_step_still_applies_and_resolves():
+def test_a_plan_with_an_op_for_each_step_still_applies_and_resolves(monkeypatch):
     model, reference = (model_of(outputs, lambda: nn.LSTM(3, 4)) for _ in range(2))
-    with recurrent_layers(fused=False):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(neutral_ops, "RECURRENT", ())
         unrolled = lp.trace(model, X[:2], training=True)
     plans = (random_plan(unrolled, 2, seed) for seed in range(20))
     plan = next(p for p in plans if len(set(lp.apply(model, p, CORES).state_devices.values())) == 2)

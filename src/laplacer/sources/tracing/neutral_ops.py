@@ -20,6 +20,7 @@ from laplacer.sources.tracing.recurrent import traced_recurrence
 from laplacer.sources.tracing.rms_norm import traced_rms_norm
 from laplacer.sources.tracing.torch_internals import (
     FakeTensor,
+    composite_kernel,
     constants_made_on_cpu,
     scoped_library,
     unsafe_view,
@@ -67,7 +68,7 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             tracing = isinstance(args[0], FakeTensor)
-            return (replacement if tracing else aten_op(name).decompose)(*args, **kwargs)
+            return (replacement if tracing else composite_kernel(aten_op(name)))(*args, **kwargs)
 
         library.impl(name, kernel, "AutogradCPU")
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from laplacer.sources.tracing.aten_calls import aten_op
 from laplacer.sources.tracing.recorder import Recorder
 from laplacer.sources.tracing.recurrent_kernels import Layer, recurrent, recurrent_backward
+from laplacer.sources.tracing.torch_internals import composite_kernel
 
 _GATES = {"lstm": 4, "gru": 3}
 _is_fused = ContextVar("is_fused", default=True)
@@ -35,7 +36,7 @@ def traced_recurrence(recorder: Recorder, kind: str, *args: Any) -> tuple[Tensor
     sequence, directions = sequence.transpose(0, 1) if batch_first else sequence, 1 + bidirectional
     tensors = [_autocast(tensor) for tensor in (sequence, *states, *weights)] if _can_fuse(sequence) else []
     if not (tensors and _fit_together(kind, tensors, len(states), layers * directions)):
-        return aten_op(f"{kind}.input").decompose(*args)  # which also says what is wrong with them
+        return composite_kernel(aten_op(f"{kind}.input"))(*args)  # which also says what is wrong with them
     sequence, states, weights = tensors[0], tensors[1 : 1 + len(states)], tensors[1 + len(states) :]
     count, last_states = len(weights) // layers, []
     for number in range(layers):
@@ -110,7 +111,7 @@ class _FusedLayer(torch.autograd.Function):
 def _differentiable_gradients(gradients: Sequence[Any], inputs: list[Tensor], layer: Layer) -> list[Any]:
     """For a gradient penalty, say. cuDNN has no second derivative, so the layer runs again step by step."""
     inputs = [tensor.view_as(tensor) for tensor in inputs]  # a tensor may be given twice
-    results = aten_op(f"{layer.kind}.input").decompose(*layer.arguments(inputs))
+    results = composite_kernel(aten_op(f"{layer.kind}.input"))(*layer.arguments(inputs))
     outputs, given = zip(
         *(pair for pair in zip(results, gradients, strict=True) if pair[1] is not None), strict=True
     )

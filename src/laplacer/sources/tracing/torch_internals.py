@@ -74,7 +74,7 @@ with _of_torch():
     attrgetter("_detect_is_causal_mask")(torch.nn.modules.transformer)
     attrgetter("_dispatch_get_registrations_for_dispatch_key", "_ExcludeDispatchKeyGuard")(torch._C)
     attrgetter("_cast")(torch.amp.autocast_mode)
-    attrgetter("_schema", "_op")(ITEM)
+    attrgetter("_schema", "_op", "_op_dk")(ITEM)
     attrgetter("_apply", *TABLES)(torch.nn.Module())
     attrgetter(*_GLOBAL_HOOKS)(torch.nn.modules.module)
 
@@ -111,6 +111,11 @@ TENSOR_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 def boxed_call(function: Any) -> Callable[..., Any]:
     """What an `OpOverload` passes its calls on to."""
     return function._op
+
+
+def composite_kernel(function: Any) -> Callable[..., Any]:
+    """ATen's own way to take an op apart. `decompose` prefers one in Python, which may give other ops."""
+    return partial(function._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 def tensors_unchanged(tensors: list[torch.Tensor]) -> Callable[[], bool]:
