@@ -7,7 +7,7 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import chain
-from operator import contains, getitem, is_
+from operator import call, is_, itemgetter
 from types import FunctionType
 from typing import Any
 
@@ -28,7 +28,9 @@ class Snapshot:
     def __init__(self) -> None:
         self._same: Columns = defaultdict(list)  # these must give the same objects again
         self._equal: Columns = defaultdict(list)  # and these equal ones
-        self._absent: tuple[list[Mapping[str, Any]], list[str]] = [], []
+        # For each namespace: what gets the names that it has, and what tests that it lacks the others.
+        self._getters, self._namespaces, self._values = list[Any](), list[Any](), list[Any]()
+        self._lacks, self._absent = list[Any](), list[list[str]]()
         self._empty: list[Any] = []
         self._iterables, self._entries = list[Iterable[Any]](), list[Any]()
         self._opened: list[tuple[Any, dict[Any, Any]]] = []
@@ -39,15 +41,19 @@ class Snapshot:
         self._has_same_tensors = tensors_unchanged(self._tensors)
 
     def holds(self) -> bool:
-        if any(self._empty) or any(map(contains, *self._absent)) or not self._has_same_tensors():
+        if any(self._empty) or not all(map(call, self._lacks, self._absent)) or not self._has_same_tensors():
             return False
         for function, (items, results) in self._equal.items():
             if list(map(function, items)) != results:
                 return False
+        for function, (*arguments, results) in self._same.items():
+            if not all(map(is_, map(function, *arguments), results)):
+                return False
         try:
-            for function, (*arguments, results) in self._same.items():
-                if not all(map(is_, map(function, *arguments), results)):
-                    return False
+            if not all(
+                map(is_, chain.from_iterable(map(call, self._getters, self._namespaces)), self._values)
+            ):
+                return False
         except KeyError:
             return False
         is_same = all(map(is_, chain.from_iterable(self._iterables), self._entries))
@@ -118,13 +124,16 @@ class Snapshot:
             self._add_entries(item, vars(item), names)
 
     def _add_entries(self, owner: Any, entries: Mapping[str, Any], names: Iterable[str]) -> None:
-        for name in [name for name in dict.fromkeys(names) if (id(owner), name) not in self._watched]:
-            self._watched.add((id(owner), name))
-            if name in entries:
-                _note(self._same, getitem, entries, name)
-            else:
-                self._absent[0].append(entries)
-                self._absent[1].append(name)
+        names = [name for name in dict.fromkeys(names) if (id(owner), name) not in self._watched]
+        self._watched.update((id(owner), name) for name in names)
+        if present := [name for name in names if name in entries]:
+            getter = itemgetter(*present * (2 if len(present) == 1 else 1))  # one name would give no tuple
+            self._getters.append(getter)
+            self._namespaces.append(entries)
+            self._values += getter(entries)
+        if absent := [name for name in names if name not in entries]:
+            self._lacks.append(entries.keys().isdisjoint)
+            self._absent.append(absent)
 
     def _add_function(self, function: FunctionType, labels: list[str]) -> None:
         """One that reaches into none of the user's own modules."""

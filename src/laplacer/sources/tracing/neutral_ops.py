@@ -63,12 +63,12 @@ def _checkpoint(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
 def neutral_ops(recorder: Recorder) -> Iterator[None]:
     """While tracing: composite ops come apart as on CUDA, and no CPU-only fast path is taken."""
 
-    def only_when_tracing(name: str, replacement: Any) -> None:
+    def only_when_tracing(name: str, replacement: Any, usual: Any = None) -> None:
         """Kernels are registered for the whole process, but other threads keep PyTorch's own."""
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             tracing = isinstance(args[0], FakeTensor)
-            return (replacement if tracing else composite_kernel(aten_op(name)))(*args, **kwargs)
+            return (replacement if tracing else usual or aten_op(name).decompose)(*args, **kwargs)
 
         library.impl(name, kernel, "AutogradCPU")
 
@@ -81,7 +81,8 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
             only_when_tracing("rms_norm", partial(traced_rms_norm, recorder))
             only_when_tracing("group_norm", _group_norm)
             for name in RECURRENT:
-                only_when_tracing(f"{name}.input", partial(traced_recurrence, recorder, name))
+                usual = composite_kernel(aten_op(f"{name}.input"))
+                only_when_tracing(f"{name}.input", partial(traced_recurrence, recorder, name), usual)
             for name in ("softmax", "log_softmax"):
                 only_when_tracing(f"{name}.int", partial(_softmax, name))
         # Only a choice of kernels inside `forward` is the model's own.
