@@ -11,7 +11,6 @@ import io
 import statistics
 import time
 from collections import defaultdict
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -80,15 +79,18 @@ def peak_bytes(step, model, training):
     return torch.cuda.max_memory_allocated()
 
 
+class Labels(execution.Watcher):
+    def before(self, task):
+        self.label = torch.profiler.record_function(f"op {task.op.name}")
+        self.label.__enter__()
+
+    def after(self, task, tensors):
+        self.label.__exit__(None, None, None)
+
+
 def kernel_seconds(step):
     """The time in kernels: in all, and for each op of a placed model."""
-    run = execution.Execution._compute
-
-    def labelled(self, instruction):
-        with torch.profiler.record_function(f"op {instruction.op.name}"):
-            run(self, instruction)
-
-    with patch.object(execution.Execution, "_compute", labelled), torch.profiler.profile() as profile:
+    with execution.watched(Labels()), torch.profiler.profile() as profile:
         step()
         torch.cuda.synchronize()
     host = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CPU]

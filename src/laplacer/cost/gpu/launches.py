@@ -20,6 +20,7 @@ from laplacer.problem.op_sizes import OpSizes
 _READERS = dict.fromkeys(products.LEFT_OPERAND, products.product_kernels)
 _READERS |= dict.fromkeys(products.GROUPED, products.grouped_kernels)
 _READERS |= dict.fromkeys(products.ATTENTION, products.attention_kernels)
+_READERS |= dict.fromkeys(products.RECURRENT_LAYERS, products.recurrent_kernels)
 _READERS |= dict.fromkeys(CONVOLUTIONS, convolution_kernels)
 _MOST_STREAMED_FLOPS = 16  # for each element. An op of unknown type with more is taken for a product
 

@@ -2,7 +2,8 @@
 
 import math
 
-from laplacer.cost.gpu.kernels import Attention, Kernel, Product, Target, round_up
+from laplacer.cost.gpu.kernels import Attention, Kernel, Product, Stream, Target, round_up
+from laplacer.problem.earlier_plans import RECURRENT
 from laplacer.problem.op_sizes import Operand, OpSizes
 
 # The place of the left matrix among the operands. Capitalised names are ONNX's.
@@ -10,6 +11,7 @@ LEFT_OPERAND = dict.fromkeys(("mm", "bmm", "_int_mm", "_scaled_mm", "MatMul", "M
 LEFT_OPERAND |= dict.fromkeys(("addmm", "baddbmm", "addbmm"), 1)
 GROUPED = ("_grouped_mm", "grouped_mm_fallback", "grouped_mm_fallback_backward")
 ATTENTION = ("attention", "attention_backward", "Attention")
+RECURRENT_LAYERS = (*RECURRENT, *(f"{kind}_backward" for kind in RECURRENT))
 _ALIGNMENT_BITS = 128
 _WIDEST_FLASH_HEAD, _HEAD_MULTIPLE = 256, 32
 
@@ -46,6 +48,31 @@ def grouped_kernels(op: OpSizes, target: Target) -> list[Kernel]:
     on_tensor_cores = dtype in target.tensor_dtypes
     variant = "batched_product" if on_tensor_cores else "batched_plain_product"
     return [Product(variant, dtype, op.bytes_moved, op.flops, experts, max(m, 1), n, k, on_tensor_cores)]
+
+
+def recurrent_kernels(op: OpSizes, target: Target) -> list[Kernel]:
+    """One product for the inputs of all steps. Then each step has its own, and a pass over the gates.
+
+    The backward pass has the same, and a product for each weight's gradient. Nothing was fitted to cuDNN.
+    """
+    is_backward = op.op_type.endswith("_backward")
+    inputs = [each for each in op.operands if each.name == str(int(is_backward))]
+    (steps, batch, _), directions = inputs[0].shape, inputs[1].shape[0]
+    matrices = [each for each in inputs if len(each.shape) == 2]
+    for_inputs, *for_states = matrices[: len(matrices) // directions]
+    dtype = target.math_dtype(for_inputs.dtype, is_convolution=True)  # cuDNN's rule for TF32
+    on_tensor_cores, size = dtype in target.tensor_dtypes, for_inputs.bits / 8
+
+    def product(m: float, n: float, k: float) -> Product:
+        variant, nbytes = "product" if on_tensor_cores else "plain_product", (m * k + k * n + m * n) * size
+        return Product(variant, dtype, nbytes, 2 * m * n * k, 1, m, n, k, on_tensor_cores)
+
+    gates = batch * for_inputs.shape[0]
+    step: list[Kernel] = [product(batch, *each.shape) for each in for_states]
+    step.append(Stream("pointwise", "float32", 3 * gates * size, gates, gates))
+    weights = (for_inputs, *for_states) if is_backward else ()
+    whole = [product(each.shape[0], each.shape[1], steps * batch) for each in weights]
+    return [product(steps * batch, *for_inputs.shape), *step * steps, *whole] * directions
 
 
 def attention_kernels(op: OpSizes, target: Target) -> list[Kernel]:

@@ -111,7 +111,7 @@ class Job:
 
     @cached_property
     def _issuing(self) -> Floats:
-        return issue_seconds(self.graph, self.cluster)
+        return issue_seconds(self.graph, self.cluster, eager=True)
 
     def memory_limits(self, devices: Ints) -> Floats:
         """By pipeline rank, that of its smallest device."""

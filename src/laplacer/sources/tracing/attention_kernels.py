@@ -22,6 +22,8 @@ def attention(*inputs: Any, gradients: int = 0, **options: Any) -> tuple[Tensor,
     Each device's kernel saves something else, so autograd's record of it travels with the second result.
     That has the size of the log-sum-exp which CUDA's kernels save, and no values.
     """
+    if not (gradients or _needs_repeated_heads(inputs[0], inputs[1], inputs[2], inputs[3], options)):
+        return scaled_dot_product_attention(*inputs, **options), None
     forward = _forward_pass(inputs, gradients, options)
     if not gradients:
         return forward.output, None
@@ -34,7 +36,16 @@ def attention(*inputs: Any, gradients: int = 0, **options: Any) -> tuple[Tensor,
 def attention_backward(gradient: Tensor, *inputs: Any, gradients: int, **options: Any) -> tuple[Tensor, ...]:
     """`inputs` are the forward op's, then its results. Without its record, it runs again on the same seed."""
     forward = getattr(inputs[-1], _FORWARD_PASS, None) or _forward_pass(inputs[:4], gradients, options)
+    if forward.is_lean and (node := _only_node(forward)):  # starting autograd's engine takes ten ops' time
+        return node(gradient)[:3]
     return torch.autograd.grad(forward.output, forward.inputs, gradient, retain_graph=forward.is_lean)
+
+
+def _only_node(forward: _ForwardPass) -> Any:
+    """The kernel's backward node, if its gradients go straight to the query, the key and the value."""
+    node = forward.output.grad_fn
+    reached = [getattr(edge, "variable", None) for edge, _ in node.next_functions[:3]] if node else []
+    return node if list(map(id, reached)) == list(map(id, forward.inputs)) else None
 
 
 def _forward_pass(inputs: tuple[Any, ...], gradients: int, options: dict[str, Any]) -> _ForwardPass:

@@ -8,6 +8,7 @@ from functools import cache
 
 import torch
 
+from laplacer.problem.earlier_plans import RECURRENT
 from laplacer.sources.tracing.program import ACCUMULATE, Op
 
 
@@ -54,6 +55,10 @@ def flops(op: Op) -> float | None:
         return _attention(shapes[:3], op.kwargs["is_causal"])
     if kind == "attention_backward":  # the scores again, and two gradients for each of the two products
         return 2.5 * _attention(shapes[1:4], op.kwargs["is_causal"])
+    if "layer" in op.kwargs and kind.removesuffix("_backward") in RECURRENT:  # each matrix, at each step
+        weights = sum(math.prod(shape) for shape in shapes if len(shape) == 2)
+        is_backward = "backward" in kind
+        return (4 if is_backward else 2) * math.prod(op.args[is_backward][0].layout.shape[:2]) * weights
     if kind in _MOVES:
         return 0
     elements = max([*map(math.prod, shapes), *(layout.numel for layout in results)], default=0)

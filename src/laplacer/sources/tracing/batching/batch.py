@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from laplacer.problem.batch_facts import BatchFacts, Split
+from laplacer.problem.earlier_plans import RECURRENT
 from laplacer.sources.tracing.batching.analysis import MEANINGLESS, Analysis, Kind, Obstacle, known_beforehand
 from laplacer.sources.tracing.batching.positions import given_groups
 from laplacer.sources.tracing.batching.samples import Axis, Samples, Wiring
@@ -188,7 +189,8 @@ def _is_sequence(batch: Batch) -> bool:
     if (first := next(ops, None)) is None:
         return False
     is_sliding = any(part in first.kind for part in _SLIDES)
-    return first.kind in _ATTENDS or is_sliding or (first in batch.slicers and _is_recurrent(batch))
+    is_stepping = first.kind in RECURRENT or (first in batch.slicers and _is_recurrent(batch))
+    return first.kind in _ATTENDS or is_sliding or is_stepping
 
 
 def _is_recurrent(batch: Batch) -> bool:

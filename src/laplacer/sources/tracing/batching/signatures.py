@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from laplacer.problem.earlier_plans import RECURRENT
 from laplacer.sources.tracing.program import ACCUMULATE, Op, Ref
 
 Shape = tuple[int, ...]
@@ -59,6 +60,8 @@ def signature(op: Op) -> Signature | None:
         return _elementwise(_Call(op))
     if op.routes and kind in _ROUTING:
         return _ROUTING[kind](_Call(op))
+    if "layer" in op.kwargs and kind.removesuffix("_backward") in RECURRENT:
+        return _recurrent(op)
     rule = _RULES.get(kind) or next((rule for part, rule in _SPATIAL.items() if part in kind), None)
     if rule is None or "out" in op.kwargs or getattr(op.function, "namespace", "aten") != "aten":
         return None
@@ -150,6 +153,17 @@ def _attention(call: _Call) -> Signature:
     if is_backward:
         return Signature([query, *inputs, query, query], inputs, {"queries", "keys"})
     return Signature(inputs, [query, query], {"queries", "keys"})
+
+
+def _recurrent(op: Op) -> Signature:
+    """The backward op takes the results' gradients, the forward op's inputs, its output and its reserve."""
+    layer, sequence = op.kwargs["layer"], ["steps", "batch"]
+    made: list[Labels] = [sequence, *[[None, "batch"]] * layer.states]
+    inputs = [*made, *[()] * (len(layer.trained) - len(made))]
+    if "backward" not in op.kind:
+        return Signature(inputs, [*made, sequence], {"steps"})
+    gradients = [labels for labels, given in zip(made, op.args[0], strict=True) if given]
+    return Signature([*gradients, *inputs, sequence, sequence], inputs, {"steps"})
 
 
 def _nll_loss(call: _Call) -> Signature:
