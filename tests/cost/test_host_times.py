@@ -37,9 +37,11 @@ def test_autograd_adds_to_it_and_compiling_saves_most():
 
 def test_generated_code_takes_the_measured_share_of_eagers_time():
     graph, share = block(training=True), GENERATED_SHARE["training"]
-    eager = issue_seconds(graph, A100, eager=True)
-    assert share < 1 and issue_seconds(graph, A100) == pytest.approx(share * eager)
-    assert np.array_equal(issue_seconds(replace(graph, info={**graph.info, "eager": True}), A100), eager)
+    eager, pair = issue_seconds(graph, A100), lp.load_cluster("2xA100")
+    assert share < 1 and issue_seconds(graph, pair) == pytest.approx(share * eager)
+    assert np.array_equal(issue_seconds(graph, pair, eager=True), eager)
+    by_ops, by_modules = (lp.place(graph, pair, "single", granularity=each) for each in ("op", "module"))
+    assert sum(by_ops.host_seconds) == pytest.approx(share * sum(by_modules.host_seconds))
 
 
 def test_measured_times_and_unknown_devices_have_no_host():

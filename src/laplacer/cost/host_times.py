@@ -11,6 +11,7 @@ from laplacer.cost.gpu.launches import is_product
 from laplacer.cost.gpu.products import ATTENTION
 from laplacer.cost.gpu.streams import WITHOUT_KERNEL, family_of
 from laplacer.cost.op_times import distinct_devices, measured_seconds
+from laplacer.lowering.modules import OWN_CODE
 from laplacer.problem import Cluster, Device, Graph
 from laplacer.problem.arrays import Floats, Ints, floats, ints
 from laplacer.problem.earlier_plans import RECURRENT
@@ -30,8 +31,8 @@ def issue_seconds(graph: Graph, cluster: Cluster, eager: bool = False) -> Floats
     launches nothing, and on devices of no known kind that state no `host_overhead`. Where the devices
     differ, the slowest host counts.
 
-    It is the time of the code that `apply` generates, unless the model's own code runs: with `eager`, or for
-    a graph whose info says `eager` or `compiled`.
+    It is the time of the code that `apply` generates, unless the model's own code runs: with `eager`, on a
+    lone device, when it is compiled, or in a plan of modules.
     """
     overhead = np.zeros(graph.num_ops)
     for device in distinct_devices(cluster, {"memory", "host", "speed"})[0]:
@@ -39,7 +40,8 @@ def issue_seconds(graph: Graph, cluster: Cluster, eager: bool = False) -> Floats
             overhead = np.maximum(overhead, seconds * np.isnan(measured_seconds(graph, device)))
     if not overhead.any():
         return overhead
-    if not (eager or graph.info.get("eager") or graph.info.get("compiled")):
+    is_alone = cluster.num_devices == 1 and graph.replicas == 1
+    if not (eager or is_alone or graph.info.get("compiled") or graph.info.get(OWN_CODE)):
         overhead = overhead * GENERATED_SHARE["training" if graph.backward.any() else "inference"]
     host, (calls, passes) = fitted()["host"], calls_and_passes(graph.whole)
     by_call, by_pass = floats([0, *(host[call] for call in CALLS[1:])]), floats([host[p] for p in PASSES])

@@ -86,7 +86,7 @@ def traced_steps(
 
 
 def _as_run(graph: Graph, step: Step) -> Graph:
-    return replace(graph, info={**graph.info, "tf32": step.tf32, "compiled": step.compiled, "eager": True})
+    return replace(graph, info={**graph.info, "tf32": step.tf32, "compiled": step.compiled})
 
 
 def _unfused_loss_seconds(graph: Graph, step: Step) -> float:

@@ -51,7 +51,7 @@ def host_overhead(device: torch.device, repeats: int) -> float:
     """The host's overhead per op, from training steps whose kernels are too small to add any time."""
     model, tokens = _TinyTransformer(), torch.ones(2, 8, 16)
     host = Cluster([{"memory": 2**40, "host_overhead": _TRIAL_OVERHEAD}])
-    predicted = issue_seconds(trace(model, (tokens,), training=True), host, eager=True).sum()
+    predicted = issue_seconds(trace(model, (tokens,), training=True), host).sum()
     model, tokens = model.to(device), tokens.to(device)
 
     def step() -> None:

@@ -1,15 +1,16 @@
 """`granularity="module"`: a graph whose groups are whole modules."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from laplacer.errors import LaplacerError
 from laplacer.problem import Graph
 from laplacer.problem.plan_data import ModuleLayout
 
-_lowered = WeakKeyDictionary[
-    Graph, tuple[Graph, ModuleLayout]
-]()  # a search asks again for every other choice
+OWN_CODE = "own_code"  # in the `info` of such a graph: the model's own Python issues its ops
+# A search asks again for every other choice.
+_lowered = WeakKeyDictionary[Graph, tuple[Graph, ModuleLayout]]()
 
 
 def by_modules(graph: Graph) -> tuple[Graph, ModuleLayout]:
@@ -25,7 +26,8 @@ def by_modules(graph: Graph) -> tuple[Graph, ModuleLayout]:
         ops.setdefault(block, graph.op_names[op])
     ties, reused = _shared_weights(graph, blocks.forward, blocks.of_op)
     calls = [call for block in blocks.calls() for call in [block] * (1 + (block in reused))]
-    return _lowered.setdefault(graph, (blocks.merged(), ModuleLayout(ops, calls, ties, hosts=[])))
+    merged = replace(blocks.merged(), info={**graph.info, OWN_CODE: True})
+    return _lowered.setdefault(graph, (merged, ModuleLayout(ops, calls, ties, hosts=[])))
 
 
 def _shared_weights(
