@@ -8,12 +8,12 @@ import torch
 
 from laplacer.lowering.batch import Rows
 from laplacer.problem.batch_facts import BatchFacts
-from laplacer.runtime.invoke import Tensors
 from laplacer.runtime.totals import Fetch
 from laplacer.sources.tracing.batching.batch import Batch
 from laplacer.sources.tracing.batching.samples import Axis
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.program import Program, Ref
+from laplacer.sources.tracing.replay import Tensors
 
 
 class Feed(NamedTuple):
@@ -44,8 +44,9 @@ class BatchParts:
         return Feed(call.tensors, {}, [1.0], {})
 
     def inputs(self, feed: Feed, part: int) -> Tensors:
-        tensors, ops = self.cut(feed.inputs, self.rows[part]), self.programs[part].inputs
-        return {value: tensors[name] for name, op in ops.items() for value in op.outputs()}
+        tensors = self.cut(feed.inputs, self.rows[part]) if self.input_axes else feed.inputs
+        ops = self.programs[part].inputs
+        return {value: tensors[name] for name, op in ops.items() for value in op.results if value}
 
     def cut(self, tensors: Mapping[str, torch.Tensor], rows: range) -> dict[str, torch.Tensor]:
         cut = dict(tensors)
@@ -68,7 +69,8 @@ class BatchParts:
     def join(self, output: int, pieces: Sequence[torch.Tensor], sizes: Sequence[int]) -> torch.Tensor:
         """Rows go back in their order. Other pieces, which are already weighted, are added."""
         # A model that is traced on one sample may squeeze its dimension away.
-        pieces = [piece.reshape(self.shape(output, size)) for piece, size in zip(pieces, sizes, strict=True)]
+        shapes = zip(pieces, [self.shape(output, size) for size in sizes], strict=True)
+        pieces = [piece if piece.shape == shape else piece.reshape(shape) for piece, shape in shapes]
         if len(pieces) == 1:
             return pieces[0]
         if (axis := self.output_axes.get(output)) is None:

@@ -12,12 +12,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
+from laplacer.problem.earlier_plans import RECURRENT
 from laplacer.sources.tracing.aten_calls import aten, aten_op
 from laplacer.sources.tracing.attention import EFFICIENT, FLASH, MATH, traced_attention
 from laplacer.sources.tracing.recorder import Recorder
+from laplacer.sources.tracing.recurrent import traced_recurrence
 from laplacer.sources.tracing.rms_norm import traced_rms_norm
 from laplacer.sources.tracing.torch_internals import (
     FakeTensor,
+    composite_kernel,
     constants_made_on_cpu,
     scoped_library,
     unsafe_view,
@@ -60,12 +63,12 @@ def _checkpoint(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
 def neutral_ops(recorder: Recorder) -> Iterator[None]:
     """While tracing: composite ops come apart as on CUDA, and no CPU-only fast path is taken."""
 
-    def only_when_tracing(name: str, replacement: Any) -> None:
+    def only_when_tracing(name: str, replacement: Any, usual: Any = None) -> None:
         """Kernels are registered for the whole process, but other threads keep PyTorch's own."""
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             tracing = isinstance(args[0], FakeTensor)
-            return (replacement if tracing else aten_op(name).decompose)(*args, **kwargs)
+            return (replacement if tracing else usual or aten_op(name).decompose)(*args, **kwargs)
 
         library.impl(name, kernel, "AutogradCPU")
 
@@ -77,6 +80,9 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
             only_when_tracing("linear", _linear)
             only_when_tracing("rms_norm", partial(traced_rms_norm, recorder))
             only_when_tracing("group_norm", _group_norm)
+            for name in RECURRENT:
+                usual = composite_kernel(aten_op(f"{name}.input"))
+                only_when_tracing(f"{name}.input", partial(traced_recurrence, recorder, name), usual)
             for name in ("softmax", "log_softmax"):
                 only_when_tracing(f"{name}.int", partial(_softmax, name))
         # Only a choice of kernels inside `forward` is the model's own.
