@@ -78,8 +78,8 @@ def _failure(search: StrategySearch) -> LaplacerError:
 
 def _run_otherwise(job: Job, chosen: Strategy) -> Iterator[str]:
     """Where `apply` does not do all that was simulated."""
-    is_eager = chosen.tensor != 1 or chosen.recompute == "selective" or chosen.schedule == "zero_bubble"
-    if job.graph.info.get("compiled") and is_eager:
+    is_eager = chosen.recompute == "selective" or chosen.schedule == "zero_bubble"
+    if job.is_compiled and is_eager:
         yield "`apply` would not compile the blocks under this strategy. For its figures, leave compiled out."
     if chosen.microbatch_size != job.batch and _loss_terms(job) > 1:
         yield (
