@@ -3,14 +3,14 @@
 `TaskGraph` applies it to any tasks, and so defines every simulated time. Kernels inline `hold`.
 """
 
-import heapq
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from laplacer.jit import cached_njit, step
+from laplacer.jit import kernel, step
+from laplacer.jit.heaps import Heaps, new_heaps, pop, push
 from laplacer.problem.arrays import Floats, Ints
 
 _MOST_RESOURCES = 3  # of one task
@@ -32,6 +32,24 @@ def hold(free: Floats, resource: Any, ready: float, seconds: float) -> Any:
     """Give the resource to a task as soon as both are ready. Returns when the task lets go of it."""
     finish = free[resource] = finish_time(ready, free[resource], seconds)
     return finish
+
+
+class _Tasks(NamedTuple):
+    seconds: Floats
+    delay: Floats
+    resources: Ints  # (slots, tasks)
+    first: Ints  # (waits,) task `then[i]` waits for task `first[i]`
+    then: Ints
+
+
+class _Run(NamedTuple):
+    start: Floats  # until a task has started, when it is ready
+    finish: Floats
+    free: Floats  # (resources,)
+    waiting: Ints  # (tasks,) for how many others
+    last_wait: Ints  # (tasks,) with `earlier_wait`, a linked list of the waits for it, numbered from 1
+    earlier_wait: Ints
+    ready: Heaps
 
 
 class TaskGraph:
@@ -60,13 +78,19 @@ class TaskGraph:
 
     def run(self) -> tuple[Floats, Floats]:
         """The start and the finish of every task."""
-        seconds, resources, waits = (
-            np.hstack(self._seconds),
-            np.hstack(self._resources),
-            np.hstack(self._waits),
+        (seconds, delay), (first, then) = np.hstack(self._seconds), np.hstack(self._waits)
+        tasks = _Tasks(seconds, delay, np.hstack(self._resources), first, then)
+        run = _Run(
+            start=np.zeros(self.count),
+            finish=np.zeros(self.count),
+            free=np.zeros(tasks.resources.max() + 1),
+            waiting=np.zeros(self.count, np.int32),
+            last_wait=np.zeros(self.count, np.int32),
+            earlier_wait=np.zeros(len(first) + 1, np.int32),
+            ready=new_heaps([self.count]),
         )
-        times: tuple[Floats, Floats] = _run(*seconds, resources, *waits, np.zeros(resources.max() + 1))
-        return times
+        _run(tasks, run)
+        return run.start, run.finish
 
 
 def rows_of(shape: tuple[int, ...], dtype: type, *values: ArrayLike) -> Any:
@@ -77,36 +101,35 @@ def rows_of(shape: tuple[int, ...], dtype: type, *values: ArrayLike) -> Any:
     return rows.reshape(len(values), -1)
 
 
-@cached_njit(nogil=True)
-def _run(seconds: Floats, delay: Floats, resources: Ints, first: Ints, then: Ints, free: Floats) -> Any:
+@kernel
+def _run(tasks: _Tasks, run: _Run) -> None:
     """First come, first served: tasks book their resources in the order that they become ready.
 
     A task is ready when all that it waits for have finished, and starts when all of its resources
     are free. Of tasks that are ready together, the one that was added first goes first.
     """
-    count = len(seconds)
-    start, finish = np.zeros(count), np.zeros(count)
-    waiting, last_wait = np.zeros(count, np.int32), np.zeros(count, np.int32)
-    earlier_wait = np.zeros(len(first) + 1, np.int32)  # a linked list per task, numbered from 1
+    seconds, delay, resources, first, then = tasks
+    start, finish, free, waiting, last_wait, earlier_wait, ready = run
     for wait in range(len(first)):
         waiting[then[wait]] += 1
         earlier_wait[wait + 1], last_wait[first[wait]] = last_wait[first[wait]], wait + 1
-    ready = [(0.0, task) for task in range(count) if waiting[task] == 0]
-    while ready:
-        time, task = heapq.heappop(ready)
+    for task in range(len(seconds)):
+        if waiting[task] == 0:
+            push(ready, 0, 0.0, task)
+    while ready.size[0]:
+        task = pop(ready, 0)
+        time = start[task]
         for slot in range(_MOST_RESOURCES):
             if resources[slot, task] >= 0:
-                time = max(time, free[resources[slot, task]])
+                time = later(time, free[resources[slot, task]])
         for slot in range(_MOST_RESOURCES):
             if resources[slot, task] >= 0:
                 free[resources[slot, task]] = time + seconds[task]
         start[task], finish[task] = time, time + seconds[task] + delay[task]
         link = last_wait[task]
         while link:
-            follower: Any = np.int64(then[link - 1])  # the heap holds one type
-            link = earlier_wait[link]
-            start[follower] = max(start[follower], finish[task])
+            follower, link = then[link - 1], earlier_wait[link]
+            start[follower] = later(start[follower], finish[task])
             waiting[follower] -= 1
             if waiting[follower] == 0:
-                heapq.heappush(ready, (start[follower], follower))
-    return start, finish
+                push(ready, 0, start[follower], follower)

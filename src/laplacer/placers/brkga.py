@@ -11,11 +11,11 @@ from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.threads import over_rows
 from laplacer.jit import kernel
+from laplacer.jit.heaps import Heaps, new_heaps, pop, push
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.settings import Share
 from laplacer.problem.arrays import Floats, Ints, floats, positions
 from laplacer.search import Candidate, Search, penalized
-from laplacer.search.event_heap import Heaps, new_heaps, pop, push
 from laplacer.search.levels import Levels
 from laplacer.search.population import alone_then_aided
 

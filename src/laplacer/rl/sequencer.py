@@ -13,10 +13,10 @@ import numpy as np
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.walk import clear, copy_into, duration
 from laplacer.jit import kernel, routine, step
+from laplacer.jit.heaps import Heaps, new_heaps, pop, push
 from laplacer.rl.decoder import Singles
 from laplacer.rl.order_features import MAX_RIVALS, Agenda, describe_rivals, free_transfer, trace_paths
 from laplacer.rl.softmax import draw
-from laplacer.search.event_heap import Heaps, new_heaps, pop, push
 from laplacer.search.random_state import RandomState
 from laplacer.search.scheduling.loop import list_scheduler
 from laplacer.search.scheduling.partial_schedule import PartialSchedule

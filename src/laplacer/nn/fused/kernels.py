@@ -4,14 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.jit import cached_njit
+from laplacer.jit import kernel, step
 from laplacer.simd import exp, full, load, store, total
 
 LANES = 8
-
-# Nothing here allocates, and counting references to arrays would cost more than the arithmetic.
-_compile = cached_njit(nogil=True, _nrt=False, error_model="numpy")
-_inline = cached_njit(_nrt=False, error_model="numpy", forceinline=True)
 
 
 class Segments(NamedTuple):
@@ -35,7 +31,7 @@ class Operands(NamedTuple):
     edge_vector: np.ndarray  # (relations, heads, edge_dim), with edge_attr
 
 
-@_inline
+@step
 def _dot(a: np.ndarray, i: int, b: np.ndarray, j: int, count: int) -> float:
     """Of `count` elements from the flat offsets i and j."""
     sums, rest, k = full(a, 0, LANES), full(a, 0, 1), 0
@@ -48,7 +44,7 @@ def _dot(a: np.ndarray, i: int, b: np.ndarray, j: int, count: int) -> float:
     return total(rest) + total(sums) if count >= LANES else total(rest)
 
 
-@_inline
+@step
 def _add(a: np.ndarray, i: int, b: np.ndarray, j: int, count: int, scale: float) -> None:
     """a += scale * b, for `count` elements from the flat offsets i and j."""
     k = 0
@@ -60,7 +56,7 @@ def _add(a: np.ndarray, i: int, b: np.ndarray, j: int, count: int, scale: float)
         k += 1
 
 
-@_compile
+@kernel
 def add_rows(
     out: np.ndarray, target: np.ndarray, x: np.ndarray, source: np.ndarray, weights: np.ndarray
 ) -> None:
@@ -70,7 +66,7 @@ def add_rows(
         _add(out, target[e] * width, x, source[e] * width, width, weights[e])
 
 
-@_compile
+@kernel
 def score(index: Segments, operands: Operands, slope: float, scores: np.ndarray, slopes: np.ndarray) -> None:
     """Each edge's leaky score less its segment's best, and the slope taken. A lone edge needs neither."""
     x, messages, edge_attr, source_vector, target_vector, edge_vector = operands
@@ -93,7 +89,7 @@ def score(index: Segments, operands: Operands, slope: float, scores: np.ndarray,
                 scores[e, h] -= best
 
 
-@_compile
+@kernel
 def attend(index: Segments, messages: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
     """Turn scores, padded to whole vectors, into each segment's softmax, and add its messages to `out`."""
     heads, width = weights.shape[1], out.shape[1]
@@ -114,7 +110,7 @@ def attend(index: Segments, messages: np.ndarray, weights: np.ndarray, out: np.n
                 _add(out, into + at, messages, index.edge_slot[e] * width + at, channels, weights[e, h])
 
 
-@_compile
+@kernel
 def attend_backward(
     index: Segments,
     operands: Operands,

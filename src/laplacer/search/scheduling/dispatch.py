@@ -8,8 +8,8 @@ from laplacer.cost.bounds import longest_paths
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.jit import kernel, routine, step
+from laplacer.jit.heaps import Heaps, least_key, new_heaps, pop, push
 from laplacer.problem.arrays import Floats, floats
-from laplacer.search.event_heap import Heaps, least_key, new_heaps, pop, push
 from laplacer.search.scheduling.loop import list_scheduler
 from laplacer.search.scheduling.partial_schedule import PartialSchedule, inputs_ready, new_partial_schedule
 from laplacer.search.scheduling.ready_queues import ReadyQueues, let_arrive, new_ready_queues, next_start

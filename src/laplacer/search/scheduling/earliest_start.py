@@ -8,9 +8,9 @@ from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, Tables, is_allowed
 from laplacer.cost.walk import duration, has_visited
 from laplacer.jit import kernel, routine, step
+from laplacer.jit.heaps import Heaps, least_item, pop, push
 from laplacer.problem.arrays import Floats
 from laplacer.search.balancing import lasting_bytes, saved_for_backward, share_in_flight
-from laplacer.search.event_heap import Heaps, least_item, pop, push
 from laplacer.search.scheduling.dispatch import remaining_paths
 from laplacer.search.scheduling.loop import list_scheduler
 from laplacer.search.scheduling.partial_schedule import (

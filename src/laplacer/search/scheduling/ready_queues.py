@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from numpy.typing import ArrayLike
 
 from laplacer.jit import step
+from laplacer.jit.heaps import Heaps, least_key, new_heaps, pop, push
 from laplacer.problem.arrays import Floats, floats
-from laplacer.search.event_heap import Heaps, least_key, new_heaps, pop, push
 
 
 class ReadyQueues(NamedTuple):

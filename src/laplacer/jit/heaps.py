@@ -3,25 +3,23 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
-from laplacer.cost.tables import Index, index
 from laplacer.jit import routine, step
-from laplacer.problem.arrays import Floats
 
 
 class Heaps(NamedTuple):
     """Heap `h` holds `size[h]` entries from `start[h]` on. Equal keys leave in the order of their items."""
 
-    key: Floats
-    item: Index
-    start: Index
-    size: Index
+    key: NDArray[np.float64]
+    item: NDArray[np.uint32]
+    start: NDArray[np.uint32]
+    size: NDArray[np.uint32]
 
 
 def new_heaps(capacities: ArrayLike) -> Heaps:
-    ends = np.cumsum(capacities)
-    return Heaps(np.zeros(ends[-1]), np.zeros(ends[-1], np.uint32), index([0, *ends]), index(0 * ends))
+    start = np.append(0, np.cumsum(capacities)).astype(np.uint32)
+    return Heaps(np.zeros(start[-1]), np.zeros(start[-1], np.uint32), start, np.zeros_like(start[1:]))
 
 
 @step
