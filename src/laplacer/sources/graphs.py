@@ -11,7 +11,6 @@ from laplacer.problem.files import PathLike, as_path, is_json, located, read_jso
 from laplacer.problem.graph import graph_from_dict
 from laplacer.sources.bundle import bundled_example, bundled_graphs, load_bundled
 from laplacer.sources.example import Example
-from laplacer.sources.onnx_model import read_onnx
 from laplacer.sources.options import Options, adapt, with_kernels
 from laplacer.sources.partitioning import is_workload, workload_graph
 from laplacer.sources.pipedream import parse_pipedream
@@ -110,6 +109,8 @@ def _read_file(path: Path, options: Options) -> Graph:
             graph = workload_graph(data, path.stem) if is_workload(data) else graph_from_dict(data)
             return adapt(graph, options)
     if path.suffix.casefold() == ".onnx":
+        from laplacer.sources.onnx_model import read_onnx  # it imports networkx, which is slow
+
         return read_onnx(path, options)
     if path.suffix.casefold() in (".py", ".pt", ".pth", ".pkl", ".bin", ".safetensors"):
         raise LaplacerError(
