@@ -51,7 +51,8 @@ def _copy_with(name, **replacements):
     """A second copy of a module of kernels, compiled with some of its globals replaced."""
     spec = importlib.util.find_spec(name)
     copy = importlib.util.module_from_spec(spec)
-    with patch("laplacer.jit.cached_njit", numba.njit):  # the cache would return the original
+    plain = numba.njit(nogil=True, _nrt=False, error_model="numpy")
+    with patch.multiple("laplacer.jit", cached_njit=numba.njit, kernel=plain):  # to leave the cache alone
         spec.loader.exec_module(copy)
     vars(copy).update(replacements)
     return copy

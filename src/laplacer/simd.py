@@ -1,7 +1,7 @@
 """Fixed-width vectors of floats for numba, whose own vectoriser gives up on short or gathered loops.
 
 Offsets count elements from the start of a C-contiguous array and are not checked. LLVM maps a vector
-to whatever registers the machine has. numba's cache does not notice edits here: delete `*.nb[ic]` after one.
+to whatever registers the machine has.
 benchmarks/results/hifuse.md and graph_kernel.md show what this gains over plain numba.
 """
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from laplacer import __version__
+from laplacer.cli.process import set_up_process
 from laplacer.cli.terminal import plain_messages, tell
 from laplacer.errors import NO_SPACE, LaplacerError, suggest
 from laplacer.interrupts import Interrupted, interrupts_noticed
@@ -43,6 +44,8 @@ Device placement for neural networks: which op runs on which GPU, and in what or
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns the exit status: 1 for a refusal, 128 and its number after a signal."""
     verb, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if argv is None:
+        set_up_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name may not fit the terminal's encoding
     try:

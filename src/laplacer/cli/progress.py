@@ -50,5 +50,5 @@ def watching(budget: Budget) -> Iterator[None]:
         bar.update(task, total=1, completed=min(spent, 0.99), description=f"{evaluations:,} plans, {best}")
 
     with progress_bar() as bar, observing(show):
-        task = bar.add_task("starting; a first run compiles its kernels", total=None)
+        task = bar.add_task("starting", total=None)
         yield

@@ -3,12 +3,12 @@
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
@@ -25,8 +25,7 @@ def locate(target: object, where: str) -> Any:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     try:
-        # Hydra logs the error that it raises, which the user would then see twice.
-        with patch.object(logging.getLogger(get_object.__module__), "disabled", True):
+        with _silenced(logging.getLogger(get_object.__module__)):  # it logs the error that it raises
             found = get_object(str(target))
     except (ImportError, ValueError) as error:
         parent, _, name = str(target).rpartition(".")
@@ -136,3 +135,12 @@ def _make_cost_model(factory: Callable[..., Any], target: object, graph: Any, cl
             f"cost_model._target_: {target} made no cost model of a graph and a cluster "
             f"({type(error).__name__}: {error}). Name a class with step_times and fits."
         ) from None
+
+
+@contextmanager
+def _silenced(logger: logging.Logger) -> Iterator[None]:
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before

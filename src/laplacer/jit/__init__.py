@@ -1,32 +1,53 @@
 """How kernels are compiled: by numba, on first use, and cached on disk.
 
-A `kernel` is called from Python. A `step` or a `routine` is a part of kernels.
+A `kernel` is called from Python. A `step` or a `routine` is a part of kernels. They take their scratch arrays
+as arguments and never allocate, so they count no references, which would cost more than their work.
+
+`lean/` compiles them in a quarter of numba's usual time, to code that is as fast. It builds on numba's
+internals, so a release that it was not tried with compiles them the usual way.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from laplacer.jit.dispatchers import CachedDispatcher, Kernel
-from laplacer.jit.parts import as_part
+import numba
+
+from laplacer.jit.cache import CachedDispatcher
+from laplacer.jit.stamps import note_source
 
 Function = Callable[..., Any]
 
+LEAN_RELEASES = [(0, 68)]
+_IS_LEAN = numba.version_info.short in LEAN_RELEASES and not numba.config.DISABLE_JIT
+_OPTIONS = {"nopython": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+if _IS_LEAN:
+    from laplacer.jit.lean.kernels import Kernel
+    from laplacer.jit.lean.parts import as_part
+
+
+def cached_njit(**options: Any) -> Callable[[Function], Any]:
+    """`numba.njit` with the kernels' cache, for a function that allocates. It can call no step or routine."""
+    options = {"nopython": True, **options}
+    return lambda function: function if numba.config.DISABLE_JIT else CachedDispatcher(function, options)
+
 
 def kernel(function: Function) -> Any:
-    """Kernels take their scratch arrays as arguments and never allocate, so they count no references."""
-    return Kernel(function)
+    options = _OPTIONS | {"nogil": True}
+    return Kernel(function, options) if _IS_LEAN else cached_njit(**options)(function)
 
 
 def step(function: Function) -> Any:
     """A part that is copied into each of its callers."""
-    return as_part(function, is_inlined=True)
+    return _part(function, forceinline=True)
 
 
 def routine(function: Function) -> Any:
     """A part that is too large for that."""
-    return as_part(function, is_inlined=False)
+    return _part(function, forceinline=False)
 
 
-def cached_njit(**options: Any) -> Callable[[Function], Any]:
-    """`numba.njit` with the kernels' cache, for a function that allocates or needs other options."""
-    return lambda function: CachedDispatcher(function, options)
+def _part(function: Function, **options: Any) -> Any:
+    note_source(function)
+    options |= _OPTIONS | {"no_cpython_wrapper": True}
+    return as_part(function, options) if _IS_LEAN else numba.jit(**options)(function)

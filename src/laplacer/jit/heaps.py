@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from laplacer.jit import routine, step
+from laplacer.jit import step
 
 
 class Heaps(NamedTuple):
@@ -37,7 +37,7 @@ def _precedes(heaps: Heaps, slot: int, key: float, item: int) -> Any:
     return heaps.key[slot] < key or (heaps.key[slot] == key and heaps.item[slot] < item)
 
 
-@routine
+@step
 def push(heaps: Heaps, heap: int, key: float, item: int) -> None:
     base, hole = np.int64(heaps.start[heap]), np.int64(heaps.size[heap])
     heaps.size[heap] += 1
@@ -48,7 +48,7 @@ def push(heaps: Heaps, heap: int, key: float, item: int) -> None:
     heaps.key[base + hole], heaps.item[base + hole] = key, item
 
 
-@routine
+@step
 def pop(heaps: Heaps, heap: int) -> Any:
     heaps.size[heap] -= 1
     base, count, hole = np.int64(heaps.start[heap]), np.int64(heaps.size[heap]), np.int64(0)

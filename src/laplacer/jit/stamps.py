@@ -23,8 +23,8 @@ def _digest(path: str) -> str:
     return ""
 
 
-_COMPILER = [sys.version, numba.__version__, llvmlite.__version__, np.__version__]
-_COMPILER += [_digest(str(path)) for path in sorted(Path(__file__).parent.glob("*.py"))]
+_COMPILER = [sys.version, numba.__version__, llvmlite.__version__, np.__version__, numba.config.BOUNDSCHECK]
+_COMPILER += [_digest(str(path)) for path in sorted(Path(__file__).parent.rglob("*.py"))]
 
 
 def note_source(function: Any) -> None:
@@ -33,7 +33,7 @@ def note_source(function: Any) -> None:
 
 
 def stamp_of(function: FunctionType) -> bytes:
-    """It changes with the file of any function that this one reaches, and with any constant that they read."""
+    """It changes with the file of any function that this one reaches, and any constant that they read."""
     facts, reached = list(_COMPILER), [function]
     for caller in reached:
         facts.append(_digest(caller.__code__.co_filename))

@@ -6,12 +6,12 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Data
 
 from laplacer.nn.fused.gat import FusedHeteroGAT
 from laplacer.nn.fused.index import HeteroIndex
 from laplacer.nn.graphsage import GraphSAGE
 from laplacer.nn.pgnn import PGNN
+from laplacer.rl.graph_tensors import GraphTensors
 from laplacer.rl.node_features import EDGE_FEATURES, RELATIONS
 from laplacer.rl.outside_encoder import EncoderFactory
 
@@ -47,13 +47,13 @@ class PlacementEncoder(nn.Module):
             for _ in range(layers)
         )
 
-    def forward(self, data: Data) -> Tensor:
+    def forward(self, data: GraphTensors) -> Tensor:
         hidden: Tensor = self.embed(torch.cat([data.x, data.lpca[:, : self.components]], dim=1))
         for layer in self.attention:
             hidden = hidden + 0.5 * layer(hidden.relu(), *self._indexed(data))
         return hidden
 
-    def _indexed(self, data: Data) -> tuple[HeteroIndex, Tensor]:
+    def _indexed(self, data: GraphTensors) -> tuple[HeteroIndex, Tensor]:
         """Edges are selected once, on the CPU, and kept with the graph."""
         if not hasattr(data, "_fused"):
             chosen = [data.edge_type == number // 2 for number in range(len(self.edge_types))]

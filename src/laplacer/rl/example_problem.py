@@ -2,10 +2,10 @@
 
 import time
 from functools import cache
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
-from torch_geometric.data import Data
 
 from laplacer.cost import Simulator
 from laplacer.cost.evaluator import Evaluator
@@ -14,6 +14,9 @@ from laplacer.nn.spectral import Reading
 from laplacer.rl.instance import MAX_ENCODED_GROUPS, Instance, prepare
 from laplacer.sources import load_cluster
 from laplacer.sources.generators import generate_graph
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
 
 PREPARING_SECONDS = 1e-5  # for each op, to make an encoder's `Data`
 _LAYERS = 128  # enough for the work on nodes to show beside the overhead of a call
@@ -26,7 +29,7 @@ def example_problem(components: int, reading: Reading) -> Instance:
 
 
 @torch.no_grad()
-def seconds_per_node(encoder: nn.Module, example: Data) -> float:
+def seconds_per_node(encoder: nn.Module, example: "Data") -> float:
     """Nothing is known of an outside encoder's speed, so it is measured."""
     began = time.perf_counter()
     encoder(example)

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch_geometric.data import Data
 
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index
 from laplacer.cost.threads import in_threads, num_threads
-from laplacer.nn.grouped_data import GroupedData
 from laplacer.nn.spectral import Reading, laplacian_pca
 from laplacer.problem.arrays import Floats, ints, number_by_first, positions
 from laplacer.rl.decoder import Decoder, Guide, Samples, Singles, decode, new_samples
 from laplacer.rl.features import new_outlook
+from laplacer.rl.graph_tensors import GraphTensors
 from laplacer.rl.hints import Hints, build_hints
 from laplacer.rl.node_features import node_features, typed_edges
 from laplacer.rl.order_features import new_agenda
@@ -25,21 +26,29 @@ from laplacer.search.scheduling.partial_schedule import new_partial_schedule
 from laplacer.search.scheduling.ranked import Ranking, order_by_start, ranking_by
 from laplacer.search.scheduling.ranks import thrifty_ranks, upward_ranks
 
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
+
 MAX_ENCODED_GROUPS = 3000  # beyond this, neighbouring groups share a node, and with it their weights
 
 
 @dataclass(frozen=True, eq=False)
 class Instance:
-    """A node of `data` is the forward ops of a group, or its backward ops."""
+    """A node of `tensors` is the forward ops of a group, or its backward ops."""
 
     evaluator: Evaluator
-    data: Data
+    tensors: GraphTensors
     node_of_group: torch.Tensor
     node_of_op: torch.Tensor
     ranks: Floats
     ranking: Ranking
     hints: Hints
     insertion: bool
+
+    @cached_property
+    def data(self) -> "Data":
+        """`tensors`, as an encoder from outside gets them."""
+        return self.tensors.to_pyg()
 
     def decode(
         self, guide: Guide, count: int, rng: np.random.Generator | None, scores: bool = False
@@ -114,7 +123,7 @@ def prepare(
         )
     label_of_node = np.empty(len(x), np.int64)
     label_of_node[node_of_op] = labels[graph.group_of]
-    data = GroupedData(
+    tensors = GraphTensors(
         x=torch.tensor(x, dtype=torch.float32),
         edge_index=torch.tensor(edge_index, dtype=torch.long),
         edge_type=torch.tensor(edge_type, dtype=torch.long),
@@ -125,7 +134,7 @@ def prepare(
     nodes = torch.tensor(node_of_op, dtype=torch.long)
     return Instance(
         evaluator,
-        data,
+        tensors,
         nodes[first_op.tolist()],
         nodes,
         upward_ranks(evaluator, 0),

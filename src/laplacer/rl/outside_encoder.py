@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Data
 
 from laplacer.errors import LaplacerError
+
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
 
 EncoderFactory = Callable[..., nn.Module]  # called with `in_channels` and `out_channels`
 
@@ -19,7 +22,7 @@ class OutsideEncoder(nn.Module):
     which also gives lazy layers their weights.
     """
 
-    def __init__(self, source: EncoderFactory | nn.Module, example: Data, out_channels: int) -> None:
+    def __init__(self, source: EncoderFactory | nn.Module, example: "Data", out_channels: int) -> None:
         super().__init__()
         if isinstance(source, nn.Module):
             self.module = copy.deepcopy(source)
@@ -28,7 +31,7 @@ class OutsideEncoder(nn.Module):
         self.width = _embedding_width(self.module.eval(), example, isinstance(source, nn.Module))
         self.train()
 
-    def forward(self, data: Data) -> Tensor:
+    def forward(self, data: "Data") -> Tensor:
         embeddings: Tensor = self.module(copy.copy(data))  # it may assign to `data.x`, as PyG's models do
         return embeddings.float()
 
@@ -46,7 +49,7 @@ def _made_by(factory: EncoderFactory, in_channels: int, out_channels: int) -> nn
     return encoder
 
 
-def _embedding_width(encoder: nn.Module, example: Data, is_finished: bool) -> int:
+def _embedding_width(encoder: nn.Module, example: "Data", is_finished: bool) -> int:
     name, (nodes, in_channels) = type(encoder).__name__, example.x.shape
     try:
         with torch.no_grad():
@@ -65,7 +68,7 @@ def _embedding_width(encoder: nn.Module, example: Data, is_finished: bool) -> in
             "with `_partial_: true`), and laplacer sets in_channels."
         ) from error
     if not isinstance(embeddings, Tensor) or embeddings.dim() != 2 or len(embeddings) != nodes:
-        kind = "Data" if isinstance(embeddings, Data) else type(embeddings).__name__
+        kind = "Data" if isinstance(embeddings, type(example)) else type(embeddings).__name__
         found = tuple(embeddings.shape) if isinstance(embeddings, Tensor) else kind
         raise LaplacerError(f"{name} returned {found}. Return a tensor of shape ({nodes}, width).")
     return embeddings.shape[1]

@@ -60,7 +60,8 @@ class Policy(nn.Module):
         self.eval()
 
     def forward(self, instance: Instance) -> Weights:
-        embeddings = self.encoder(instance.data)
+        is_outside = isinstance(self.encoder, OutsideEncoder)
+        embeddings = self.encoder(instance.data if is_outside else instance.tensors)
         of_group, of_op = (
             nodes.to(embeddings.device) for nodes in (instance.node_of_group, instance.node_of_op)
         )

@@ -252,7 +252,7 @@ class _Run:
         seed = self.settings.seed if stream == TRAINING else 0
         rng = np.random.default_rng((seed, _CONTRACTION, stream, number))
         instance = self.state.design.prepare(as_decoded(self.curriculum.problem(stream, number), rng))
-        instance.data.to(self.state.device)
+        instance.tensors.to(self.state.device)
         return instance
 
     def _rng(self, *stream: int) -> np.random.Generator:

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from laplacer.rl.features import FEATURES
 from laplacer.rl.instance import Instance
 from laplacer.rl.policy import Policy
 from laplacer.rl.reinforce import Emphasis, as_guide, as_singles, cost_gradients, order_gradient
-from laplacer.search import Candidate, Search
+from laplacer.search import Candidate, Search, clock
 from laplacer.search.scheduling.heft import MEMORY_SHARES
 from laplacer.search.scheduling.ranks import reads_on_all_devices
 from laplacer.search.tracker import score_batch
@@ -116,7 +117,7 @@ def sample_orders(
     with torch.no_grad():
         weights = policy(instance).order
     offset = torch.zeros(weights.shape[1], requires_grad=True)
-    optimizer = torch.optim.Adam([offset], _ORDER_LEARNING_RATE, fused=True)
+    optimizer = _adam([offset], _ORDER_LEARNING_RATE)
     best, played, sharpness = start, 0, 1.0
     while not (search.exhausted or search.solved) and played < episodes:
         count = search.affordable(int(min(_batch_size(instance), episodes - played))) if played else 1
@@ -134,6 +135,12 @@ def sample_orders(
     return best, played
 
 
+def _adam(parameters: list[Any], learning_rate: float) -> torch.optim.Adam:
+    with clock.stopped():
+        import_module("torch._dynamo")  # the first optimizer would, and it takes seconds
+    return torch.optim.Adam(parameters, learning_rate, fused=True)
+
+
 def _batch_size(instance: Instance) -> int:
     work = instance.evaluator.graph.num_ops * instance.evaluator.cluster.num_devices
     return int(np.clip(_OPS_PER_BATCH // work, 2, _BATCH))
@@ -149,13 +156,11 @@ class _Learner:
     def __init__(self, policy: Policy, instance: Instance, learning_rate: float) -> None:
         groups, devices = instance.evaluator.graph.num_groups, instance.evaluator.cluster.num_devices
         self.policy, self.instance = copy.deepcopy(policy), instance
-        self.policy.train(learning_rate > 0 and len(instance.data.x) > 1)  # BatchNorm needs two nodes
+        self.policy.train(learning_rate > 0 and len(instance.tensors.x) > 1)  # BatchNorm needs two nodes
         self.bias = torch.zeros(groups, devices, requires_grad=True)
         self.offsets = torch.zeros(groups, len(FEATURES), requires_grad=True)
         tables: dict[str, Any] = {"params": [self.bias, self.offsets], "lr": _TABLE_LEARNING_RATE}
-        self.optimizer = torch.optim.Adam(
-            [{"params": self.policy.parameters()}, tables], learning_rate, fused=True
-        )
+        self.optimizer = _adam([{"params": self.policy.parameters()}, tables], learning_rate)
         self.sharpness, self.least_cost, self.batches_without_gain = 1.0, np.inf, 0
 
     def update(self, weights: torch.Tensor, samples: Samples, costs: np.ndarray, entropy: float) -> None:

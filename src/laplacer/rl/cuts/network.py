@@ -1,9 +1,10 @@
 """The network that says, for each edge between groups, how likely a good plan is to cut it."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Data
 
 from laplacer.cost.evaluator import Evaluator
 from laplacer.nn.spectral import Reading, laplacian_pca, rough_smooth_components
@@ -11,6 +12,7 @@ from laplacer.problem.arrays import Floats, floats
 from laplacer.rl.cuts.features import EDGE_FEATURES, NODE_FEATURES, cut_features
 from laplacer.rl.encoders import encoder_named
 from laplacer.rl.example_problem import PREPARING_SECONDS, example_problem, most_nodes
+from laplacer.rl.graph_tensors import GraphTensors
 from laplacer.rl.instance import MAX_ENCODED_GROUPS, prepare, standardised
 from laplacer.rl.outside_encoder import EncoderFactory, OutsideEncoder
 from laplacer.rl.policy import WIDTH
@@ -46,16 +48,15 @@ class CutNetwork(nn.Module):
         self.register_buffer("tilt", torch.zeros(TILTS))
         self.eval()
 
-    def prepare(self, evaluator: Evaluator, groups: GroupGraph) -> Data:
+    def prepare(self, evaluator: Evaluator, groups: GroupGraph) -> GraphTensors:
         nodes, edges = cut_features(evaluator, groups)
         ends = np.stack([groups.source, groups.target]).astype(np.int64)
-        data = Data(
+        data = GraphTensors(
             features=torch.tensor(nodes, dtype=torch.float32),
             edge_index=torch.from_numpy(ends),
             edge_type=torch.zeros(len(edges), dtype=torch.long),
             edge_attr=torch.tensor(edges, dtype=torch.float32),
             lpca=torch.tensor(_POSITION_SCALE * self._positions(groups, ends), dtype=torch.float32),
-            num_nodes=len(nodes),
         )
         if isinstance(self.encoder, _FromOutside):
             data.outside, data.node_of_group = self.encoder.prepare(evaluator)
@@ -74,7 +75,7 @@ class CutNetwork(nn.Module):
         )
         return standardised(scores)[labels]
 
-    def forward(self, data: Data, tilted: bool = True) -> Tensor:
+    def forward(self, data: GraphTensors, tilted: bool = True) -> Tensor:
         source, target = data.edge_index
         data.x = self.embed(data.features)
         sending, receiving = self.ends(self.encoder(data).relu()).chunk(2, dim=1)  # (groups, width) each
@@ -100,16 +101,16 @@ class _FromOutside(nn.Module):
         self.outside = OutsideEncoder(source, example_problem(components, reading).data, WIDTH)
         self.project = nn.Linear(self.outside.width, _WIDTH)
 
-    def prepare(self, evaluator: Evaluator) -> tuple[Data, Tensor]:
+    def prepare(self, evaluator: Evaluator) -> tuple[Any, Tensor]:
         instance = prepare(evaluator, self.components, self.reading)
         return instance.data.to(self.project.weight.device), instance.node_of_group
 
-    def forward(self, data: Data) -> Tensor:
+    def forward(self, data: GraphTensors) -> Tensor:
         hidden: Tensor = data.x + self.project(self.outside(data.outside).index_select(0, data.node_of_group))
         return hidden
 
 
-def tilt_features(data: Data) -> Tensor:
+def tilt_features(data: GraphTensors) -> Tensor:
     """`(edges, TILTS)`, centred, so that a tilt changes which edges are likeliest cut and not how many."""
     features = torch.cat([data.edge_attr, data.features[data.edge_index.T, 0]], dim=1)
     return features - features.mean(0)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy.special import entr, expit
-from torch_geometric.data import Data
 
 from laplacer.cost import Simulator
 from laplacer.cost.model import evaluator_of
@@ -15,6 +14,7 @@ from laplacer.rl.curriculum import TRAINING, Curriculum
 from laplacer.rl.curves import Figures
 from laplacer.rl.cuts.network import TILTS, CutNetwork, tilt_features
 from laplacer.rl.cuts.searches import LONG, SHORT, cuts_of_long_search, on_all_cores, short_search_cost
+from laplacer.rl.graph_tensors import GraphTensors
 from laplacer.rl.policy import in_training
 from laplacer.search.multilevel.contraction import group_graph
 
@@ -27,7 +27,7 @@ _LARGEST_GAIN = 0.05  # one lucky search must not outweigh a round
 
 
 class Example(NamedTuple):
-    data: Data
+    data: GraphTensors
     is_cut: torch.Tensor
 
 
@@ -55,7 +55,7 @@ def examples_for(network: CutNetwork, searched: Sequence[tuple[Simulator, np.nda
     return [Example(_prepared(network, model), network.tilt.new_tensor(is_cut)) for model, is_cut in searched]
 
 
-def _prepared(network: CutNetwork, model: Simulator) -> Data:
+def _prepared(network: CutNetwork, model: Simulator) -> GraphTensors:
     evaluator = evaluator_of(model)
     return network.prepare(evaluator, group_graph(evaluator))
 

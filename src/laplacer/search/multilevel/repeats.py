@@ -1,11 +1,11 @@
 """Trying the plan of one repeated block on its repeats."""
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import index
 from laplacer.problem.arrays import Ints, floats, positions
+from laplacer.search import clock
 from laplacer.search.annealing.loop import Solution
 from laplacer.search.annealing.stream import moves_left
 from laplacer.search.multilevel.orders import nearest_order
@@ -44,6 +44,8 @@ def _entries(evaluator: Evaluator, ops: Ints) -> list[Ints]:
 
 def tiled(evaluator: Evaluator, plan: Solution, ops: Ints, entries: list[Ints], source: int) -> Solution:
     """Every copy gets the source's devices and order. Devices are renamed so that inputs lie as they did."""
+    with clock.stopped():
+        from scipy.optimize import linear_sum_assignment  # slow to import, and most placers need none of it
     graph, devices = evaluator.graph, evaluator.cluster.num_devices
     assignment, place = index(plan[0]), floats(positions(plan[1]))
     pattern, sequence = assignment[graph.group_of[ops[source]]], np.argsort(place[ops[source]])

@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import NativeValue, lower_builtin, lower_getattr_generic, models, register_model, unbox
 
+LOAD = "laplacer.load."
 _WORD = ir.IntType(64)
 
 
@@ -76,15 +77,21 @@ def _unbox(kind: Bundle, value: Any, context: Any) -> Any:
             builder.store(number.value, builder.bitcast(address, number.value.type.as_pointer()))
 
     fill(kind, value, 0)
+    # LLVM must not take these stores for dead, though it sees no load; see `_load`.
+    builder.asm(ir.FunctionType(ir.VoidType(), [words.type]), "", "r,~{memory}", [words], side_effect=True)
     return NativeValue(words, is_error=python.c_api_error())
 
 
 def _load(builder: Any, words: Any, offset: int, kind: Any) -> Any:
-    """The words never change, and LLVM must know that to keep them in registers across stores to arrays."""
-    address = builder.gep(words, [_WORD(offset)], inbounds=True)
-    value = builder.load(builder.bitcast(address, kind.as_pointer()))
-    value.set_metadata("invariant.load", builder.module.add_metadata([]))
-    return value
+    """The words never change, so to the optimiser this is a pure function, which it may move at will.
+
+    `libraries.py` makes it a load at the very end. As a load, LLVM would search far for what may change it.
+    """
+    name = f"{LOAD}{'pointer' if isinstance(kind, ir.PointerType) else kind}"
+    returned = cgutils.voidptr_t if isinstance(kind, ir.PointerType) else kind
+    load = cgutils.get_or_insert_function(builder.module, ir.FunctionType(returned, [words.type]), name)
+    set.update(load.attributes, ("readnone", "nounwind", "willreturn", "speculatable"))
+    return builder.bitcast(builder.call(load, [builder.gep(words, [_WORD(offset)], inbounds=True)]), kind)
 
 
 def _array_reader(context: Any, module: Any, kind: Any) -> Any:
@@ -93,7 +100,7 @@ def _array_reader(context: Any, module: Any, kind: Any) -> Any:
     signature = ir.FunctionType(array, [_WORD.as_pointer()])
     reader = cgutils.get_or_insert_function(module, signature, f"laplacer.read.{kind.dtype}.{kind.ndim}")
     if reader.is_declaration:
-        reader.linkage = "internal"
+        reader.linkage = "linkonce_odr"
         reader.attributes.add("alwaysinline")
         builder, value = ir.IRBuilder(reader.append_basic_block()), array(None)
         axes = [[field, axis] for field in (5, 6) for axis in range(kind.ndim)]
