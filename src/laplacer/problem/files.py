@@ -176,7 +176,8 @@ def write_atomic(path: PathLike, content: str | bytes) -> None:
         if path.exists() and not path.is_file():  # replacing /dev/null, say, would break the machine
             raise LaplacerError(f"{path}: this is a folder or a device. Give a file's name.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        scratch.write_bytes(gzip.compress(data, mtime=0) if _is_packed(path) else data)
+        level = 9 if len(data) < 2**23 else 1  # on a million ops, the best packing takes a minute
+        scratch.write_bytes(gzip.compress(data, level, mtime=0) if _is_packed(path) else data)
         scratch.replace(path)
     except OSError as error:
         raise cannot_write(path, error) from None

@@ -178,7 +178,8 @@ class GraphData:
         """Reads are kept sorted by tensor, and reading a tensor twice counts once."""
         tensors = index_column("read_tensor", self.read_tensor, len(self.read_tensor), self.num_tensors)
         ops = index_column("read_op", self.read_op, len(tensors), self.num_ops)
-        keys = np.unique(tensors.astype(np.int64) * self.num_ops + ops)
+        keys = np.sort(tensors.astype(np.int64) * self.num_ops + ops)
+        keys = keys[np.diff(keys, prepend=-1) > 0]  # `np.unique` hashes, which is ten times slower
         self._set("read_tensor", frozen_column("read_tensor", keys // self.num_ops, np.int32, len(keys)))
         self._set("read_op", frozen_column("read_op", keys % self.num_ops, np.int32, len(keys)))
 

@@ -181,8 +181,9 @@ def write_plan(plan: PlanData, path: PathLike) -> None:
     for key in ("alternatives", "memory_parts"):
         header[key] = list(map(asdict, getattr(plan, key))) or None
     lines = [f' "{key}": {to_json(value)},' for key, value in header.items() if value is not None]
+    row = '{{"name": {}, "device": {}' + ', "microbatch": {}' * (_listings(plan) > 1) + "}}"
     ops = [
-        json.dumps({"name": name, "device": device} | ({"microbatch": part} if _listings(plan) > 1 else {}))
+        row.format(json.dumps(name), device, part)
         for name, device, part in zip(
             plan.op_names, plan.devices.tolist(), plan.microbatch.tolist(), strict=True
         )
