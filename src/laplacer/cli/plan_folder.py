@@ -24,7 +24,6 @@ from laplacer.problem.files import (
     write_atomic,
 )
 from laplacer.report import Report
-from laplacer.report.step import MAX_OPS
 
 PLAN, GRAPH, PAGE, TRACE = "plan.json", "graph.json.gz", "report.html", "trace.json"
 # For `evaluate`. It cannot rely on GRAPH and CONFIG_FILE, which may be the user's or a later verb's.
@@ -99,10 +98,6 @@ def save_and_show(plan: Plan, graph: Graph, cluster: Cluster, config: Any, out: 
 
 
 def add_report(plan: Plan, graph: Graph, cluster: Cluster, out: OutputFolder) -> None:
-    if len(plan.op_names) > MAX_OPS:
-        show(f"No report was written: the plan is past a report's limit of {MAX_OPS:,} ops.")
-        return
-
     def write(folder: Path) -> None:
         report = Report(plan, graph, cluster)
         report.save_html(folder / PAGE)

@@ -22,6 +22,7 @@ from laplacer.problem.arrays import Floats, Ints, floats, positions, row_starts
 from laplacer.timing import hold, later
 
 LANES = 16
+_MOST_BYTES = 2**28
 
 
 class CompiledOrder(NamedTuple):
@@ -49,6 +50,11 @@ class Lanes(NamedTuple):
     device_free: Floats
     link_free: Floats
     sent: NDArray[np.uint64]  # (memos, words, lanes)
+
+
+def has_room(tables: Tables) -> bool:
+    """Every lane notes which devices each tensor has reached, which for a thousand would take gigabytes."""
+    return len(tables.size) * (len(tables.capacity) // 64) * 8 * LANES <= _MOST_BYTES
 
 
 def compile_order(graph: Graph, tables: Tables, order: Ints) -> CompiledOrder:

@@ -30,7 +30,7 @@ class Simulator(CostModel):
     _compiled: tuple[Index, lanes.CompiledOrder] | None = None
 
     def _step_times(self, assignments: Index, orders: Index) -> Floats:
-        if len(orders) == 1 and len(assignments) >= _FEWEST_FOR_LANES:
+        if len(orders) == 1 and len(assignments) >= _FEWEST_FOR_LANES and lanes.has_room(self.tables):
             return lanes.step_times(self._program(orders[0]), assignments)
         times = np.empty(len(assignments))
         if len(orders) != len(times):

@@ -86,19 +86,22 @@ class Timeline:
         )
 
         def blame(events: Ints, rivals: Ints) -> None:
-            for event, rival in zip(events.tolist(), rivals.tolist(), strict=True):
-                if cause[event] < 0 or finish[rival] > finish[cause[event]]:
-                    cause[event] = rival
+            """Each event takes the first of its rivals that finish last, if that is later than its cause."""
+            ranked = np.lexsort((-finish[rivals], events))
+            last = ranked[np.diff(events[ranked], prepend=-1) > 0]
+            events, rivals = events[last], rivals[last]
+            is_later = (cause[events] < 0) | (finish[rivals] > finish[cause[events]])
+            cause[events[is_later]] = rivals[is_later]
 
         carried = np.flatnonzero(self.graph.tensor_bytes[moves.tensor] > 0)
         queued = _previous_of_same(moves.link, carried)
         blame(ints(count + np.flatnonzero(queued >= 0)), count + queued[queued >= 0])
         blame(moves.reader, ints(count + np.arange(len(moves.reader))))
-        events, event = [], int(self.finish.argmax())
+        cause[:count][self.start > finish[cause[:count]] * (1 + 1e-9)] = -1  # it waited for the host
+        events, causes, event = [], cause.tolist(), int(self.finish.argmax())
         while event >= 0:
             events.append(event)
-            waited_for_host = event < count and self.start[event] > finish[cause[event]] * (1 + 1e-9)
-            event = -1 if waited_for_host else int(cause[event])
+            event = causes[event]
         path = ints(events[::-1])
         return path[path < count], path[path >= count] - count
 

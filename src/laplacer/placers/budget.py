@@ -16,7 +16,8 @@ class Budget:
     """A search ends when its seconds or its evaluations run out; with neither given, after 20 s.
 
     Seconds are wall time, without imports and compilation. With `evaluations` alone, a seed gives
-    the same plan on every run on one machine. `threads` defaults to numba's setting.
+    the same plan on every run on one machine. `threads` defaults to numba's setting, or to fewer where
+    each would take hundreds of megabytes.
     """
 
     seconds: Annotated[Seconds, Field(gt=0)] | None = None

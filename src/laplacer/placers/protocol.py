@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 
 from laplacer.cost.adapter import as_cost_model
 from laplacer.cost.model import CostModel
-from laplacer.cost.threads import using_threads
+from laplacer.cost.threads import num_threads, using_threads
 from laplacer.placers.budget import Budget
 from laplacer.placers.settings import check_settings
 from laplacer.problem import Cluster, Graph, Plan
@@ -18,6 +18,7 @@ from laplacer.search.tracker import Candidate, CheckedSearch, Search
 
 Start = Callable[[Search], None]  # scores candidates before the placer runs
 _MOST_FOR_CLOSING = 0.5  # of a budget
+_SCRATCH_BYTES = 1.5e9  # of all threads together, unless the budget names their number
 
 
 class Placer(Protocol):
@@ -60,7 +61,7 @@ def run_search(
             closing_seconds(model.graph, model.cluster), _MOST_FOR_CLOSING * budget.seconds
         )
     try:
-        with using_threads(budget.threads):
+        with using_threads(budget.threads or _threads_that_fit(model.graph, model.cluster)):
             if start:
                 start(search)
             placer.run(search)
@@ -84,6 +85,13 @@ def despite_interrupt(finish: Callable[[], Plan]) -> Plan:
 def closing_seconds(graph: Graph, cluster: Cluster) -> float:
     """Roughly what making the plan takes after a search: its timeline, its bound and the fingerprints."""
     return 1.5e-6 * (graph.num_ops + len(graph.read_op)) + 5e-8 * cluster.num_devices**2
+
+
+def _threads_that_fit(graph: Graph, cluster: Cluster) -> int | None:
+    """None if all do. Each thread keeps a plan of its own, with the state of every op, tensor and link."""
+    tensors = graph.num_tensors * (20 + cluster.num_devices / 8)
+    each = 150 * graph.num_ops + 30 * len(graph.read_op) + tensors + 130 * cluster.num_links
+    return max(int(_SCRATCH_BYTES / each), 1) if each * num_threads() > _SCRATCH_BYTES else None
 
 
 def name_of(placer: Placer) -> str:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from laplacer.problem.arrays import Floats
+from laplacer.problem import Graph
+from laplacer.problem.arrays import Floats, Ints, ints, positions
 from laplacer.report.placed_step import PlacedStep
 
 _MOST_ROWS = 120
@@ -19,19 +20,10 @@ class ModuleRow(NamedTuple):
 
 def module_rows(step: PlacedStep) -> list[ModuleRow]:
     """A row per block, or per group where the graph names no modules. Many are taken in runs."""
-    from laplacer.lowering.blocks import Blocks  # here, because SciPy's graphs are slow to import
-
-    line, whole = step.timeline, step.timeline.graph.whole
-    if any(whole.modules):
-        labels = [block or "(between modules)" for block in Blocks(whole).of_op]
-    else:
-        first_ops = np.unique(whole.group_of, return_index=True)[1]
-        labels = [whole.op_names[op] for op in first_ops[whole.group_of].tolist()]
-    number = {
-        label: row for row, label in enumerate(dict.fromkeys(labels[op] for op in whole.order.tolist()))
-    }
-    names, run = list(number), -(-len(number) // _MOST_ROWS)
-    row_of = np.tile([number[label] // run for label in labels], line.graph.microbatches)
+    line = step.timeline
+    names, number = _parts(line.graph.whole)
+    run = -(-len(names) // _MOST_ROWS)
+    row_of = np.tile(number // run, line.graph.microbatches)
     seconds, ops = np.zeros((2, row_of.max() + 1, line.cluster.num_devices))
     np.add.at(seconds, (row_of, line.device), line.finish - line.start)
     np.add.at(ops, (row_of, line.device), 1)
@@ -42,3 +34,18 @@ def module_rows(step: PlacedStep) -> list[ModuleRow]:
         label = f"{first} … {others[-1]}" if others else first
         rows.append(ModuleRow(label, seconds[row].sum(), state, amounts / amounts.sum()))
     return rows
+
+
+def _parts(graph: Graph) -> tuple[list[str], Ints]:
+    """The blocks or groups in the order that they begin, and each op's place among them."""
+    if any(graph.modules):
+        from laplacer.lowering.blocks import Blocks  # here, because SciPy's graphs are slow to import
+
+        labels = [block or "(between modules)" for block in Blocks(graph).of_op]
+        numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+        names, part = list(numbers), ints([numbers[label] for label in labels])
+    else:
+        first_ops = np.unique(graph.group_of, return_index=True)[1]
+        names, part = [graph.op_names[op] for op in first_ops.tolist()], graph.group_of
+    by_start = np.argsort(np.unique(part[graph.order], return_index=True)[1])
+    return [names[number] for number in by_start.tolist()], positions(by_start)[part]

@@ -25,20 +25,21 @@ _MOST_LINKS, _MOST_MEMORY_CHARTS = 24, 16
 _TICKS = 10**9  # times are written as whole parts of the step, which keeps the page small
 
 
-def page(step: Step) -> str:
+def page(step: Step, drawn: Step) -> str:
+    """The figures are those of `step`, and the charts those of `drawn`."""
     plan, folder = step.plan, files("laplacer.report")
     keys = [*zip(KINDS, KIND_COLORS, strict=True), ("critical path", CRITICAL_COLOR)]
-    drawn = {KINDS[kind] for track in step.tracks() for kind in np.unique(track.kind)}
-    drawn |= set() if plan.strategy else {"critical path"}
-    data = json.dumps(_data(step), separators=(",", ":")).replace("<", "\\u003c")  # no name ends the script
+    shown = {KINDS[kind] for track in drawn.tracks() for kind in np.unique(track.kind)}
+    shown |= set() if plan.strategy else {"critical path"}
+    data = json.dumps(_data(drawn), separators=(",", ":")).replace("<", "\\u003c")  # no name ends the script
     return Template((folder / "page.html").read_text("utf-8")).substitute(
         title=escape(f"{step.graph_name} on {step.cluster.name}"),
         bottleneck=escape(bottleneck(step)),
         figures="".join(
             f"<div><dt>{name}</dt><dd>{escape(value)}</dd></div>" for name, value in _figures(step)
         ),
-        notes="".join(f'<p class="note">{escape(note)}</p>' for note in _notes(step)),
-        legend="".join(f"<span>{_swatch(color)}{name}</span>" for name, color in keys if name in drawn),
+        notes="".join(f'<p class="note">{escape(note)}</p>' for note in _notes(step, drawn)),
+        legend="".join(f"<span>{_swatch(color)}{name}</span>" for name, color in keys if name in shown),
         devices=_text_table(strategy_summary.device_rows(plan)) if plan.strategy else _devices(step),
         last_section=_modules(step) if isinstance(step, PlacedStep) else _alternatives(step),
         search=escape(f"{plan.placer} ({plan.evaluations:,} evaluations in {plan.search_seconds:.1f} s)"),
@@ -62,14 +63,15 @@ def _figures(step: Step) -> Iterable[tuple[str, str]]:
         yield "micro-batches", str(plan.microbatches)
 
 
-def _notes(step: Step) -> Iterable[str]:
-    yield from step.caveats
+def _notes(step: Step, drawn: Step) -> Iterable[str]:
+    yield from drawn.caveats
     if step.plan.strategy:
         yield from precision_lines(step.plan.graph_info, step.plan.device_kinds)
         yield from strategy_summary.notes(step.plan)
     yield from generation_lines(step.plan)
     if len(step.links) > _MOST_LINKS:
-        yield f"The {_MOST_LINKS} busiest of {len(step.links):,} links are drawn. The trace has them all."
+        rest = " The trace has them all." * (len(drawn.links) == len(step.links))
+        yield f"The {_MOST_LINKS} busiest of {len(step.links):,} links are drawn.{rest}"
     if len(step.devices) > _MOST_MEMORY_CHARTS:
         yield f"Memory is drawn for the {_MOST_MEMORY_CHARTS} fullest devices."
     peaks = zip(step.plan.timeline_peak_memory, step.cluster.memory, strict=False)

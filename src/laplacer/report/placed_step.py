@@ -10,7 +10,7 @@ from laplacer.cost.step_model import StepModel
 from laplacer.cost.tables import Tables
 from laplacer.cost.tasks import TimedTasks
 from laplacer.problem import Cluster, Graph, Plan
-from laplacer.problem.arrays import Floats, Ints, ints
+from laplacer.problem.arrays import Floats, Ints, by_row, ints
 from laplacer.problem.units import format_seconds
 from laplacer.report.step import ALL_REDUCE, TRANSFER, Step, Track, device_label
 
@@ -48,9 +48,10 @@ def _device_tracks(plan: Plan, line: Timeline, critical_ops: Ints) -> Iterator[t
     """With replicas, only the first one's."""
     graph = line.graph
     outputs = np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops).astype(float)
-    critical, queued = np.isin(np.arange(graph.num_ops), critical_ops), line.device[line.order]
+    critical = np.isin(np.arange(graph.num_ops), critical_ops)
+    starts, queued = by_row(line.device[line.order], line.order, line.cluster.num_devices)
     for device in (plan.replica_devices or [list(range(line.cluster.num_devices))])[0]:
-        ops = line.order[queued == device]
+        ops = queued[starts[device] : starts[device + 1]]
         spans = line.start[ops], line.finish[ops], ints(graph.backward[ops]), ops, outputs[ops]
         yield device, Track(device_label(line.cluster, device), *spans, critical[ops])
 

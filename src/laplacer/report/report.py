@@ -8,10 +8,11 @@ from laplacer.problem.files import PathLike, write_atomic
 from laplacer.problem.plan_cluster import check_made_for
 from laplacer.report import plots
 from laplacer.report.bottleneck import bottleneck
+from laplacer.report.outline import as_drawn
 from laplacer.report.page import page
 from laplacer.report.perfetto import trace
 from laplacer.report.placed_step import replay_ops
-from laplacer.report.step import MAX_OPS, Step
+from laplacer.report.step import Step
 from laplacer.report.strategy_step import replay_strategy
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Report:
 
     def __init__(self, plan: Plan, graph: Graph, cluster: Cluster) -> None:
         self._step = _replay(plan, graph, cluster)
+        self._drawn = as_drawn(self._step)
 
     @property
     def bottleneck(self) -> str:
@@ -31,17 +33,17 @@ class Report:
 
     def save_html(self, path: PathLike) -> None:
         """One page that needs no other file and no network."""
-        write_atomic(path, page(self._step))
+        write_atomic(path, page(self._step, self._drawn))
 
     def save_trace(self, path: PathLike) -> None:
         """A trace in Chrome's JSON format, for ui.perfetto.dev."""
-        write_atomic(path, trace(self._step))
+        write_atomic(path, trace(self._drawn))
 
     def plot_timeline(self, ax: "Axes | None" = None) -> "Axes":
-        return plots.timeline(self._step, ax)
+        return plots.timeline(self._drawn, ax)
 
     def plot_memory(self, ax: "Axes | None" = None) -> "Axes":
-        return plots.memory(self._step, ax)
+        return plots.memory(self._drawn, ax)
 
     def plot_search(self, ax: "Axes | None" = None) -> "Axes":
         return plots.search(self._step.plan, ax)
@@ -51,10 +53,6 @@ def _replay(plan: Plan, graph: Graph, cluster: Cluster) -> Step:
     if not (isinstance(plan, Plan) and isinstance(graph, Graph) and isinstance(cluster, Cluster)):
         given = ", ".join(type(value).__name__ for value in (plan, graph, cluster))
         raise LaplacerError(f"a report takes a Plan, a Graph and a Cluster, in that order, not {given}.")
-    if len(plan.op_names) > MAX_OPS:
-        raise LaplacerError(
-            f"the plan's {len(plan.op_names):,} ops are past a report's limit of {MAX_OPS:,}."
-        )
     if not check_made_for(plan, cluster):
         raise LaplacerError(
             f"the plan is for another cluster ({plan.cluster_name or 'unnamed'}) than this "

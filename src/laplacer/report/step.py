@@ -11,7 +11,7 @@ from laplacer.errors import escape_controls
 from laplacer.problem import Cluster, Plan
 from laplacer.problem.arrays import Bools, Floats, Ints
 
-MAX_OPS = 500_000
+MOST_DRAWN = 500_000  # spans on devices; a browser gets slow with more
 FORWARD, BACKWARD, TRANSFER, ALL_REDUCE, SHARDING = range(5)
 KINDS = ("forward", "backward", "transfer", "all-reduce", "gather or scatter")
 KIND_COLORS, CRITICAL_COLOR = ("#4477aa", "#66ccee", "#ccaa33", "#aa3377", "#88bb77"), "#dd3322"

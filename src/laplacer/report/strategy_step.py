@@ -15,7 +15,7 @@ from laplacer.report.step import (
     ALL_REDUCE,
     BACKWARD,
     FORWARD,
-    MAX_OPS,
+    MOST_DRAWN,
     SHARDING,
     TRANSFER,
     Step,
@@ -41,7 +41,7 @@ def replay_strategy(plan: Plan, graph: Graph, cluster: Cluster) -> LayeredStep:
         _unit_names(step),
         step.way.devices[:, 0, 0].tolist(),
     )
-    is_drawn = (finish > start) & (start <= np.sort(start)[:MAX_OPS][-1])
+    is_drawn = (finish > start) & (start <= np.sort(start)[:MOST_DRAWN][-1])
 
     def in_order(chosen: Bools) -> np.ndarray:
         rows = np.flatnonzero(chosen)
@@ -63,8 +63,8 @@ def replay_strategy(plan: Plan, graph: Graph, cluster: Cluster) -> LayeredStep:
         reductions.append(track(f"shards of {device}", np.isin(kind, (tasks.GATHER, tasks.SCATTER))))
         reductions.append(track(f"all-reduce of {device}", kind == tasks.ALL_REDUCE))
     caveats = ["One device of each pipeline rank stands for all. Its passes include tensor parallelism."]
-    if len(start) > MAX_OPS:
-        caveats.append(f"The first {MAX_OPS:,} of {len(start):,} tasks are drawn.")
+    if len(start) > MOST_DRAWN:
+        caveats.append(f"The first {MOST_DRAWN:,} of {len(start):,} tasks are drawn.")
     return LayeredStep(
         plan=plan,
         cluster=cluster,

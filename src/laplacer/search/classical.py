@@ -10,8 +10,9 @@ from laplacer.search.contiguous.scoring import score_brief_split, score_thorough
 from laplacer.search.cross_entropy import BlockSearch
 from laplacer.search.layer_split import score_layer_split
 from laplacer.search.levels import Levels
+from laplacer.search.packing import score_packings
 from laplacer.search.pipeline import is_pipelined
-from laplacer.search.scheduling.heft import score_heft
+from laplacer.search.scheduling.heft import heft_seconds, score_heft
 from laplacer.search.side_search import SideSearch
 from laplacer.search.starts import on_one_device
 from laplacer.search.tracker import Search
@@ -22,13 +23,17 @@ _LOOPED_SHARE, _SIMPLE_SHARE = 0.2, 0.04  # of the budget, at most
 _MOVES_PER_OP, _FEWEST_MOVES = 5, 200  # of the annealer, that the budget would allow
 _AMPLE_SECONDS, _AMPLE_EVALUATIONS = 2.0, 2000
 _SPLIT_EVALUATIONS = 700  # about what the thorough split takes
+_SLOW_HEFT_SECONDS = 0.5  # from here on, quicker plans come first
+_SECONDS_PER_GROUP = 3e-6  # roughly, for a simple placer to make its first plan
 _BLOCK_LEVELS = 3  # finer ones do no better than the annealer
 
 
 def score_classical(search: Search) -> None:
-    """One device, HEFT and the best contiguous split, as far as the budget goes."""
+    """One device, HEFT and the best contiguous split, as far as the budget goes. If large, packings too."""
     if not search.exhausted:
         search.score(on_one_device(search.evaluator))
+    if heft_seconds(search.evaluator) > _SLOW_HEFT_SECONDS and not search.exhausted:
+        score_packings(search)
     steps: dict[str, Callable[[Search], None]] = {
         "HEFT": score_heft,
         "a contiguous split": partial(score_brief_split, share=_SPLIT_SHARE),
@@ -62,7 +67,8 @@ def score_simple_placers(search: Search, thorough: bool) -> None:
     for score in (score_layer_split, *[score_thorough_split] * (thorough and is_ample)):
         if not (search.exhausted or search.solved):
             with search.share(max(_SIMPLE_SHARE, is_ample * _SPLIT_EVALUATIONS / evaluations)):
-                score(SideSearch(search))
+                if not search.fits or search.has_time_for(_SECONDS_PER_GROUP * evaluator.graph.num_groups):
+                    score(SideSearch(search))
 
 
 def search_blocks(search: Search) -> None:

@@ -46,7 +46,8 @@ def transferable_reads(graph: Graph) -> Bools:
     """Which reads `CrossGroupReads` keeps."""
     producers, readers = graph.edges
     keys = graph.read_tensor.astype(np.int64) * graph.num_groups + graph.group_of[readers]
-    fetched = graph.backward[readers] & np.isin(keys, keys[~graph.backward[readers]])
+    forward = np.append(np.sort(keys[~graph.backward[readers]]), -1)  # `np.isin` is five times slower
+    fetched = graph.backward[readers] & (forward[np.searchsorted(forward[:-1], keys)] == keys)
     kept: Bools = (graph.group_of[producers] != graph.group_of[readers]) & ~fetched
     return kept
 

@@ -38,6 +38,9 @@ def score_contiguous(
     cuts = cuts or int(np.clip(16 * evaluator.cluster.num_devices, 96, 384))
     while cuts > _FEWEST_CUTS and not search.has_time_for(2 * _split_seconds(evaluator, cuts)):
         cuts //= 2
+    if cuts < evaluator.cluster.num_devices and cuts < _devices_needed(evaluator):
+        search.leave_out("a contiguous split")
+        orders = 0
     # A pipeline's estimate is only a guide, so a few splits are scored where that is cheap.
     shortlist = shortlist or (3 if is_pipelined(evaluator) and evaluator.graph.num_ops <= _FEW_OPS else 1)
     for number, sequence in enumerate(islice(sequences(evaluator, search.rng), orders)):
@@ -73,6 +76,13 @@ def score_brief_split(search: Search, share: float, shortlist: int | None = None
         score_contiguous(search, shortlist=shortlist)
     finally:
         search.max_seconds = seconds
+
+
+def _devices_needed(evaluator: Evaluator) -> float:
+    """About how many. A pipeline may keep fewer micro-batches in flight, so there only the state counts."""
+    together = np.zeros(evaluator.graph.num_groups, np.uint32)
+    needed = evaluator.tables.state.sum() if is_pipelined(evaluator) else evaluator.peaks_of(together).max()
+    return float(needed / evaluator.cluster.memory.max())
 
 
 def _split_seconds(evaluator: Evaluator, cuts: int) -> float:

@@ -94,12 +94,12 @@ def heft_schedule(
 
 def score_heft(search: Search, contention: bool = False) -> None:
     """Score HEFT's schedule, if there is time. With `contention`, a few in which transfers wait for links."""
-    if not search.may_begin("HEFT", _seconds_per_schedule(search.evaluator)):
+    if not search.may_begin("HEFT", heft_seconds(search.evaluator)):
         return
     ranking = heft_ranking(search.evaluator)
     _score_until_it_fits(search, ranking, contention, _LATER_TRIPS[0])
     for trips in _LATER_TRIPS[1:] if contention else ():
-        if not search.exhausted and search.has_time_for(_seconds_per_schedule(search.evaluator)):
+        if not search.exhausted and search.has_time_for(heft_seconds(search.evaluator)):
             _score_until_it_fits(search, ranking, contention, trips)
 
 
@@ -107,7 +107,7 @@ def _score_until_it_fits(search: Search, ranking: Ranking, contention: bool, lat
     """Each schedule that overflows is followed by one with more memory held back."""
     evaluator = search.evaluator
     for share in MEMORY_SHARES:
-        if not search.may_begin("HEFT with less memory", _seconds_per_schedule(evaluator) * (share < 1)):
+        if not search.may_begin("HEFT with less memory", heft_seconds(evaluator) * (share < 1)):
             return
         assignment, order, makespan = heft_schedule(
             evaluator, ranking._replace(capacity=share * ranking.capacity), contention, later_trips
@@ -119,5 +119,6 @@ def _score_until_it_fits(search: Search, ranking: Ranking, contention: bool, lat
             return
 
 
-def _seconds_per_schedule(evaluator: Evaluator) -> float:
+def heft_seconds(evaluator: Evaluator) -> float:
+    """Roughly how long one schedule takes."""
     return _SECONDS_PER_READ * reads_on_all_devices(evaluator)

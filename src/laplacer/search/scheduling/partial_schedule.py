@@ -148,7 +148,7 @@ def free_from(schedule: PartialSchedule, device: int, ready: float, seconds: flo
     return schedule.device_free[device]
 
 
-@routine
+@step
 def put(tables: Tables, schedule: PartialSchedule, op: int, device: int) -> None:
     """Place a ready op as early as it can run."""
     group, (start, _, _) = tables.group_of[op], inputs_ready(tables, schedule, op, device, True)
