@@ -14,12 +14,12 @@ from common import equal_devices, table, write_result
 
 import laplacer as lp
 
+# With each, the memory of all devices over what one device would need. Copies between devices need the rest.
 SHAPES = {
-    "deep": "a residual chain, in which every tenth layer also reads the first",
-    "wide": "rows of 2,000 layers, each reading two near it in the row before",
-    "tangled": "each layer reads two of the 5,000 before it, at random",
+    "deep": (1.2, "a residual chain, in which every tenth layer also reads the first"),
+    "wide": (1.5, "rows of 2,000 layers, each reading two near it in the row before"),
+    "tangled": (2.0, "each layer reads two of the 5,000 before it, at random"),
 }
-SPARE_MEMORY = 1.5  # all devices together have this many times what one device would need
 PLACE = """
 import sys, time
 import laplacer as lp
@@ -67,7 +67,7 @@ def training_graph(shape, ops):
 
 def tight_cluster(graph, devices):
     alone = lp.Simulator(graph, equal_devices(1, 2**30)).peak_memory(np.zeros((1, graph.num_groups), int))
-    return equal_devices(devices, round(SPARE_MEMORY * alone[0, 0] / devices))
+    return equal_devices(devices, round(SHAPES[graph.name][0] * alone[0, 0] / devices))
 
 
 def run(*arguments):
@@ -117,11 +117,15 @@ def main():
     write_result(
         "million_ops",
         "A million ops",
-        f"Training graphs of {args.ops:,} ops on {args.devices:,} devices, which in all have {SPARE_MEMORY} "
-        "times the memory that one device would need. The placer and its budget of 20 s are the defaults. "
+        f"Training graphs of {args.ops:,} ops on {args.devices:,} devices, with the default placer and its "
+        "default budget of 20 s. "
         "The time of `lp.place` is that of the call. That of `laplacer place` is the whole command's, which "
         "reads the graph, and writes it, the plan and the report. Memory is the peak of the whole process.",
-        "\n".join(f"- `{shape}`: {SHAPES[shape]}." for shape in args.shapes),
+        "\n".join(
+            f"- `{name}`: {SHAPES[name][1]}. The devices have {SHAPES[name][0]:g} times the memory that one "
+            "device would need."
+            for name in args.shapes
+        ),
         table(["shape", "by", "time", "memory", "step time", "lower bound", "devices used", "fullest"], rows),
     )
 

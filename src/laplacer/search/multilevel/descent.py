@@ -33,6 +33,7 @@ _GROUPS, _GROWTH, _LAST_WEIGHT = (2500, 12_000), (0.15, 0.5), (1.5, 0.5)  # up t
 _PIPELINE_GROWTH = -0.2
 _COOLED = 0.45  # where the cooling begins at every level but the first
 _FEWEST_MOVES, _MOVES_PER_OP = 200, 1.0  # that a level must get, to repay the time of making it
+_SECONDS_PER_ENTRY = 2e-6  # roughly, to make a level: for each op and each read
 _REPEATS_SHARE, _LAYOUT_SHARE = 0.1, 0.35
 
 
@@ -67,11 +68,13 @@ def descend(
     def cut_chances(labels: Ints) -> csr_array | None:
         return None if odds is None else by_pair(groups, expit(odds), labels)
 
-    is_first = True
+    is_first, whole = True, evaluator.graph.whole
     for size, share in _levels(search):
         with search.share(share):
             if search.solved or search.exhausted:
                 break
+            if not search.has_time_for(_SECONDS_PER_ENTRY * (whole.num_ops + len(whole.read_op))):
+                continue  # its share goes to the levels that follow
             level = _open_level(search, groups, edges, size, is_first)
             if is_first:
                 _score_starts(level, start)
