@@ -38,7 +38,7 @@ def run_afresh(tmp_path, monkeypatch, caplog):
     (tmp_path / "program.py").write_text(PROGRAM)
 
     def run(helper=HELPER):
-        from laplacer.jit.stamps import _digest
+        from laplacer.compiler.stamps import _digest
 
         (tmp_path / "helper.py").write_text(helper)
         _digest.cache_clear()
@@ -100,7 +100,7 @@ from laplacer.timing import TaskGraph
 tasks = TaskGraph()
 first, second, third = tasks.add([1.0, 2.0, 4.0], [0, 1, 1])
 tasks.chain(first, second)
-print(tasks.run()[1].tolist(), "laplacer.jit.lean" in sys.modules)
+print(tasks.run()[1].tolist(), "laplacer.compiler.pipeline" in sys.modules)
 """
     assert python("-c", program, NUMBA_CACHE_DIR=str(tmp_path)).stdout == "[1.0, 6.0, 4.0] False\n"
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from laplacer.heaps import Heaps, new_heaps, pop, push
 from laplacer.jit import kernel, step
-from laplacer.jit.heaps import Heaps, new_heaps, pop, push
 from laplacer.problem.arrays import Floats, Ints
 
 _MOST_RESOURCES = 3  # of one task

@@ -162,7 +162,7 @@ def open_ledger(tables: Tables, assignment: Index, order: Index, ledger: Ledger)
     for group in range(len(assignment)):
         book_group(tables, assignment, ledger, group, 1)
     for tensor in range(len(tables.size)):
-        book(tables, assignment, ledger, np.uint32(tensor), np.int64(1))
+        book(tables, assignment, ledger, tensor, 1)
     excess: float = settle(tables, assignment, order, ledger)
     return excess
 

@@ -81,8 +81,8 @@ def _rebook(tables: Tables, ledger: Ledger, scratch: _Scratch, booked: Index, as
                     scratch, tables.outputs[tables.output_start[op] : tables.output_start[op + 1]], count
                 )
     for tensor in scratch.touched[:count]:
-        book(tables, booked, ledger, tensor, np.int64(-1))
-        book(tables, assignment, ledger, tensor, np.int64(1))
+        book(tables, booked, ledger, tensor, -1)
+        book(tables, assignment, ledger, tensor, 1)
         scratch.is_touched[tensor] = False
 
 

@@ -113,8 +113,8 @@ def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
 def simulate(tables: Tables, assignment: Index, order: Index, out: WalkTimes) -> Any:
     """Returns the step time. The walk is inlined twice, so that a host that is not counted costs nothing."""
     if tables.host.threads:
-        return _walk(tables, assignment, order, out, np.bool_(True))
-    return _walk(tables, assignment, order, out, np.bool_(False))
+        return _walk(tables, assignment, order, out, True)
+    return _walk(tables, assignment, order, out, False)
 
 
 @step

@@ -10,8 +10,8 @@ from pydantic import Field
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.cost.threads import over_rows
+from laplacer.heaps import Heaps, new_heaps, pop, push
 from laplacer.jit import kernel
-from laplacer.jit.heaps import Heaps, new_heaps, pop, push
 from laplacer.placers.protocol import SearchPlacer
 from laplacer.placers.settings import Share
 from laplacer.problem.arrays import Floats, Ints, floats, positions

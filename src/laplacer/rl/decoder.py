@@ -139,15 +139,15 @@ def decode_to_next_choice(
         reset_schedule(tables, schedule)
     else:
         op = ranking.ops[here]
-        note_choice(tables, hints, outlook, schedule.assignment, tables.group_of[op], np.uint32(device))
-        promise_room(tables, ranking, schedule, op, np.uint32(device))
+        note_choice(tables, hints, outlook, schedule.assignment, tables.group_of[op], device)
+        promise_room(tables, ranking, schedule, op, device)
     for place in range(max(here, 0), len(starts)):
         op = ranking.ops[place]
         chosen = np.int64(device if place == here else schedule.assignment[tables.group_of[op]])
         if chosen == UNPLACED:
             describe(tables, ranking, hints, schedule, outlook, op)
             return place
-        place_next(tables, schedule, paused, place, np.int64(op), chosen)
+        place_next(tables, schedule, paused, place, op, chosen)
     list_starts(schedule, starts)
     return len(starts)
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from laplacer.cost.tables import Index, Tables
 from laplacer.cost.walk import clear, copy_into, duration
+from laplacer.heaps import Heaps, new_heaps, pop, push
 from laplacer.jit import kernel, routine, step
-from laplacer.jit.heaps import Heaps, new_heaps, pop, push
 from laplacer.rl.decoder import Singles
 from laplacer.rl.order_features import MAX_RIVALS, Agenda, describe_rivals, free_transfer, trace_paths
 from laplacer.rl.softmax import draw
@@ -103,7 +103,7 @@ def _choose(tables: Tables, schedule: PartialSchedule, rule: _Rule, here: int) -
             device = other
     count = min(int(np.int64(queues.size[device])), MAX_RIVALS)
     for rival in range(count):
-        agenda.rivals[rival] = pop(queues, np.int64(device))
+        agenda.rivals[rival] = pop(queues, device)
     if count > 1:
         describe_rivals(tables, schedule, agenda, count, sequencer.unit)
         chosen = _sample_rival(sequencer, scores, count)
@@ -111,7 +111,7 @@ def _choose(tables: Tables, schedule: PartialSchedule, rule: _Rule, here: int) -
     for rival in range(count):
         if rival != chosen:
             op = np.int64(agenda.rivals[rival])
-            push(queues, np.int64(device), -agenda.path[op], op)
+            push(queues, device, -agenda.path[op], op)
             agenda.soonest[device] = min(agenda.soonest[device], agenda.ready[op])
     return agenda.rivals[chosen], device
 

@@ -33,11 +33,11 @@ def _lay_windows(tables: Tables, reads: CrossGroupReads, chain: ChainState) -> i
     begin, end = max(centre - width // 2, 0), min(centre + width // 2, ops)
     count, whole = 0, uniform(random) < _WHOLE_SHARE * min(1.0, 5000 / ops)
     if not whole and not chain.pipelined:
-        count = cover(tables, draft, windows, begin, end, np.bool_(True))
+        count = cover(tables, draft, windows, begin, end, True)
     if not count:
         if whole or uniform(random) < 0.5:
             begin, end = 0, ops
-        count = cover(tables, draft, windows, begin, end, np.bool_(False))
+        count = cover(tables, draft, windows, begin, end, False)
     mark_movable(tables, reads, draft, windows)
     record_entries(tables, draft, chain.base, windows, count)
     record_exits(tables, draft, chain.base, windows, count)

@@ -83,9 +83,9 @@ def draw_move(tables: Tables, reads: CrossGroupReads, chain: ChainState, window:
 @routine
 def switch_booked(tables: Tables, reads: CrossGroupReads, chain: ChainState) -> None:
     """`moves.toggle`, with the ledger kept in step."""
-    moves.book_move(tables, chain.draft, chain.move, np.int64(-1))
+    moves.book_move(tables, chain.draft, chain.move, -1)
     moves.toggle(tables, reads, chain.draft, chain.move)
-    moves.book_move(tables, chain.draft, chain.move, np.int64(1))
+    moves.book_move(tables, chain.draft, chain.move, 1)
 
 
 @step

@@ -179,8 +179,8 @@ def resimulate(
 ) -> float:
     """The step time with this window as the draft now has it, and all else as in `base`."""
     if tables.host.threads:  # inlined twice, as in `simulate`
-        return float(_walk_window(tables, reads, draft, base, windows, window, np.bool_(True)))
-    return float(_walk_window(tables, reads, draft, base, windows, window, np.bool_(False)))
+        return float(_walk_window(tables, reads, draft, base, windows, window, True))
+    return float(_walk_window(tables, reads, draft, base, windows, window, False))
 
 
 @step

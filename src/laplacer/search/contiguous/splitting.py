@@ -101,8 +101,8 @@ def _fill(stages: Stages, line: Line, table: _Table, goal: int, ceiling: float) 
         for begin in range(len(stages.cuts) - 1):
             entry = table.entry[place, begin]
             for before in range(max(0, place - 1 - _LONGEST_SKIP), place):
-                onwards = _transfer(stages, line, np.int64(0), begin, before, place)
-                back = _transfer(stages, line, np.int64(1), begin, place, before)
+                onwards = _transfer(stages, line, 0, begin, before, place)
+                back = _transfer(stages, line, 1, begin, place, before)
                 total = table.exit[before, begin, 0] + onwards + back
                 slowest = later(table.exit[before, begin, 1], later(onwards, back))
                 if slowest <= ceiling and _improves(entry, goal, total, slowest):

@@ -97,4 +97,4 @@ def _unite(sums: GroupGraph, edges: Index, merges: int, longest: float, parent: 
             parent[other], sums.seconds[one], sums.memory[one] = one, seconds, memory
             merges -= 1
     for group in range(len(parent)):
-        parent[group] = _root(parent, np.uint32(group))
+        parent[group] = _root(parent, group)

@@ -7,8 +7,8 @@ import numpy as np
 from laplacer.cost.bounds import longest_paths
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, Tables, index
+from laplacer.heaps import Heaps, least_key, new_heaps, pop, push
 from laplacer.jit import kernel, routine, step
-from laplacer.jit.heaps import Heaps, least_key, new_heaps, pop, push
 from laplacer.problem.arrays import Floats, floats
 from laplacer.search.scheduling.loop import list_scheduler
 from laplacer.search.scheduling.partial_schedule import PartialSchedule, inputs_ready, new_partial_schedule
@@ -60,7 +60,7 @@ def remaining_paths(evaluator: Evaluator, seconds: Floats) -> Floats:
 def _wake(rule: _Dispatch, device: int, time: float) -> None:
     if time < rule.next_start[device]:
         rule.next_start[device] = time
-        push(rule.devices, np.int64(0), time, device)
+        push(rule.devices, 0, time, device)
 
 
 @routine
@@ -79,7 +79,7 @@ def _enqueue(tables: Tables, schedule: PartialSchedule, rule: _Dispatch, op: int
 @step
 def _choose(tables: Tables, schedule: PartialSchedule, rule: _Dispatch, here: int) -> tuple[int, int]:
     while True:
-        time, device = least_key(rule.devices, 0), pop(rule.devices, np.int64(0))
+        time, device = least_key(rule.devices, 0), pop(rule.devices, 0)
         if time == rule.next_start[device]:
             let_arrive(rule.queues, device, time)
             return pop(rule.queues.present, device), device

@@ -7,8 +7,8 @@ import numpy as np
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, Tables, is_allowed
 from laplacer.cost.walk import duration, has_visited
+from laplacer.heaps import Heaps, least_item, pop, push
 from laplacer.jit import kernel, routine, step
-from laplacer.jit.heaps import Heaps, least_item, pop, push
 from laplacer.problem.arrays import Floats
 from laplacer.search.balancing import lasting_bytes, saved_for_backward, share_in_flight
 from laplacer.search.scheduling.dispatch import remaining_paths

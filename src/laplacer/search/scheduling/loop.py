@@ -61,7 +61,7 @@ def list_scheduler(choose: Part, *, on_ready: Part = _ignore, on_placed: Part = 
                 on_ready(tables, schedule, rule, source)
         for here in range(len(schedule.order)):
             chosen, device = choose(tables, schedule, rule, here)
-            place(tables, schedule, rule, here, np.int64(chosen), np.int64(device))
+            place(tables, schedule, rule, here, chosen, device)
 
     compiled: Part = routine(run)
     return compiled

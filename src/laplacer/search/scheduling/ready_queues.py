@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
+from laplacer.heaps import Heaps, least_key, new_heaps, pop, push
 from laplacer.jit import step
-from laplacer.jit.heaps import Heaps, least_key, new_heaps, pop, push
 from laplacer.problem.arrays import Floats, floats
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import binding
 from numba.core.codegen import JITCodeLibrary
 
-from laplacer.jit.lean.bundles import LOAD
+from laplacer.compiler.bundles import LOAD
 
 _LOAD_FUNCTION = """
 define linkonce_odr {kind} @"{name}"(i64* %word) alwaysinline {{

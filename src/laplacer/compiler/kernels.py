@@ -4,9 +4,9 @@ from typing import Any
 
 from numba.core.compiler_lock import global_compiler_lock
 
-from laplacer.jit.cache import CachedDispatcher
-from laplacer.jit.lean.bundles import by_reference
-from laplacer.jit.lean.pipeline import KernelCompiler
+from laplacer.compiler.bundles import by_reference
+from laplacer.compiler.cache import CachedDispatcher
+from laplacer.compiler.pipeline import KernelCompiler
 
 
 class Kernel(CachedDispatcher):

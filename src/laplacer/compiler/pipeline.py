@@ -8,8 +8,8 @@ from numba.core import untyped_passes as untyped
 from numba.core.compiler import CompilerBase
 from numba.core.compiler_machinery import PassManager, register_pass
 
-from laplacer.jit.lean.elements import ElementLower
-from laplacer.jit.lean.libraries import KernelLibrary, PartLibrary
+from laplacer.compiler.elements import ElementLower
+from laplacer.compiler.libraries import KernelLibrary, PartLibrary
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)

@@ -24,7 +24,8 @@ def _digest(path: str) -> str:
 
 
 _COMPILER = [sys.version, numba.__version__, llvmlite.__version__, np.__version__, numba.config.BOUNDSCHECK]
-_COMPILER += [_digest(str(path)) for path in sorted(Path(__file__).parent.rglob("*.py"))]
+_FOLDER = Path(__file__).parent
+_COMPILER += [_digest(str(path)) for path in (_FOLDER.with_name("jit.py"), *sorted(_FOLDER.glob("*.py")))]
 
 
 def note_source(function: Any) -> None:

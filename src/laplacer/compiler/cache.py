@@ -22,7 +22,7 @@ from numba.core.registry import CPUDispatcher
 from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
 
-from laplacer.jit.stamps import note_source, stamp_of
+from laplacer.compiler.stamps import note_source, stamp_of
 
 _CHECKSUM_BYTES = 32
 _compilations = logging.getLogger("laplacer.jit.compilations")

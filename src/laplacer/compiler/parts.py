@@ -10,7 +10,7 @@ from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
-from laplacer.jit.lean.pipeline import KernelCompiler
+from laplacer.compiler.pipeline import KernelCompiler
 
 
 def as_part(function: Callable[..., Any], options: dict[str, Any]) -> Any:

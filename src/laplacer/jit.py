@@ -3,8 +3,8 @@
 A `kernel` is called from Python. A `step` or a `routine` is a part of kernels. They take their scratch arrays
 as arguments and never allocate, so they count no references, which would cost more than their work.
 
-`lean/` compiles them in a quarter of numba's usual time, to code that is as fast. It builds on numba's
-internals, so a release that it was not tried with compiles them the usual way.
+`compiler/` compiles them in a quarter of numba's usual time, to code that is as fast. It builds on
+numba's internals, so a release that it was not tried with compiles them the usual way.
 """
 
 from collections.abc import Callable
@@ -12,18 +12,18 @@ from typing import Any
 
 import numba
 
-from laplacer.jit.cache import CachedDispatcher
-from laplacer.jit.stamps import note_source
+from laplacer.compiler.cache import CachedDispatcher
+from laplacer.compiler.stamps import note_source
 
 Function = Callable[..., Any]
 
-LEAN_RELEASES = [(0, 68)]
-_IS_LEAN = numba.version_info.short in LEAN_RELEASES and not numba.config.DISABLE_JIT
+TRIED_RELEASES = [(0, 68)]
+_IS_TRIED = numba.version_info.short in TRIED_RELEASES and not numba.config.DISABLE_JIT
 _OPTIONS = {"nopython": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
-if _IS_LEAN:
-    from laplacer.jit.lean.kernels import Kernel
-    from laplacer.jit.lean.parts import as_part
+if _IS_TRIED:
+    from laplacer.compiler.kernels import Kernel
+    from laplacer.compiler.parts import as_part
 
 
 def cached_njit(**options: Any) -> Callable[[Function], Any]:
@@ -34,7 +34,7 @@ def cached_njit(**options: Any) -> Callable[[Function], Any]:
 
 def kernel(function: Function) -> Any:
     options = _OPTIONS | {"nogil": True}
-    return Kernel(function, options) if _IS_LEAN else cached_njit(**options)(function)
+    return Kernel(function, options) if _IS_TRIED else cached_njit(**options)(function)
 
 
 def step(function: Function) -> Any:
@@ -50,4 +50,4 @@ def routine(function: Function) -> Any:
 def _part(function: Function, **options: Any) -> Any:
     note_source(function)
     options |= _OPTIONS | {"no_cpython_wrapper": True}
-    return as_part(function, options) if _IS_LEAN else numba.jit(**options)(function)
+    return as_part(function, options) if _IS_TRIED else numba.jit(**options)(function)
