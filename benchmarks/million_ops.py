@@ -80,6 +80,12 @@ def run(*arguments):
     return printed, time.perf_counter() - began, usage.ru_maxrss * 1024 / 1e9
 
 
+def compile_kernels(devices, folder):
+    run(__file__, "--ops", 50_000, "--devices", devices, "--shapes", "tangled", "--write", folder)
+    keys = f"graph={folder / 'graph.json'}", f"cluster={folder / 'cluster.yaml'}", f"out={folder / 'small'}"
+    run("-m", "laplacer", "place", *keys, "budget.seconds=3")
+
+
 def measure(shape, ops, devices, folder):
     graph_file, cluster_file, out = folder / "graph.json", folder / "cluster.yaml", folder / shape
     run(__file__, "--ops", ops, "--devices", devices, "--shapes", shape, "--write", folder)
@@ -110,15 +116,14 @@ def main():
         graph.save(args.write / "graph.json")
         tight_cluster(graph, args.devices).save(args.write / "cluster.yaml")
         return
-    with tempfile.TemporaryDirectory() as folder:
-        rows = [
-            row(*one) for name in args.shapes for one in measure(name, args.ops, args.devices, Path(folder))
-        ]
+    with tempfile.TemporaryDirectory() as name:
+        compile_kernels(args.devices, folder := Path(name))
+        rows = [row(*one) for shape in args.shapes for one in measure(shape, args.ops, args.devices, folder)]
     write_result(
         "million_ops",
         "A million ops",
         f"Training graphs of {args.ops:,} ops on {args.devices:,} devices, with the default placer and its "
-        "default budget of 20 s. "
+        "default budget of 20 s. The kernels are compiled already. "
         "The time of `lp.place` is that of the call. That of `laplacer place` is the whole command's, which "
         "reads the graph, and writes it, the plan and the report. Memory is the peak of the whole process.",
         "\n".join(

@@ -3,7 +3,7 @@
 A `kernel` is called from Python. A `step` or a `routine` is a part of kernels. They take their scratch arrays
 as arguments and never allocate, so they count no references, which would cost more than their work.
 
-`compiler/` compiles them in a quarter of numba's usual time, to code that is as fast. It builds on
+`compiler/` compiles them in under a third of numba's usual time, to code as fast. It builds on
 numba's internals, so a release that it was not tried with compiles them the usual way.
 """
 
