@@ -81,9 +81,9 @@ def run(*arguments):
 
 
 def compile_kernels(devices, folder):
-    run(__file__, "--ops", 50_000, "--devices", devices, "--shapes", "tangled", "--write", folder)
+    run(__file__, "--ops", 200 * devices, "--devices", devices, "--shapes", "deep", "--write", folder)
     keys = f"graph={folder / 'graph.json'}", f"cluster={folder / 'cluster.yaml'}", f"out={folder / 'small'}"
-    run("-m", "laplacer", "place", *keys, "budget.seconds=3")
+    run("-m", "laplacer", "place", *keys, "budget.seconds=4")
 
 
 def measure(shape, ops, devices, folder):
