@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -63,14 +64,16 @@ def _link_tracks(line: Timeline, critical_transfers: Ints) -> Iterator[Track]:
     critical = np.isin(np.arange(len(moves.link)), critical_transfers)
     carried = np.flatnonzero(sizes > 0)
     carried = carried[np.lexsort((moves.start[carried], moves.link[carried]))]
-    for own in filter(len, np.split(carried, np.flatnonzero(np.diff(moves.link[carried])) + 1)):
-        label = f"link {_few(moves.source[own])} → {_few(moves.target[own])}"
-        spans = moves.start[own], moves.finish[own], np.full(len(own), TRANSFER, np.int32)
-        yield Track(label, *spans, graph.tensor_producer[moves.tensor[own]], sizes[own], critical[own])
+    ends = moves.source[carried].tolist(), moves.target[carried].tolist()
+    spans = moves.start, moves.finish, np.full(len(sizes), TRANSFER, np.int32)
+    columns = [one[carried] for one in (*spans, graph.tensor_producer[moves.tensor], sizes, critical)]
+    for first, end in pairwise(np.flatnonzero(np.diff(moves.link[carried], prepend=-1, append=-1)).tolist()):
+        label = f"link {_few(ends[0][first:end])} → {_few(ends[1][first:end])}"
+        yield Track(label, *(column[first:end] for column in columns))
 
 
-def _few(devices: Ints) -> str:
-    distinct = np.unique(devices).tolist()
+def _few(devices: list[int]) -> str:
+    distinct = sorted(set(devices))
     return ",".join(map(str, distinct[:3])) + ",…" * (len(distinct) > 3)
 
 

@@ -89,7 +89,8 @@ def run_rounds(
             count, span = _lay_windows(tables, reads, chain), 0
             for window in range(count):
                 span += chain.windows.end[window] - chain.windows.begin[window]
-            tries = min(_WORK_PER_ROUND * max(ops, 200) // span, 6 * span, evaluations - used - 1)
+            allowed = min(_WORK_PER_ROUND * max(ops, 200), settings.most_work)
+            tries = min(allowed // span, 6 * span, evaluations - used - 1)
             scored, change = anneal_windows(tables, reads, chain, count, excess, settings, tries)
             allowance += max(change, 0.0) + settings.temperature * exponential(chain.random)
             work += tries * (span + 50)

@@ -30,6 +30,7 @@ _HEAT_PER_TRANSFER, _MOST_HEAT, _AMPLE_MOVES = 0.5, 4.0, 400
 _COOLING_STEPS = 64  # at least, under a budget of evaluations
 # The temperature falls only between calls of the kernel, so a short budget needs short calls.
 _WORK_PER_SECOND, _WORK = 5e6, (1e4, 2e6)
+_ROUND_SHARE = 0.25  # of the seconds left. On a million ops, a full round would outlast them
 _MEETINGS, _MOVES_PER_MEETING = (3, 12), 5  # the second is for each op: a meeting schedules them all anew
 _SECONDS_PER_MOVE = 4e-6  # roughly
 
@@ -122,7 +123,9 @@ class StreamAnnealer:
         if leader:
             self.markup = min(max(self.markup * (1.3 if leader.overflows else 0.9), 0.3), 1e6)
         temperature = self.temperature(self.cooled + (1 - self.cooled) * progress, moves)
-        return AnnealingSettings(temperature, self.fair_price * self.markup, self.work)
+        left = _WORK_PER_SECOND * (self.search.max_seconds - self.search.seconds)
+        most_work = int(min(max(_ROUND_SHARE * left, _WORK[1]), 2**62))
+        return AnnealingSettings(temperature, self.fair_price * self.markup, self.work, most_work)
 
     def meeting_point(self, leader: StreamChain) -> Solution:
         """The leader's plan, or its devices in a fresh order if that is the best plan yet."""

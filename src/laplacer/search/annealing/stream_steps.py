@@ -45,6 +45,7 @@ class AnnealingSettings(NamedTuple):
     temperature: float  # seconds
     price: float  # seconds per byte over capacity; 0 if no plan can overflow
     work: float = 2e6  # ops simulated between returns to Python: some tens of milliseconds
+    most_work: int = 2**62  # of one round, which nothing can cut short
 
 
 _Problem = tuple[Tables, CrossGroupReads, int]  # with the count of windows
