@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 # Prints what a search imports while its clock runs, and which of the slow libraries it imports at all.
 WATCHED = """
 import sys
@@ -32,3 +34,9 @@ def test_the_command_tells_of_compiling_only_while_it_compiles(tmp_path):
     first, second = (subprocess.run(command, env=environment, capture_output=True, text=True) for _ in "12")
     assert first.stdout == second.stdout == "2\n"
     assert first.stderr.startswith("laplacer: compiling kernels") and second.stderr == ""
+
+
+def test_the_command_ends_without_a_library_reporting_leaks():
+    pytest.importorskip("triton")
+    program = "from laplacer import cli; cli._run = lambda *_: __import__('triton'); cli.main()"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr == ""

@@ -34,7 +34,16 @@ def _spare_the_collector() -> None:
             gc.freeze()
 
     gc.callbacks.append(freeze_new_imports)
-    atexit.register(gc.freeze)
+    atexit.register(_before_exit)
+
+
+def _before_exit() -> None:
+    """A library made with nanobind, such as Triton, prints pages about objects that were not collected."""
+    gc.callbacks.clear()
+    if any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
+        gc.unfreeze()
+    else:
+        gc.freeze()
 
 
 class _CompilationNotes(logging.Handler):
