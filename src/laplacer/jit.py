@@ -1,40 +1,53 @@
-"""How kernels are compiled: by numba, and cached on disk where there is a folder to write to."""
+"""How kernels are compiled: by numba, on first use, and cached on disk.
 
-import logging
+A `kernel` is called from Python. A `step` or a `routine` is a part of kernels. They take their scratch arrays
+as arguments and never allocate, so they count no references, which would cost more than their work.
+
+`compiler/` compiles them in under a third of numba's usual time, to code as fast. It builds on
+numba's internals, so a release that it was not tried with compiles them the usual way.
+"""
+
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numba
 
+from laplacer.compiler.cache import CachedDispatcher
+from laplacer.compiler.stamps import note_source
 
-def cached_njit(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    def decorate(function: Callable[..., Any]) -> Any:
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:  # neither the package's folder nor the user's cache is writable
-            _warn_once()
-            return numba.njit(**options)(function)
+Function = Callable[..., Any]
 
-    return decorate
+TRIED_RELEASES = [(0, 68)]
+_IS_TRIED = numba.version_info.short in TRIED_RELEASES and not numba.config.DISABLE_JIT
+_OPTIONS = {"nopython": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
-
-@cache
-def _warn_once() -> None:
-    logging.getLogger(__name__).warning(
-        "laplacer has nowhere to keep its compiled kernels, so every run compiles them again, which can take "
-        "a minute. Set NUMBA_CACHE_DIR to a writable folder."
-    )
+if _IS_TRIED:
+    from laplacer.compiler.kernels import Kernel
+    from laplacer.compiler.parts import as_part
 
 
-# Kernels take their scratch arrays as arguments and never allocate. That lets numba drop
-# reference counting (`_nrt`), which otherwise costs more than the work on a tuple of arrays.
-kernel: Callable[[Callable[..., Any]], Any] = cached_njit(nogil=True, error_model="numpy", _nrt=False)
-# A part of other kernels: never called from Python, so it needs no wrapper and no cache entry.
-step: Callable[[Callable[..., Any]], Any] = numba.njit(
-    error_model="numpy", _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
-# The same, for a part too large to copy into each of its callers.
-routine: Callable[[Callable[..., Any]], Any] = numba.njit(
-    error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
+def cached_njit(**options: Any) -> Callable[[Function], Any]:
+    """`numba.njit` with the kernels' cache, for a function that allocates. It can call no step or routine."""
+    options = {"nopython": True, **options}
+    return lambda function: function if numba.config.DISABLE_JIT else CachedDispatcher(function, options)
+
+
+def kernel(function: Function) -> Any:
+    options = _OPTIONS | {"nogil": True}
+    return Kernel(function, options) if _IS_TRIED else cached_njit(**options)(function)
+
+
+def step(function: Function) -> Any:
+    """A part that is copied into each of its callers."""
+    return _part(function, forceinline=True)
+
+
+def routine(function: Function) -> Any:
+    """A part that is too large for that."""
+    return _part(function, forceinline=False)
+
+
+def _part(function: Function, **options: Any) -> Any:
+    note_source(function)
+    options |= _OPTIONS | {"no_cpython_wrapper": True}
+    return as_part(function, options) if _IS_TRIED else numba.jit(**options)(function)

@@ -1,4 +1,4 @@
-"""Step times that no plan can beat, in near-linear time. docs/bounds.md gives the arguments."""
+"""Step times that no plan can beat, in near-linear time. docs/cost-models.md gives the arguments."""
 
 import numpy as np
 

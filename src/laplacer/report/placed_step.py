@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from laplacer.cost.step_model import StepModel
 from laplacer.cost.tables import Tables
 from laplacer.cost.tasks import TimedTasks
 from laplacer.problem import Cluster, Graph, Plan
-from laplacer.problem.arrays import Floats, Ints, ints
+from laplacer.problem.arrays import Floats, Ints, by_row, ints
 from laplacer.problem.units import format_seconds
 from laplacer.report.step import ALL_REDUCE, TRANSFER, Step, Track, device_label
 
@@ -48,9 +49,10 @@ def _device_tracks(plan: Plan, line: Timeline, critical_ops: Ints) -> Iterator[t
     """With replicas, only the first one's."""
     graph = line.graph
     outputs = np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops).astype(float)
-    critical, queued = np.isin(np.arange(graph.num_ops), critical_ops), line.device[line.order]
+    critical = np.isin(np.arange(graph.num_ops), critical_ops)
+    starts, queued = by_row(line.device[line.order], line.order, line.cluster.num_devices)
     for device in (plan.replica_devices or [list(range(line.cluster.num_devices))])[0]:
-        ops = line.order[queued == device]
+        ops = queued[starts[device] : starts[device + 1]]
         spans = line.start[ops], line.finish[ops], ints(graph.backward[ops]), ops, outputs[ops]
         yield device, Track(device_label(line.cluster, device), *spans, critical[ops])
 
@@ -62,14 +64,16 @@ def _link_tracks(line: Timeline, critical_transfers: Ints) -> Iterator[Track]:
     critical = np.isin(np.arange(len(moves.link)), critical_transfers)
     carried = np.flatnonzero(sizes > 0)
     carried = carried[np.lexsort((moves.start[carried], moves.link[carried]))]
-    for own in filter(len, np.split(carried, np.flatnonzero(np.diff(moves.link[carried])) + 1)):
-        label = f"link {_few(moves.source[own])} → {_few(moves.target[own])}"
-        spans = moves.start[own], moves.finish[own], np.full(len(own), TRANSFER, np.int32)
-        yield Track(label, *spans, graph.tensor_producer[moves.tensor[own]], sizes[own], critical[own])
+    ends = moves.source[carried].tolist(), moves.target[carried].tolist()
+    spans = moves.start, moves.finish, np.full(len(sizes), TRANSFER, np.int32)
+    columns = [one[carried] for one in (*spans, graph.tensor_producer[moves.tensor], sizes, critical)]
+    for first, end in pairwise(np.flatnonzero(np.diff(moves.link[carried], prepend=-1, append=-1)).tolist()):
+        label = f"link {_few(ends[0][first:end])} → {_few(ends[1][first:end])}"
+        yield Track(label, *(column[first:end] for column in columns))
 
 
-def _few(devices: Ints) -> str:
-    distinct = np.unique(devices).tolist()
+def _few(devices: list[int]) -> str:
+    distinct = sorted(set(devices))
     return ",".join(map(str, distinct[:3])) + ",…" * (len(distinct) > 3)
 
 

@@ -33,11 +33,11 @@ def _lay_windows(tables: Tables, reads: CrossGroupReads, chain: ChainState) -> i
     begin, end = max(centre - width // 2, 0), min(centre + width // 2, ops)
     count, whole = 0, uniform(random) < _WHOLE_SHARE * min(1.0, 5000 / ops)
     if not whole and not chain.pipelined:
-        count = cover(tables, draft, windows, begin, end, np.bool_(True))
+        count = cover(tables, draft, windows, begin, end, True)
     if not count:
         if whole or uniform(random) < 0.5:
             begin, end = 0, ops
-        count = cover(tables, draft, windows, begin, end, np.bool_(False))
+        count = cover(tables, draft, windows, begin, end, False)
     mark_movable(tables, reads, draft, windows)
     record_entries(tables, draft, chain.base, windows, count)
     record_exits(tables, draft, chain.base, windows, count)
@@ -89,7 +89,8 @@ def run_rounds(
             count, span = _lay_windows(tables, reads, chain), 0
             for window in range(count):
                 span += chain.windows.end[window] - chain.windows.begin[window]
-            tries = min(_WORK_PER_ROUND * max(ops, 200) // span, 6 * span, evaluations - used - 1)
+            allowed = min(_WORK_PER_ROUND * max(ops, 200), settings.most_work)
+            tries = min(allowed // span, 6 * span, evaluations - used - 1)
             scored, change = anneal_windows(tables, reads, chain, count, excess, settings, tries)
             allowance += max(change, 0.0) + settings.temperature * exponential(chain.random)
             work += tries * (span + 50)

@@ -45,6 +45,7 @@ class AnnealingSettings(NamedTuple):
     temperature: float  # seconds
     price: float  # seconds per byte over capacity; 0 if no plan can overflow
     work: float = 2e6  # ops simulated between returns to Python: some tens of milliseconds
+    most_work: int = 2**62  # of one round, which nothing can cut short
 
 
 _Problem = tuple[Tables, CrossGroupReads, int]  # with the count of windows
@@ -83,9 +84,9 @@ def draw_move(tables: Tables, reads: CrossGroupReads, chain: ChainState, window:
 @routine
 def switch_booked(tables: Tables, reads: CrossGroupReads, chain: ChainState) -> None:
     """`moves.toggle`, with the ledger kept in step."""
-    moves.book_move(tables, chain.draft, chain.move, np.int64(-1))
+    moves.book_move(tables, chain.draft, chain.move, -1)
     moves.toggle(tables, reads, chain.draft, chain.move)
-    moves.book_move(tables, chain.draft, chain.move, np.int64(1))
+    moves.book_move(tables, chain.draft, chain.move, 1)
 
 
 @step

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
+from laplacer.heaps import Heaps, least_key, new_heaps, pop, push
 from laplacer.jit import step
 from laplacer.problem.arrays import Floats, floats
-from laplacer.search.event_heap import Heaps, least_key, new_heaps, pop, push
 
 
 class ReadyQueues(NamedTuple):
