@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from laplacer.sources import load_graph as load_graph
     from laplacer.sources import trace as trace
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names load on first use, so that `import laplacer` pays for neither torch nor numba.
 _HOMES = {

@@ -28,7 +28,8 @@ from laplacer.cli.terminal import show
 from laplacer.errors import LaplacerError, NoFitError
 from laplacer.experiments.cases import problem_columns, problem_fingerprint
 from laplacer.experiments.fingerprints import code_fingerprint
-from laplacer.experiments.measure import Outcome, failure, origin_columns, plan_columns, reason_of
+from laplacer.experiments.jobs import reason_of
+from laplacer.experiments.measure import Outcome, failure, origin_columns, plan_columns
 from laplacer.experiments.results import RESULTS_FILE, write_results
 from laplacer.interrupts import interrupts_deferred, is_stopping
 from laplacer.problem.files import Record, as_path, read_json, to_json, validate, write_atomic

@@ -16,7 +16,6 @@ from laplacer.errors import NoFitError
 from laplacer.experiments.cases import Case
 from laplacer.experiments.grid import Cell
 from laplacer.experiments.jobs import error_report, on_threads
-from laplacer.experiments.jobs import reason_of as reason_of
 from laplacer.experiments.origin import source_commit
 from laplacer.placers import Budget, SearchPlacer, place
 from laplacer.placers.entry import build_cost_model

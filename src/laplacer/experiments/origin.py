@@ -49,7 +49,7 @@ def _git(root: Path, *arguments: str) -> str:
 
 
 def source_name() -> str:
-    """Such as "laplacer 0.1.0 at commit 400b654a1c"."""
+    """Such as "laplacer 0.2.0 at commit 400b654a1c"."""
     return f"laplacer {__version__}" + (f" at commit {source_commit()}" if source_commit() else "")
 
 
