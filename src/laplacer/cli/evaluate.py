@@ -197,8 +197,9 @@ def _load_model(given: Config, plan: Plan, path: Path, snapshot: Snapshot | None
         config = _completed(given, plan, path, snapshot, prefer_copy=False)
         recorded = {**plan.graph_info, "batch_size": _batch_size(plan)}
         options = config.graph_options()
-        for name in ("batch_size", "sequence_length", "dtype", "training", "autocast", *JOB_OPTIONS):
-            options[name] = recorded.get(name) if options[name] is None else options[name]
+        if given.graph or not snapshot:  # or else these are the very keys that made the graph
+            names = ("batch_size", "sequence_length", "dtype", "training", "autocast", *JOB_OPTIONS)
+            options |= {name: recorded.get(name) for name in names if options[name] is None}
         return load_example(config.graph, Options(**options))
 
 

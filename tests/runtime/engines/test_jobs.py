@@ -468,8 +468,8 @@ def an_inference_plan_gives_the_plain_outputs(_):
 @on(2)
 def compiled_blocks_give_the_same_gradients(_):
     graph, plain = graph_of(Handwritten, compiled=True), with_gradients(Handwritten, BATCHES[0])
-    ways = [{"data": 2, "zero": 3, "recompute": "full"}, {"pipeline": 2}, {"tensor": 2}]
-    eager = [{"data": 2, "recompute": "selective"}, {"pipeline": 2, "schedule": "zero_bubble"}]
+    ways = [{"data": 2, "zero": 3, "recompute": "full"}, {"pipeline": 2}]
+    eager = [{"tensor": 2}, {"data": 2, "recompute": "selective"}, {"pipeline": 2, "schedule": "zero_bubble"}]
     plans = [plan_for(Handwritten, 2, graph=graph, **given) for given in (*ways, *eager)]
 
     def run():
@@ -495,8 +495,12 @@ def compiled_attention_runs_on_shares_of_the_positions(_):
 
     def run():
         with patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
-            (placed := apply(build("llama"), plan)).step(**BATCHES[0])
+            placed = apply(build("llama"), plan)
+        placed.step(**BATCHES[0])
         assert_gradients(placed, plain)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            placed.step(**BATCHES[0])
+        assert any("CompiledFunctionBackward" in event.name for event in profile.events())
 
     return run
 

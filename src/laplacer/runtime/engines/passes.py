@@ -20,6 +20,7 @@ from laplacer.runtime.engines.parts import Part
 from laplacer.runtime.engines.randomness import own_stream, reseed
 from laplacer.runtime.engines.recomputation import KeptSums, recomputed
 from laplacer.runtime.engines.settings import Settings, Stage
+from laplacer.runtime.engines.shares import gathering_modules
 from laplacer.runtime.engines.tensor_parallel import TensorParallel
 from laplacer.runtime.engines.twin import Trace
 from laplacer.sources.tracing.torch_internals import PARAMETERS, is_view
@@ -55,7 +56,7 @@ class Passes:
 
     def install(self) -> None:
         """After `fully_shard`, so that stages begin and end outside its hooks."""
-        settings, is_compiled = self._settings, _is_compiled(self._settings)
+        settings, is_compiled = self._settings, _is_compiled(self._model, self._settings)
         for index, block in enumerate(map(self._model.get_submodule, settings.blocks)):
             if is_compiled:
                 vars(block)["forward"] = torch.compile(block.forward)
@@ -216,7 +217,7 @@ def _with_look_up(
         return forward(*args, **kwargs)
 
 
-def _is_compiled(settings: Settings) -> bool:
+def _is_compiled(model: torch.nn.Module, settings: Settings) -> bool:
     if not settings.plan.graph_info.get("compiled"):
         return False
     if settings.is_selective or (settings.pipeline > 1 and settings.schedule == "zero_bubble"):
@@ -226,4 +227,11 @@ def _is_compiled(settings: Settings) -> bool:
             stacklevel=1,
         )
         return False
+    holders = gathering_modules(settings) if settings.tensor > 1 else []
+    if looped := [name for name in holders if isinstance(model.get_submodule(name), torch.nn.Sequential)]:
+        warnings.warn(
+            f"the layers of {looped[0]} run eagerly, and so slower than planned: torch.compile cannot leave "
+            "a loop for a split layer. Call them one by one, without torch.nn.Sequential.",
+            stacklevel=1,
+        )
     return True
