@@ -17,7 +17,7 @@ import laplacer as lp
 from laplacer.lowering.batch import share_out
 from laplacer.problem.strategy_results import StrategyLayout
 from laplacer.runtime.engines import engine, twin
-from laplacer.runtime.engines.batches import CallKind
+from laplacer.runtime.engines.call_kinds import CallKind
 from laplacer.runtime.engines.settings import Settings
 from laplacer.sources.tracing.calls import Call
 

@@ -19,7 +19,7 @@ from torch import nn
 from torch._subclasses import FakeTensor
 
 import laplacer as lp
-from laplacer.runtime import compiled
+from laplacer.runtime import scheduled_call
 
 X = torch.linspace(-1, 1, 16).view(4, 4)
 SCALE, SEEN = 1.0, []
@@ -125,7 +125,7 @@ def test_what_forward_never_reads_or_stays_equal_needs_no_new_trace(monkeypatch)
     model = Model(lambda m, h: h * m.held[0], [2.0])
     placed, optimizer, model.history = place(model), torch.optim.SGD(model.parameters(), 0.1), []
     placed.step(X)
-    monkeypatch.setattr(compiled, "checked_trace", None)
+    monkeypatch.setattr(scheduled_call, "checked_trace", None)
     for step in range(3):
         model.history.append(placed.step(X))
         model.steps, model.held = step, [2.0]
@@ -140,7 +140,7 @@ def test_only_what_is_read_of_another_object_counts_also_through_a_weak_referenc
     placed.step(X)
     trainer.scale = 2.0
     torch.testing.assert_close(placed.step(X), model(X))
-    monkeypatch.setattr(compiled, "checked_trace", None)
+    monkeypatch.setattr(scheduled_call, "checked_trace", None)
     trainer.steps += 1
     torch.testing.assert_close(placed.step(X), model(X))
     assert "__getattribute__" not in vars(Trainer) | vars(Model) | vars(nn.Linear)

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import laplacer as lp
 from laplacer.runtime import fingerprints, generated
-from laplacer.runtime.arguments import CallReader
-from laplacer.runtime.entry_points import entry_point
+from laplacer.runtime.bindings import fastest_call
+from laplacer.runtime.call_reader import CallReader
 from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.program import Op, Ref, TensorLayout, Value
@@ -81,7 +81,7 @@ def ref(*shape):
     ],
 )
 def test_a_binding_is_used_only_if_it_makes_the_same_call(function, args, is_bound):
-    chosen, calls = entry_point(function, Op("", function, args)), []
+    chosen, calls = fastest_call(function, Op("", function, args)), []
 
     class Calls(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

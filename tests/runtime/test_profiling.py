@@ -81,3 +81,11 @@ def test_the_profile_verb_writes_a_graph_and_a_link_that_can_be_placed(tmp_path,
     assert lp.place(graph, lp.load_cluster(cluster), "single").step_time == pytest.approx(graph.seconds.sum())
     assert main(["profile", f"graph={tmp_path / 'graph.json.gz'}", "device=cpu", "repeats=1"]) == 1
     assert "needs a model" in capsys.readouterr().err
+
+
+def test_tf32_is_set_for_recurrent_layers_too_and_put_back():
+    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
+    before = [backend.fp32_precision for backend in backends]
+    with profiling.kernels_as_traced(tf32=False):
+        assert [backend.fp32_precision for backend in backends] == ["ieee"] * 3
+    assert [backend.fp32_precision for backend in backends] == before

@@ -9,9 +9,9 @@ from small_models import build, random_plan
 
 import laplacer as lp
 from laplacer.runtime import execution
-from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.matching import state_devices
 from laplacer.runtime.schedule import Transfer, schedule
+from laplacer.runtime.scheduled_call import ScheduledCall
 from laplacer.sources.tracing.calls import Call
 
 
@@ -95,9 +95,11 @@ def test_the_runtime_makes_the_copies_that_were_simulated(microbatches):
     planned = zip(names, parts, split.tensor_bytes[copies.tensor], copies.source, copies.target, strict=True)
 
     plan = simulator.plan(assignment)
-    compiled = CompiledCall(model, Call.of(model, x, None), False, plan, state_devices(model, plan))
+    scheduled = ScheduledCall(model, Call.of(model, x, None), False, plan, state_devices(model, plan))
     made = [
-        each.copy for each in compiled.instructions if isinstance(each, Transfer) and each.action == "receive"
+        each.copy
+        for each in scheduled.instructions
+        if isinstance(each, Transfer) and each.action == "receive"
     ]
     assert len(made) == 6 * microbatches
     assert list(planned) == [
@@ -113,7 +115,7 @@ def test_scheduling_takes_no_memory_for_each_op_on_each_device():
         [{"count": 1024, "memory": 1e9, "flops": 1e12, "memory_bandwidth": 1e9}], {"bandwidth": 1e9}
     )
     plan = lp.Simulator(graph, cluster).plan(np.arange(graph.num_groups) * 3)
-    tasks = CompiledCall(model, Call.of(model, x, None), False, plan, {}).tasks
+    tasks = ScheduledCall(model, Call.of(model, x, None), False, plan, {}).tasks
     tracemalloc.start()
     schedule(tasks, plan.device_memory)
     peak = tracemalloc.get_traced_memory()[1]

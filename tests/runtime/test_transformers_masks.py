@@ -82,7 +82,7 @@ def test_one_plan_runs_plain_padded_and_packed_batches(build, name, planned):
         losses.append(accumulate(reference, (), batch | ({"use_cache": False} if build is llama else {}), 2))
         torch.testing.assert_close(placed.step(**batch), losses[-1])
     torch.testing.assert_close(*([weight.grad for weight in m.parameters()] for m in (model, reference)))
-    assert losses[0] != losses[1] and len(placed._compiled._kept) == 2
+    assert losses[0] != losses[1] and len(placed._traces._kept) == 2
 
 
 def test_fused_attention_with_dropout_needs_less_memory_than_eager():

@@ -11,9 +11,10 @@ from laplacer.errors import LaplacerError, import_extra
 from laplacer.problem import Plan
 from laplacer.problem.units import format_seconds
 from laplacer.runtime.devices import DeviceLike, check_present, parse_devices
-from laplacer.runtime.matching import devices_by_name, state_devices
+from laplacer.runtime.matching import check_is_plan, devices_by_name, state_devices
 from laplacer.runtime.placed import PlacedModel
-from laplacer.runtime.weights import Weights, place_state
+from laplacer.runtime.stored_weights import Weights
+from laplacer.runtime.weights import place_state
 from laplacer.sources.checkpoint_names import is_hugging_face
 from laplacer.sources.tracing.program import INPUT
 
@@ -57,8 +58,7 @@ def dispatch(
 
 
 def _check_plan(plan: Plan) -> None:
-    if not isinstance(plan, Plan):
-        raise LaplacerError(f"the plan is a {type(plan).__name__}. Give what `place` or `load_plan` returns.")
+    check_is_plan(plan)
     for is_so, what, option in (
         (plan.strategy is not None, "has a strategy", 'granularity="module" and no strategy'),
         (plan.modules is None, "places single ops", 'granularity="module"'),

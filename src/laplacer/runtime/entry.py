@@ -11,10 +11,11 @@ from laplacer.problem.units import format_seconds
 from laplacer.runtime import processes
 from laplacer.runtime.devices import DeviceLike, check_present, local_transport, parse_devices
 from laplacer.runtime.execution import Transport
-from laplacer.runtime.matching import state_devices
+from laplacer.runtime.matching import check_is_plan, state_devices
 from laplacer.runtime.placed import PlacedModel
 from laplacer.runtime.replicas import ReplicatedModel
-from laplacer.runtime.weights import Weights, place_state
+from laplacer.runtime.stored_weights import Weights
+from laplacer.runtime.weights import place_state
 
 
 def apply(
@@ -37,8 +38,7 @@ def apply(
     A plan with a strategy runs on PyTorch's own engines, with a process for each device that it uses.
     There, `own_share` says that a call holds only the samples of this rank's replica.
     """
-    if not isinstance(plan, Plan):
-        raise LaplacerError(f"the plan is a {type(plan).__name__}. Give what `place` or `load_plan` returns.")
+    check_is_plan(plan)
     if plan.strategy is not None:
         return _apply_strategy(model, plan, devices, weights, distributed, timeout, own_share)
     if own_share:
@@ -82,6 +82,7 @@ def _apply_strategy(
     own_share: bool,
 ) -> PlacedModel:
     # PyTorch's engines take seconds to import.
+    from laplacer.runtime.engines.engine import Engine
     from laplacer.runtime.engines.model import ParallelModel
     from laplacer.runtime.engines.settings import Settings
 
@@ -103,7 +104,7 @@ def _apply_strategy(
     if len({device.type for device in chosen}) > 1:
         raise LaplacerError(f"devices = {devices!r}. A strategy needs devices of one type.")
     check_present(chosen[processes.own_rank() if count > 1 else 0])
-    return ParallelModel(model, settings, chosen, weights, timeout, own_share)
+    return ParallelModel(model, Engine(model, settings, chosen, weights, timeout), chosen, own_share)
 
 
 def _warn_if_planned_for_processes(plan: Plan) -> None:

@@ -16,6 +16,11 @@ from laplacer.sources.tracing.shared_memory import sharing_sets
 PLAN_AGAIN = "Trace this model and place it again."
 
 
+def check_is_plan(plan: object) -> None:
+    if not isinstance(plan, Plan):
+        raise LaplacerError(f"the plan is a {type(plan).__name__}. Give what `place` or `load_plan` returns.")
+
+
 def state_devices(model: torch.nn.Module, plan: Plan) -> dict[str, int]:
     """The planned device of each parameter and buffer, by name. Refuses a plan for another model."""
     names, info = state_names(model), plan.graph_info

@@ -1,18 +1,19 @@
 """A model that runs as its plan says."""
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
 
 from laplacer.errors import USE_DISPATCH, LaplacerError
 from laplacer.problem import Plan
-from laplacer.runtime.arguments import CallReader
-from laplacer.runtime.compiled import CompiledCall
+from laplacer.runtime.call_reader import CallReader
 from laplacer.runtime.execution import Transport
 from laplacer.runtime.loss_scaling import loss_scale, share_overflow
 from laplacer.runtime.matching import check_same_state
 from laplacer.runtime.modes import without_autocast
 from laplacer.runtime.refusals import NotPlacedError, as_loss
+from laplacer.runtime.scheduled_call import ScheduledCall
 from laplacer.runtime.traces import Traces
 from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.calls import Call, state_names
@@ -37,7 +38,7 @@ class PlacedModel(ImmovableModule):
         super().__init__()
         self.plan, self.devices, self.training = plan, devices, model.training
         self._transport, self._homes = transport, homes
-        self._compiled, self._calls = Traces(), CallReader()
+        self._traces, self._calls = Traces(), CallReader()
         vars(self)["grad_scaler"] = None  # this object's own, even if the model has one
         self._loss_scale = torch.ones((), dtype=torch.float32, device="cpu")
         for table in TABLES:
@@ -56,8 +57,7 @@ class PlacedModel(ImmovableModule):
 
     def step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Run forward and backward, add to each weight's `.grad`, and return the loss."""
-        if not self.plan.graph_info["training"]:
-            raise LaplacerError("this plan is for inference. Trace with training=True and place again.")
+        self._check_trains()
         if self.grad_scaler is None:
             return self._call(args, kwargs, training=True)
         self._loss_scale.copy_(loss_scale(self.grad_scaler, self._model, self._transport))
@@ -66,20 +66,26 @@ class PlacedModel(ImmovableModule):
             share_overflow(self._model, self._transport)
         return loss
 
+    def _check_trains(self) -> None:
+        if not self.plan.graph_info["training"]:
+            raise LaplacerError("this plan is for inference. Trace with training=True and place again.")
+
     def _call(self, args: Any, kwargs: Any, training: bool) -> Any:
         scale = self._loss_scale if training and self.grad_scaler is not None else None
         call = self._calls.read(self._model, args, kwargs, Autocast.for_plan(self.plan.graph_info), scale)
         with without_autocast():  # the trace holds every cast
-            compiled = self._compiled.get(self._model, call, training, self._compile)
-            if compiled.split.facts:
-                compiled.split.facts.warn_if_inexact(self.plan)
-            return compiled.outputs({index: as_loss(out) for index, out in self._run(compiled, call).items()})
+            scheduled = self._traces.get(self._model, call, training, self._schedule)
+            if scheduled.split.facts:
+                scheduled.split.facts.warn_if_inexact(self.plan)
+            return scheduled.outputs(
+                {index: as_loss(out) for index, out in self._run(scheduled, call).items()}
+            )
 
-    def _compile(self, call: Call, training: bool) -> CompiledCall:
-        return CompiledCall(self._model, call, training, self.plan, self._homes)
+    def _schedule(self, call: Call, training: bool) -> ScheduledCall:
+        return ScheduledCall(self._model, call, training, self.plan, self._homes)
 
-    def _run(self, compiled: CompiledCall, call: Call) -> dict[int, torch.Tensor]:
-        return compiled(call, self._transport, self.devices)
+    def _run(self, scheduled: ScheduledCall, call: Call) -> dict[int, torch.Tensor]:
+        return scheduled(call, self._transport, self.devices)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -90,13 +96,17 @@ class PlacedModel(ImmovableModule):
         """
         if not float(norm_type) > 0:
             raise LaplacerError(f"norm_type = {norm_type!r}. Give a number above 0, or 'inf'.")
-        gradients = [weight.grad for weight in self.parameters() if weight.grad is not None]
-        own = torch.nn.utils.get_total_norm(gradients, norm_type)
+        counted = self._weights_to_clip(each_once=True)
+        own = torch.nn.utils.get_total_norm([w.grad for w in counted if w.grad is not None], norm_type)
         norm = self._transport.total_norm(own, float(norm_type))
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped.")
-        torch.nn.utils.clip_grads_with_norm_(self.parameters(), max_norm, norm)
+        torch.nn.utils.clip_grads_with_norm_(self._weights_to_clip(each_once=False), max_norm, norm)
         return norm
+
+    def _weights_to_clip(self, each_once: bool) -> Iterable[torch.nn.Parameter]:
+        """With `each_once`, a weight that several ranks hold is given by only one of them."""
+        return self.parameters()
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -93,12 +93,12 @@ class ProcessTransport(Transport):
     def send(self, copy: Copy, tensor: torch.Tensor) -> None:
         tensor, peer = tensor.to(self.wire), self.ranks[copy.target]
         with self.watching(f"while sending to rank {peer}"):
-            self._pending[copy.number] = dist.isend(_as_bytes(tensor), peer, self.group, copy.number), tensor
+            self._pending[copy.number] = dist.isend(as_bytes(tensor), peer, self.group, copy.number), tensor
 
     def expect(self, copy: Copy) -> None:
         tensor, peer = copy.value.layout.empty(self.wire), self.ranks[copy.source]
         with self.watching(f"while waiting for rank {peer}"):
-            self._pending[copy.number] = dist.irecv(_as_bytes(tensor), peer, self.group, copy.number), tensor
+            self._pending[copy.number] = dist.irecv(as_bytes(tensor), peer, self.group, copy.number), tensor
 
     def receive(self, copy: Copy) -> torch.Tensor:
         work, tensor = self._pending.pop(copy.number)
@@ -113,7 +113,7 @@ class ProcessTransport(Transport):
     def share(self, value: Value, tensor: torch.Tensor | None, device: int) -> torch.Tensor:
         tensor = value.layout.empty(self.wire) if tensor is None else tensor.to(self.wire)
         with self.watching(f"while sharing a result of rank {self.ranks[device]}"):
-            dist.broadcast(_as_bytes(tensor), self.ranks[device], self.group)
+            dist.broadcast(as_bytes(tensor), self.ranks[device], self.group)
         return tensor.to(self.device)
 
     def gather(self, own: torch.Tensor, what: str) -> list[torch.Tensor]:
@@ -139,6 +139,6 @@ class ProcessTransport(Transport):
             ) from error
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A dense tensor's memory, whatever its strides and dtype."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -13,6 +13,7 @@ from laplacer.errors import LaplacerError
 from laplacer.problem import Graph
 from laplacer.runtime.devices import DeviceLike
 from laplacer.runtime.generated import Code
+from laplacer.runtime.modes import without_autocast
 from laplacer.runtime.schedule import Compute
 from laplacer.runtime.stopwatch import Stopwatch
 from laplacer.sources.tracing import trace_program
@@ -93,11 +94,10 @@ def with_measured_times(
 
 @contextmanager
 def kernels_as_traced(tf32: bool | None) -> Iterator[None]:
-    with ExitStack() as stack:
-        for device in ("cuda", "cpu"):  # the trace holds every cast
-            stack.enter_context(torch.autocast(device, enabled=False))
-        backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        for backend in () if tf32 is None else backends:
+    """Turn autocast off, since a trace holds every cast, and set TF32 unless `tf32` is `None`."""
+    cudnn: Any = torch.backends.cudnn
+    with without_autocast(), ExitStack() as stack:
+        for backend in () if tf32 is None else (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn):
             stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
             backend.fp32_precision = "tf32" if tf32 else "ieee"
         yield

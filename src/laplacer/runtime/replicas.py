@@ -10,11 +10,12 @@ from laplacer.problem.arrays import ints
 from laplacer.problem.replication import USUAL_REDUCTION
 from laplacer.runtime.batch_parts import BatchParts
 from laplacer.runtime.buckets import GradientBuckets
-from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.matching import state_devices
 from laplacer.runtime.placed import PlacedModel
 from laplacer.runtime.processes import ProcessTransport
-from laplacer.runtime.weights import Weights, place_state
+from laplacer.runtime.scheduled_call import ScheduledCall
+from laplacer.runtime.stored_weights import Weights
+from laplacer.runtime.weights import place_state
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.program import TensorLayout, Value
 
@@ -65,18 +66,18 @@ class ReplicatedModel(PlacedModel):
         """In this rank's replica."""
         return {name: self._team[home] for name, home in self._homes.items()}
 
-    def _compile(self, call: Call, training: bool) -> CompiledCall:
+    def _schedule(self, call: Call, training: bool) -> ScheduledCall:
         replicas = len(self._leaders)
-        return CompiledCall(self._model, call, training, self._own_plan, self._homes, self._number, replicas)
+        return ScheduledCall(self._model, call, training, self._own_plan, self._homes, self._number, replicas)
 
-    def _run(self, compiled: CompiledCall, call: Call) -> dict[int, torch.Tensor]:
+    def _run(self, scheduled: ScheduledCall, call: Call) -> dict[int, torch.Tensor]:
         if not self.training:
             self._share_buffers()
         devices = [self.devices[rank] for rank in self._team]
-        with self._buckets.step(None if compiled.split.is_even() else self.parameters()):
-            own = compiled(call, self._transport, devices, self._buckets)
+        with self._buckets.step(None if scheduled.split.is_even() else self.parameters()):
+            own = scheduled(call, self._transport, devices, self._buckets)
         self._buffers_differ |= any(module.training for module in self._model.modules())
-        return {index: self._gather(compiled.split, index, tensor) for index, tensor in own.items()}
+        return {index: self._gather(scheduled.split, index, tensor) for index, tensor in own.items()}
 
     def _gather(self, split: BatchParts, output: int, own: torch.Tensor) -> torch.Tensor:
         """All replicas' pieces of one output, joined as micro-batches are."""

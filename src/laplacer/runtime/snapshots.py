@@ -13,13 +13,12 @@ from typing import Any
 
 import torch
 
-from laplacer.sources.tracing.attribute_reads import EVERY
+from laplacer.sources.tracing.attribute_reads import EVERY, IMMUTABLE_TYPE
 from laplacer.sources.tracing.python_objects import MISSING, contents, is_installed, summary
 from laplacer.sources.tracing.torch_internals import TABLES, TENSOR_HOOKS, tensors_unchanged
 
 Columns = defaultdict[Callable[..., Any], list[list[Any]]]  # a function's arguments, and last its results
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__", "__dict__")
-_IMMUTABLE_TYPE = 1 << 8  # in a class's `__flags__`
 
 
 class Snapshot:
@@ -86,7 +85,7 @@ class Snapshot:
             self.add_container(vars(module)[table])
 
     def add_members(self, kind: type, names: Iterable[str]) -> None:
-        if not kind.__flags__ & _IMMUTABLE_TYPE:
+        if not kind.__flags__ & IMMUTABLE_TYPE:
             self._add_entries(kind, vars(kind), names)
 
     def add_closed(self, item: Any) -> None:

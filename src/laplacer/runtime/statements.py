@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from laplacer.runtime.bindings import fastest_call
 from laplacer.runtime.draws import seeded
-from laplacer.runtime.entry_points import entry_point
 from laplacer.runtime.factories import factory
 from laplacer.runtime.gradients import add_gradient, hand_over_gradient
 from laplacer.runtime.modes import with_autograd
@@ -92,7 +92,7 @@ class _OpWriter:
         if op.args and type(op.args[0]) is TensorLayout:
             (function, args), named = factory(op, self.device), {}
         else:
-            function, args = entry_point(function_on(self.device, op), op), list(op.args)
+            function, args = fastest_call(function_on(self.device, op), op), list(op.args)
         if _may_use_autograd(op):
             function = partial(with_autograd, function)
         if "device" in named:

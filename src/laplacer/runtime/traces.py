@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from laplacer.runtime.compiled import CompiledCall
 from laplacer.runtime.fingerprints import Fingerprint
+from laplacer.runtime.scheduled_call import ScheduledCall
 from laplacer.sources.tracing.calls import Call, mode_fingerprint
 
 MAX_KEPT = 32
@@ -19,7 +19,7 @@ class _Kept:
     kind: Hashable
     modes: str
     fingerprint: Fingerprint
-    traced: CompiledCall
+    traced: ScheduledCall
     is_in_its_mode: bool = True  # whether the snapshot shows the model in `modes`
 
     def renew(self, fingerprint: Fingerprint, is_in_its_mode: bool) -> None:
@@ -38,8 +38,8 @@ class Traces:
         return Traces, ()
 
     def get(
-        self, model: torch.nn.Module, call: Call, training: bool, make: Callable[[Call, bool], CompiledCall]
-    ) -> CompiledCall:
+        self, model: torch.nn.Module, call: Call, training: bool, make: Callable[[Call, bool], ScheduledCall]
+    ) -> ScheduledCall:
         leaves = tuple(map(_kind, call.leaves.values()))
         kind = (
             training,
@@ -83,7 +83,7 @@ class Traces:
             )
         return traced
 
-    def _use(self, kept: _Kept) -> CompiledCall:
+    def _use(self, kept: _Kept) -> ScheduledCall:
         if kept is not self._kept[0]:
             self._kept.remove(kept)
             self._kept.insert(0, kept)
@@ -96,7 +96,7 @@ def _if_equal(kept: _Kept, model: torch.nn.Module) -> Fingerprint | None:
     return now if now.tokens == kept.fingerprint.tokens else None
 
 
-def _takes_same_path(traced: CompiledCall, call: Call) -> bool:
+def _takes_same_path(traced: ScheduledCall, call: Call) -> bool:
     """A padded or packed batch needs a mask, which a plain one of the same shape does without."""
     return all(test(call.tensors) for test in traced.mask_tests)
 

@@ -1,6 +1,5 @@
 """A dry run's figures, beside the plan's and beside figures that are known."""
 
-
 import pytest
 import torch
 import torch.distributed as dist

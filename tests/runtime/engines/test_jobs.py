@@ -465,6 +465,32 @@ def an_inference_plan_gives_the_plain_outputs(_):
     return run
 
 
+class LastScore(Handwritten):
+    """For one sample, its output is a single entry whose stride is not 1."""
+
+    def forward(self, input_ids):
+        hidden = self.embed(input_ids)
+        for layer in self.layers:
+            hidden = layer(hidden)
+        return hidden[:, -1, 0]
+
+
+@on(2)
+def outputs_that_are_slices_are_joined_from_single_samples(_):
+    plain, tokens = build(LastScore).eval(), BATCHES[0]["input_ids"][:2]
+    graph = lp.trace(plain, tokens)
+    plans = [
+        plan_for(LastScore, graph=graph, data=2),
+        plan_for(LastScore, 2, graph=graph, pipeline=2, schedule="gpipe"),
+    ]
+
+    def run():
+        for plan in plans:
+            assert_close(apply(build(LastScore).eval(), plan)(tokens), plain(tokens).detach())
+
+    return run
+
+
 @on(2)
 def compiled_blocks_give_the_same_gradients(_):
     graph, plain = graph_of(Handwritten, compiled=True), with_gradients(Handwritten, BATCHES[0])

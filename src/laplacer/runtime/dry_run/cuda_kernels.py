@@ -9,14 +9,13 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
 
 from laplacer.runtime.engines.torch_internals import efficient_attention, flash_attention
 from laplacer.sources.tracing import capture
 from laplacer.sources.tracing.aten_calls import aten, aten_op
-from laplacer.sources.tracing.attention import EFFICIENT, FLASH, MATH, _as_bias, cuda_kernel
+from laplacer.sources.tracing.attention import EFFICIENT, FLASH, cuda_kernel, mask_as_bias, unfused_attention
 from laplacer.sources.tracing.autocast import autocast_rules
-from laplacer.sources.tracing.neutral_ops import _dropout, _softmax
+from laplacer.sources.tracing.neutral_ops import cuda_dropout, cuda_softmax
 from laplacer.sources.tracing.torch_internals import FakeTensor, scoped_library, without_mkldnn
 
 
@@ -32,9 +31,9 @@ def as_on_cuda(rules: str) -> Iterator[None]:
             finally:
                 kernels.enter_context(_kernels(rules))
 
-        original = vars(capture)["_record"]
+        original = capture.record_call
         kernels.enter_context(_kernels(rules))
-        with patch.object(capture, "_record", record):
+        with patch.object(capture, "record_call", record):
             yield
 
 
@@ -42,9 +41,9 @@ def as_on_cuda(rules: str) -> Iterator[None]:
 def _kernels(rules: str) -> Iterator[None]:
     replacements: dict[str, Callable[..., Tensor]] = {
         "scaled_dot_product_attention": _attention,
-        "dropout": _dropout,
+        "dropout": cuda_dropout,
         "rms_norm": _rms_norm,
-        **{f"{name}.int": partial(_softmax, name) for name in ("softmax", "log_softmax")},
+        **{f"{name}.int": partial(cuda_softmax, name) for name in ("softmax", "log_softmax")},
     }
     with scoped_library("aten", "IMPL") as library, without_mkldnn(), autocast_rules(rules, id, {}):
         with warnings.catch_warnings(action="ignore"):
@@ -72,11 +71,9 @@ def _attention(
     if kernel == FLASH:
         return flash_attention(query, key, value, dropout_p, is_causal)[0]
     if kernel == EFFICIENT and query.shape[1] == key.shape[1]:  # it takes no grouped heads
-        bias = None if mask is None else _as_bias(mask, query, key).expand(*query.shape[:3], key.shape[2])
+        bias = None if mask is None else mask_as_bias(mask, query, key).expand(*query.shape[:3], key.shape[2])
         return efficient_attention(query, key, value, bias, torch.is_grad_enabled(), dropout_p, is_causal)[0]
-    with sdpa_kernel(MATH):
-        composite = aten.scaled_dot_product_attention.default
-        return composite.decompose(query, key, value, mask, dropout_p, is_causal, **options)
+    return unfused_attention(query, key, value, mask, dropout_p, is_causal, **options)
 
 
 def _rms_norm(tensor: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:

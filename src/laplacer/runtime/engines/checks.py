@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from laplacer.errors import LaplacerError
-from laplacer.runtime.engines.batches import CallKind
+from laplacer.runtime.engines.call_kinds import CallKind
 from laplacer.runtime.engines.recomputation import overwrites_kept_results
 from laplacer.runtime.engines.settings import Settings
 from laplacer.runtime.engines.sharding import check_weights_stay_in_blocks

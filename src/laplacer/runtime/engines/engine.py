@@ -4,20 +4,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 from laplacer.errors import LaplacerError
-from laplacer.runtime.engines import optimizers
-from laplacer.runtime.engines.arguments import loss_in
 from laplacer.runtime.engines.checks import CheckedKind, Checks
 from laplacer.runtime.engines.generation import generated, prompt_call
-from laplacer.runtime.engines.gradients import GradientSums, silence
+from laplacer.runtime.engines.gradients import GradientSums, zero_gradients_from
+from laplacer.runtime.engines.hidden_states import loss_in
 from laplacer.runtime.engines.lending import slots_by_block
 from laplacer.runtime.engines.loading import loader
 from laplacer.runtime.engines.mesh import Mesh, broadcast, summed
+from laplacer.runtime.engines.optimizer_guard import guarding_optimizers
 from laplacer.runtime.engines.outputs import joined_outputs
 from laplacer.runtime.engines.parts import Parts, cut_batch
 from laplacer.runtime.engines.passes import Passes
@@ -28,11 +29,14 @@ from laplacer.runtime.engines.stages import planned_call, stage_uses
 from laplacer.runtime.engines.state import State
 from laplacer.runtime.engines.tensor_parallel import TensorParallel, chunk
 from laplacer.runtime.engines.twin import Twin
-from laplacer.runtime.weights import Weights
+from laplacer.runtime.matching import state_devices
+from laplacer.runtime.stored_weights import Weights
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.program import Value
 from laplacer.sources.tracing.torch_internals import is_view
 from laplacer.sources.tracing.trees import flatten
+
+_applied = WeakSet[torch.nn.Module]()
 
 
 class Engine:
@@ -51,6 +55,9 @@ class Engine:
         timeout: float,
     ) -> None:
         """Whatever is refused here is refused before the model is touched."""
+        if model in _applied:
+            raise LaplacerError("this model already runs under a strategy. Build it again for another plan.")
+        state_devices(model, settings.plan)  # refuses a plan for another model
         is_checkpointed = any(vars(module).get("gradient_checkpointing") for module in model.modules())
         if is_checkpointed and (settings.pipeline > 1 or settings.sequence_parallel):
             raise LaplacerError(
@@ -72,7 +79,7 @@ class Engine:
         self._sums, self._sharding = GradientSums(state, settings, mesh), Sharding(self._root, settings, mesh)
         self._passes = Passes(model, settings, mesh, tensor, slots)
 
-        with optimizers.watching(model, is_spread=mesh.weights is not None or settings.pipeline > 1):
+        with guarding_optimizers(model, is_spread=mesh.weights is not None or settings.pipeline > 1):
             state.empty()
             weights = {name: entry for name, entry in state.entries.items() if entry.is_parameter}
             ignored = {
@@ -85,6 +92,7 @@ class Engine:
         self._passes.install()
         is_piped = settings.pipeline > 1
         self._pipeline = Pipeline(model, settings, mesh, self._forward, self._buffer) if is_piped else None
+        _applied.add(model)
 
     def step(self, call: Call, own_share: bool, scale: torch.Tensor | float) -> torch.Tensor:
         """Adds to the gradients those of `scale` times the loss, and returns the loss."""
@@ -178,7 +186,7 @@ class Engine:
             self._loss += loss.detach().double() * weight
         weighed = loss * weight * self._scale
         if not weight:
-            silence(weighed)
+            zero_gradients_from(weighed)
         return weighed
 
     def _boundary(self, stage: int, number: int) -> tuple[list[int], torch.dtype]:

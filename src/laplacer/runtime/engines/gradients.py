@@ -115,20 +115,7 @@ class GradientSums:
             yield
 
 
-def local_weights(state: State, only_first_copies: bool = False) -> torch.nn.ParameterList:
-    """This rank's pieces of the weights and their gradients, as plain tensors in the same memory."""
-    pieces = torch.nn.ParameterList()
-    for name, entry in state.held.items():
-        weight = state[name]
-        if entry.is_parameter and (state.is_first_copy(entry) or not only_first_copies):
-            piece = torch.nn.Parameter(local(weight.detach()), weight.requires_grad)
-            piece.grad = None if weight.grad is None else local(weight.grad.detach())
-            if piece.numel():
-                pieces.append(piece)
-    return pieces
-
-
-def silence(loss: torch.Tensor) -> None:
+def zero_gradients_from(loss: torch.Tensor) -> None:
     """Makes all gradients from it zero. A part that counts for nothing may well divide by zero."""
 
     def zeros(gradients: Any, _: Any) -> Any:

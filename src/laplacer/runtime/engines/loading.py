@@ -7,7 +7,8 @@ import torch
 from laplacer.errors import LaplacerError
 from laplacer.runtime.engines.state import State
 from laplacer.runtime.engines.twin import meta_copy
-from laplacer.runtime.weights import Weights, find_stored, put
+from laplacer.runtime.stored_weights import Weights, find_stored
+from laplacer.runtime.weights import put
 from laplacer.sources.checkpoint_names import is_hugging_face
 from laplacer.sources.tracing.calls import state_names
 from laplacer.sources.tracing.shared_memory import sharing_sets

@@ -17,7 +17,7 @@ from laplacer.errors import LaplacerError
 from laplacer.runtime.devices import local_transport
 from laplacer.runtime.engines.settings import Settings
 from laplacer.runtime.execution import Transport
-from laplacer.runtime.processes import ProcessTransport
+from laplacer.runtime.processes import ProcessTransport, as_bytes
 
 Group = dist.ProcessGroup | None  # `None` for this rank alone
 _OF_THE_NETWORK = re.compile(r"gloo/|Connection (closed|reset)|Timed out waiting")
@@ -111,7 +111,7 @@ class Mesh:
 def broadcast(tensor: torch.Tensor, group: Group, source: int) -> torch.Tensor:
     """In place, from the rank with that number in the group."""
     if group is not None and tensor.numel():
-        dist.broadcast(tensor.view(-1).view(torch.uint8), group=group, group_src=source)
+        dist.broadcast(as_bytes(tensor), group=group, group_src=source)
     return tensor
 
 

@@ -1,9 +1,8 @@
 """What `apply` returns for a plan with a strategy."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import torch
 
@@ -11,17 +10,13 @@ from laplacer.errors import LaplacerError
 from laplacer.problem.files import PathLike
 from laplacer.runtime.engines import checkpoints
 from laplacer.runtime.engines.engine import Engine
-from laplacer.runtime.engines.gradients import local_weights
 from laplacer.runtime.engines.pretrained import save_pretrained
-from laplacer.runtime.engines.settings import Settings
+from laplacer.runtime.engines.state import local_weights
 from laplacer.runtime.loss_scaling import loss_scale, share_overflow
-from laplacer.runtime.matching import state_devices
 from laplacer.runtime.placed import PlacedModel
-from laplacer.runtime.weights import Weights
 from laplacer.sources.tracing.autocast import Autocast
 from laplacer.sources.tracing.calls import Call
-
-_applied = WeakSet[torch.nn.Module]()
+from laplacer.sources.tracing.capture import UNSCALED
 
 
 class _Keys(NamedTuple):
@@ -36,31 +31,20 @@ class ParallelModel(PlacedModel):
     replica's samples, and else the whole batch.
     """
 
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        settings: Settings,
-        devices: Sequence[torch.device],
-        weights: Weights | None,
-        timeout: float,
-        own_share: bool,
-    ) -> None:
-        if model in _applied:
-            raise LaplacerError("this model already runs under a strategy. Build it again for another plan.")
-        state_devices(model, settings.plan)  # refuses a plan for another model
-        engine = Engine(model, settings, devices, weights, timeout)
-        _applied.add(model)
-        mesh, homes = engine.mesh, dict[str, int]()
-        for name, entry in engine.state.entries.items():
-            first = int(mesh.ranks[entry.holders[0], mesh.replica, mesh.tensor_rank])
-            homes |= dict.fromkeys(entry.names, mesh.rank if name in engine.state.held else first)
-        super().__init__(model, settings.plan, list(devices), mesh.transport, homes)
-        self._engine = engine
-        vars(self).update(own_share=own_share, replica=mesh.replica, replicas=settings.data)
-
     own_share: bool
     replica: int
     replicas: int
+
+    def __init__(
+        self, model: torch.nn.Module, engine: Engine, devices: list[torch.device], own_share: bool
+    ) -> None:
+        settings, mesh, homes = engine.settings, engine.mesh, dict[str, int]()
+        for name, entry in engine.state.entries.items():
+            first = int(mesh.ranks[entry.holders[0], mesh.replica, mesh.tensor_rank])
+            homes |= dict.fromkeys(entry.names, mesh.rank if name in engine.state.held else first)
+        super().__init__(model, settings.plan, devices, mesh.transport, homes)
+        self._engine = engine
+        vars(self).update(own_share=own_share, replica=mesh.replica, replicas=settings.data)
 
     @property
     def state_devices(self) -> dict[str, int]:
@@ -74,16 +58,11 @@ class ParallelModel(PlacedModel):
     def step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Run forward and backward, add to each weight's `.grad`, and return the whole batch's loss."""
         engine, scaler = self._engine, self.grad_scaler
-        if not self.plan.graph_info["training"]:
-            raise LaplacerError("this plan is for inference. Trace with training=True and place again.")
+        self._check_trains()
         call = self._checked_call(args, kwargs)
         if scaler is None:
             if engine.settings.autocast == torch.float16:
-                warnings.warn(
-                    "under float16 autocast, small gradients underflow unless the loss is scaled. "
-                    'Set `placed.grad_scaler` to a torch.amp.GradScaler, or trace with autocast="bfloat16".',
-                    stacklevel=2,
-                )
+                warnings.warn(UNSCALED, stacklevel=2)
             return engine.step(call, self.own_share, 1.0)
         scale = loss_scale(scaler, local_weights(engine.state), self._transport)
         loss = engine.step(call, self.own_share, scale.to(engine.mesh.device))
@@ -103,21 +82,8 @@ class ParallelModel(PlacedModel):
             )
         return Call.of(self._model, args, kwargs)
 
-    def clip_grad_norm_(
-        self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
-    ) -> torch.Tensor:
-        """As `torch.nn.utils.clip_grad_norm_`, by the norm over all ranks, which it returns."""
-        if not float(norm_type) > 0:
-            raise LaplacerError(f"norm_type = {norm_type!r}. Give a number above 0, or 'inf'.")
-        counted = local_weights(self._engine.state, only_first_copies=True)
-        own = torch.nn.utils.get_total_norm(
-            [each.grad for each in counted if each.grad is not None], norm_type
-        )
-        norm = self._transport.total_norm(own, float(norm_type))
-        if error_if_nonfinite and not norm.isfinite():
-            raise RuntimeError(f"the gradients' norm is {norm.item()}, so they cannot be clipped.")
-        torch.nn.utils.clip_grads_with_norm_(local_weights(self._engine.state), max_norm, norm)
-        return norm
+    def _weights_to_clip(self, each_once: bool) -> Iterable[torch.nn.Parameter]:
+        return local_weights(self._engine.state, only_first_copies=each_once)
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         """Takes `full_state_dict()`, or this rank's `state_dict()` under the same strategy."""

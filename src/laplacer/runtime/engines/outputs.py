@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from laplacer.errors import LaplacerError
-from laplacer.runtime.engines.batches import BatchAxis, CallKind
+from laplacer.runtime.engines.call_kinds import BatchAxis, CallKind
 from laplacer.runtime.engines.mesh import Mesh, broadcast, summed
 from laplacer.runtime.engines.parts import Parts
 from laplacer.runtime.engines.settings import Settings

@@ -11,7 +11,7 @@ import torch
 from laplacer.errors import LaplacerError
 from laplacer.lowering.batch import share_out
 from laplacer.runtime.draws import call_seed
-from laplacer.runtime.engines.batches import CallKind
+from laplacer.runtime.engines.call_kinds import CallKind
 from laplacer.runtime.engines.loss_weights import cannot_weigh, check_denominators_add_up, part_weights
 from laplacer.runtime.engines.mesh import Mesh
 from laplacer.runtime.engines.settings import Settings

@@ -12,8 +12,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from laplacer.errors import LaplacerError
-from laplacer.runtime.engines.arguments import hidden_in, hidden_of, result_with, with_hidden, wrap_forward
 from laplacer.runtime.engines.checks import CheckedKind
+from laplacer.runtime.engines.hidden_states import (
+    hidden_in,
+    hidden_of,
+    result_with,
+    with_hidden,
+    wrap_forward,
+)
 from laplacer.runtime.engines.lending import Slot, WorkingWeights, lent
 from laplacer.runtime.engines.mesh import Mesh
 from laplacer.runtime.engines.parts import Part

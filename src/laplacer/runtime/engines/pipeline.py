@@ -29,9 +29,8 @@ class Pipeline:
         self._settings = settings
         self._schedule: Any = None
         self._stages = [stage for stage in settings.stages if stage.rank == mesh.pipeline_rank]
-        summed(
-            torch.zeros(1, device=mesh.device), mesh.pipeline
-        )  # NCCL wants all ranks in a group's first call
+        # NCCL needs all of a group's ranks in its first call.
+        summed(torch.zeros(1, device=mesh.device), mesh.pipeline)
 
     def step(self) -> None:
         """Forward and backward. The last stage's `forward` gives a loss that is already weighed."""

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.nn import Embedding, Linear, functional
 
 from laplacer.errors import LaplacerError
-from laplacer.runtime.engines.arguments import hidden_in, with_hidden, wrap_forward
+from laplacer.runtime.engines.hidden_states import hidden_in, with_hidden, wrap_forward
 from laplacer.runtime.engines.mesh import Mesh
 from laplacer.runtime.engines.randomness import present_seed, reseed
 from laplacer.runtime.engines.recomputation import KeptSums
@@ -79,9 +79,10 @@ class TensorParallel:
             return
         layout = self._settings.layout
         find: Callable[[str], Any] = self._model.get_submodule
-        for names, wrapper in ((layout.column, self._column), (layout.row, self._row)):
-            for name in names:
-                wrap_forward(find(name), partial(wrapper, find(name)))
+        for name in layout.column:
+            wrap_forward(find(name), self._column)
+        for name in layout.row:
+            wrap_forward(find(name), partial(self._row, find(name)))
         if self.head:
             wrap_forward(find(self.head), partial(self._head, find(self.head).out_features))
         for name in gathering_modules(self._settings) if self._settings.sequence_parallel else ():
@@ -124,17 +125,23 @@ class TensorParallel:
 
     def _on_all_positions(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.shares.by_position and (hidden := hidden_in(args, kwargs)) is not None:
-            args, kwargs = with_hidden(args, kwargs, self._moved(_narrowed(hidden), POSITIONS, WHOLE, TERM))
+            args, kwargs = with_hidden(
+                args, kwargs, self._moved(_cast_as_autocast(hidden), POSITIONS, WHOLE, TERM)
+            )
         return forward(*args, **kwargs)
 
     @torch.compiler.disable
-    def _column(self, _: Linear, forward: Callable[..., Any], /, input: torch.Tensor) -> torch.Tensor:
+    def _column(self, forward: Callable[..., Any], /, input: torch.Tensor) -> torch.Tensor:
         """Columns that read one tensor add up their terms of its gradient before the ranks do."""
         self._draw_apart()
         if self.shares.by_position or not input.requires_grad:
             return forward(input)
         if not (self._shared and self._shared[0] is input and self._shared[1] == write_count(input)):
-            self._shared = input, write_count(input), self._moved(_narrowed(input), WHOLE, WHOLE, TERM)
+            self._shared = (
+                input,
+                write_count(input),
+                self._moved(_cast_as_autocast(input), WHOLE, WHOLE, TERM),
+            )
         return forward(self._shared[2])
 
     @torch.compiler.disable
@@ -150,7 +157,7 @@ class TensorParallel:
         return total.clone() if self.shares.overwrites else total  # a DTensor's view cannot be written to
 
     def _head(self, words: int, forward: Callable[..., Any], /, input: torch.Tensor) -> torch.Tensor:
-        own = forward(self._moved(_narrowed(input), WHOLE, WHOLE, TERM))
+        own = forward(self._moved(_cast_as_autocast(input), WHOLE, WHOLE, TERM))
         scores = self._spread(own, Shard(own.dim() - 1), (*own.shape[:-1], words))
         return scores if self.shares.splits_loss and torch.is_grad_enabled() else scores.full_tensor()
 
@@ -178,7 +185,7 @@ def _is_linear(module: Any) -> TypeGuard[Linear]:
     return type(module).forward is Linear.forward and isinstance(module.weight, torch.nn.Parameter)
 
 
-def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
+def _cast_as_autocast(tensor: torch.Tensor) -> torch.Tensor:
     """As the linear layers will read it, so that it travels in 16 bits under autocast."""
     kind = tensor.device.type
     is_cast = torch.is_autocast_enabled(kind) and tensor.dtype == torch.float32

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from laplacer.errors import LaplacerError
-from laplacer.runtime.engines.arguments import (
+from laplacer.runtime.engines.hidden_states import (
+    float_tensors,
     hidden_in,
     hidden_of,
-    real_tensors,
     result_with,
     with_hidden,
     wrap_forward,
@@ -102,7 +102,7 @@ class _Blocks:
         recorder: Any = current_dispatch_mode()
         if not hasattr(recorder, "modules") or recorder.modules[-1] != self._names[index]:
             return forward(*args, **kwargs)  # called past its hooks, so it is no block of its own
-        values = {key: recorder.ref(tensor).value for key, tensor in real_tensors(args, kwargs).items()}
+        values = {key: recorder.ref(tensor).value for key, tensor in float_tensors(args, kwargs).items()}
         key = next((key for key, value in values.items() if _is_made_from_weights(value)), None)
         if index in self._starts and (hidden := hidden_in(args, kwargs, key)) is not None:
             args, kwargs = with_hidden(args, kwargs, self._cut(index, hidden, recorder), key)

@@ -31,11 +31,9 @@ def traced_attention(
 ) -> Tensor:
     kernel = cuda_kernel(query, key, value, mask, is_causal, options.get("enable_gqa", False))
     if kernel == MATH:
-        with sdpa_kernel(MATH):
-            composite = aten.scaled_dot_product_attention.default
-            return composite.decompose(query, key, value, mask, dropout_p, is_causal, **options)
+        return unfused_attention(query, key, value, mask, dropout_p, is_causal, **options)
     first = len(recorder.ops)
-    inputs = [query, key, value, mask if mask is None else _as_bias(mask, query, key)]
+    inputs = [query, key, value, mask if mask is None else mask_as_bias(mask, query, key)]
     trained = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in inputs]
     options |= {"is_causal": is_causal, "dropout_p": dropout_p}
     options["gradients"] = 4 if trained[3] else 3 * any(trained)
@@ -43,6 +41,12 @@ def traced_attention(
     for op in recorder.ops[first:-1]:  # the bias is made where it is used, as it is larger than the mask
         op.follows = op.follows or recorder.ops[-1]
     return output
+
+
+def unfused_attention(*args: Any, **options: Any) -> Tensor:
+    """Attention as plain ops, which is how PyTorch runs it where no fused kernel fits."""
+    with sdpa_kernel(MATH):
+        return aten.scaled_dot_product_attention.default.decompose(*args, **options)
 
 
 def cuda_kernel(
@@ -78,7 +82,7 @@ def _is_fusable(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, 
     )
 
 
-def _as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
+def mask_as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
     """The kernel adds its mask to the scores and wants aligned rows, so each call may save a copy."""
     if mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, torch.scalar_tensor(-math.inf, dtype=query.dtype, device="cpu"))

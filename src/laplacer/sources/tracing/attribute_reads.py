@@ -11,7 +11,7 @@ import torch
 from laplacer.sources.tracing.torch_internals import TABLES
 
 EVERY = "__dict__"  # whoever reads this has read them all
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8  # in a class's `__flags__`
+_HEAP_TYPE, IMMUTABLE_TYPE = 1 << 9, 1 << 8  # in a class's `__flags__`
 
 Reads = dict[int, dict[str, None]]  # names, by the identity of each object that was watched
 
@@ -54,6 +54,6 @@ def read_part(item: Any, inside: dict[Any, Any], reads: Reads) -> dict[Any, Any]
 
 def _can_be_watched(kind: type) -> bool:
     """Containers are read without attributes, and tensors are followed op by op."""
-    is_python = kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & _IMMUTABLE_TYPE
+    is_python = kind.__flags__ & _HEAP_TYPE and not kind.__flags__ & IMMUTABLE_TYPE
     has_python_bases = all(base.__flags__ & _HEAP_TYPE for base in kind.__mro__[:-1])
     return bool(is_python and has_python_bases) and not issubclass(kind, Enum | torch.Tensor)

@@ -50,11 +50,11 @@ def capture(
     run = model if run is None else run
     with explained(model):
         with suppress(DataDependentOutputException, DynamicOutputShapeException):
-            return _record(Recorder(), model, run, call, training, loss_index)
-        return _record(SymbolicRecorder(), model, run, call, training, loss_index)
+            return record_call(Recorder(), model, run, call, training, loss_index)
+        return record_call(SymbolicRecorder(), model, run, call, training, loss_index)
 
 
-def _record(
+def record_call(
     recorder: Recorder,
     model: torch.nn.Module,
     run: Callable[..., Any],

@@ -74,7 +74,7 @@ def evaluate(check: MaskCheck, inputs: Mapping[str, torch.Tensor]) -> bool:
     with disable_dispatch_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         tensors = {value: conform(inputs[name].cpu(), value.layout) for name, value in check.inputs.items()}
         for op in check.ops:
-            run_op(op, op.function, tensors, torch.device("cpu"))
+            run_op(op, tensors, torch.device("cpu"))
         return bool(view(check.condition, tensors))
 
 

@@ -29,7 +29,7 @@ from laplacer.sources.tracing.torch_internals import (
 )
 
 
-def _dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
+def cuda_dropout(tensor: Tensor, probability: float, train: bool) -> Tensor:
     """One op that keeps a byte per element, as on CUDA. The CPU's own takes four ops."""
     return torch.native_dropout(tensor, probability, True)[0] if train and probability else tensor
 
@@ -47,7 +47,7 @@ def _group_norm(tensor: Tensor, *args: Any) -> Tensor:
     return aten.group_norm.default.decompose(tensor.contiguous(), *args)
 
 
-def _softmax(name: str, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+def cuda_softmax(name: str, tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """CUDA's kernel makes float32 from float16 without a copy of its input."""
     if (tensor.dtype, dtype) == (torch.float16, torch.float32):
         return aten_op(f"_{name}")(tensor, dim, True)
@@ -76,7 +76,7 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
         library = stack.enter_context(scoped_library("aten", "IMPL"))
         with warnings.catch_warnings(action="ignore"):
             only_when_tracing("scaled_dot_product_attention", partial(traced_attention, recorder))
-            only_when_tracing("dropout", _dropout)
+            only_when_tracing("dropout", cuda_dropout)
             only_when_tracing("linear", _linear)
             only_when_tracing("rms_norm", partial(traced_rms_norm, recorder))
             only_when_tracing("group_norm", _group_norm)
@@ -84,7 +84,7 @@ def neutral_ops(recorder: Recorder) -> Iterator[None]:
                 usual = composite_kernel(aten_op(f"{name}.input"))
                 only_when_tracing(f"{name}.input", partial(traced_recurrence, recorder, name), usual)
             for name in ("softmax", "log_softmax"):
-                only_when_tracing(f"{name}.int", partial(_softmax, name))
+                only_when_tracing(f"{name}.int", partial(cuda_softmax, name))
         # Only a choice of kernels inside `forward` is the model's own.
         stack.enter_context(sdpa_kernel([FLASH, EFFICIENT, MATH, SDPBackend.CUDNN_ATTENTION]))
         stack.enter_context(without_mkldnn())

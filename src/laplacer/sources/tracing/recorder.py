@@ -18,7 +18,7 @@ from laplacer.sources.tracing.aten_calls import (
     written_tensors,
 )
 from laplacer.sources.tracing.cuda_results import arguments_read_on_cuda, results_on_cuda
-from laplacer.sources.tracing.effects import Effects
+from laplacer.sources.tracing.hidden_dependencies import HiddenDependencies
 from laplacer.sources.tracing.program import INPUT, Op, Program, Ref, TensorLayout, Value
 from laplacer.sources.tracing.tidy import tidy
 from laplacer.sources.tracing.torch_internals import (
@@ -58,7 +58,7 @@ class Recorder(TorchDispatchMode):
         self.decide: Callable[[torch.Tensor], bool] | None = None  # while set, conditions get real answers
         self._values: dict[torch.UntypedStorage, Value] = {}
         self._forward_of: dict[int, Op | Value] = {}  # by autograd's sequence number
-        self._effects = Effects()
+        self._dependencies = HiddenDependencies()
         self._paused = False
 
     def faking(self) -> AbstractContextManager[Any]:
@@ -175,7 +175,7 @@ class Recorder(TorchDispatchMode):
             op.after += [model.value.producer] if model.value.producer else []
         for tensor in written:
             self._write(op, tensor)
-        self._effects.note(op)
+        self._dependencies.note(op)
         if isinstance(kwargs.get("generator"), torch.Generator):
             self.caveats[_OWN_GENERATOR] = None
         result = self._keep(op, result, written)

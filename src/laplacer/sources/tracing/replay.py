@@ -35,8 +35,9 @@ def number_of(formula: Formula, *items: torch.Tensor) -> Any:
     return evaluate(formula.expression, numbers)
 
 
-def run_op(op: Op, function: Any, tensors: Tensors, device: torch.device) -> None:
-    """Call `function` on the op's arguments, and add its results to `tensors`."""
+def run_op(op: Op, tensors: Tensors, device: torch.device) -> None:
+    """Run the op, and add its results to `tensors`."""
+    assert op.function
     seen = tensors
     if op.rewrites:
         seen = {value: tensors[value] for value in op.reads()}
@@ -46,7 +47,7 @@ def run_op(op: Op, function: Any, tensors: Tensors, device: torch.device) -> Non
     kwargs = {key: _argument(item, seen) for key, item in op.kwargs.items()}
     if "device" in kwargs or (op.args and type(op.args[0]) is TensorLayout):
         kwargs["device"] = device
-    result = function(*args, **kwargs)
+    result = op.function(*args, **kwargs)
     for value, tensor in zip(op.results, flat_results(result), strict=False):
         if value and op.returns_views:
             tensors[value] = value.layout.empty(device).copy_(tensor)

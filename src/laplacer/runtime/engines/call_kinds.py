@@ -8,7 +8,7 @@ import torch
 
 from laplacer.errors import LaplacerError, suggest
 from laplacer.problem.batch_facts import Split, batch_facts
-from laplacer.runtime.engines.arguments import loss_in
+from laplacer.runtime.engines.hidden_states import loss_in
 from laplacer.runtime.engines.loss_weights import check_totals, deciding_terms
 from laplacer.runtime.engines.settings import Settings
 from laplacer.runtime.engines.twin import BlockCall, Trace, Twin, meta_input

@@ -5,7 +5,7 @@ import torch
 from laplacer.sources.tracing.program import Op, Value
 
 
-class Effects:
+class HiddenDependencies:
     """Give `note` each op in the order in which the model runs them."""
 
     def __init__(self) -> None:

@@ -28,7 +28,7 @@ from laplacer.sources.tracing.replay import view
 _SLIGHT_OVERRUN = 0.01
 
 
-class CompiledCall:
+class ScheduledCall:
     """For one of the plan's replicas, which runs its own parts of the batch."""
 
     def __init__(

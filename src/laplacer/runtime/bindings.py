@@ -23,7 +23,7 @@ _SAME_AS_LEFT_OUT = (("pin_memory", False), ("layout", torch.strided))
 _chosen: dict[Hashable, Callable[..., Any]] = {}
 
 
-def entry_point(function: Any, op: Op) -> Callable[..., Any]:
+def fastest_call(function: Any, op: Op) -> Callable[..., Any]:
     """What does the same as `function` on arguments like the op's."""
     if type(function) is not OpOverload:
         return function

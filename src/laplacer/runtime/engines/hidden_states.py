@@ -9,7 +9,7 @@ import torch
 from laplacer.sources.tracing.trees import flatten
 
 
-def real_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[int | str, torch.Tensor]:
+def float_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[int | str, torch.Tensor]:
     """By their place or their keyword."""
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     return {key: item for key, item in given.items() if _is_hidden(item)}
@@ -19,7 +19,7 @@ def hidden_in(
     args: tuple[Any, ...], kwargs: Mapping[str, Any], key: int | str | None = None
 ) -> torch.Tensor | None:
     """The tensor of real numbers under that key, or else the first."""
-    found = real_tensors(args, kwargs)
+    found = float_tensors(args, kwargs)
     return found[key] if key in found else next(iter(found.values()), None)
 
 

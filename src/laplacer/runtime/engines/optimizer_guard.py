@@ -17,7 +17,7 @@ _is_current = WeakIdKeyDictionary()  # by weight: false for one that `apply` has
 
 
 @contextmanager
-def watching(model: torch.nn.Module, is_spread: bool) -> Iterator[None]:
+def guarding_optimizers(model: torch.nn.Module, is_spread: bool) -> Iterator[None]:
     """Around the replacement of a model's weights."""
     before = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
     yield
