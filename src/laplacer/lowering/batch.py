@@ -13,7 +13,10 @@ Rows = Sequence[Sequence[range]]  # the samples of each part, by replica and the
 
 
 def share_out(size: int, replicas: int, microbatches: int, fewest: int = 1) -> Rows:
-    """As evenly as can be. A short batch leaves the last replicas and micro-batches out."""
+    """Divide `size` samples as evenly as possible, with at least `fewest` in a part.
+
+    A short batch leaves the last replicas and micro-batches out.
+    """
 
     def cut(rows: range, count: int) -> list[range]:
         count = max(min(count, len(rows) // fewest), 1)

@@ -68,7 +68,10 @@ class Blocks:
         return graph.merge_groups(connected_components(joined, directed=False)[1])
 
     def _between_blocks(self, first: int) -> Iterator[tuple[int, int]]:
-        """An op outside the blocks joins all that it reads from them. The model's inputs join `first`."""
+        """Pairs of ops that must share a device because of the code between blocks.
+
+        An op outside the blocks joins all that it reads from them. The model's inputs join the op `first`.
+        """
         graph = self.graph
         producers, readers = (ends[graph.tensor_bytes[graph.read_tensor] > 0] for ends in graph.edges)
         starts, sources = (array.tolist() for array in by_row(readers, producers, graph.num_ops))
@@ -85,7 +88,7 @@ class Blocks:
                 yield from ((op, other) for other in (from_blocks if placed[op] else [first]))
 
     def _slight_blocks(self, anchor: dict[str, int]) -> Iterator[tuple[int, int]]:
-        """Placing a norm or a table of positions on its own would only add stages."""
+        """Join each tiny block, such as a norm, to the one before. On its own it would only add a stage."""
         graph, called = self.graph, list(dict.fromkeys(self.calls()))
         number = {block: row for row, block in enumerate(called, 1)}
         rows: Ints = ints([number.get(block, 0) for block in self.of_op])

@@ -19,7 +19,7 @@ class Choices:
 
     @classmethod
     def of(cls, plan: PlanData, cluster: Cluster) -> "Choices":
-        """Granularity is left out: it only limits where a placer may cut, and the plan has its devices."""
+        """The choices behind a plan. Granularity is left out, since it only limits where a placer may cut."""
         grid = ints(plan.replica_devices) if plan.replica_devices else None
         return cls("op", plan.microbatches, grid, None if cluster.host_of.any() else plan.processes)
 

@@ -21,7 +21,7 @@ SMALLEST_BUCKET = 2**20
 
 @dataclass(frozen=True, eq=False)
 class Collectives:
-    """By device set, and then in the order that they start."""
+    """A row for each bucket, sorted by device set and then in the order that they start."""
 
     op: Ints  # the one that fills the bucket
     device: Ints
@@ -49,7 +49,7 @@ def algorithm_of(reduction: Reduction) -> Algorithm:
 
 
 def is_left_to_nccl(reduction: Reduction, fabric: Fabric) -> bool:
-    """Then a collective is one kernel, which works in place. Otherwise it is made of single messages."""
+    """Whether a collective is one of NCCL's kernels, which works in place, and not single messages."""
     return fabric.uses_nccl and reduction.algorithm == "ring"
 
 
@@ -76,13 +76,16 @@ class Gradients:
         return cls(Fabric(cluster), grid, floats(np.bincount(device, graph.gradient_bytes, grid.shape[1])))
 
     def messages(self, reduction: Reduction) -> float:
-        """How many a step sends. A kernel of NCCL's counts as one for each rank."""
+        """How many messages a step sends. A kernel of NCCL's counts as one for each rank."""
         if is_left_to_nccl(reduction, self.fabric):
             return float(self.grid.shape[0] * self.nbytes.sum() / reduction.bucket_bytes)
         return sum(count * len(messages.step) for _, count, _, messages in self._schedules(reduction))
 
     def workspace(self, reduction: Reduction) -> Floats:
-        """Shaped as the grid: one bucket, and the most pieces that arrive to be added in one step."""
+        """The bytes that each device of the grid needs for the reduction.
+
+        That is one bucket, and the most pieces that arrive to be added in one step.
+        """
         workspace = np.zeros(self.grid.shape)
         if is_left_to_nccl(reduction, self.fabric):
             return workspace + np.minimum(self.nbytes, reduction.bucket_bytes)

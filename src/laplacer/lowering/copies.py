@@ -10,7 +10,7 @@ from laplacer.problem.arrays import Ints, positions
 
 @dataclass(frozen=True, eq=False)
 class Copies:
-    """In the order that they are issued: by their first reader, then by their producer."""
+    """A row for each copy, in the order that they are issued: by first reader, and then by producer."""
 
     tensor: Ints
     reader: Ints  # the first op to read the copy

@@ -58,5 +58,5 @@ def _decoding_step(graph: Graph) -> DecodingStep:
 
 
 def _written(rows: tuple[OpSizes, ...]) -> Floats:
-    """By row, with a last entry for ops without sizes."""
+    """The bytes of each row's results, and a last entry of 0 for ops without sizes."""
     return floats([*(sum(result.nbytes for result in row.results if result) for row in rows), 0])

@@ -38,7 +38,7 @@ class Lowered:
 
 
 def lower(graph: Graph, cluster: Cluster, choices: Choices, device_seconds: Floats | None = None) -> Lowered:
-    """Replicas need `device_seconds`, the time of the whole graph on each device."""
+    """Apply the choices. With replicas, `device_seconds` must give the whole graph's time on each device."""
     graph, modules, grid = graph.whole, None, choices.replica_devices
     if choices.granularity == "module":
         graph, modules = by_modules(graph)

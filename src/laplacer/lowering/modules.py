@@ -14,7 +14,7 @@ _lowered = WeakKeyDictionary[Graph, tuple[Graph, ModuleLayout]]()
 
 
 def by_modules(graph: Graph) -> tuple[Graph, ModuleLayout]:
-    """The layout's hosts are left for the cluster to fill in."""
+    """The graph with whole modules for groups, and their layout. The caller fills in the layout's hosts."""
     from laplacer.lowering.blocks import Blocks  # here, because SciPy's graphs are slow to import
 
     if graph in _lowered:

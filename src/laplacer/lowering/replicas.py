@@ -14,7 +14,10 @@ from laplacer.problem.arrays import Floats, Ints, ints
 
 
 def topology_order(cluster: Cluster, device_seconds: Floats) -> Ints:
-    """From the fastest device, always on to the nearest one: by host, bandwidth, sharing and latency."""
+    """The devices in a line that starts at the fastest, and always goes on to the nearest.
+
+    Nearness is by host, then bandwidth, then how many share the link, and then latency.
+    """
     crowd = np.bincount(cluster.link_of.ravel())[cluster.link_of]
     path, left = [int(device_seconds.argmin())], np.arange(cluster.num_devices)
     while len(left := left[left != path[-1]]):
@@ -26,7 +29,7 @@ def topology_order(cluster: Cluster, device_seconds: Floats) -> Ints:
 
 
 def grids(line: Ints, replicas: int, width: int) -> list[Ints]:
-    """Neighbours in one row, for cheap activations; and neighbours in one column, for cheap gradients."""
+    """The grids to try: neighbours in a row, for cheap activations, or in a column, for cheap gradients."""
     used = line[: replicas * width]
     packed, spread = used.reshape(replicas, width), used.reshape(width, replicas).T
     return [ints(packed)] if 1 in (replicas, width) else [ints(packed), ints(spread)]

@@ -14,14 +14,17 @@ _MATRIX_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 
 
 class Workspace(NamedTuple):
-    """Bytes, by op."""
+    """The bytes of workspace that each op needs."""
 
     while_running: Floats  # on the op's device, from its start to its end
     at_end: Floats  # on that device after the last op: the optimizer's copies, or autocast's
 
 
 def is_modelled(graph: Graph, cluster: Cluster) -> bool:
-    """Whether these are PyTorch's ops on GPUs. It takes two of: sizes, estimated times, a known kind."""
+    """Whether the graph is taken for PyTorch's ops on GPUs, whose workspace is counted.
+
+    It is if two of these hold: ops have sizes, their times are estimated, and a device's kind is known.
+    """
     is_estimated = np.isnan(graph.seconds) & ((graph.flops > 0) | (graph.bytes_moved > 0))
     for seconds in graph.kind_seconds.values():
         is_estimated &= np.isnan(seconds)
@@ -58,7 +61,7 @@ def partial_gradients(graph: Graph) -> Floats:
 
 
 def _cached_cast(sizes: OpSizes) -> float:
-    """Autocast keeps its 16-bit copy of a weight until the region ends."""
+    """The bytes of a weight's 16-bit copy, which autocast keeps until its region ends. 0 for other ops."""
     is_cast = sizes.op_type == "_to_copy" and sizes.operands[0].is_weight and sizes.operands[0].bits == 32
     return sizes.operands[0].nbytes / 2 if is_cast else 0.0
 

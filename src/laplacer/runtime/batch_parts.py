@@ -17,18 +17,21 @@ from laplacer.sources.tracing.replay import Tensors
 
 
 class Feed(NamedTuple):
-    """What one call's parts are given, and how much each counts."""
+    """The inputs of one call, and how much each part's gradients and outputs count."""
 
-    inputs: Mapping[str, torch.Tensor]  # uncut
+    inputs: Mapping[str, torch.Tensor]  # of the whole batch
     totals: Tensors
     gradient_weights: list[float]  # by part
     output_weights: dict[int, list[float]]  # for each output that holds no samples, by part
 
 
 class BatchParts:
-    """Parts are numbered through all the replicas. As it stands, this serves a batch in one part."""
+    """The parts of a batch, numbered through all the replicas, and the program that each one runs.
 
-    facts: BatchFacts | None = None  # of a split that is not exact
+    This base class serves a batch that is not split. `splitting.py` has the subclasses that split one.
+    """
+
+    facts: BatchFacts | None = None  # set only if the split is not exact
 
     def __init__(self, whole: Program, rows: Rows, batch: Batch | None = None) -> None:
         self.whole, self.rows = whole, [part for share in rows for part in share]
@@ -60,14 +63,17 @@ class BatchParts:
         return len({tuple(self.sizes[part] for part in parts) for parts in self.parts_of}) == 1
 
     def shape(self, output: int, samples: int) -> tuple[int, ...]:
-        """Of an output, over that many of the samples."""
+        """The shape of an output for that many samples."""
         shape = list(self.whole.outputs[output].layout.shape)
         if axis := self.output_axes.get(output):
             shape[axis.dim] = shape[axis.dim] // sum(self.sizes) * samples
         return tuple(shape)
 
     def join(self, output: int, pieces: Sequence[torch.Tensor], sizes: Sequence[int]) -> torch.Tensor:
-        """Rows go back in their order. Other pieces, which are already weighted, are added."""
+        """Put an output together from the parts' pieces.
+
+        Pieces that hold samples are concatenated in order. Other pieces are already weighted, and are added.
+        """
         # A model that is traced on one sample may squeeze its dimension away.
         shapes = zip(pieces, [self.shape(output, size) for size in sizes], strict=True)
         pieces = [piece if piece.shape == shape else piece.reshape(shape) for piece, shape in shapes]
@@ -80,5 +86,5 @@ class BatchParts:
 
 
 def _by_sample(tensor: torch.Tensor, axis: Axis, samples: int) -> torch.Tensor:
-    """With the axis opened into three dimensions, of which the middle one counts the samples."""
+    """Unflatten the axis into three dimensions, of which the middle one counts the samples."""
     return tensor.unflatten(axis.dim, (tensor.shape[axis.dim] // (samples * axis.run), samples, axis.run))

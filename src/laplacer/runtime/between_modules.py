@@ -49,7 +49,10 @@ class MoveOperands(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _device_for(self, op: str, tensors: list[torch.Tensor], out: list[torch.Tensor]) -> torch.device:
-        """What the op writes to must stay. Next come weights and buffers, and then modules' results."""
+        """The device to run the op on.
+
+        It is that of the tensor that the op writes to, else of a weight or buffer, else of a module's result.
+        """
         is_in_place = op.endswith("_") and not op.endswith("__")
         if out or is_in_place or op in _ON_THE_FIRST:
             return (out or tensors)[0].device

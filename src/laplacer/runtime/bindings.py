@@ -24,7 +24,7 @@ _chosen: dict[Hashable, Callable[..., Any]] = {}
 
 
 def fastest_call(function: Any, op: Op) -> Callable[..., Any]:
-    """What does the same as `function` on arguments like the op's."""
+    """The fastest function that does the same as `function` on arguments like the op's."""
     if type(function) is not OpOverload:
         return function
     key = function, _kinds(op.args), tuple(op.kwargs), _kinds(tuple(op.kwargs.values()))
@@ -34,7 +34,10 @@ def fastest_call(function: Any, op: Op) -> Callable[..., Any]:
 
 
 def _kinds(item: Any) -> Hashable:
-    """All that sways a binding's choice. A tensor of one entry can pass for a number."""
+    """All about an argument that decides a binding's overload.
+
+    A tensor of one entry can pass for a number.
+    """
     kind = type(item)
     if kind is Ref:
         return item.layout.dtype, len(item.layout.shape), item.layout.numel == 1

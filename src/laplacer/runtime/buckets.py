@@ -34,7 +34,7 @@ class GradientBuckets:
         rank_hosts(device_set.group, device_set.wire)  # now, so that no step waits for it
 
     def __deepcopy__(self, memo: Any) -> Self:
-        """Empty between steps, so copies of a model can share it."""
+        """It holds nothing between steps, so copies of a model can share it."""
         return self
 
     @contextmanager
@@ -69,7 +69,7 @@ class GradientBuckets:
             self._waiting.append(_in_memory_order(weight.grad))
 
     def reduce(self, nbytes: int) -> None:
-        """In whole entries, and with an all-reduce for each run of one dtype."""
+        """Start to average the next `nbytes` of final gradients. Each run of one dtype is an all-reduce."""
         slices: list[torch.Tensor] = []
         while self._waiting and (nbytes >= self._waiting[0].itemsize or not slices):
             gradient = self._waiting.popleft()

@@ -15,11 +15,13 @@ _MOST_KEPT = 256
 
 class _Names(NamedTuple):
     given: list[str]
-    added: dict[str, Any]  # what `Call.of` passes besides
+    added: dict[str, Any]  # the arguments that `Call.of` adds, such as `use_cache`
     structure: Structure
 
 
 class CallReader:
+    """Turns a call's arguments into a `Call`, and remembers the names for each way of nesting them."""
+
     def __init__(self) -> None:
         self._known: dict[Hashable, _Names] = {}
 
@@ -29,7 +31,7 @@ class CallReader:
     def read(
         self, model: torch.nn.Module, args: Any, kwargs: Any, autocast: Autocast, scale: torch.Tensor | None
     ) -> Call:
-        """The same as `Call.of` gives."""
+        """Return the call that `Call.of` would, with this autocast and loss scale."""
         leaves, forward = list[Any](), model.forward
         try:
             key = getattr(forward, "__func__", forward), _nesting(args, leaves), _nesting(kwargs, leaves)

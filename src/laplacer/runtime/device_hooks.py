@@ -88,7 +88,7 @@ def attach_hooks(
     input_device: torch.device,
     graph_info: Mapping[str, Any],
 ) -> None:
-    """Replaces those of an earlier dispatch. The weights must be on their devices already."""
+    """Add the hooks, in place of those of an earlier dispatch. The weights must already be in place."""
     hooks.remove_hook_from_submodules(model)
     modules = dict(model.named_modules())
     for module in modules.values():
@@ -126,7 +126,10 @@ def _whole_model(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """`input_device` is `None` if there is no other device."""
+    """Run the model's `forward`, and warn if the call is not of the planned kind.
+
+    `input_device` is `None` if the whole model is on one device.
+    """
     if not for_training and model.training and torch.is_grad_enabled():
         warnings.warn(
             "the plan is for inference, so its memory leaves out gradients and what they need. Trace with "

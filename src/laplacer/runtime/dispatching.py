@@ -105,7 +105,7 @@ def _input_device(plan: Plan) -> int:
 
 
 def _announce(model: torch.nn.Module, device_map: Mapping[str, torch.device]) -> None:
-    """`Trainer`, `generate` and peft read `hf_device_map`, and leave such a model where it is.
+    """Set `hf_device_map`, so that `Trainer`, `generate` and peft leave the model where it is.
 
     They take the string "cpu" for offloading, and a `torch.device` for a place to compute.
     """

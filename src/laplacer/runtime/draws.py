@@ -14,13 +14,13 @@ _one_draw = threading.Lock()  # CPU devices share a generator
 
 
 def call_seed() -> int:
-    """One number from the default generator, which so stays in step on ranks that were seeded alike."""
+    """Draw the seed of one call. It takes one number, so ranks that were seeded alike stay in step."""
     with disable_dispatch_modes() if current_dispatch_mode() else nullcontext():
         return int(torch.randint(2**62, (), device="cpu"))
 
 
 def stream_numbers(program: Program) -> dict[Op, int]:
-    """A checkpoint's second run of an op draws what the first did."""
+    """Number the random ops. A checkpoint's second run of an op gets the number of the first."""
     numbers: dict[Op, int] = {}
     for op in program.ops:
         if op.is_random:
@@ -29,14 +29,17 @@ def stream_numbers(program: Program) -> dict[Op, int]:
 
 
 def op_seeds(numbers: dict[Op, int], seed: int, part: int) -> dict[Op, int]:
-    """Noise that all samples share, such as noise on a weight, is the same in all parts."""
+    """Each random op's seed in one part. Noise that all samples share is the same in all parts."""
     return {op: hash((seed, number, part if op.has_rows else -1)) for op, number in numbers.items()}
 
 
 def seeded(
     device: torch.device, seed: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Most random ops take no generator, so the device's own is lent to them, and then put back."""
+    """Call `function` with the device's generator set to `seed`, and then restore the generator.
+
+    Most random ops take no generator of their own.
+    """
     is_gpu = device.type == "cuda"
     generator = torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
     with _one_draw:

@@ -32,11 +32,11 @@ class Transport(Protocol):
     def receive(self, copy: Copy) -> torch.Tensor: ...
 
     def expect(self, copy: Copy) -> None:
-        """The target now has room for the copy."""
+        """Tell the target that it now has room to receive the copy."""
         return
 
     def settle(self, copy: Copy) -> None:
-        """The source needs the sent tensor's memory back."""
+        """Wait until the copy has left its source, which needs the tensor's memory back."""
         return
 
     def total_norm(self, own: torch.Tensor, order: float) -> torch.Tensor:
@@ -56,7 +56,7 @@ class GradientReducer(Protocol):
 
 
 class Part(NamedTuple):
-    """What one micro-batch is given."""
+    """The inputs and settings of one micro-batch."""
 
     inputs: Mapping[Value, torch.Tensor] = {}
     gradient_scale: float = 1.0
@@ -64,13 +64,13 @@ class Part(NamedTuple):
 
 
 class Watcher(Protocol):
-    """Is told of each op, on the thread that issues it."""
+    """An object that is told of each op, on the thread that issues it."""
 
     def before(self, task: Compute) -> None:
         return
 
     def after(self, task: Compute, tensors: Tensors) -> None:
-        """With all that the op read or made, before any of it is let go."""
+        """`tensors` has all that the op read or made. None of them has been freed yet."""
         return
 
 
@@ -79,7 +79,10 @@ _watcher = ContextVar[Watcher | None]("watcher", default=None)
 
 @contextmanager
 def watched(watcher: Watcher) -> Iterator[None]:
-    """For measurements and tests. The calls inside run code of their own, so all others pay nothing."""
+    """Tell `watcher` of each op that runs inside, for measurements and tests.
+
+    Watched calls run separately generated code, so other calls are not slowed.
+    """
     token = _watcher.set(watcher)
     try:
         yield
@@ -89,6 +92,8 @@ def watched(watcher: Watcher) -> Iterator[None]:
 
 @dataclass
 class Execution:
+    """One run of generated code. A transport calls `follow` with the functions of each of its threads."""
+
     code: Code
     held: Held  # at first the state, and at the end the outputs too
     parts: Sequence[Part]

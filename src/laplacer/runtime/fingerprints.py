@@ -23,9 +23,10 @@ _OPERATORS = ("__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "
 
 
 class Fingerprint:
-    """Its `tokens` stay equal as long as all that can be reached from the attributes in `reads` does.
+    """A description of all that can be reached from the attributes in `reads`.
 
-    Its `snapshot` notes each place that the tokens came from.
+    Two fingerprints have equal `tokens` if none of that has changed. The `snapshot` notes where each token
+    came from, for a quicker test.
     """
 
     def __init__(self, model: torch.nn.Module, reads: Reads) -> None:
@@ -79,7 +80,7 @@ class Fingerprint:
         self._objects += own.values()
 
     def _add_class(self, kind: type, names: dict[str, None]) -> None:
-        """The members that were read, and those like `__call__` that Python finds without a read."""
+        """Add the members that were read, and those like `__call__` that Python finds without a read."""
         if (key := (kind, *names)) in self._classes:
             return
         self._classes.add(key)
@@ -89,7 +90,7 @@ class Fingerprint:
             self._objects += [vars(base)[name] for name in (*names, *special) if name in vars(base)]
 
     def _add_tensor(self, tensor: torch.Tensor) -> None:
-        """Weights and buffers are read at every call. Of another tensor, the trace may hold values."""
+        """Add a tensor's layout. Unless it is read anew at each call, as weights are, writes count too."""
         self.snapshot.add_tensor(tensor)
         self.tokens += tensor.shape, tensor.dtype, tensor.layout == torch.strided and tensor.stride()
         if id(tensor) not in self._state:

@@ -11,30 +11,30 @@ from laplacer.runtime.variables import Slots, Variables
 from laplacer.sources.tracing.program import Value
 
 Held = dict[int, torch.Tensor]  # by slot
-# Instructions. Python's compiler needs more time for each line of a longer function, and far more memory.
+# In instructions. Python's compiler needs more time per line for a longer function, and far more memory.
 LONGEST_FUNCTION = 250
 
 
 class Function(NamedTuple):
-    """A long function is cut into several of these, which run one after another."""
+    """A generated function. A long list of instructions becomes several, which run one after another."""
 
     run: Callable[..., None]
-    owners: list[Instruction]  # of the lines after the header
+    owners: list[Instruction]  # the instruction behind each line after the header
 
 
 class Code:
-    """Each function is generated when it is first asked for, so a rank makes only its own."""
+    """The generated functions. Each is made when it is first asked for, so a rank makes only its own."""
 
     def __init__(self, instructions: Sequence[Instruction], devices: Sequence[torch.device]) -> None:
         self.instructions, self.devices, self.slots = instructions, devices, Slots()
         self._functions: dict[tuple[int | None, bool], list[Function]] = {}
 
     def holding(self, device: int, microbatch: int, tensors: Mapping[Value, torch.Tensor]) -> Held:
-        """For tensors that are on a device before the code starts."""
+        """Put tensors that are on a device before the code starts into their slots."""
         return {self.slots[device, microbatch, value]: tensor for value, tensor in tensors.items()}
 
     def functions(self, device: int | None, is_watched: bool = False) -> list[Function]:
-        """For one device, or with `None` for all of them in the plan's order."""
+        """The functions that run one device, or with `None` all devices in the plan's order."""
         if (key := (device, is_watched)) not in self._functions:
             own = [each for each in self.instructions if device is None or each.device == device]
             starts = range(0, len(own), LONGEST_FUNCTION)

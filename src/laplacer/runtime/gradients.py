@@ -4,6 +4,7 @@ import torch
 
 
 def add_gradient(weight: torch.Tensor, gradient: torch.Tensor, scale: float) -> None:
+    """Add `scale` times the gradient to the weight's `.grad`."""
     if not scale:  # a part that counts for nothing may well give NaN
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
     elif weight.grad is None:
@@ -13,7 +14,10 @@ def add_gradient(weight: torch.Tensor, gradient: torch.Tensor, scale: float) -> 
 
 
 def hand_over_gradient(weight: torch.Tensor, gradient: torch.Tensor, scale: float) -> None:
-    """For a tensor in the weight's layout that nothing else holds. As in autograd, it may become `.grad`."""
+    """As `add_gradient`, but the tensor itself may become `.grad`, as it does in autograd.
+
+    It must have the weight's layout, and nothing else may hold it.
+    """
     if scale == 1 and weight.grad is None:
         weight.grad = gradient
     else:

@@ -9,7 +9,10 @@ from laplacer.runtime.execution import Transport
 
 
 def loss_scale(scaler: torch.amp.GradScaler, model: torch.nn.Module, transport: Transport) -> torch.Tensor:
-    """A rank without trained weights may compute the loss, but its scaler never learns of an overflow."""
+    """The scale that all ranks use.
+
+    It comes from the ranks with trained weights, since the others' scalers never learn of an overflow.
+    """
     if not isinstance(scaler, torch.amp.GradScaler):
         raise LaplacerError(f"grad_scaler = {scaler!r}. Give a torch.amp.GradScaler, or None.")
     own = next((weight for weight in model.parameters() if weight.requires_grad and not weight.is_meta), None)
@@ -18,7 +21,7 @@ def loss_scale(scaler: torch.amp.GradScaler, model: torch.nn.Module, transport: 
 
 
 def share_overflow(model: torch.nn.Module, transport: Transport) -> None:
-    """Each scaler sees only its rank's gradients, and all must skip the same updates."""
+    """If any rank's gradients overflowed, make all infinite, so that every scaler skips the update."""
     gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
     overflows = torch.nn.utils.get_total_norm(gradients, math.inf).isfinite().logical_not()
     if transport.total_norm(overflows.float(), 1.0):

@@ -1,4 +1,7 @@
-"""How much each part counts where a split is not exact: by its share of the loss's denominator."""
+"""The terms of a loss, and how much each part of a batch counts where the split is not exact.
+
+A part counts by its share of the loss's denominator.
+"""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +64,7 @@ class Terms:
         return terms
 
     def _through(self, op: Op, term: Term) -> tuple[Term, Ref | None]:
-        """The term with this op's part in it, and the operand to go on with, if there is one."""
+        """Walk back through one op. Returns the updated term, and the operand to go on with, if any."""
         kind, named, sources = op.kind.removesuffix("_"), op.arguments(), list(op.refs())
         if counts_labels(op):
             if not can_count_labels(op, self._known):
@@ -106,7 +109,10 @@ Evaluated = list[tuple[Term, float]]  # each with its denominator
 
 
 def part_weights(whole: Evaluated, parts: Sequence[Evaluated], sizes: Sequence[int]) -> list[float]:
-    """By the first term that counts labels or a mask, else by the first that has samples."""
+    """The weight of each part's loss.
+
+    The first term that counts labels or a mask decides, or else the first that has samples.
+    """
     if any(len(part) != len(whole) for part in parts):  # a term for each row
         whole, *parts = map(_merged, (whole, *parts))
     found = [
@@ -132,7 +138,10 @@ def _merged(terms: Evaluated) -> Evaluated:
 
 
 def _weights(whole: tuple[Term, float], parts: Evaluated, sizes: Sequence[int]) -> list[float] | None:
-    """`None` for a sum. Where the denominator says nothing of a part, its size counts."""
+    """The parts' weights by one term, or `None` if it is a plain sum.
+
+    If the denominator is the same in all parts, they count by their sizes.
+    """
     denominators = [denominator for _, denominator in parts]
     if all(denominator == whole[1] for denominator in denominators):
         if all(part.entries < whole[0].entries for part, _ in parts):

@@ -1,4 +1,4 @@
-"""Holding a model and a call against a plan: are they the planned ones?"""
+"""Checking that a model and a call are those that a plan was made for."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -59,7 +59,7 @@ def check_same_state(model: torch.nn.Module, homes: Mapping[str, int]) -> None:
 
 
 def plans_whole_layers(model: torch.nn.Module, call: Call, training: bool, plan: Plan) -> bool:
-    """Whether the plan has an op for each recurrent layer. An earlier one has an op for each step."""
+    """Whether the plan has one op for each recurrent layer. Older plans have ops for each time step."""
     if has_recurrent_ops(plan.op_names):
         return True
     if not any(isinstance(module, torch.nn.RNNBase) for module in model.modules()):
@@ -113,7 +113,7 @@ def check_can_run(model: torch.nn.Module, assumptions: Sequence[str]) -> None:
 
 
 def check_inputs(call: Call, plan: Plan) -> None:
-    """Tensors may be smaller than planned or absent, which needs less memory, but differ in nothing else."""
+    """Refuse inputs that the plan does not cover. Smaller or absent ones need less memory, and pass."""
     planned = plan.graph_info["inputs"]
     for name, tensor in call.describe().items():
         if name not in planned:
@@ -128,7 +128,7 @@ def check_inputs(call: Call, plan: Plan) -> None:
 
 
 def _check_same_ops(program: Program, plan: Plan) -> None:
-    """For a trace under the planned conditions. It may do less than planned, as merged adapters do."""
+    """Refuse a trace with ops that the plan lacks. It may have fewer, as with merged adapters."""
     device_of, ops = devices_by_name(plan), [op for op in program.ops if op.name != LOSS_SCALE]
     if strangers := {op.name for op in ops} - device_of.keys():
         raise LaplacerError(

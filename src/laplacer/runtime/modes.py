@@ -17,7 +17,10 @@ _NOTHING = nullcontext()
 
 
 def without_autocast() -> AbstractContextManager[Any]:
-    """Enter it at once. It costs next to nothing if autocast is off, unlike `torch.autocast`."""
+    """Turn autocast off. Enter the result at once, since the call itself already does so.
+
+    Unlike `torch.autocast`, this costs next to nothing if autocast is off already.
+    """
     if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
         return _NOTHING
     stack = ExitStack()
@@ -27,7 +30,7 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 
 def on_plain_kernels(function: Callable[..., Any], *args: Any) -> None:
-    """Call it past autocast and autograd, whose layers of the dispatcher take a fifth of a small op's time.
+    """Call `function` below autocast and autograd, which take a fifth of a small op's time.
 
     A dispatch mode, such as that of fake tensors, needs autograd's layer to take composite ops apart.
     """
@@ -41,6 +44,6 @@ def on_plain_kernels(function: Callable[..., Any], *args: Any) -> None:
 
 
 def with_autograd(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Inside `on_plain_kernels`, for a function that may use autograd for itself."""
+    """Inside `on_plain_kernels`, call a function that may use autograd itself."""
     with autograd_again():
         return function(*args, **kwargs)

@@ -133,14 +133,14 @@ class PlacedModel(ImmovableModule):
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's own. Under `torchrun`, only this rank's entries: see `full_state_dict`."""
+        """The model's state dict. Under `torchrun` it has only this rank's entries: see `full_state_dict`."""
         entries = self._model.state_dict(*args, **kwargs)
         for name in self._elsewhere():
             entries.pop(kwargs.get("prefix", "") + name, None)
         return entries
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        """Under `torchrun`, other ranks' entries may be there or not."""
+        """Load the model's state. Under `torchrun`, other ranks' entries are optional, and are ignored."""
         if assign:
             raise LaplacerError("assign=True would move the weights off their devices. Leave it out.")
         own = self._model.state_dict()

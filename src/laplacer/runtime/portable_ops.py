@@ -36,7 +36,10 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _as_kernel_wants(statistics: tuple[Any, ...], values: Tensor, *state: Tensor | None) -> list[Any]:
-    """The CPU's kernels want them in the dtype of the weights, or without any in that of the values."""
+    """Cast a norm's saved statistics for its backward kernel.
+
+    CUDA's takes float32. The CPU's takes the dtype of the weights, or without weights that of the values.
+    """
     like = next((tensor for tensor in state if tensor is not None), values)
     return [
         each if each is None else _wide(each) if values.is_cuda else each.to(like.dtype)
@@ -88,7 +91,7 @@ def _batch_norm_backward(*args: Any) -> Any:
 
 
 def _rms_norm_backward(*args: Any) -> Any:
-    """Only CUDA has this kernel."""
+    """Only CUDA has this kernel, so other devices use the formula."""
     gradient, values, shape, inverse_rms, weight, _ = args
     if values.is_cuda:
         return aten_op("_fused_rms_norm_backward")(*args)

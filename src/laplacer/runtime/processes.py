@@ -46,7 +46,7 @@ class ProcessTransport(Transport):
         teams: Sequence[Sequence[int]] = (),
         backend: str = "",
     ) -> None:
-        """Where the job is divided, `ranks` is one of `teams`: every rank must help to make every group."""
+        """If the job is divided into `teams`, `ranks` is one of them. All ranks help to make every group."""
         self.backend = backend = backend or ("nccl" if all(d.type == "cuda" for d in devices) else "gloo")
         limit = timedelta(seconds=timeout)
         self.ranks, self.index = ranks, ranks.index(own_rank())
@@ -130,6 +130,7 @@ class ProcessTransport(Transport):
 
     @contextmanager
     def watching(self, when: str) -> Iterator[None]:
+        """Turn a failure to communicate into an error that says `when` contact was lost."""
         try:
             yield
         except RuntimeError as error:

@@ -108,7 +108,7 @@ def device_name(device: torch.device) -> str:
 
 
 def _shared_values(program: Program) -> set[Value]:
-    """An in-place op must copy these first: they are the caller's, or a later op still reads them."""
+    """The values that an in-place op must copy first, because the caller or a later op needs them."""
     last_reader = {value: op for op in program.ops for value in op.reads()}
     written = [(op, value) for op in program.ops for value in op.rewrites]
     inputs = {value for op in program.inputs.values() for value in op.outputs()}

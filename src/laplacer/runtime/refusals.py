@@ -11,7 +11,7 @@ _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
 
 
 class NotPlacedError(LaplacerError, AttributeError):
-    """An attribute that only the model has. `hasattr` still says no."""
+    """Raised for an attribute that only the model has. As an AttributeError, it keeps `hasattr` working."""
 
 
 class Loss(torch.Tensor):

@@ -63,7 +63,7 @@ class ReplicatedModel(PlacedModel):
 
     @property
     def state_devices(self) -> dict[str, int]:
-        """In this rank's replica."""
+        """Which device of this rank's replica holds each parameter and buffer, by name."""
         return {name: self._team[home] for name, home in self._homes.items()}
 
     def _schedule(self, call: Call, training: bool) -> ScheduledCall:

@@ -15,6 +15,8 @@ from laplacer.sources.tracing.program import INPUT, Op, Value
 
 
 class Copy(NamedTuple):
+    """One tensor's way from one device to another. `number` is the same on all ranks."""
+
     value: Value
     microbatch: int
     source: int
@@ -23,6 +25,8 @@ class Copy(NamedTuple):
 
 
 class Compute(NamedTuple):
+    """Run one op of one micro-batch, and then free the values in `drops`."""
+
     device: int
     op: Op
     microbatch: int
@@ -32,7 +36,10 @@ class Compute(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """The source does `send` and perhaps `settle`; the target does `expect`, then `receive`."""
+    """One device's step in a copy.
+
+    The source does `send` and perhaps `settle`. The target does `expect`, and then `receive`.
+    """
 
     device: int
     action: str
@@ -51,7 +58,7 @@ Instruction = Compute | Transfer | Reduce
 
 
 def schedule(call: CallTasks, room: Sequence[float]) -> list[Instruction]:
-    """One list for all devices. `room` is each device's memory beyond its resident state."""
+    """The instructions of all devices, in one list. `room` is each one's memory beyond its resident state."""
     tasks, buffers, tensors = call.tasks, call.tasks.buffers, len(call.values)
     before, sent_away = _transfers(call, room)
     after = defaultdict[int, list[Reduce]](list)
@@ -86,14 +93,14 @@ class _Spare:
         self.spare = room - level
 
     def take_early(self, nbytes: int, earliest: int, needed_at: int) -> int:
-        """Hold the bytes from as near `earliest` as there is room. Returns from where."""
+        """Reserve the bytes from as near `earliest` as there is room. Returns the place where that is."""
         first, end = np.searchsorted(self.places, [earliest, needed_at])
         first += 1 + np.flatnonzero(self.spare[first:end] < nbytes).max(initial=-1)
         self.spare[first:end] -= nbytes
         return int(self.places[first])
 
     def take_to_the_end(self, nbytes: int, start: int) -> bool:
-        """If there is room."""
+        """Reserve the bytes from `start` on, if there is room. Returns whether there was."""
         rest = self.spare[np.searchsorted(self.places, start) :]
         if has_room := bool(rest.min() >= nbytes):
             rest -= nbytes
@@ -101,7 +108,10 @@ class _Spare:
 
 
 def _spare_memory(call: CallTasks, room: Sequence[float]) -> list[_Spare]:
-    """With every copy made at its first read. A result that nothing needs is held while its op runs."""
+    """Each device's spare bytes if every copy is made at its first read.
+
+    A result that nothing needs is held only while its op runs.
+    """
     buffers, copies, needed = call.tasks.buffers, call.tasks.copies, set(call.values)
     unneeded = [
         sum(v.layout.nbytes for v in op.outputs() if (v, part) not in needed) for op, part, _ in call.ops

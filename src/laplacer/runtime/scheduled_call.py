@@ -29,7 +29,10 @@ _SLIGHT_OVERRUN = 0.01
 
 
 class ScheduledCall:
-    """For one of the plan's replicas, which runs its own parts of the batch."""
+    """One kind of call, ready to run: its trace, the parts of its batch, and each device's instructions.
+
+    With replicas, it holds only the parts that `replica` runs.
+    """
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class ScheduledCall:
         self._is_random = any(op.is_random for op in self.split.whole.ops)
 
     def _room(self, plan: Plan, training: bool) -> list[float]:
-        """Each device's memory less its resident state. Without a known memory, the planned peak."""
+        """Each device's memory less its resident state. The planned peak stands in for an unknown memory."""
         room = list(plan.device_memory or plan.peak_memory)
         copies = OPTIMIZER_COPIES.get(plan.graph_info["optimizer"], 1)
         reached = {weight.names[0] for op in self.split.whole.ops for weight, _ in op.gradients}
@@ -79,7 +82,7 @@ class ScheduledCall:
         devices: Sequence[torch.device],
         gradients: GradientReducer | None = None,
     ) -> dict[int, torch.Tensor]:
-        """The outputs that are tensors, by their place among the leaves, over this replica's samples."""
+        """Run this replica's parts. Returns the output tensors by their place among the output's leaves."""
         if self._code is None or self._code.devices != devices:
             self._code, self._state = Code(self.instructions, devices), None
         if self._state is None:
@@ -127,7 +130,7 @@ class ScheduledCall:
         return self.split.join(index, pieces, [self.split.sizes[part] for part in numbers])
 
     def outputs(self, tensors: Mapping[int, torch.Tensor]) -> Any:
-        """In the model's own containers, with the leaves that are no tensors."""
+        """Put the tensors back into the containers that the model returns, beside its other values."""
         whole = self.split.whole
         return whole.output_structure.fill(
             tensors.get(index, leaf) for index, leaf in enumerate(whole.outputs)

@@ -22,7 +22,7 @@ _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
 class Snapshot:
-    """Add all that it is to watch, and then `close` it."""
+    """The places to watch, and what they hold now. Add them all, call `close`, and later ask `holds`."""
 
     def __init__(self) -> None:
         self._same: Columns = defaultdict(list)  # these must give the same objects again
@@ -62,7 +62,7 @@ class Snapshot:
         _note(self._equal, function, item)
 
     def add_container(self, container: Any) -> None:
-        """A mapping, list or set, with its order."""
+        """Watch the entries of a mapping, list or set, and their order."""
         if not container:
             self._empty.append(container)
             return
@@ -89,12 +89,15 @@ class Snapshot:
             self._add_entries(kind, vars(kind), names)
 
     def add_closed(self, item: Any) -> None:
-        """An object whose contents cannot be seen."""
+        """Watch an object whose contents cannot be seen, by its summary."""
         if summary(item) is not None:
             self.add_result(summary, item)
 
     def add_open(self, item: Any, inside: dict[Any, Any], names: Collection[str] | None) -> None:
-        """`inside` is all of its contents."""
+        """Watch an object whose contents are `inside`.
+
+        `names` are the attributes that were read, if known.
+        """
         kind, labels = type(item), [label for label in inside if type(label) is str]
         if kind in (dict, list, set, OrderedDict):
             self.add_container(item)
@@ -135,7 +138,7 @@ class Snapshot:
             self._absent.append(absent)
 
     def _add_function(self, function: FunctionType, labels: list[str]) -> None:
-        """One that reaches into none of the user's own modules."""
+        """Watch a function that reaches into none of the user's own modules."""
         for name in _FUNCTION_PARTS:
             _note(self._same, getattr, function, name)
         for cell in function.__closure__ or ():

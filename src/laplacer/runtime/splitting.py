@@ -25,7 +25,7 @@ from laplacer.sources.tracing.replay import Tensors
 def split_batch(
     model: torch.nn.Module, call: Call, whole: Program, training: bool, plan: Plan, replicas: int
 ) -> BatchParts:
-    """Refuses a split that makes no sense."""
+    """Divide the call among the replicas and micro-batches. Refuses a split that makes no sense."""
     unsplit, planned = BatchParts(whole, share_out(1, replicas, 1)), batch_facts(plan.graph_info)
     seed = Seed(planned.input, planned.dim, planned.copies, planned.run) if planned else None
     if replicas * plan.microbatches == 1 or (batch := find_batch(whole, call, seed)) is None:

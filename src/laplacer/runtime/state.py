@@ -14,7 +14,10 @@ from laplacer.sources.tracing.replay import conform
 
 
 class BoundState:
-    """It holds for as long as the model keeps the same tensors, with the same layouts and devices."""
+    """The model's tensors, bound to the slots of generated code.
+
+    It stays valid while the model keeps the same tensors, with the same layouts and devices.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class BoundState:
         return self._transport.share(Value(TensorLayout.of(tensor)), own, home)
 
     def _tensor(self, value: Value, device: torch.device) -> torch.Tensor:
-        """A layer or buffer that was swapped in is moved to the place of the old one."""
+        """The tensor for a value. One that was swapped into the model is moved to the old one's device."""
         if not value.names:
             return conform(_constant(value) if value.aliases else _constant(value).to(device), value.layout)
         tensor = self._named[value.names[0]]

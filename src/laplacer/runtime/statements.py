@@ -162,7 +162,7 @@ class _OpWriter:
         return f"{function}({self._read(weight)}, {self._view(term, term.value)}, {self.part}.gradient_scale)"
 
     def _is_spare(self, term: Ref) -> bool:
-        """Whether the term is all of a tensor that has no other use. Unknown functions may keep theirs."""
+        """Whether the term is all of a new tensor that has no other use. A custom op may keep its result."""
         op, value = self.op, term.value
         is_new = getattr(op.function, "namespace", "") == "aten" or op.kind in RECURRENT_BACKWARD
         is_only_use = value in self.task.drops and sum(ref.value is value for _, ref in op.gradients) == 1
@@ -170,7 +170,10 @@ class _OpWriter:
 
 
 def _may_use_autograd(op: Op) -> bool:
-    """Attention and recurrent layers do where they are trained. Of a custom op, nothing is known."""
+    """Whether the op's function may use autograd.
+
+    Attention and recurrent layers do if they are trained, and any op from outside ATen might.
+    """
     if op.function is attention or op.function is recurrent:
         return bool(op.kwargs.get("gradients") or ("layer" in op.kwargs and any(op.kwargs["layer"].trained)))
     return getattr(op.function, "namespace", "") != "aten"

@@ -26,7 +26,7 @@ class Stopwatch:
         self._transport = local_transport(self.devices)
 
     def seconds(self, code: Code, start: Start, rounds: int = 1) -> float:
-        """The first call also generates the code."""
+        """The time of one run. The first run's includes generating the code."""
         held: Held = {}
         for device, parts in enumerate(start):
             for part, tensors in enumerate(parts):

@@ -32,7 +32,7 @@ class CallTasks(NamedTuple):
 
 
 def call_tasks(programs: Sequence[Program], plan: Plan, homes: Mapping[str, int]) -> CallTasks:
-    """A call may be smaller than the planned one, so the graph is made from its own ops and sizes."""
+    """Lower a call to tasks. It may be smaller than planned, so its own ops and sizes are used."""
     ops = _in_order(programs, plan, homes)
     returned = {value for each in programs for value in each.returned()}
     readers: dict[tuple[Value, int], list[int]] = {}
@@ -96,7 +96,7 @@ def _distinct(programs: Sequence[Program]) -> Iterable[Program]:
 
 
 def _group_devices(program: Program, plan: Plan, homes: Mapping[str, int]) -> dict[int, int]:
-    """With its weights if a group has any, else where the plan names it, else with its first input."""
+    """Each group's device: that of its weights, else the planned one, else that of its first input."""
     devices: dict[int, int] = {}
     for op in program.ops:
         for name in (each.names[0] for value in op.state() for each in (value, *value.aliases) if each.names):
@@ -114,7 +114,7 @@ def _group_devices(program: Program, plan: Plan, homes: Mapping[str, int]) -> di
 
 
 def _dependencies(programs: Sequence[Program]) -> Iterator[tuple[tuple[Op, int], tuple[Op, int]]]:
-    """The earlier op and the later one, each with its micro-batch."""
+    """Pairs of an op and one that must run after it, each with its micro-batch."""
     users = {id(program): _users_of_changing_state(program) for program in _distinct(programs)}
     for part, program in enumerate(programs):
         for op in program.ops:
@@ -128,7 +128,7 @@ def _dependencies(programs: Sequence[Program]) -> Iterator[tuple[tuple[Op, int],
 
 
 def _users_of_changing_state(program: Program) -> dict[Hashable, tuple[list[Op], list[Op]]]:
-    """All the ops that use each such tensor, and those of them that change it."""
+    """For each buffer or weight that the program changes: the ops that use it, and those that change it."""
     users: dict[Hashable, tuple[list[Op], list[Op]]] = {}
     for op in program.ops:
         for value in op.changes:

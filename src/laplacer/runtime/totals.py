@@ -59,7 +59,7 @@ class Totals:
 
 
 class MaskTest:
-    """Whether a call's inputs give the answer that a trace got, as to whether its batch is padded."""
+    """Tests whether a call's inputs answer a mask check as the traced ones did, such as "is it padded?"."""
 
     def __init__(self, check: MaskCheck) -> None:
         self._check, self._ops = check, _FewOps(check.ops, [check.condition.value])

@@ -97,7 +97,7 @@ def _if_equal(kept: _Kept, model: torch.nn.Module) -> Fingerprint | None:
 
 
 def _takes_same_path(traced: ScheduledCall, call: Call) -> bool:
-    """A padded or packed batch needs a mask, which a plain one of the same shape does without."""
+    """Whether the call's masks take the traced path. Only padded or packed batches need a mask."""
     return all(test(call.tensors) for test in traced.mask_tests)
 
 

@@ -18,7 +18,10 @@ class Slots(dict[Buffer, int]):
 
 
 class Variables:
-    """A tensor is a local variable if these instructions both make it and let it go."""
+    """Names the tensors and constants of one function.
+
+    A tensor is a local variable if the function both makes and frees it. Any other has a slot in `held`.
+    """
 
     def __init__(self, instructions: Sequence[Instruction], slots: Slots) -> None:
         self.constants: dict[str, Any] = {}
@@ -28,7 +31,7 @@ class Variables:
         self._last_drop = {buffer: at for at, each in enumerate(instructions) for buffer in _drops(each)}
 
     def constant(self, item: Any) -> str:
-        """No argument is ever spelt out, so no text of the model's gets into the source."""
+        """The name of an argument. Arguments are bound, so no text of the model's gets into the source."""
         is_sizes = type(item) is tuple and all(type(size) is int for size in item)
         key = item if is_sizes else id(item)
         if key not in self._names:

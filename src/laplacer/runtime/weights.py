@@ -61,7 +61,10 @@ def _move_shared(
 
 
 def put(model: torch.nn.Module, old: torch.Tensor, names: list[str], values: torch.Tensor) -> None:
-    """The same object where torch allows it, so that an optimizer made earlier still works."""
+    """Give a parameter or buffer these values.
+
+    It stays the same object where torch allows that, so that an optimizer made earlier still works.
+    """
     gradient = old.grad if old.is_leaf else None
     if type(values) is torch.Tensor and not old.is_meta and not values.is_meta:
         old.data = values

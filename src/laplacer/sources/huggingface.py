@@ -30,7 +30,7 @@ _WITH_LOSS_PER_SAMPLE = ("SEQUENCE_CLASSIFICATION", "IMAGE_CLASSIFICATION")
 
 
 def from_hub(model_id: str, options: Options) -> Example:
-    """`model_id` may also be a folder that holds a config.json."""
+    """Build the model and an example call. `model_id` may also be a folder that holds a config.json."""
     transformers = import_extra("transformers", "hf")
     try:
         config = transformers.AutoConfig.from_pretrained(model_id, trust_remote_code=False)
@@ -59,7 +59,7 @@ def from_hub(model_id: str, options: Options) -> Example:
 
 
 def _config_dtype(config: Any) -> str | None:
-    """Read it before the model is built, which overwrites it."""
+    """The dtype that the config names. Read it before the model is built, which overwrites it."""
     named = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
     return str(named).removeprefix("torch.") if isinstance(named, str | torch.dtype) else None
 
@@ -151,7 +151,10 @@ def _inputs(model: Any, options: Options, dtype: torch.dtype) -> tuple[dict[str,
 
 
 def _pairs_text_with_images(model: Any) -> bool:
-    """As CLIP does. Models that put an image in the place of special tokens need real tokens to trace."""
+    """Whether the model takes text and images side by side, as CLIP does.
+
+    Those that put an image in the place of special tokens do not count: they need real tokens to trace.
+    """
     named, config = inspect.signature(model.forward).parameters, model.config
     has_image_tokens = any("image" in key and "token" in key for key in config.to_dict())
     takes_both = {"input_ids", "pixel_values"} <= named.keys()
@@ -159,7 +162,7 @@ def _pairs_text_with_images(model: Any) -> bool:
 
 
 def _image_configs(config: Any) -> Iterator[Any]:
-    """Innermost first: the image encoder's own config is the one that its layers are built from."""
+    """The nested configs, innermost first, since an image encoder is built from its own."""
     for key in _IMAGE_CONFIGS:
         if hasattr(inner := getattr(config, key, None), "to_dict"):
             yield from _image_configs(inner)
@@ -185,7 +188,7 @@ def _image_shape(config: Any) -> tuple[int, ...]:
 
 
 def _from_the_tokenizer(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """What comes with `input_ids`. A plan takes fewer inputs than it was traced with, but not more."""
+    """The inputs that come with `input_ids`. A plan takes fewer inputs than traced, but not more."""
     named = inspect.signature(model.forward).parameters
     wanted = ["attention_mask", *["token_type_ids"] * bool(getattr(model.config, "type_vocab_size", 0))]
     return {name: inputs["input_ids"] for name in wanted if name in named and "input_ids" in inputs}

@@ -15,7 +15,7 @@ from laplacer.sources.tracing.calls import state_names
 
 
 def untie_as_loaded(model: Any, written: dict[str, Any], model_id: str) -> None:
-    """`from_pretrained` unties weights that differ in the checkpoint, whatever the config says.
+    """Untie the weights that differ in the checkpoint, as `from_pretrained` does whatever the config says.
 
     A folder's own checkpoint tells which those are. Without one, config.json as `written` does.
     """
@@ -49,7 +49,9 @@ def _separate_heads(model: Any, written: dict[str, Any]) -> Iterator[str]:
 
 
 def _untied_model_types(config: Any, written: dict[str, Any]) -> Iterator[str]:
-    """The configs of T5 and its kin overwrite `tie_word_embeddings` with true.
+    """The model types in this config whose heads are stored apart from their embeddings.
+
+    The configs of T5 and its kin overwrite `tie_word_embeddings` with true.
 
     Once saved again, `scale_decoder_outputs` is all that is left of the original value.
     """

@@ -63,7 +63,7 @@ def _layer_names(model: torch.nn.Module) -> list[str]:
 
 
 def _check_targets(model: torch.nn.Module, targets: list[str], layers: list[str]) -> None:
-    """peft passes over a mistyped target, as long as another one matches."""
+    """Refuse a mistyped target. peft would pass over it, as long as another one matches."""
     names = [f".{name}" for name, _ in (*model.named_modules(), *model.named_parameters())]
     # A checkpoint's separate matrices may be one weight of the model, as with experts. peft knows which.
     has_stacked_weights = any(weight.dim() == 3 for weight in model.parameters())

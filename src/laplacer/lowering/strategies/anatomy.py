@@ -14,6 +14,8 @@ from laplacer.sources.options import OPTIMIZER_COPIES
 
 @dataclass(frozen=True, eq=False)
 class Anatomy:
+    """All that strategies need to know of a graph's structure."""
+
     flow: Dataflow
     layers: Layers
     split: TensorSplit | None
@@ -43,7 +45,7 @@ def anatomy_of(graph: Graph) -> Anatomy:
 
 
 def _reused_weight(graph: Graph, flow: Dataflow, layers: Layers) -> str:
-    """The ops that read one weight are in one group."""
+    """The name of an op whose weight another op reads too, or "". Such ops are in one group."""
     is_trained = (graph.per_group(graph.gradient_bytes) > 0)[graph.group_of]
     is_user = is_trained & ~graph.backward & ~flow.casts_weight & (layers.of_op > 0)
     is_repeated = is_user & (graph.per_group(is_user) > 1)[graph.group_of]
@@ -51,7 +53,7 @@ def _reused_weight(graph: Graph, flow: Dataflow, layers: Layers) -> str:
 
 
 def what_is_lacking(graph: Graph) -> str:
-    """With the remedy. Empty if the graph can take a strategy."""
+    """Why the graph cannot take a strategy, and what to do about it. Empty if it can take one."""
     if graph.pinned or graph.barred:
         return "it has pins or bars, and a strategy chooses the devices itself. Lift them"
     is_trained = bool(graph.backward.any())

@@ -13,7 +13,7 @@ _HANDS_OVER = ("_to_copy", "accumulate_grad")  # the last step of a weight's gra
 
 
 class Dataflow(NamedTuple):
-    """Every field is by op."""
+    """How each op relates to the weights and the inputs. Every field has an entry for each op."""
 
     sizes: list[OpSizes | None]
     sources: list[list[int]]  # the ops whose results it reads, apart from copies of weights
@@ -56,6 +56,9 @@ def dataflow_of(graph: Graph) -> Dataflow:
 
 
 def _is_weight_matrix(operand: Operand) -> bool:
-    """A graph cannot tell weights from buffers. Those that make positions and masks are vectors or flags."""
+    """Whether it is a matrix of weights.
+
+    A graph cannot tell weights from buffers, but those that make positions and masks are vectors or flags.
+    """
     stored = [size for dim, size in enumerate(operand.shape) if size > 1 and dim not in operand.broadcast]
     return operand.is_weight and len(stored) > 1 and "float" in operand.dtype

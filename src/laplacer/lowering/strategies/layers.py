@@ -18,7 +18,10 @@ _SMALL_LIST = 0.25  # a list with less than this share of the longest one's ops 
 
 @dataclass(frozen=True, eq=False)
 class Layers:
-    """Layer 0 is what precedes the blocks, such as an embedding. The last layer has the head and the loss."""
+    """The layer of each op and tensor.
+
+    Layer 0 is what precedes the blocks, such as an embedding. The last layer has the head and the loss.
+    """
 
     blocks: list[str]
     of_op: Ints
@@ -79,7 +82,10 @@ def _list_of(entry: str) -> str:
 
 
 def _blocks(entries: list[str]) -> list[str]:
-    """`entries` are those of the forward ops. None is a block unless each is called once, in its turn."""
+    """The names of the blocks, from the list entry that each forward op is in.
+
+    There are none unless each is called once, in its turn.
+    """
     sizes = Counter(_list_of(entry) for entry in entries if entry)
     lists = {name for name, size in sizes.items() if size >= _SMALL_LIST * max(sizes.values())}
     calls = [entry for entry, _ in groupby(each for each in entries if each and _list_of(each) in lists)]
@@ -93,7 +99,7 @@ def _blocks(entries: list[str]) -> list[str]:
 
 
 def _fill_between(of_op: Ints, one_pass: list[int], before: int, after: int) -> None:
-    """An op outside the blocks goes with the block before it, or else with an end of the model."""
+    """Give each op outside the blocks the layer of the block before it, or else an end of the model."""
     ops = ints(one_pass)
     inside = np.flatnonzero(of_op[ops])
     layers = np.append(before, of_op[ops[inside]])[np.searchsorted(inside, np.arange(len(ops)), "right")]
@@ -103,7 +109,7 @@ def _fill_between(of_op: Ints, one_pass: list[int], before: int, after: int) -> 
 
 
 def _pipeline_obstacle(blocks: list[str], made_in: Ints, read_until: Ints) -> str:
-    """`made_in` and `read_until` are those of the carried tensors."""
+    """Why the layers cannot be put on stages, or "". The arrays are those of the carried tensors."""
     if len(blocks) < 2:
         return "it has no list of blocks that run one after another"
     if len(lists := dict.fromkeys(map(_list_of, blocks))) > 1:

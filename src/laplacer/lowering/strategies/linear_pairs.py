@@ -18,7 +18,7 @@ _OVER_FEATURES = ("norm", "mean", "var", "std", "sum", "topk")
 
 
 class Pair(NamedTuple):
-    """Such as an attention's q, k and v layers, and its output layer. These are forward ops."""
+    """The forward ops of column layers and their row layer, such as attention's q, k, v and output."""
 
     columns: tuple[int, ...]
     row: int
@@ -26,7 +26,7 @@ class Pair(NamedTuple):
 
 
 def planned_pairs(graph: Graph, flow: Dataflow, layers: Layers) -> list[Pair]:
-    """Those of a transformers model's `tp_plan` that the graph bears out."""
+    """The pairs that a transformers model's `tp_plan` names, if the graph bears them out."""
     plan = graph.info.get("tp_plan")
     styles = plan if isinstance(plan, Mapping) else {}
     style_of = {
@@ -38,6 +38,7 @@ def planned_pairs(graph: Graph, flow: Dataflow, layers: Layers) -> list[Pair]:
 
 
 def found_pairs(graph: Graph, flow: Dataflow, layers: Layers) -> list[Pair]:
+    """The pairs that the graph alone shows, for a model without a `tp_plan`."""
     ops = _linear_layers(graph, flow, layers)
     return _pairs(graph, flow, layers, ops, ops)
 
@@ -50,7 +51,10 @@ def _linear_layers(graph: Graph, flow: Dataflow, layers: Layers) -> set[int]:
 
 
 def _pairs(graph: Graph, flow: Dataflow, layers: Layers, columns: set[int], rows: set[int]) -> list[Pair]:
-    """A column whose share meets an op that needs the whole is ruled out, which may free later layers."""
+    """Match columns with rows.
+
+    A column whose share meets an op that needs the whole tensor is ruled out, which may free later layers.
+    """
     forward = [op for op in graph.order.tolist() if not graph.backward[op]]
     while columns:
         pairs, spoiled = _follow_shares(forward, flow, layers.of_op.tolist(), columns, rows)
@@ -87,7 +91,7 @@ def _follow_shares(
 
 
 def _needs_all_features(sizes: OpSizes | None) -> bool:
-    """A norm over each head, which sees four dimensions, needs only its own."""
+    """Whether the op reduces over all features. A norm over each head, on four dimensions, does not."""
     if sizes is None or not sizes.operands:
         return False
     is_by_head = len(sizes.operands[0].shape) > 3

@@ -80,12 +80,12 @@ class Stages:
 
     @cached_property
     def first_layers(self) -> Ints:
-        """Of each stage."""
+        """The first layer of each stage."""
         return ints(np.searchsorted(self.of_layer, np.arange(len(self.stage_blocks))))
 
     @property
     def kind(self) -> str:
-        """Of the recomputation, in the layers that have any."""
+        """The kind of recomputation, in the layers that have any."""
         return "selective" if self.recompute == "selective" else "full"
 
     @cached_property

@@ -20,7 +20,10 @@ _BY_WEIGHT = ("state_bytes", "weight_bytes", "gradient_bytes")
 
 
 def batch_share(graph: Graph, flow: Dataflow, parts: int) -> Graph:
-    """On 1 / `parts` of the batch. Weights' copies and gradients stay whole, even if no batch was found."""
+    """The graph on 1 / `parts` of the batch.
+
+    Weights' copies and gradients stay whole, even if no batch dimension was found.
+    """
     is_weight_like = (flow.casts_weight | flow.for_weights)[graph.tensor_producer]
     nbytes = np.where(is_weight_like, graph.tensor_bytes, part_bytes(graph, parts))
     batch_dims = np.where(is_weight_like, NO_BATCH, graph.tensor_batch_dim)
@@ -30,7 +33,10 @@ def batch_share(graph: Graph, flow: Dataflow, parts: int) -> Graph:
 def tensor_share(
     graph: Graph, flow: Dataflow, layers: Layers, split: TensorSplit, degree: int, by_position: bool
 ) -> Graph:
-    """One of `degree` ranks' share. With `by_position`, also of what lies between the split layers."""
+    """The graph of one of `degree` tensor ranks.
+
+    With `by_position`, the ops between the split layers are divided too, by position.
+    """
     has_split_weight = np.isin(graph.modules, list(split.width_of))
     between = by_position & flow.is_activation & layers.is_block[layers.of_op] & ~split.on_share
     is_product = np.isin(graph.op_types, _MATRIX_PRODUCTS)
@@ -73,7 +79,7 @@ def tensor_share(
 
 
 def _divided(operand: Operand, dim: int | None, degree: int) -> Operand:
-    """A length that does not divide, such as a vocabulary's, is rounded up."""
+    """The operand with one dimension divided. A length such as a vocabulary's is rounded up."""
     if dim is None:
         return operand
     shape = list(operand.shape)
@@ -90,7 +96,10 @@ def _each_divided(sizes: OpSizes, degree: int, dim_of: Callable[[Operand], int |
 
 
 def _of_product(sizes: OpSizes, degree: int, role: str, width: int) -> OpSizes:
-    """An m × k matrix times a k × n one. A weight's gradient is split as the weight is."""
+    """One rank's share of an m × k matrix times a k × n one.
+
+    A weight's gradient is split as the weight is.
+    """
     *bias, left, right = sizes.operands
     if role == "inner":
         dims: tuple[int | None, ...] = (1, 0, None)
@@ -104,7 +113,7 @@ def _of_product(sizes: OpSizes, degree: int, role: str, width: int) -> OpSizes:
 
 
 def _of_table(sizes: OpSizes, degree: int, words: int) -> OpSizes:
-    """Every rank looks up all tokens, in its own rows of the table."""
+    """One rank's share of an embedding. Every rank looks up all tokens, in its own rows of the table."""
 
     def dim_of(operand: Operand) -> int | None:
         return 0 if operand.shape[:1] == (words,) and operand.batch_dim is None else None
@@ -113,7 +122,7 @@ def _of_table(sizes: OpSizes, degree: int, words: int) -> OpSizes:
 
 
 def _of_features(sizes: OpSizes, degree: int) -> OpSizes:
-    """Features come last, unless they have been cut into heads."""
+    """One rank's share of the features. They come last, unless they have been cut into heads."""
 
     def dim_of(operand: Operand) -> int | None:
         if len(operand.shape) > 3:
@@ -124,7 +133,7 @@ def _of_features(sizes: OpSizes, degree: int) -> OpSizes:
 
 
 def _of_positions(sizes: OpSizes, degree: int) -> OpSizes:
-    """Positions follow the batch, or are folded into it."""
+    """One rank's share of the positions. They follow the batch, or are folded into it."""
 
     def dim_of(operand: Operand) -> int | None:
         return None if operand.is_weight or len(operand.shape) < 2 else int(len(operand.shape) > 2)

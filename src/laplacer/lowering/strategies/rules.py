@@ -105,7 +105,7 @@ def can_be_simulated(anatomy: Anatomy, schedule: Schedule) -> bool:
 
 
 def refusal(anatomy: Anatomy, way: Parallelism, recompute: int | str | None) -> str:
-    """Why PyTorch's engines cannot run this, with the remedy. Empty if they can."""
+    """Why PyTorch's engines cannot run this strategy, and what to do about it. Empty if they can run it."""
     name, ranks, _, microbatches, is_training = way.schedule
     if anatomy.assumptions:
         return f"the model's work depends on its data, and its graph counts {anatomy.assumptions}"

@@ -29,12 +29,15 @@ class Schedule(NamedTuple):
 
     @property
     def rounds(self) -> int:
-        """A rank takes one round of micro-batches through a stage, before it turns to its next stage."""
+        """The number of rounds.
+
+        A rank takes a round of micro-batches through one stage, and then the next.
+        """
         return max(self.microbatches // self.ranks, 1) if self.name in LOOPED else 1
 
 
 class Actions(NamedTuple):
-    """In their order."""
+    """One rank's passes, in the order that it runs them."""
 
     kind: Ints
     stage: Ints
@@ -42,7 +45,7 @@ class Actions(NamedTuple):
 
 
 def actions_of(schedule: Schedule, rank: int) -> Actions:
-    """After some forward passes to warm up, each one is followed by a backward pass."""
+    """A rank's passes. After some forward passes to warm up, forward and backward passes alternate."""
     name, ranks, chunks, microbatches, _ = schedule
     steps, per_round = np.arange(chunks * microbatches), microbatches // schedule.rounds
     chunk = steps // per_round % chunks
@@ -76,7 +79,10 @@ def in_flight(schedule: Schedule) -> InFlight:
 
 
 def _situations(schedule: Schedule, rank: int) -> Ints:
-    """Rows of the running stage and the counts that wait. Of a run of like passes, the fullest is enough."""
+    """A row for each moment at which the rank's memory may peak: its stage, and the waiting counts.
+
+    Of a run of like passes, only the one that holds the most is listed.
+    """
     kind, stage, _ = actions_of(schedule, rank)
     own = np.eye(schedule.virtual_stages, dtype=int)[stage // schedule.ranks]
     is_last = (kind == schedule.passes - 1) & schedule.is_training

@@ -17,7 +17,7 @@ class Sharding(NamedTuple):
 
 
 def sharding_of(zero: int, shard_size: int, offload: bool, pipeline: int, microbatches: int) -> Sharding:
-    """A pipeline's stage keeps its weights and gradients whole through the step, whatever `zero` says."""
+    """How a step shards. A pipeline's stage keeps its weights and gradients whole, whatever `zero` says."""
     shards = shard_size if zero else 1
     may_free = pipeline == 1 and (shards > 1 or offload)
     scatters_each = may_free and (zero >= 2 or offload or microbatches == 1)

@@ -18,7 +18,7 @@ _ATTENDS = ("attention", "bmm", "baddbmm")
 
 @dataclass(frozen=True, eq=False)
 class TensorSplit:
-    """It is the same for every degree. The arrays are by op."""
+    """How tensor parallelism splits a graph, at any degree. The arrays have an entry for each op."""
 
     column: list[str]
     row: list[str]
@@ -36,7 +36,7 @@ class TensorSplit:
 
 
 def tensor_split(graph: Graph, flow: Dataflow, layers: Layers) -> TensorSplit | None:
-    """`None` if the blocks have no pairs of linear layers that are worth splitting."""
+    """The graph's split, or `None` if its blocks have no pairs of linear layers worth splitting."""
     planned = planned_pairs(graph, flow, layers)
     pairs = planned or found_pairs(graph, flow, layers)
     columns = list(dict.fromkeys(op for pair in pairs for op in pair.columns))
@@ -77,7 +77,7 @@ def _operands(flow: Dataflow, op: int) -> tuple[Operand, ...]:
 
 
 def _weight(flow: Dataflow, op: int) -> Operand:
-    """Of a forward linear op, as inputs × outputs."""
+    """The weight of a forward linear op, as inputs × outputs."""
     return _operands(flow, op)[-1]
 
 
@@ -106,7 +106,10 @@ def _vocabulary_layers(graph: Graph, flow: Dataflow, layers: Layers) -> tuple[in
 
 
 def _shares(graph: Graph, flow: Dataflow, modules: set[str]) -> tuple[Bools, Bools]:
-    """In both passes, a product with a split weight makes a share of a whole, and a sum of a share."""
+    """Which ops give a share, and which turn a share into a partial sum.
+
+    In both passes, a product with a split weight turns a whole tensor into a share, and a share into a sum.
+    """
     on_share, contracts = [False] * graph.num_ops, np.zeros(graph.num_ops, bool)
     for op in graph.order.tolist():
         reads_share, kind = any(on_share[source] for source in flow.sources[op]), graph.op_types[op]
@@ -120,7 +123,10 @@ def _shares(graph: Graph, flow: Dataflow, modules: set[str]) -> tuple[Bools, Boo
 
 
 def _once_for_each_pair(graph: Graph, pairs: list[Pair], contracts: Bools) -> Bools:
-    """The columns of a pair read one input, so their terms of its gradient are added up first."""
+    """The ops whose results are all-reduced.
+
+    The columns of a pair read one input, so their terms of its gradient are added up and reduced once.
+    """
     pair_of = {graph.modules[op]: pair.row for pair in pairs for op in pair.columns}
     ops = graph.order[contracts[graph.order]].tolist()
     last = {pair_of[graph.modules[op]]: op for op in ops if graph.modules[op] in pair_of}
@@ -130,7 +136,7 @@ def _once_for_each_pair(graph: Graph, pairs: list[Pair], contracts: Bools) -> Bo
 
 
 def _doubt(graph: Graph, flow: Dataflow, pairs: list[Pair]) -> str:
-    """Without a `tp_plan`, only pointwise ops are known to run on any width."""
+    """Why a model without a `tp_plan` may not run on shares, or "". Only pointwise ops take any width."""
     for pair in pairs:
         name, width = graph.modules[pair.row], _weight(flow, pair.row).shape[0]
         if any(graph.op_types[op] in _ATTENDS for op in pair.between):

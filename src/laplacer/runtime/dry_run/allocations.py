@@ -33,7 +33,7 @@ class Allocations:
         self._start = 0
 
     def add(self, tensor: torch.Tensor) -> _Allocation:
-        """Unless its storage is known."""
+        """The record of the tensor's storage, which is made if the storage is new."""
         storage = tensor.untyped_storage()
         if (key := id(storage)) not in self._live:
             freed = weakref.ref(storage, lambda _: self._resize(self._live.pop(key)[0], 0))
@@ -59,6 +59,7 @@ class Allocations:
             yield
 
     def copy(self, sources: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> None:
+        """Note a copy, so that the targets and the sources can take each other's kind."""
         read = [self.add(source) for source in sources]
         are_weights = bool(read) and all(each.kind == WEIGHTS for each in read)
         for target in map(self.add, targets):
@@ -68,10 +69,12 @@ class Allocations:
                 target.copied_from += read
 
     def name(self, tensors: Iterable[torch.Tensor], kind: str) -> None:
+        """Count these tensors as being of that kind."""
         for tensor in tensors:
             self.add(tensor).kind = kind
 
     def name_gradients(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Count these tensors as gradients, and also all that was copied or added into them."""
         pending = [self.add(tensor) for tensor in tensors]
         while pending:
             if (allocation := pending.pop()).kind in (ACTIVATIONS, OPTIMIZER):

@@ -28,12 +28,12 @@ class Figure(NamedTuple):
 
     @property
     def difference(self) -> float | None:
-        """Of the run, as a share of the plan's figure."""
+        """How far the run is above the plan, as a share of the plan's figure."""
         return self.run / self.planned - 1 if self.planned else None
 
 
 class Comparison(NamedTuple):
-    """Bytes. Each dict begins with its total."""
+    """One stage's or device's figures, in bytes. Each dict begins with its total."""
 
     title: str
     memory: dict[str, Figure]
@@ -60,7 +60,10 @@ class DryRun:
 
 
 def dry_run(example: Example, plan: Plan, graph: Graph, cluster: Cluster) -> DryRun:
-    """`example` has the model behind `graph`. It needs no values for its weights or its inputs."""
+    """Run one step of the plan on fake tensors, and compare its memory and traffic with the plan's.
+
+    `example` has the model behind `graph`. It needs no values for its weights or its inputs.
+    """
     call, info = Call.of(example.model, example.args, example.kwargs), plan.graph_info
     try:
         with one_twin():
@@ -106,7 +109,7 @@ def _of_stages(example: Example, call: Call, plan: Plan, graph: Graph, cluster: 
 
 
 def _of_devices(example: Example, call: Call, plan: Plan, graph: Graph, cluster: Cluster) -> list[Comparison]:
-    """Of the first replica. Each device is run as a rank of its own."""
+    """Compare each device of the first replica. Each is run as a rank of its own."""
     model, assignment, order = StepModel.of_plan(plan, graph, cluster)
     tasks, found = model.lowered.tasks(assignment, order, plan.reduction), []
     copies, buckets = tasks.copies, tasks.collectives

@@ -21,7 +21,7 @@ from laplacer.sources.tracing.torch_internals import FakeTensor, scoped_library,
 
 @contextmanager
 def as_on_cuda(rules: str) -> Iterator[None]:
-    """A trace registers such kernels of its own, so these make way while one is recorded."""
+    """Give fake tensors CUDA's kernels. These are taken away during a trace, which registers its own."""
     with ExitStack() as kernels:
 
         def record(*args: Any) -> Any:
@@ -83,7 +83,7 @@ def _rms_norm(tensor: Tensor, shape: Any, weight: Tensor | None = None, eps: flo
 
 
 class _FusedRmsNorm(torch.autograd.Function):
-    """Only the shapes of CUDA's kernel."""
+    """Allocates and saves what CUDA's kernel does, and computes nothing."""
 
     @staticmethod
     def forward(context: Any, tensor: Tensor, weight: Tensor | None, dims: int) -> Tensor:

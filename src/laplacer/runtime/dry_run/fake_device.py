@@ -23,7 +23,9 @@ _SUMS = {"add", "mul"}  # gradients are scaled and added up
 
 
 class FakeDevice(TorchDispatchMode):
-    """Weights are fake, and so is all that depends on them or is large.
+    """Runs ops on fake tensors, and notes their allocations and collectives.
+
+    Weights are fake, and so is all that depends on them or is large.
 
     The rest is computed, since a model may look at its masks and the engine counts the labels.
     """

@@ -25,7 +25,10 @@ _GROUP_ARGUMENTS = ("process_group", "group_name")
 
 
 class Collectives:
-    """`nbytes` is by kind and group. A collective counts its whole tensor, not one rank's share."""
+    """Stands in for collectives, and counts their bytes by kind and group.
+
+    A collective counts its whole tensor, not one rank's share.
+    """
 
     def __init__(self, memory: Allocations, ops: FakeOps) -> None:
         self.nbytes = Counter[tuple[str, dist.ProcessGroup]]()
@@ -96,7 +99,7 @@ def fake_job(rank: int, count: int) -> Iterator[None]:
 
 
 class _Send(NamedTuple):
-    """NCCL's and gloo's handles keep their tensors alive."""
+    """A send's handle. It keeps its tensors alive, as NCCL's and gloo's handles do."""
 
     work: Any
     tensors: list[torch.Tensor]

@@ -14,7 +14,7 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 class _Remembered:
-    """Not a tuple, so that it can stand for a tensor among an op's results."""
+    """The layout of one result. It is no tuple, so that it can stand among an op's results."""
 
     def __init__(self, tensor: torch.Tensor, given: list[torch.Tensor]) -> None:
         storage = tensor.untyped_storage()
@@ -39,7 +39,10 @@ class FakeOps:
         return FakeTensor(self._mode, torch.empty(0, dtype=dtype, device=_META).set_(storage, *place), _CPU)
 
     def __call__(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[torch.Tensor]) -> Any:
-        """`given` are the tensors among the arguments. A real one that the op returns stays real."""
+        """Run the op on fake tensors.
+
+        `given` are the tensors among the arguments. A real one that the op returns stays real.
+        """
         key = func, _key(args), _key(tuple(kwargs.items()))
         # A view would give a storage that `fully_shard` has freed its size back.
         is_repeatable = _keeps_layouts(func) and all(each.untyped_storage().nbytes() for each in given)
@@ -85,5 +88,5 @@ def _key(item: Any) -> Hashable:
 
 @cache
 def _keeps_layouts(func: Any) -> bool:
-    """Of its arguments. An `out` argument may be resized."""
+    """Whether the op leaves its arguments' layouts as they are. An `out` argument may be resized."""
     return torch.Tag.inplace_view not in func.tags and not func.name().endswith("out")

@@ -49,7 +49,7 @@ class RankRun(NamedTuple):
 
 @contextmanager
 def one_twin() -> Iterator[None]:
-    """The ranks of one plan make the same traces, so those that run inside share them."""
+    """Let the ranks that run inside share one `Twin`, since they would all make the same traces."""
     twins: list[Twin] = []
 
     def first(*args: Any) -> Twin:
@@ -61,7 +61,7 @@ def one_twin() -> Iterator[None]:
 
 
 def run_rank(model: torch.nn.Module, call: Call, plan: Plan, rank: int, count: int) -> RankRun:
-    """`model` is left as it is, and may be on the meta device."""
+    """Run one step as that rank of `count`. `model` is left as it is, and may be on the meta device."""
     device, info = FakeDevice(), plan.graph_info
     memory, call = device.memory, call.with_tensors({n: _with_values(n, t) for n, t in call.tensors.items()})
     memory.name(call.tensors.values(), ON_HOST)
@@ -129,7 +129,7 @@ def generates(plan: Plan, model: torch.nn.Module) -> bool:
 
 
 def _with_values(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """An input on the meta device stands for a batch without padding."""
+    """The input on the CPU. One on the meta device gets the values of a batch without padding."""
     if not tensor.is_meta:
         return tensor.detach().cpu()
     if "mask" in name or "weight" in name:
@@ -150,7 +150,7 @@ def _with_fake_weights(model: torch.nn.Module, device: FakeDevice) -> torch.nn.M
 
 
 def _started_optimizer(name: str, weights: list[Any], memory: Allocations) -> torch.optim.Optimizer:
-    """With the state that it has from the second step on."""
+    """An optimizer that already has the state that it holds from the second step on."""
     for weight in weights:
         weight.grad = torch.zeros_like(weight)
     memory.kind_of_new = OPTIMIZER

@@ -1,4 +1,4 @@
-"""What holds for all calls that differ only in their tensors' sizes: the batch's axes, and quick traces."""
+"""A kind of call is all those that differ only in their tensors' sizes. They share an analysis."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -47,7 +47,7 @@ class BatchAxis(NamedTuple):
 
 
 class Sized(NamedTuple):
-    """For inputs of one size."""
+    """The trace and the loss's terms for inputs of one size."""
 
     trace: Trace
     terms: dict[int, list[Term]]  # of each output that is weighed
@@ -55,6 +55,8 @@ class Sized(NamedTuple):
 
 
 class CallKind:
+    """Where the batch lies in a kind of call's inputs and outputs, and a quick trace for each size."""
+
     def __init__(self, twin: Twin, settings: Settings, call: Call, training: bool) -> None:
         self._twin, self._settings, self.training = twin, settings, training
         info, self._sized = settings.plan.graph_info, OrderedDict[Hashable, Sized]()
@@ -133,12 +135,15 @@ class CallKind:
         return batch
 
     def samples_in(self, tensors: Mapping[str, torch.Tensor]) -> int:
-        """1 for a batch that is not split."""
+        """The number of samples in these inputs, or 1 if the plan does not split the batch."""
         name, rows = self._rows_per_sample
         return tensors[name].shape[self.input_axes[name].dim] // rows if name else 1
 
     def _blocks_to_skip(self, planned: Call, whole: Sized) -> dict[int, BlockCall]:
-        """Those that keep the hidden state's shape, if a trace without them has the same outputs."""
+        """The blocks that a quick trace can leave out.
+
+        Those are the ones that keep the hidden state's shape, if a trace without them has the same outputs.
+        """
         calls = self.trace.calls
         skipped = {
             c.block: c for c in calls if c.given and c.returned and c.given.layout.shape == c.returned.shape
@@ -159,7 +164,7 @@ class CallKind:
         return Sized(trace, terms, Totals(program, divisors))
 
     def sized(self, call: Call, copies: int = 1) -> Sized:
-        """For a batch of that many copies of the call's."""
+        """The trace for a batch that is the call's, repeated `copies` times."""
         shapes = {name: list(tensor.shape) for name, tensor in call.tensors.items()}
         shapes |= {name: axis.resized(shapes[name], 1, copies) for name, axis in self.input_axes.items()}
         key = repr([shapes.get(name, leaf) for name, leaf in call.leaves.items()])

@@ -45,7 +45,7 @@ class _Index(BaseModel):
 
 
 def whole_state(engine: Engine, is_kept: bool) -> dict[str, torch.Tensor]:
-    """All ranks must call it. It is empty on those where it is not kept."""
+    """Gather the whole state dict. All ranks must call it, and it is empty where `is_kept` is false."""
     saved, whole = engine.twin.model.state_dict(), dict[str, torch.Tensor]()
     with engine.mesh.watching("while gathering the weights"):
         for entry, tensor in engine.state.gathered():

@@ -22,6 +22,8 @@ from laplacer.sources.tracing.calls import Call, mode_fingerprint
 
 
 class CheckedKind(NamedTuple):
+    """A kind of call that the strategy can run, with what its stages and tensor ranks need for it."""
+
     calls: CallKind
     uses: list[StageUse]
     shares: Shares

@@ -40,6 +40,8 @@ _applied = WeakSet[torch.nn.Module]()
 
 
 class Engine:
+    """A model that is set up for its strategy on this rank."""
+
     # Of the call that is running:
     _kind: CheckedKind
     _parts: Parts
@@ -54,7 +56,7 @@ class Engine:
         weights: Weights | None,
         timeout: float,
     ) -> None:
-        """Whatever is refused here is refused before the model is touched."""
+        """Check the model against the plan, and then spread it out. A refusal leaves the model untouched."""
         if model in _applied:
             raise LaplacerError("this model already runs under a strategy. Build it again for another plan.")
         state_devices(model, settings.plan)  # refuses a plan for another model
@@ -167,7 +169,11 @@ class Engine:
         return self._root(partial(self._inside_root, stage, number), *received)
 
     def _inside_root(self, stage: Stage, number: int, *received: torch.Tensor) -> Any:
-        """A hidden state to send, a weighed loss, or the leaves of the model's outputs."""
+        """Run a stage's forward pass.
+
+        It returns the hidden state to send on. The last stage returns the weighted loss, or in evaluation the
+        leaves of the model's outputs.
+        """
         part, calls = self._parts.own[number], self._kind.calls
         result = self._passes.run(self._kind, stage, part, *received)
         if not stage.is_last:
@@ -190,7 +196,7 @@ class Engine:
         return weighed
 
     def _boundary(self, stage: int, number: int) -> tuple[list[int], torch.dtype]:
-        """Of the hidden state with which a stage begins."""
+        """The shape and dtype of the hidden state with which a stage begins, for one micro-batch."""
         layout = self._parts.own[number].trace.cuts[stage].args[0].layout
         shape, is_inside = (
             list(layout.shape),
@@ -206,7 +212,7 @@ class Engine:
 
     @torch.no_grad()
     def _share_buffers(self) -> None:
-        """As under DistributedDataParallel, the first replica's running statistics count."""
+        """Copy the first replica's running statistics to the others, as DistributedDataParallel does."""
         for name, entry in self.state.held.items() if self.mesh.data is not None else ():
             if name in self._kind.calls.changed and not entry.is_parameter:
                 self.state[name].copy_(broadcast(self.state[name].contiguous(), self.mesh.data, 0))

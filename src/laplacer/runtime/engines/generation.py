@@ -41,7 +41,10 @@ def generated(
     mesh: Mesh,
     own_share: bool,
 ) -> Any:
-    """Micro-batches take turns. `defaults` is the model's generation config."""
+    """Generate for one micro-batch after another, and join all replicas' tokens.
+
+    `defaults` is the model's generation config.
+    """
 
     def option(name: str) -> Any:
         found = (

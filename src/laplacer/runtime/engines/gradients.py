@@ -17,7 +17,7 @@ _BUCKET_BYTES = 25 * 2**20
 
 
 class _Sum:
-    """All ranks of the group launch the same buckets in one order: the reverse of the weights'."""
+    """Sums gradients over a group, in buckets. All ranks launch them in the reverse order of the weights."""
 
     def __init__(self, weights: Sequence[torch.Tensor], group: Group, device: torch.device) -> None:
         self.weights, self._group, self._device = weights, group, device
@@ -31,7 +31,7 @@ class _Sum:
 
     @torch.no_grad()
     def add(self, weight: torch.Tensor) -> None:
-        """Its gradient is final."""
+        """Take a weight whose gradient is final."""
         self._ready.add(id(weight))
         while self._waiting and id(self._waiting[0]) in self._ready:
             if (gradient := self._waiting.popleft().grad) is None:
@@ -89,7 +89,10 @@ class GradientSums:
 
     @contextmanager
     def step(self, partial: Collection[str]) -> Iterator[None]:
-        """On leaving, every gradient is whole. Of the `partial` weights', each tensor rank makes a term."""
+        """Wrap a step. On leaving, every gradient has been summed over the ranks that hold a term of it.
+
+        `partial` names the unsplit weights of whose gradients each tensor rank makes only a term.
+        """
         mesh = self._mesh
         whole = {name for name, entry in self._state.held.items() if not entry.is_sharded}
         wanted = [(mesh.data, whole), (mesh.tensor, partial), *self._ties]
@@ -116,7 +119,7 @@ class GradientSums:
 
 
 def zero_gradients_from(loss: torch.Tensor) -> None:
-    """Makes all gradients from it zero. A part that counts for nothing may well divide by zero."""
+    """Make all gradients from this loss zero. A weight of zero would let a NaN through."""
 
     def zeros(gradients: Any, _: Any) -> Any:
         return tuple(each if each is None else torch.zeros_like(each) for each in gradients)

@@ -10,7 +10,7 @@ from laplacer.sources.tracing.trees import flatten
 
 
 def float_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[int | str, torch.Tensor]:
-    """By their place or their keyword."""
+    """The floating-point tensors among the arguments, by their place or their keyword."""
     given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
     return {key: item for key, item in given.items() if _is_hidden(item)}
 
@@ -18,7 +18,7 @@ def float_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[int 
 def hidden_in(
     args: tuple[Any, ...], kwargs: Mapping[str, Any], key: int | str | None = None
 ) -> torch.Tensor | None:
-    """The tensor of real numbers under that key, or else the first."""
+    """The hidden state among the arguments: the floating-point tensor under `key`, or else the first."""
     found = float_tensors(args, kwargs)
     return found[key] if key in found else next(iter(found.values()), None)
 
@@ -26,15 +26,18 @@ def hidden_in(
 def with_hidden(
     args: tuple[Any, ...], kwargs: Mapping[str, Any], new: torch.Tensor, key: int | str | None = None
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments, with `new` in place of the hidden state."""
     old = hidden_in(args, kwargs, key)
     return tuple(new if a is old else a for a in args), {k: new if a is old else a for k, a in kwargs.items()}
 
 
 def hidden_of(result: Any) -> torch.Tensor | None:
+    """The hidden state in a block's result: its first floating-point tensor."""
     return next((leaf for _, leaf in flatten(result)[0] if _is_hidden(leaf)), None)
 
 
 def result_with(result: Any, new: torch.Tensor) -> Any:
+    """A block's result, with `new` in place of the hidden state."""
     (leaves, structure), old = flatten(result), hidden_of(result)
     return structure.fill(new if leaf is old else leaf for _, leaf in leaves)
 

@@ -34,7 +34,7 @@ class Slot(NamedTuple):
 
 
 def slots_by_block(model: torch.nn.Module, settings: Settings) -> dict[int | None, list[Slot]]:
-    """Those outside the blocks come under `None`."""
+    """The model's slots by the number of their block. Those outside the blocks come under `None`."""
     slots: dict[int | None, list[Slot]] = {block: [] for block in (None, *range(len(settings.blocks)))}
     for tensor, names in state_names(model).items():
         table = PARAMETERS if isinstance(tensor, torch.nn.Parameter) else BUFFERS
@@ -47,6 +47,7 @@ def slots_by_block(model: torch.nn.Module, settings: Settings) -> dict[int | Non
 
 @contextmanager
 def lent(slots: Iterable[Slot], substitute: Callable[[Slot], torch.Tensor]) -> Iterator[None]:
+    """Inside, each slot holds its substitute."""
     originals: list[tuple[Slot, torch.Tensor]] = []
     try:
         for slot in slots:
@@ -59,6 +60,7 @@ def lent(slots: Iterable[Slot], substitute: Callable[[Slot], torch.Tensor]) -> I
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's piece of a DTensor, or a plain tensor itself."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 

@@ -15,7 +15,7 @@ from laplacer.sources.tracing.shared_memory import sharing_sets
 
 
 def loader(model: torch.nn.Module, weights: Weights | None) -> Callable[[State], None]:
-    """Finds all values before anything is touched. The result puts each rank's pieces on its device."""
+    """Find all values before anything is touched. Returns a function that loads this rank's pieces."""
     state = list(state_names(model).items())
     if shared := [
         names[0] for tensors in sharing_sets(model) for t, names in state if any(t is x for x in tensors)
@@ -46,7 +46,7 @@ def loader(model: torch.nn.Module, weights: Weights | None) -> Callable[[State],
 
 
 def _computed_buffers(model: torch.nn.Module, lacking: list[str]) -> dict[str, torch.Tensor]:
-    """Such as rotary frequencies, which `from_pretrained` too works out from the config."""
+    """Work out buffers that checkpoints lack, such as rotary frequencies, as `from_pretrained` does."""
     saved, found = model.state_dict().keys(), []
     for filler in (0, 1):  # a buffer that keeps its filler has not been worked out
         copy = meta_copy(model)

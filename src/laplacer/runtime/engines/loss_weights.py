@@ -25,7 +25,7 @@ def cannot_weigh(reason: str) -> LaplacerError:
 
 
 def deciding_terms(terms: Sequence[Term], is_exact: bool) -> list[Term]:
-    """As in gradient accumulation, one term decides where the split is not exact in any case."""
+    """The terms that decide the parts' weights: all if the split is exact, and else just one."""
     if is_exact or not terms:
         return list(terms)
     return [min(terms, key=lambda term: (not term.divisors, not term.has_samples))]
@@ -34,7 +34,11 @@ def deciding_terms(terms: Sequence[Term], is_exact: bool) -> list[Term]:
 def part_weights(
     sizes: np.ndarray, denominators: np.ndarray, once: Sequence[Term], twice: Sequence[Term], is_exact: bool
 ) -> np.ndarray:
-    """`denominators` is by part, term and copies. `once` and `twice` are the terms of one copy and two."""
+    """The weight of each part's loss.
+
+    `denominators` is indexed by part, by term, and by one copy of the part or two. `once` and `twice` are the
+    terms for one copy and for two.
+    """
     found, by_size = [], sizes / sizes.sum()
     for index, (term, doubled) in enumerate(zip(once, twice, strict=True)):
         own, added = denominators[:, index, 0], np.diff(denominators[:, index])[:, 0]
@@ -59,7 +63,10 @@ def check_denominators_add_up(once: Sequence[float], twice: Sequence[float], thr
 
 
 def check_totals(analysis: Analysis, outputs: Sequence[Ref], terms: Sequence[Term]) -> None:
-    """A figure over all inputs, such as a mask's sum, is each part's own. That is right only in a divisor."""
+    """Refuse a figure over all inputs, such as a mask's sum, anywhere but in a divisor.
+
+    Each part computes such a figure from its own samples alone.
+    """
     divisors, known = (
         {ref.value for term in terms for ref, _ in term.divisors},
         known_beforehand(analysis.program),

@@ -24,7 +24,7 @@ _OF_THE_NETWORK = re.compile(r"gloo/|Connection (closed|reset)|Timed out waiting
 
 
 class Mesh:
-    """Every rank must make it, and ask for its groups in the same order."""
+    """This rank's place in the grid, and its groups. All ranks must ask for groups in the same order."""
 
     def __init__(self, settings: Settings, devices: Sequence[torch.device], timeout: float) -> None:
         self.ranks, self._timeout = settings.ranks, timedelta(seconds=timeout)
@@ -86,7 +86,7 @@ class Mesh:
         return DeviceMesh.from_group(groups, self.device.type, own.tolist(), mesh_dim_names=tuple(axes))
 
     def gather(self, numbers: Sequence[float]) -> np.ndarray:
-        """Every rank's, by pipeline, data and tensor rank."""
+        """Every rank's numbers, indexed by pipeline, data and tensor rank."""
         own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
         pieces = self.world.gather(own, "the sizes of their batches") if self.world else [own]
         return torch.stack(pieces).cpu().numpy()[self.ranks]
@@ -109,14 +109,14 @@ class Mesh:
 
 
 def broadcast(tensor: torch.Tensor, group: Group, source: int) -> torch.Tensor:
-    """In place, from the rank with that number in the group."""
+    """Overwrite a dense tensor with that of the rank that has the number `source` in the group."""
     if group is not None and tensor.numel():
         dist.broadcast(as_bytes(tensor), group=group, group_src=source)
     return tensor
 
 
 def summed(tensor: torch.Tensor, group: Group) -> torch.Tensor:
-    """In place."""
+    """Sum the tensor over the group, in place."""
     if group is not None:
         dist.all_reduce(tensor, group=group)
     return tensor

@@ -25,7 +25,9 @@ class _Keys(NamedTuple):
 
 
 class ParallelModel(PlacedModel):
-    """All ranks make the same calls. Weights that are split or sharded are DTensors.
+    """A model that runs under a strategy. All ranks make the same calls.
+
+    Weights that are split or sharded are DTensors.
 
     This rank belongs to replica number `replica` of `replicas`. With `own_share`, a call is given only that
     replica's samples, and else the whole batch.
@@ -48,7 +50,11 @@ class ParallelModel(PlacedModel):
 
     @property
     def state_devices(self) -> dict[str, int]:
-        """This rank's device for all that it has a piece of, and else its counterpart on another stage."""
+        """The device of each parameter and buffer.
+
+        It is this rank's own if the rank has a piece of the tensor, and else its counterpart on another
+        stage.
+        """
         return {name: int(self._engine.settings.devices[rank]) for name, rank in self._homes.items()}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +76,10 @@ class ParallelModel(PlacedModel):
         return loss
 
     def generate(self, input_ids: torch.Tensor | None = None, **options: Any) -> Any:
-        """A Hugging Face model's own, without a pipeline. With `own_share`, of this replica's prompts."""
+        """Run a Hugging Face model's own `generate`. The plan must have no pipeline.
+
+        With `own_share`, it takes and returns only this replica's prompts.
+        """
         return self._engine.generate(
             {"input_ids": options.pop("inputs", input_ids), **options}, self.own_share
         )
@@ -115,7 +124,7 @@ class ParallelModel(PlacedModel):
     def load_checkpoint(
         self, folder: PathLike, optimizer: torch.optim.Optimizer | None = None
     ) -> dict[str, Any]:
-        """From `save_checkpoint` under any strategy. Returns its `extra`."""
+        """Load what `save_checkpoint` wrote, under this strategy or another. Returns its `extra`."""
         return checkpoints.load(self._engine, folder, optimizer)
 
     def save_pretrained(self, folder: PathLike, **options: Any) -> None:

@@ -18,7 +18,7 @@ _is_current = WeakIdKeyDictionary()  # by weight: false for one that `apply` has
 
 @contextmanager
 def guarding_optimizers(model: torch.nn.Module, is_spread: bool) -> Iterator[None]:
-    """Around the replacement of a model's weights."""
+    """Note which weights are replaced inside, so that an optimizer of the old ones is stopped."""
     before = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
     yield
     for weight in model.parameters():

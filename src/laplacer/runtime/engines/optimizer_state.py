@@ -13,7 +13,7 @@ _HOW_IT_RUNS = ("params", "param_names", "foreach", "fused", "capturable", "diff
 
 
 def _names(optimizer: torch.optim.Optimizer, state: State) -> list[list[str]]:
-    """By group."""
+    """The names of the optimizer's weights, by parameter group."""
     name_of = {id(state[name]): name for name in state.entries}
     if any(id(weight) not in name_of for group in optimizer.param_groups for weight in group["params"]):
         raise LaplacerError(
@@ -65,7 +65,7 @@ def check_same(
 
 
 def empty_tensors(stored: Mapping[str, Any], state: State) -> dict[str, torch.Tensor]:
-    """For this rank's pieces of all that a checkpoint has for its weights."""
+    """Tensors to load the optimizer's state into, for this rank's pieces of the weights."""
     tensors = {}
     for key, described in stored.items():
         name, _, slot = key.partition(":")
@@ -89,7 +89,7 @@ def restore(
     tensors: Mapping[str, torch.Tensor],
     groups: Sequence[Mapping[str, Any]],
 ) -> None:
-    """Through `load_state_dict`, which puts each tensor where this optimizer wants it."""
+    """Give the optimizer its state through `load_state_dict`, which puts each tensor where it belongs."""
     present = optimizer.state_dict()["param_groups"]
     numbers = {
         name: number

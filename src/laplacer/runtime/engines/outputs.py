@@ -20,7 +20,10 @@ def joined_outputs(
     mesh: Mesh,
     own_share: bool,
 ) -> Any:
-    """`results` has the leaves of each part's outputs, and is empty where the last stage is not."""
+    """The outputs for the whole batch.
+
+    `results` has the leaves of each part's outputs. It is empty on ranks without the last stage.
+    """
     program = parts.own[0].trace.program
     leaves, last = list(program.outputs), settings.pipeline - 1
     for index in kind.outputs:
@@ -71,7 +74,7 @@ def _with_rows(
 
 
 def _weighed(pieces: list[torch.Tensor], index: int, parts: Parts, mesh: Mesh) -> torch.Tensor:
-    """Whole numbers are added if they are sums, and are else the same in all parts."""
+    """Join an output that holds no samples. Floats are weighted, and integers added if they are sums."""
     first = pieces[0]
     if any(piece.shape != first.shape for piece in pieces):
         raise LaplacerError(f"an output of shape {tuple(first.shape)} cannot be put together from the parts.")

@@ -23,8 +23,10 @@ _ENTRIES_COMPARED = 1024  # of each input, to tell whether two ranks have the sa
 
 
 class Part(NamedTuple):
+    """One micro-batch of this replica."""
+
     call: Call
-    size: int  # 0 for a repeat that only fills a short batch up, since all ranks must make as many passes
+    size: int  # 0 for a filler: with a short batch, all ranks must still make equally many passes
     trace: Trace
     weights: dict[int, float]  # of the outputs that hold no samples
     seed: int
@@ -40,7 +42,10 @@ class Parts:
 def cut_batch(
     call: Call, kind: CallKind, settings: Settings, mesh: Mesh, own_share: bool, fetch: Fetch
 ) -> Parts:
-    """All ranks must call it. With `own_share`, the call holds only this replica's samples."""
+    """Cut the call into this replica's parts. All ranks must call it.
+
+    With `own_share`, the call holds only this replica's samples.
+    """
     tensors, count = call.tensors, settings.microbatches
     samples = _checked_size(call, kind, -(-kind.size // settings.data) if own_share else kind.size)
     fewest = kind.facts.fewest_samples if kind.facts else 1
@@ -111,7 +116,7 @@ class _Repeated(dict[str, torch.Tensor]):
 
 
 def _denominators(call: Call, samples: int, copies: int, kind: CallKind, fetch: Fetch) -> list[float]:
-    """Of all the terms, for a batch of that many copies of the call's."""
+    """The denominators of all terms, for a batch that is the call's, repeated `copies` times."""
 
     def repeated(name: str) -> torch.Tensor:
         tensor, axis = call.tensors[name], kind.input_axes.get(name)

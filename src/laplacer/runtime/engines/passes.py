@@ -45,6 +45,8 @@ class _Pass:
 
 
 class Passes:
+    """Runs the model's `forward` for one stage, through wrappers and hooks on its blocks."""
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -60,7 +62,7 @@ class Passes:
         self.working = WorkingWeights([slot for own in slots.values() for slot in own], settings)
 
     def install(self) -> None:
-        """After `fully_shard`, so that stages begin and end outside its hooks."""
+        """Wrap the blocks. Call it after `fully_shard`, so that stages begin and end outside its hooks."""
         settings, is_compiled = self._settings, _is_compiled(self._settings)
         for index, block in enumerate(map(self._model.get_submodule, settings.blocks)):
             if is_compiled:
@@ -91,7 +93,7 @@ class Passes:
         return self._pass
 
     def run(self, kind: CheckedKind, stage: Stage, part: Part, hidden: torch.Tensor | None = None) -> Any:
-        """The hidden state for the next stage, or from the last stage the model's outputs."""
+        """Run one part. Returns the hidden state for the next stage, or from the last the model's outputs."""
         running = _Pass(kind, stage, part.trace, part.seed, hidden)
         moved = {name: tensor.detach().to(self._device) for name, tensor in part.call.tensors.items()}
         args, kwargs = part.call.with_tensors(moved).arguments()
@@ -107,7 +109,7 @@ class Passes:
 
     @contextmanager
     def _during(self, running: _Pass, counts: bool) -> Iterator[None]:
-        """A pass that only fills a short batch up changes copies of the buffers."""
+        """Set the model up for one pass. Unless the pass `counts`, it changes only copies of the buffers."""
         self._pass, kind = running, running.kind
         used, dtype = kind.uses[running.stage.number].state, self._settings.autocast
         changed = [slot for own in self._slots.values() for slot in own if slot.name in kind.calls.changed]

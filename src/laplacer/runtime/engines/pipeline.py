@@ -33,7 +33,7 @@ class Pipeline:
         summed(torch.zeros(1, device=mesh.device), mesh.pipeline)
 
     def step(self) -> None:
-        """Forward and backward. The last stage's `forward` gives a loss that is already weighed."""
+        """Run all forward and backward passes. The last stage's loss is already weighted."""
         settings = self._settings
         if self._schedule is None:
             stages = [_LateBuffers(self, stage, len(settings.stages)) for stage in self._stages]
@@ -62,7 +62,10 @@ class Pipeline:
 
 
 class _StageModule(torch.nn.Module):
-    """It has no submodules, so the schedule leaves sharding alone: a rank's stages share one root."""
+    """One stage, as a schedule calls it.
+
+    It has no submodules, so the schedule leaves sharding alone: a rank's stages share one root.
+    """
 
     def __init__(self, pipeline: Pipeline, stage: Stage) -> None:
         super().__init__()

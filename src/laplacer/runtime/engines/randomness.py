@@ -17,13 +17,13 @@ def reseed(device: torch.device, *keys: int) -> None:
 
 
 def present_seed() -> int:
-    """It is part of the state that a recomputation restores, so seeds made from it repeat there."""
+    """The generator's seed. A recomputation restores it, so seeds that are made from it repeat there."""
     return torch.default_generator.initial_seed()
 
 
 @contextmanager
 def own_stream(device: torch.device, *keys: int) -> Iterator[None]:
-    """The caller's generators are left as they were, and so stay in step on ranks that were seeded alike."""
+    """Seed the generators from `keys`, and restore them afterwards, so that ranks stay in step."""
     states = {generator: generator.get_state() for generator in _generators(device)}
     reseed(device, *keys)
     try:

@@ -16,7 +16,10 @@ from laplacer.sources.tracing.aten_calls import aten
 def recomputed(
     run: Callable[[], Any], hidden: torch.Tensor | None, selective: bool, changed: Sequence[Slot]
 ) -> Any:
-    """The second run changes copies of the `changed` buffers, so that statistics count each batch once."""
+    """Call `run` under a checkpoint.
+
+    Its second run changes only copies of the `changed` buffers, so statistics count each batch once.
+    """
 
     @contextmanager
     def second_run(inner: AbstractContextManager[Any]) -> Iterator[None]:
@@ -37,9 +40,10 @@ def _policy(_: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
 
 
 class KeptSums:
-    """Of one block's row layers under selective recomputation, which would keep each rank's whole term.
+    """The summed results of one block's row layers, under selective recomputation.
 
-    The sum over the ranks is kept in the term's place, so the second run needs no collective for it.
+    That would keep each rank's own term of the sum. The sum is kept in its place, so the second run needs no
+    collective.
     """
 
     def __init__(self) -> None:
@@ -64,6 +68,9 @@ class KeptSums:
 
 
 def overwrites_kept_results(trace: Trace) -> bool:
-    """As `ReLU(inplace=True)` does after a linear layer. Selective recomputation then has nothing to keep."""
+    """Whether a block overwrites a result that selective recomputation would keep.
+
+    `ReLU(inplace=True)` does so after a linear layer.
+    """
     written = (value.producer for op in trace.program.ops if op in trace.block_of for value in op.rewrites)
     return any(op and op.kind in ("mm", "addmm", "attention") for op in written)

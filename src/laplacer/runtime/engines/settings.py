@@ -41,7 +41,7 @@ class Settings:
         self.autocast = Autocast.for_plan(plan.graph_info).dtype if plan.graph_info.get("autocast") else None
         self.is_selective = given["recompute"] == "selective"
         self._check(given["stage_blocks"], given["virtual_stages"])
-        self.devices = np.unique(self.layout.devices)  # of the plan, by rank
+        self.devices = np.unique(self.layout.devices)  # the plan's device for each rank
         self.ranks = np.searchsorted(self.devices, self.layout.devices)
 
         called = [list(_called_modules(model, name)) for name in self.layout.blocks]
@@ -98,7 +98,7 @@ def submodule(model: torch.nn.Module, name: str) -> torch.nn.Module:
 
 
 def _called_modules(model: torch.nn.Module, name: str) -> Iterator[str]:
-    """A block that is only a list of modules is never called, so its entries stand for it."""
+    """The modules that stand for a block: itself, or its entries if it is only a list of modules."""
     module = submodule(model, name)
     if type(module).forward is not torch.nn.Module.forward:
         yield name

@@ -17,7 +17,7 @@ from laplacer.sources.tracing.torch_internals import PARAMETERS
 
 
 class Root(torch.nn.Module):
-    """Has the weights outside the blocks gathered while it calls a function that runs the model."""
+    """The outermost sharded module. It gathers the weights outside the blocks, and calls a function."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class Root(torch.nn.Module):
 
 
 def own_weights(slots: Mapping[int | None, Sequence[Slot]]) -> dict[int, set[str]]:
-    """Of the blocks that have weights and share none. The others' are sharded with the root's."""
+    """The weights of each block that has some and shares none. All others are sharded with the root."""
     users: dict[str, set[int | None]] = {}
     for block, own in slots.items():
         for slot in own:
@@ -38,7 +38,7 @@ def own_weights(slots: Mapping[int | None, Sequence[Slot]]) -> dict[int, set[str
 
 
 def _reads_outside_blocks(trace: Trace, weights: Mapping[int, set[str]]) -> Iterator[tuple[Op, Value, int]]:
-    """With the block that has the weight."""
+    """Each read of a block's weight outside a call of that block: the op, the weight and the block."""
     block_of = {name: block for block, names in weights.items() for name in names}
     for op in trace.program.ops:
         for value in (value for value in op.state() if value.names and value.names[0] in block_of):
@@ -49,7 +49,10 @@ def _reads_outside_blocks(trace: Trace, weights: Mapping[int, set[str]]) -> Iter
 def without_exposed_blocks(
     trace: Trace, weights: dict[int, set[str]], settings: Settings
 ) -> dict[int, set[str]]:
-    """A block whose weights are read outside it, as by a penalty in `forward`, is gathered with the root."""
+    """Leave out the blocks whose weights are read outside them, as by a penalty in `forward`.
+
+    Their weights are then gathered with the root's.
+    """
     exposed = {block for *_, block in _reads_outside_blocks(trace, weights)}
     if exposed and settings.zero > 1:
         warnings.warn(
@@ -62,7 +65,7 @@ def without_exposed_blocks(
 
 
 def check_weights_stay_in_blocks(trace: Trace, weights: Mapping[int, set[str]], settings: Settings) -> None:
-    """A block's weights are whole only while it runs."""
+    """Refuse a read of a block's weight outside that block, where the weight is in pieces."""
     for op, value, block in _reads_outside_blocks(trace, weights):
         raise LaplacerError(
             f"{op.name} reads {value.name} outside a call of {settings.blocks[block]}, where that "
@@ -72,7 +75,7 @@ def check_weights_stay_in_blocks(trace: Trace, weights: Mapping[int, set[str]], 
 
 
 class Sharding:
-    """Where nothing is sharded, it does nothing."""
+    """Applies `fully_shard`, and tells it what to do in each pass. Without sharding, it does nothing."""
 
     def __init__(self, root: Root, settings: Settings, mesh: Mesh) -> None:
         self._root: Any = root
@@ -112,7 +115,10 @@ class Sharding:
             self._root.set_reshard_after_backward(is_last or self._settings.zero == 3)
 
     def reduce(self) -> None:
-        """After passes of which none was the last. An empty backward pass sets the reduction off."""
+        """Reduce the gradients after passes of which none was marked as the last.
+
+        An empty backward pass sets the reduction off.
+        """
         if self._settings.is_sharded:
             self.before_pass(is_last=True)
             self._root(lambda: torch.zeros((), device=self._mesh.device, requires_grad=True) + 0).backward()

@@ -1,4 +1,7 @@
-"""Following the shares of tensor parallelism through a trace: is the split right, and what does it need?"""
+"""Checking on a trace that tensor parallelism gives the right result, and finding what it needs.
+
+A share is one tensor rank's part of the features, between a column layer and a row layer.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -17,6 +20,8 @@ _BY_POSITION = (*_PRODUCTS, *_COPIES, "native_dropout", "native_layer_norm", "_f
 
 
 class Shares(NamedTuple):
+    """What tensor parallelism must do for one kind of call."""
+
     partial: frozenset[str] = frozenset()  # whole weights, of whose gradients each rank has only a term
     by_position: bool = False  # sequence parallelism
     splits_loss: bool = False  # or else the head's results are gathered
@@ -26,7 +31,7 @@ class Shares(NamedTuple):
 def follow_shares(
     trace: Trace, settings: Settings, split: Mapping[str, int], embedding: str, head: str
 ) -> Shares:
-    """`split` has every name of the weights that are split."""
+    """Refuse a trace that cannot be split. `split` has every name of the weights that are split."""
     program, partial = trace.program, _partial_weights(trace.program, settings)
     owners = {*settings.layout.column, *settings.layout.row, embedding, head} - {""}
     for op in program.ops:
@@ -89,7 +94,7 @@ def _partial_weights(program: Program, settings: Settings) -> set[str]:
 
 
 def gathering_modules(settings: Settings) -> list[str]:
-    """Those that hold columns. They read their input's shape, so they must get all positions."""
+    """The parents of the column layers. They read their input's shape, so they need all positions."""
     return list(dict.fromkeys(name.rpartition(".")[0] for name in settings.layout.column))
 
 
@@ -130,7 +135,10 @@ def _is_pointwise(op: Op) -> bool:
 
 
 def _leads_to_cross_entropy(program: Program, head: str) -> bool:
-    """And to nothing else. `loss_parallel` gives any other use of a log-softmax a wrong gradient."""
+    """Whether the head's scores go into one cross-entropy and nowhere else.
+
+    `loss_parallel` gives any other use of a log-softmax a wrong gradient.
+    """
     scores, logs, losses = set[Value](), set[Value](), 0
     for op in program.ops:
         if op.module == head and op.kind in _PRODUCTS:

@@ -19,7 +19,7 @@ _NO_PIPELINE = "Place it with strategy.pipeline=1."
 
 @dataclass
 class StageUse:
-    """Weights and buffers go by their first names."""
+    """What one stage uses. A tied weight or buffer goes by its first name."""
 
     state: Counter[str] = field(default_factory=Counter)  # with the number of ops that read each
     modules: set[str] = field(default_factory=set)
@@ -29,7 +29,10 @@ class StageUse:
 
 
 def stage_uses(trace: Trace, settings: Settings) -> list[StageUse]:
-    """A stage runs all the code before its blocks again, without weights. That gives masks and positions."""
+    """What each stage uses. Refuses a model that passes more than one tensor between stages.
+
+    Every stage runs the code before its blocks again, without weights, to make its masks and positions.
+    """
     program, uses = trace.program, [StageUse()]
     starts = {op: number for number, op in trace.cuts.items()}
     in_turn = [call.block for call in trace.calls] == list(range(len(settings.blocks)))
@@ -75,7 +78,7 @@ def _second_tensor(value: Value, stage: int) -> LaplacerError:
 
 
 def check_zero_bubble(uses: list[StageUse], weights: set[str]) -> None:
-    """PyTorch's late pass for the weights' gradients can count a weight twice if it has several readers."""
+    """Refuse a weight that several ops read: PyTorch's late pass could count its gradient twice."""
     if twice := [
         name for use in uses[1:] for name, count in use.state.items() if count > 1 and name in weights
     ]:
@@ -85,7 +88,7 @@ def check_zero_bubble(uses: list[StageUse], weights: set[str]) -> None:
 
 
 def planned_call(model: torch.nn.Module, settings: Settings) -> Call:
-    """As the plan records it: weights are placed before any real call is seen."""
+    """The call that the plan records, on meta tensors. Weights are placed before any real call is seen."""
     tree: dict[str, Any] = {}
     info = settings.plan.graph_info
     tensors = {name: meta_input(own["shape"], own["dtype"]) for name, own in info["inputs"].items()}

@@ -18,6 +18,8 @@ from laplacer.sources.tracing.program import TensorLayout, Value
 
 
 class Entry(NamedTuple):
+    """How one parameter or buffer is spread over the ranks."""
+
     names: list[str]
     shape: torch.Size
     is_parameter: bool
@@ -27,6 +29,8 @@ class Entry(NamedTuple):
 
 
 class State:
+    """An `Entry` for each parameter and buffer, by its first name. `held` has those of this rank's stages."""
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -61,7 +65,7 @@ class State:
         return getattr(self._model.get_submodule(module), attribute)
 
     def is_first_copy(self, entry: Entry) -> bool:
-        """Of all ranks with the same piece of a weight, one has the first copy."""
+        """Whether this rank is the first of those that hold the same piece of a weight."""
         mesh = self._mesh
         is_first = entry.split is not None or mesh.tensor_rank == 0
         owners = self._settings.shards if entry.is_sharded else 1
@@ -83,7 +87,7 @@ class State:
             put(self._model, old, entry.names, new)
 
     def fill(self, name: str, values: torch.Tensor, is_mapped: bool) -> None:
-        """With this rank's piece of the whole `values`. Of a file that `is_mapped`, nothing else is read."""
+        """Store this rank's piece of the whole `values`. If they map a file, only that piece is read."""
         entry, old = self.entries[name], self[name]
         if isinstance(old, DTensor):
             is_on_host = self._settings.offload and entry.is_sharded
@@ -107,7 +111,7 @@ class State:
         return whole.narrow(entry.split, own.start, len(own))
 
     def of_first_rank(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Ranks that were seeded differently have built different weights."""
+        """The first rank's values of a tensor. Ranks that were seeded differently built different weights."""
         if not (world := self._mesh.world):
             return tensor.detach()
         values = tensor.detach().contiguous()
@@ -126,7 +130,7 @@ class State:
             yield entry, broadcast(whole.contiguous(), mesh.pipeline, entry.holders[0])
 
     def load(self, given: Mapping[str, Any]) -> None:
-        """Whole tensors, or pieces as `state_dict` gives them. Nothing changes unless all of them fit."""
+        """Copy in whole tensors, or pieces as `state_dict` gives them. Nothing changes unless all fit."""
         pairs = []
         for name, entry in self.held.items():
             for alias in (alias for alias in entry.names if alias in given):

@@ -24,13 +24,16 @@ WHOLE, TERM, POSITIONS = Replicate(), Partial(), Shard(1)
 
 
 def chunk(length: int, count: int, index: int) -> range:
-    """As `torch.chunk` and DTensor cut a dimension: the last pieces may be short or empty."""
+    """The indices of one piece, as `torch.chunk` and DTensor cut them. The last may be short or empty."""
     size = -(-length // count)
     return range(min(index * size, length), min((index + 1) * size, length))
 
 
 class TensorParallel:
-    """With one tensor rank it does nothing. In a compiled block, the split layers run eagerly."""
+    """Splits linear layers and the vocabulary over the tensor ranks. With one rank, it does nothing.
+
+    In a compiled block, the split layers run eagerly.
+    """
 
     def __init__(self, model: torch.nn.Module, settings: Settings, mesh: Mesh) -> None:
         self._model, self._settings, self._mesh = model, settings, mesh
@@ -105,7 +108,10 @@ class TensorParallel:
     def _moved(
         self, local: torch.Tensor, source: Placement, target: Placement, gradient: Placement | None = None
     ) -> torch.Tensor:
-        """`gradient` says what the result's gradient will be, if it is not placed as the result."""
+        """Redistribute a local tensor from the placement `source` to `target`.
+
+        `gradient` is the placement of the result's gradient, if that differs from `target`.
+        """
         shape = (len(local), self.length, *local.shape[2:]) if source == POSITIONS else local.shape
         spread = self._spread(local, source, shape)
         spread = spread if source == target else spread.redistribute(placements=[target])
@@ -132,7 +138,10 @@ class TensorParallel:
 
     @torch.compiler.disable
     def _column(self, forward: Callable[..., Any], /, input: torch.Tensor) -> torch.Tensor:
-        """Columns that read one tensor add up their terms of its gradient before the ranks do."""
+        """Run a column layer.
+
+        Those that read one tensor add their terms of its gradient before the ranks do.
+        """
         self._draw_apart()
         if self.shares.by_position or not input.requires_grad:
             return forward(input)
@@ -162,7 +171,7 @@ class TensorParallel:
         return scores if self.shares.splits_loss and torch.is_grad_enabled() else scores.full_tensor()
 
     def look_up(self, words: int, indices: torch.Tensor, table: torch.Tensor, padding: int | None) -> Any:
-        """Each rank gives the rows that it has, and zeros for the others."""
+        """An embedding's look-up. Each rank gives the rows that it has, and the ranks add theirs up."""
         own = chunk(words, self._settings.tensor, self._mesh.tensor_rank)
         # An index past the vocabulary stays past the first or last rank's table, and fails as it should.
         is_absent = ((indices < own.start) & (own.start > 0)) | ((indices >= own.stop) & (own.stop < words))
@@ -186,7 +195,7 @@ def _is_linear(module: Any) -> TypeGuard[Linear]:
 
 
 def _cast_as_autocast(tensor: torch.Tensor) -> torch.Tensor:
-    """As the linear layers will read it, so that it travels in 16 bits under autocast."""
+    """Cast a tensor as the linear layers will, so that it travels in 16 bits under autocast."""
     kind = tensor.device.type
     is_cast = torch.is_autocast_enabled(kind) and tensor.dtype == torch.float32
     return tensor.to(torch.get_autocast_dtype(kind)) if is_cast else tensor

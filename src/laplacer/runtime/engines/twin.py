@@ -26,10 +26,12 @@ from laplacer.sources.tracing.program import Op, Program, Ref, TensorLayout, Val
 from laplacer.sources.tracing.torch_internals import current_dispatch_mode
 from laplacer.sources.tracing.trees import Structure, flatten
 
-_MOST_TRACES = 16  # of the latest
+_MOST_TRACES = 16  # only the latest are kept
 
 
 class BlockCall(NamedTuple):
+    """What a trace saw of one call of a block."""
+
     block: int
     ops: list[Op]
     key: int | str | None  # of the hidden state among its arguments
@@ -39,7 +41,7 @@ class BlockCall(NamedTuple):
     leaves: list[Any]  # of that result, with `returned` for the hidden state and `None` for other tensors
 
     def result(self, hidden: torch.Tensor | None) -> Any:
-        """One like the block's own, for a pass that leaves the block out."""
+        """A result like the block's own that holds `hidden`, for a pass that leaves the block out."""
         return self.structure.fill(hidden if isinstance(leaf, TensorLayout) else leaf for leaf in self.leaves)
 
 
@@ -66,7 +68,7 @@ class Twin:
             wrap_forward(self.model.get_submodule(name), partial(self._blocks.run, index))
 
     def trace(self, call: Call, skipped: Mapping[int, BlockCall] | None = None) -> Trace:
-        """The `skipped` blocks hand their hidden state on as it is, which makes a trace quick."""
+        """Trace the call. The `skipped` blocks hand their hidden state on unchanged, which is quick."""
         modes = tuple(module.training for module in self._original.modules())
         leaves = {n: (x.shape, x.dtype) if isinstance(x, torch.Tensor) else x for n, x in call.leaves.items()}
         key = repr(sorted(leaves.items())), modes, tuple(skipped or ())
@@ -92,7 +94,10 @@ class Twin:
 
 
 class _Blocks:
-    """Notes the blocks' calls. A trace inspects all that the model can reach, so this has no earlier ops."""
+    """Notes the blocks' calls.
+
+    It holds no earlier trace, since tracing inspects all that a model can reach.
+    """
 
     def __init__(self, names: list[str], starts: dict[int, int]) -> None:
         self._names, self._starts = names, starts
@@ -127,7 +132,7 @@ class _Blocks:
 
 
 def _is_made_from_weights(value: Value) -> bool:
-    """As the hidden state is, and masks and rotary positions are not."""
+    """Whether the value depends on a weight. The hidden state does, and masks and positions do not."""
     pending, seen = [value.producer], set()
     while pending:
         if (op := pending.pop()) and op not in seen:
@@ -139,7 +144,7 @@ def _is_made_from_weights(value: Value) -> bool:
 
 
 def meta_copy(model: torch.nn.Module) -> torch.nn.Module:
-    """It shares a Hugging Face model's configs, so that later changes to them count."""
+    """A copy of the model on the meta device. It shares Hugging Face configs, so later changes count."""
     configs = [
         vars(module).get(name) for module in model.modules() for name in ("config", "generation_config")
     ]

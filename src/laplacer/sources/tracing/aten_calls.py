@@ -17,7 +17,7 @@ SHAPE_ONLY = (
 
 
 def aten_op(name: str) -> Any:
-    """By `name` or `name.overload`."""
+    """The ATen op called `name` or `name.overload`."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(aten, packet), overload or "default")
 
@@ -52,7 +52,7 @@ def written_tensors(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> l
 
 
 def needs_a_device(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """A call that names one, or that has no tensor to take one from and would make its result on the CPU."""
+    """Whether the call names a device, or has no tensor to take one from and so would use the CPU."""
     return "device" in kwargs or (
         not tensors_in(args) and any(a.name == "device" and a.kwarg_only for a in schema(func).arguments)
     )

@@ -52,7 +52,10 @@ def unfused_attention(*args: Any, **options: Any) -> Tensor:
 def cuda_kernel(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, enable_gqa: bool
 ) -> SDPBackend:
-    """The conditions of `can_use_flash_attention` and `can_use_mem_efficient_attention` in ATen."""
+    """The kernel that CUDA would choose.
+
+    It follows `can_use_flash_attention` and `can_use_mem_efficient_attention` in ATen.
+    """
     if not _is_fusable(query, key, value, mask, enable_gqa):
         return MATH
     widths = query.shape[-1], value.shape[-1]
@@ -83,7 +86,7 @@ def _is_fusable(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, 
 
 
 def mask_as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    """The kernel adds its mask to the scores and wants aligned rows, so each call may save a copy."""
+    """The mask as the kernel takes it: added to the scores, and with aligned rows. That may be a copy."""
     if mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, torch.scalar_tensor(-math.inf, dtype=query.dtype, device="cpu"))
     rows = zip(mask.shape[:-1], mask.stride(), strict=False)
@@ -95,7 +98,7 @@ def mask_as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
 
 
 def _result(kernel: SDPBackend, like: Tensor, width: int) -> Tensor:
-    """(batch, heads, length, width), laid out as the kernel returns it."""
+    """An empty (batch, heads, length, width) tensor, laid out as the kernel returns it."""
     if kernel == FLASH:
         return torch.empty_like(like)
     batch, heads, length, _ = like.shape

@@ -17,10 +17,10 @@ class _ForwardPass(NamedTuple):
 
 
 def attention(*inputs: Any, gradients: int = 0, **options: Any) -> tuple[Tensor, Tensor | None]:
-    """Of query, key, value and mask, the first `gradients` of which the backward op differentiates.
+    """Attend. `inputs` are the query, key, value and mask, and the first `gradients` of them are trained.
 
-    Each device's kernel saves something else, so autograd's record of it travels with the second result.
-    That has the size of the log-sum-exp which CUDA's kernels save, and no values.
+    Each device's kernel saves something else, so autograd's record of it travels with the second result. That
+    has the size of the log-sum-exp which CUDA's kernels save, and no values.
     """
     if not (gradients or _needs_repeated_heads(inputs[0], inputs[1], inputs[2], inputs[3], options)):
         return scaled_dot_product_attention(*inputs, **options), None
@@ -34,7 +34,10 @@ def attention(*inputs: Any, gradients: int = 0, **options: Any) -> tuple[Tensor,
 
 
 def attention_backward(gradient: Tensor, *inputs: Any, gradients: int, **options: Any) -> tuple[Tensor, ...]:
-    """`inputs` are the forward op's, then its results. Without its record, it runs again on the same seed."""
+    """The gradients of attention. `inputs` are the forward op's inputs, and then its results.
+
+    If autograd's record did not come with those, the forward pass runs again on the same seed.
+    """
     forward = getattr(inputs[-1], _FORWARD_PASS, None) or _forward_pass(inputs[:4], gradients, options)
     if forward.is_lean and (node := _only_node(forward)):  # starting autograd's engine takes ten ops' time
         return node(gradient)[:3]
@@ -62,7 +65,10 @@ def _forward_pass(inputs: tuple[Any, ...], gradients: int, options: dict[str, An
 
 
 def _needs_repeated_heads(query: Tensor, key: Tensor, value: Tensor, mask: Any, options: Any) -> bool:
-    """In torch 2.13, CUDA's memory-efficient kernel takes no grouped heads."""
+    """Whether keys and values must be repeated for each query head.
+
+    In torch 2.13, CUDA's memory-efficient kernel takes no grouped heads.
+    """
     if not query.is_cuda or query.shape[1] == key.shape[1]:
         return False
     settings = options["dropout_p"], options["is_causal"], True

@@ -30,7 +30,10 @@ class Autocast(NamedTuple):
 
     @classmethod
     def for_trace(cls, name: str | None) -> "Autocast":
-        """Without the option, the caller's own `torch.autocast` counts."""
+        """The autocast that the option names.
+
+        Without the option, the caller's own `torch.autocast` counts.
+        """
         if name:
             return cls(getattr(torch, name))
         enabled = [device for device in DEVICES if torch.is_autocast_enabled(device)]
@@ -59,7 +62,7 @@ class Autocast(NamedTuple):
         return {"autocast": self.dtype and _name(self.dtype), **rules}
 
     def region(self) -> AbstractContextManager[Any]:
-        """For the forward pass, inside `autocast_rules`."""
+        """The autocast region for the forward pass. Enter it inside `autocast_rules`."""
         return torch.autocast("cpu", self.dtype) if self.dtype else nullcontext()
 
 
@@ -71,7 +74,10 @@ def _name(dtype: torch.dtype) -> str:
 def autocast_rules(
     rules: str, on_lower: Callable[[torch.dtype], None], caveats: dict[str, None]
 ) -> Iterator[None]:
-    """Starts with autocast off, whatever the caller has. It lasts through checkpoints' second runs."""
+    """Apply the autocast rules of "cuda" or "cpu", and start with autocast off whatever the caller has.
+
+    Keep it entered through the backward pass, where checkpoints run again.
+    """
     with _fresh_state(), _as_on_cuda(on_lower) if rules == "cuda" else _noting_cuda_autocast(caveats):
         yield
 
@@ -113,7 +119,7 @@ def _as_on_cuda(on_lower: Callable[[torch.dtype], None]) -> Iterator[None]:
 
     @cache
     def register_kernels() -> None:
-        """Only once a model turns autocast on, since that takes time."""
+        """Called only once a model turns autocast on, since it takes time."""
         casts.register(stack.enter_context(scoped_library("aten", "IMPL")))
 
     def is_shared(device: Any) -> bool:

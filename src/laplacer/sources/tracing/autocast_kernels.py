@@ -22,7 +22,10 @@ from laplacer.sources.tracing.torch_internals import (
 
 
 class CudaCasts:
-    """`on_lower` is called with the 16-bit dtype whenever an op is made to run in it."""
+    """Casts ops' arguments as CUDA's autocast does.
+
+    `on_lower` is called with the 16-bit dtype whenever an op is made to run in it.
+    """
 
     def __init__(self, on_lower: Callable[[torch.dtype], None]) -> None:
         self.weight_copies: dict[tuple[Tensor, torch.dtype, bool], Tensor] = {}

@@ -17,7 +17,10 @@ _NO_BLOCK = -1
 
 
 def with_skipped_blocks(graph: Graph, paths: Sequence[str]) -> Graph | None:
-    """Of the blocks at `paths`, the first two and the last two ran. `None` if the rest cannot be told."""
+    """The graph with the skipped blocks filled in, or `None` if it is not certain what they hold.
+
+    Of the blocks at `paths`, the first two and the last two ran.
+    """
     gap = _Gap(graph, paths)
     if not (gap.has_twins() and gap.stands_alone()) or (order := gap.order()) is None:
         return None
@@ -83,7 +86,11 @@ class _Gap:
         return bool(is_unused and in_own_groups == len(own) and not is_resident[own].any())
 
     def _reads(self, maker: int, reader: int) -> tuple[Ints, Ints]:
-        """The tensors and the ops, as columns where they belong to a side. All else counts as no block."""
+        """The tensors that block `maker` makes and the ops of block `reader` that read them.
+
+        Those of `before` and `after` are given as columns of `tensors` and `ops`. All others count as being
+        in no block, and keep their numbers.
+        """
         graph, sides = self.graph, np.isin(self.block_of, (self.before, self.after))
         block_of = np.where(sides, self.block_of, _NO_BLOCK)
         producers, readers = graph.edges
@@ -131,6 +138,7 @@ class _Gap:
         return ints(order[~np.isin(order, np.flatnonzero(self.is_skipped))])
 
     def _all_reads(self) -> tuple[Ints, Ints]:
+        """The tensor and the op of every read in the filled graph."""
         graph, tensors, ops, before, after = self.graph, self.tensors, self.ops, self.before, self.after
         makers, readers = (self.block_of[ends] for ends in graph.edges)
         stays = (makers == readers) | ~(np.isin(makers, (before, after)) & np.isin(readers, (before, after)))
@@ -149,6 +157,7 @@ class _Gap:
         return all_tensors, all_ops
 
     def filled(self, order: Ints) -> Graph:
+        """The graph with all blocks, and with its ops in that order."""
         graph, own, tensors = self.graph, self.ops[0], self.tensors
         source = np.append(np.arange(graph.num_ops), np.tile(own, self.copies))[order]
         copy = np.append(np.zeros(graph.num_ops, int), np.arange(1, self.copies + 1).repeat(len(own)))[order]

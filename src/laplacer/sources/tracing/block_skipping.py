@@ -81,7 +81,7 @@ class BlockRun:
 
 
 def block_runs(model: torch.nn.Module) -> list[BlockRun]:
-    """Those that are long enough to skip some of. None lies inside another."""
+    """The runs of equal blocks that are long enough to skip some of. None lies inside another."""
     shared = {tensor for tensor, names in state_names(model).items() if len(names) > 1}
     shared.update(*sharing_sets(model))
     runs, pending = list[BlockRun](), [] if any(global_hooks()) else [("", model)]
@@ -99,7 +99,7 @@ def block_runs(model: torch.nn.Module) -> list[BlockRun]:
 
 
 def _outline(block: torch.nn.Module, shared: Container[torch.Tensor]) -> Hashable:
-    """Its modules and their state. `None` for a block that cannot be skipped."""
+    """A block's kinds of module and the layouts of its state, or `None` if it cannot be skipped."""
     state = [*block.named_parameters(), *block.named_buffers()]
     if (
         not state
@@ -122,7 +122,10 @@ def _context() -> Hashable:
 
 
 def _next_call(call: _Call, output: Any) -> _Call | None:
-    """With the block's output in the place of its input. `None` unless one can stand for the other."""
+    """The call that the next block should get: this one, with the output in place of the input.
+
+    It is `None` unless the output can stand for the input.
+    """
     results = [leaf for _, leaf in flatten(output)[0] if leaf is not None]
     if len(results) != 1 or not call.leaves:
         return None

@@ -17,7 +17,10 @@ from laplacer.sources.tracing.trees import ACCEPTED, PLAIN, Structure, dotted, f
 
 @dataclass(frozen=True)
 class Call:
-    """Leaves are named after `forward`'s parameters, so `f(x)` and `f(x=x)` have the same names."""
+    """A call's arguments as named leaves.
+
+    They take `forward`'s names, so `f(x)` and `f(x=x)` have the same.
+    """
 
     leaves: dict[str, Any]
     structure: Structure

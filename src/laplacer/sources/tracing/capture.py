@@ -42,7 +42,7 @@ def capture(
     loss_index: int | None = None,
     run: Callable[..., Any] | None = None,
 ) -> Program:
-    """No memory is allocated, and the model is left as it was.
+    """Record the model's `Program`. No memory is allocated, and the model is left as it was.
 
     `loss_index` is where an earlier trace found the loss: for a batch of one, other outputs are scalars too.
     `run` takes the call's arguments in the model's place, and calls the model itself.
@@ -105,7 +105,10 @@ def record_call(
 
 
 def _find_loss(output: Any, expected: int | None, caveats: list[str]) -> tuple[torch.Tensor, int | None]:
-    """The entry called `loss`, else the first scalar. Without one, the outputs' means stand in."""
+    """The loss and its index: the entry called `loss`, or else the first scalar.
+
+    Without either, the sum of the outputs' means stands in, and the index is `None`.
+    """
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     leaves = flatten(output if named is None else named)[0]
     trained = {

@@ -49,7 +49,7 @@ def _cond(recorder: Recorder, test: Any, if_true: Function, if_false: Function, 
 
 
 def _either(choice: torch.Tensor, a: Any, b: Any) -> Any:
-    """As large as the larger of the two, in each dimension."""
+    """Choose between two branches' results. The choice is as large as the larger one in each dimension."""
     if not isinstance(a, torch.Tensor):
         return None if a is None else torch.sym_max(a, b)
     shape = list(map(torch.sym_max, a.shape, b.shape))
@@ -63,7 +63,7 @@ def _either(choice: torch.Tensor, a: Any, b: Any) -> Any:
 
 
 def _while_loop(recorder: Recorder, goes_on: Function, body: Function, carried: Any, fixed: Any = ()) -> Any:
-    """Unrolled for as long as constants decide it."""
+    """Unroll the loop for as long as constants decide whether it goes on."""
     for _ in range(MAX_PASSES):
         test = goes_on(*carried, *fixed)
         known = test.item() if isinstance(test, torch.Tensor) else test

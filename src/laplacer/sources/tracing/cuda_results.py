@@ -11,7 +11,7 @@ _WITH_STATISTICS = (aten.native_layer_norm.default, aten.native_batch_norm.defau
 
 
 def results_on_cuda(func: Any, result: Any) -> Any:
-    """A 16-bit norm keeps its statistics in float32."""
+    """The results as CUDA gives them: a 16-bit norm keeps its statistics in float32."""
     if func not in _WITH_STATISTICS:
         return result
     output, *statistics = result
@@ -19,7 +19,7 @@ def results_on_cuda(func: Any, result: Any) -> Any:
 
 
 def arguments_read_on_cuda(func: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """With `None` for the tensors that the kernel ignores, so that nothing keeps or copies them."""
+    """The arguments, with `None` for those that CUDA's kernel ignores, so that nothing keeps them."""
     if func is aten.native_batch_norm_backward.default and args[7]:  # running statistics, in training
         return *args[:3], None, None, *args[5:]
     if func is aten.log_sigmoid_backward.default:  # a buffer that only the CPU fills

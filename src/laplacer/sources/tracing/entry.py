@@ -66,7 +66,7 @@ def trace(
 
 
 def _completed(graph: Graph, program: Program, runs: list[BlockRun]) -> Graph | None:
-    """With the skipped blocks of these runs. `None` unless it is certain what they would have done."""
+    """The graph with the runs' skipped blocks, or `None` unless it is certain what they would have done."""
     has_side_effects = bool(set(program.caveats) - {UNSCALED})
     checking = [f"{op.module}." for check in program.mask_checks for op in check.ops]
     for run in runs:

@@ -63,7 +63,7 @@ def _holders(program: Program) -> dict[Value, Op]:
 def _add_ops(
     builder: GraphBuilder, program: Program, holders: dict[Value, Op], copies: int, sizes: dict[Op, OpSizes]
 ) -> list[Op]:
-    """Returns the ops in the graph's order. Those without `sizes` call nothing, and take no time."""
+    """Add the ops, and return them in the graph's order. Those without `sizes` take no time."""
     completed_by = {weight: op for op in program.ops for weight, _ in op.gradients}
     weights, state, gradients = Counter[Op](), Counter[Op](), Counter[Op]()
     for value, op in holders.items():
@@ -101,7 +101,7 @@ def _group_of(op: Op) -> int | str:
 
 
 def _add_tensors(builder: GraphBuilder, program: Program, dims: BatchDims) -> list[int]:
-    """Returns each tensor's batch dimension."""
+    """Add the tensors, and return each one's batch dimension."""
     readers: dict[object, list[str]] = {}
     for op in program.ops:
         for source in (*op.reads(), *op.awaits, *op.after):

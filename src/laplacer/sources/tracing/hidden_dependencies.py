@@ -6,7 +6,7 @@ from laplacer.sources.tracing.program import Op, Value
 
 
 class HiddenDependencies:
-    """Give `note` each op in the order in which the model runs them."""
+    """Sets `Op.after` and `Op.replays`. Give `note` each op in the order in which the model runs them."""
 
     def __init__(self) -> None:
         self._last_change: dict[Value, Op] = {}
@@ -29,7 +29,10 @@ class HiddenDependencies:
             self._readers.setdefault(value, []).append(op)
 
     def _note_draw(self, op: Op) -> None:
-        """The seed counts the draws, so a checkpoint that rewinds the generator brings a number back."""
+        """Find out whether a random op repeats an earlier one.
+
+        Each draw adds 1 to the seed, so a checkpoint that rewinds the generator brings an earlier seed back.
+        """
         number = torch.initial_seed()
         torch.default_generator.manual_seed((number + 1) % 2**64)
         if (first := self._draws.setdefault(number, op)) is not op and op.backward:

@@ -62,7 +62,7 @@ def answering_mask_checks(
 
 
 def evaluate(check: MaskCheck, inputs: Mapping[str, torch.Tensor]) -> bool:
-    """Inputs without values, as on the meta device, are taken for a plain batch."""
+    """Answer the check from the inputs' values. Inputs without values are taken for a plain batch."""
     if any(inputs[name].is_meta or isinstance(inputs[name], FakeTensor) for name in check.inputs):
         return True
     largest = max((value.layout.numel for op in check.ops for value in op.outputs()), default=0)
@@ -79,7 +79,10 @@ def evaluate(check: MaskCheck, inputs: Mapping[str, torch.Tensor]) -> bool:
 
 
 def _check_of(condition: Ref) -> MaskCheck | None:
-    """`None` unless the inputs alone decide it: weights and buffers may be on other ranks."""
+    """The ops that work a condition out, or `None` unless the inputs alone decide it.
+
+    Weights and buffers do not count, since they may be on other ranks.
+    """
     check, done = MaskCheck(condition), set[Op]()
     pending = [condition.value]
     while pending:

@@ -55,7 +55,7 @@ def cuda_softmax(name: str, tensor: Tensor, dim: int, dtype: torch.dtype | None 
 
 
 def _checkpoint(function: Any, preserve_rng_state: bool, *args: Any) -> Any:
-    """For the reentrant kind, whose backward pass would hand its gradients to `.grad` unseen."""
+    """Stands in for a reentrant checkpoint, whose backward pass would fill `.grad` unseen."""
     return checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
 
 

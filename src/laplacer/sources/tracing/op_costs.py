@@ -36,7 +36,7 @@ _ONE_PER_ELEMENT = _words(
 
 
 def flops(op: Op) -> float | None:
-    """`None` if there is no formula: the op's time then comes from its bytes alone."""
+    """The op's FLOPs, or `None` if there is no formula. Its time then comes from its bytes alone."""
     kind, shapes = op.kind.removesuffix("_"), [ref.layout.shape for ref in op.refs()]
     results = [value.layout for value in op.outputs()]
     if kind in _PRODUCTS:

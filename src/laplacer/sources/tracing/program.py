@@ -27,7 +27,7 @@ class TensorLayout(NamedTuple):
 
     @classmethod
     def dense(cls, tensor: torch.Tensor) -> "TensorLayout":
-        """Without gaps or overlaps, but with the tensor's dimensions in the same order in memory."""
+        """A layout without gaps or overlaps, with the tensor's dimensions in the same order in memory."""
         strides, step = [0] * tensor.dim(), 1
         for dim in sorted(range(tensor.dim()), key=lambda dim: (tensor.stride(dim), -dim)):
             strides[dim], step = step, step * max(tensor.shape[dim], 1)
@@ -62,14 +62,14 @@ class Value:
 
     @property
     def name(self) -> str:
-        """Of an input or of state, for messages."""
+        """The name of an input or of state, for messages."""
         if self.producer:
             return f"input {self.producer.name.removeprefix(f'{INPUT}/')!r}"
         return self.names[0] if self.names else "a tensor that is no buffer"
 
     @property
     def key(self) -> Hashable:
-        """For state: the same in every trace of one model."""
+        """Identifies a piece of state in every trace of one model."""
         return self.names or id(self.constant)
 
 
@@ -129,7 +129,7 @@ class Op:
         return is_seeded or bool(self.kwargs.get("dropout_p"))
 
     def arguments(self) -> dict[str, Any]:
-        """By name and in the order of the op's schema, with its defaults."""
+        """The arguments by name, in the order of the op's schema and with its defaults."""
         names, defaults = _parameters(self.function)
         given = dict(zip(names or map(str, range(len(self.args))), self.args, strict=False)) | self.kwargs
         return given | {name: value for name, value in defaults.items() if name not in given}
@@ -193,7 +193,7 @@ class Program:
         return sorted({op.assumes for op in self.ops if op.assumes})
 
     def made_from_inputs(self) -> set[Value]:
-        """In the forward pass, the inputs included."""
+        """The inputs, and all values that the forward pass makes from them."""
         values = {value for op in self.inputs.values() for value in op.outputs()}
         for op in self.ops:
             if not op.backward and not values.isdisjoint(op.reads()):

@@ -38,7 +38,7 @@ _ATTRIBUTES = object()  # the key under which a container, function or tensor ha
 
 
 class _Names(NamedTuple):
-    """Those in a function's code, and in the functions inside it."""
+    """The names in a function's code, and in the functions inside it."""
 
     globals: tuple[str, ...]
     imports: tuple[str, ...]
@@ -63,7 +63,7 @@ def contents(item: Any) -> dict[Any, Any] | None:
 
 
 def _target(item: Any) -> Any:
-    """Of an object that only points to another."""
+    """What a proxy, weak reference or context variable points to. `MISSING` for any other object."""
     if type(item) in weakref.ProxyTypes:
         with suppress(ReferenceError):
             return item.__repr__.__self__
@@ -90,7 +90,7 @@ def _apart_from_attributes(item: Any) -> dict[Any, Any] | None:
 
 
 def _members(item: type | types.ModuleType) -> dict[str, Any] | None:
-    """Of one of the user's own classes, or of a file of settings."""
+    """The members of one of the user's own classes or modules. `None` for a library's."""
     if is_installed(item.__module__ if isinstance(item, type) else item.__name__):
         return None
     members = {name: member for name, member in vars(item).items() if name[:2] != "__" or callable(member)}
@@ -151,7 +151,7 @@ def is_record(kind: type) -> bool:
 
 @functools.cache
 def _is_machinery(kind: type) -> bool:
-    """Files, locks, loggers and compilers change all the time, and decide no op."""
+    """Whether it is a class such as a file, lock or logger, which changes often and decides no op."""
     module = str(kind.__module__)
     package = module.partition(".")[0]
     if issubclass(kind, torch.nn.Module | threading.local):
@@ -168,7 +168,7 @@ def _slots(kind: type) -> tuple[str, ...]:
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any, str]]:
-    """Those that it closes over or names: each one's label, the cell or namespace, and its name there."""
+    """The variables that a function closes over or names: a label, the cell or namespace, and the name."""
     code, namespace = function.__code__, function.__globals__
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         yield name, cell, "cell_contents"

@@ -42,7 +42,7 @@ class TracingMode(FakeTensorMode):
 
 
 class Recorder(TorchDispatchMode):
-    """Follows storages, not tensors: a view shares its storage, so it leaves no op behind."""
+    """Records ops. It follows storages and not tensors, so a view leaves no op behind."""
 
     def __init__(self, shapes: ShapeEnv | None = None) -> None:
         super().__init__()
@@ -62,7 +62,10 @@ class Recorder(TorchDispatchMode):
         self._paused = False
 
     def faking(self) -> AbstractContextManager[Any]:
-        """Fake CPU tensors: on the meta device some losses silently have no backward pass."""
+        """The mode in which new tensors are fake, and on the CPU.
+
+        The meta device will not do, since some losses silently have no backward pass there.
+        """
         return self._mode
 
     @contextmanager
@@ -81,7 +84,7 @@ class Recorder(TorchDispatchMode):
             op.assumes = assumption
 
     def add_state(self, real: torch.Tensor, names: tuple[str, ...] = ()) -> torch.Tensor:
-        """A parameter or buffer, or without names a constant."""
+        """Return a fake stand-in for a parameter or buffer, or without `names` for a constant."""
         is_parameter = bool(names) and isinstance(real, torch.nn.Parameter)
         # A dense copy of a tensor that shares its memory would miss the writes to the others.
         layout = TensorLayout.of(real) if real in self.sharing else TensorLayout.dense(real)
@@ -207,7 +210,7 @@ class Recorder(TorchDispatchMode):
         return value is not None and value.layout.dtype == tensor.dtype and plain
 
     def _is_never_true(self, condition: torch.Tensor) -> bool:
-        """`torch.rand([]) < 0`: layer drop that is switched off, as in OPT, BART and Whisper."""
+        """Whether it is `torch.rand([]) < 0`: layer drop that is off, as in OPT, BART and Whisper."""
         test = self.ref(condition).value.producer
         if not test or test.kind != "lt" or not isinstance(test.args[1], int | float) or test.args[1]:
             return False
@@ -245,5 +248,8 @@ class Recorder(TorchDispatchMode):
             op.rewrites[old] = self._values[tensor.untyped_storage()] = Value(old.layout, op)
 
     def _own_autograd_node(self, owner: Op | Value) -> None:
-        """Autograd makes an op's backward node just before the op reaches this mode."""
+        """Note that the newest backward node is `owner`'s.
+
+        Autograd makes it just before the op arrives here.
+        """
         self._forward_of.setdefault(newest_autograd_node(), owner)

@@ -109,7 +109,10 @@ class _FusedLayer(torch.autograd.Function):
 
 
 def _differentiable_gradients(gradients: Sequence[Any], inputs: list[Tensor], layer: Layer) -> list[Any]:
-    """For a gradient penalty, say. cuDNN has no second derivative, so the layer runs again step by step."""
+    """Gradients that can be differentiated again, as for a gradient penalty.
+
+    cuDNN has no second derivative, so the layer runs again step by step.
+    """
     inputs = [tensor.view_as(tensor) for tensor in inputs]  # a tensor may be given twice
     results = composite_kernel(aten_op(f"{layer.kind}.input"))(*layer.arguments(inputs))
     outputs, given = zip(

@@ -22,7 +22,7 @@ _flattened = WeakIdKeyDictionary()  # by a layer's first weight: where all its w
 
 @dataclass(frozen=True)
 class Layer:
-    """Its inputs are a sequence of (length, batch, width), then its first states, and then its weights."""
+    """One recurrent layer. Its inputs are a (length, batch, width) sequence, its first states and weights."""
 
     kind: str
     has_biases: bool
@@ -34,7 +34,10 @@ class Layer:
         return 2 if self.kind == "lstm" else 1
 
     def arguments(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-        """For `torch.lstm` and its like. cuDNN keeps what its backward pass needs only in training mode."""
+        """The arguments of `torch.lstm` and its like.
+
+        cuDNN saves for a backward pass only in training mode.
+        """
         states, weights = inputs[1:3] if self.states == 2 else inputs[1], inputs[1 + self.states :]
         return (
             inputs[0],
@@ -79,7 +82,7 @@ def recurrent_backward(
     *,
     layer: Layer,
 ) -> list[Tensor | None]:
-    """For each input. `output` is among the arguments because the record holds it until now."""
+    """The gradient of each input. `output` is an argument because autograd's record holds it until now."""
     forward = vars(reserve).get(_FORWARD_PASS) or _forward_pass(inputs, layer)
     if not forward.lasts:
         vars(reserve).pop(_FORWARD_PASS, None)
@@ -98,7 +101,7 @@ def recurrent_backward(
 
 
 def lasting_reserve(inputs: Sequence[Tensor], *, layer: Layer) -> Tensor:
-    """To time the backward op again and again."""
+    """A reserve space that serves any number of backward passes, for timing them."""
     return _reserve(inputs, layer, _forward_pass(inputs, layer)._replace(lasts=True))
 
 
@@ -128,7 +131,7 @@ def _goes_to_cudnn(tensor: Tensor) -> bool:
 
 
 def _in_one_piece(weights: Sequence[Tensor], states: Sequence[Tensor], layer: Layer) -> Sequence[Tensor]:
-    """cuDNN wants a layer's weights in one buffer.
+    """The weights in one buffer, as cuDNN wants them.
 
     Parameters move there once, as `flatten_parameters` moves them. Others, such as casts, are copied.
     """

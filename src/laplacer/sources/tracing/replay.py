@@ -19,7 +19,7 @@ def view(ref: Ref, tensors: Tensors) -> torch.Tensor:
 
 
 def conform(tensor: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
-    """Views were worked out on the traced strides, and a device's kernel may have chosen others."""
+    """The tensor with the traced strides, which views rely on. A device's kernel may have chosen others."""
     (shape, wanted, _), strides = layout, tensor.stride()
     if strides == wanted or tensor.shape != shape:
         return tensor
@@ -30,7 +30,7 @@ def conform(tensor: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
 
 
 def number_of(formula: Formula, *items: torch.Tensor) -> Any:
-    """From the tensors of its symbols, in their order."""
+    """Evaluate a formula. `items` are the tensors of its symbols, in their order."""
     numbers = {symbol: tensor.item() for symbol, tensor in zip(formula.items, items, strict=True)}
     return evaluate(formula.expression, numbers)
 

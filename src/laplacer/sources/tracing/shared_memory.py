@@ -7,7 +7,7 @@ import torch
 
 
 def sharing_sets(model: torch.nn.Module) -> list[list[torch.Tensor]]:
-    """Among its parameters, its buffers and the tensors that its modules hold as attributes."""
+    """The sets of tensors that overlap in memory, among parameters, buffers and modules' attributes."""
     by_storage: dict[torch.UntypedStorage, dict[torch.Tensor, range]] = defaultdict(dict)
     for tensor in _tensors_of(model):
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided

@@ -110,7 +110,10 @@ class SideEffects:
         return reached
 
     def _has_moved_on(self, held: _Held) -> bool:
-        """An iterator does not show whether it has."""
+        """Whether an object's hidden state has changed.
+
+        An iterator does not show it, so it is taken to have.
+        """
         is_iterator = hasattr(type(held.item), "__next__") and not issubclass(type(held.item), io.IOBase)
         is_hidden = is_iterator and held.contents is None and held.is_users_code
         return is_hidden or self._summaries[id(held.item)] != summary(held.item)
@@ -125,7 +128,10 @@ def _is_news(held: _Held, old: Any) -> bool:
 
 
 def _differences(held: _Held) -> Iterator[tuple[str, Any, Any]]:
-    """The name, the old value and the new. What is no news to the user has no name."""
+    """Each change to an object: a name, the old value and the new.
+
+    The name is empty unless worth a warning.
+    """
     before, now = held.contents or {}, contents(held.item) or {}
     is_function, is_module = type(held.item) is FunctionType, issubclass(type(held.item), torch.nn.Module)
     is_hook_table = held.name.endswith("_hooks") and type(held.item) is OrderedDict
@@ -152,12 +158,12 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def _is_remade(module: torch.nn.Module, key: str) -> bool:
-    """Weight norm, spectral norm and pruning make the weight anew before each call."""
+    """Whether a module sets this attribute anew at each call, as weight norm and pruning do the weight."""
     return key in _OWN_TO_MODULES or not {f"{key}_orig", f"{key}_g"}.isdisjoint(getattr(module, PARAMETERS))
 
 
 def _walk(roots: list[Any], skipped: Container[int] = ()) -> Iterator[_Held]:
-    """Nearest first, so that each object goes by its plainest name."""
+    """All objects that the roots reach, nearest first, so that each goes by its plainest name."""
     queue, seen = [("", root, _Owner.MODEL, True) for root in roots], set()
     for name, item, owner, is_users_code in queue:
         if (kind := type(item)) in ATOMS or id(item) in seen or id(item) in skipped:

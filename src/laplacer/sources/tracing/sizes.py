@@ -21,7 +21,7 @@ _ARGUMENT_NAMES = {"attention": _ATTENTION, "attention_backward": _ATTENTION_BAC
 
 
 def sizes_of(op: Op, flops: float, batch: BatchDims) -> OpSizes:
-    """An op that writes in place has the view that it writes as a result too."""
+    """The op's sizes. The view that an in-place op writes counts as a result too."""
     arguments = op.arguments()
     renamed = {str(place): name for place, name in enumerate(_ARGUMENT_NAMES.get(op.kind, ()))}
     refs = [

@@ -21,7 +21,7 @@ _LATE_HOOKS = (
 
 
 class StandIns:
-    """Make it among the recorder's fake tensors, before the recorder itself is entered."""
+    """Fake copies of a model's state. Make it inside `recorder.faking()`, before the recorder is entered."""
 
     def __init__(self, model: torch.nn.Module, recorder: Recorder) -> None:
         self.model, self.recorder = model, recorder
@@ -40,7 +40,10 @@ class StandIns:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """`SideEffects` takes them out again. Also tells the recorder which module is running."""
+        """Put the stand-ins into the model, and tell the recorder which module is running.
+
+        `SideEffects.undo` takes them out again.
+        """
         paths = {id(module): path for path, module in self.model.named_modules()}
         if (inner := without_adapters(self.model)) is not self.model:
             # peft calls either the model or a wrapper that skips its hooks. Both give the same op names.

@@ -21,7 +21,7 @@ _CUTS = (aten.slice, aten.narrow, aten.split_with_sizes)
 
 
 class SymbolicRecorder(Recorder):
-    """Such values are symbols, as in `torch.export`, until `finish` makes them formulas and bounds."""
+    """Records such values as symbols, as `torch.export` does. `finish` makes them formulas and bounds."""
 
     def __init__(self) -> None:
         super().__init__(ShapeEnv())

@@ -30,7 +30,7 @@ def tidy(program: Program, gradients: list[tuple[Value, Ref]]) -> None:
 
 
 def _terms(gradient: Ref) -> list[Ref]:
-    """A weight used many times gets a sum of gradients. Each term can go into `.grad` at once."""
+    """The terms of a gradient that is a sum, as a reused weight's is. Each can go into `.grad` at once."""
     terms, pending = [], [gradient]
     while pending:
         ref = pending.pop()
@@ -69,7 +69,7 @@ def _alive(ops: list[Op], returned: set[Value]) -> list[Op]:
 
 
 def _name(ops: list[Op]) -> None:
-    """`module/kind`, counted within the module, so that a change elsewhere renames nothing."""
+    """Name each op `module/kind`, counted within its module, so that a change elsewhere renames nothing."""
     seen: Counter[str] = Counter()
     for op in ops:
         if isinstance(op.follows, Op):

@@ -1,4 +1,4 @@
-"""All of torch's private names that tracing and the runtime need. No other file uses one.
+"""The private names of torch that tracing and the runtime need. `runtime/engines/` lists its own.
 
 They are looked up on import, so a torch that lacks one is refused at once, and any other is accepted.
 """
@@ -95,12 +95,12 @@ def global_hooks() -> list[dict[int, Any]]:
 
 
 def gradient_hooks(tensor: torch.Tensor) -> Any:
-    """Those from `register_hook`, as a dict or `None`."""
+    """The hooks from `register_hook`, as a dict or `None`."""
     return tensor._backward_hooks
 
 
 def accumulation_hooks(tensor: torch.Tensor) -> Any:
-    """Those from `register_post_accumulate_grad_hook`, as a dict or `None`."""
+    """The hooks from `register_post_accumulate_grad_hook`, as a dict or `None`."""
     return tensor._post_accumulate_grad_hooks
 
 

@@ -27,7 +27,7 @@ def _tp_plan(part: Any) -> dict[str, Any]:
 
 
 def _heads(part: Any) -> list[int] | None:
-    """Those of queries, and those of keys and values."""
+    """The number of query heads, and that of key and value heads. `None` if the config does not say."""
     try:
         config = part.config.get_text_config(decoder=True)
         heads = getattr(config, "num_attention_heads", None)

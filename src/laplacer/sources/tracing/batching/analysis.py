@@ -141,7 +141,7 @@ class Analysis:
             yield Obstacle(Kind.MIXES, op.name, op)
 
     def _obstacle_at(self, slot: Slot, axis: Axis, signature: Signature) -> Obstacle | None:
-        """For one dimension that holds the batch."""
+        """The obstacle, if any, at one dimension that holds the batch."""
         op, label = slot.op, slot.label(axis.dim)
         if slot.ref.value.is_state and slot.ref.layout.stride[axis.dim]:
             return _rows_in_state(slot)
@@ -175,7 +175,7 @@ class Analysis:
 
 
 def _can_be_shared(item: Any) -> bool:
-    """Whole numbers cannot."""
+    """Whether each part can add its fraction of this term. With an integer tensor, it cannot."""
     if isinstance(item, Ref):
         return item.layout.dtype.is_floating_point or item.layout.dtype.is_complex
     return isinstance(item, int | float)
@@ -189,7 +189,10 @@ def _counts_samples(slot: Slot, ranges: list[Ref], samples: Samples) -> bool:
 
 
 def _rows_in_state(slot: Slot) -> Obstacle:
-    """A part of a buffer, or a tensor that `forward` builds from Python's numbers, may fit any batch."""
+    """The obstacle where state has the batch's rows.
+
+    A part of a buffer, or a tensor that `forward` builds from Python's numbers, may fit any batch.
+    """
     value = slot.ref.value
     if value.names and slot.ref.layout.numel >= value.layout.numel:
         return Obstacle(Kind.PER_SAMPLE, value.names[0], slot.op)

@@ -38,7 +38,7 @@ class Batch:
 
     @property
     def axes(self) -> dict[str, Axis]:
-        """For each input that holds the batch."""
+        """The batch's axis in each input that holds it."""
         samples, inputs = self.analysis.samples, _inputs(self.analysis.program)
         found = {name: samples.axis(Ref(value, value.layout)) for name, value in inputs.items()}
         return {name: axis for name, axis in found.items() if axis}
@@ -50,7 +50,10 @@ class Batch:
         return [op for op in dict.fromkeys(ops) if op in self.analysis.samples.by_position]
 
     def facts(self, training: bool) -> BatchFacts:
-        """Without gradients to accumulate, a split that is certain to change the outputs has no use."""
+        """What a graph records of the batch.
+
+        In inference, a split that is certain to change the outputs is refused: no gradients can accumulate.
+        """
         meaningless = [obstacle for obstacle in self.obstacles if obstacle.kind in MEANINGLESS]
         is_certain = all(obstacle.kind in _CERTAIN for obstacle in self.obstacles)
         split = Split.ACCUMULATES if self.obstacles else Split.EXACT
@@ -109,7 +112,7 @@ class _Search:
         return Batch(seed, analysis, analysis.obstacles)
 
     def regrouped(self, batch: Batch) -> Batch:
-        """With the rows that the model pairs up kept together, if that is why it slices the batch."""
+        """The batch with the rows that the model pairs up kept together, if that is why it slices it."""
         slots = [slot for op in batch.slicers[:1] for slot in self._wiring.of_op[op]]
         refs = [slot.ref for slot in slots if slot.ref.value in batch.analysis.samples.strides]
         counts = {ref.value.layout.numel // max(ref.layout.numel, 1) for ref in refs}
@@ -121,7 +124,7 @@ class _Search:
         return batch
 
     def others(self, first: Batch, seeds: list[Seed]) -> Iterator[Batch]:
-        """Dimensions that run together with one that was tried are not tried again."""
+        """The batches along the other seeds, less those that run together with one that was tried."""
         tried, batch = {Seed(first.seed.input, first.seed.dim)}, first
         for seed in seeds:
             tied = {Seed(name, axis.dim) for name, axis in batch.axes.items()}
@@ -130,9 +133,9 @@ class _Search:
                 yield (batch := self.along(seed))
 
     def completed(self, batch: Batch) -> Batch:
-        """Where samples are mixed, the trace need not tie all their inputs together: think of two towers.
+        """The batch with the inputs that the trace did not tie to it, as in a model with two towers.
 
-        So an input that is as long as the batch is cut too, unless that dimension runs with another one.
+        An input that is as long as the batch is cut too, unless that dimension runs with another one.
         """
         if not batch.obstacles:
             return batch
@@ -164,7 +167,7 @@ class _Search:
 
 
 def _inputs(program: Program) -> dict[str, Value]:
-    """Those that the model reads."""
+    """The inputs that the model reads."""
     return {name: value for name, op in program.inputs.items() for value in op.outputs()}
 
 
@@ -175,7 +178,7 @@ def _divides_the_work(batch: Batch) -> bool:
 
 
 def _has_length_first(first: Batch, second: Batch) -> bool:
-    """PyTorch's own layout for sequences is length, batch, width."""
+    """Whether the inputs are laid out as length, batch, width, as PyTorch's own sequences are."""
     if second.size == 1:
         return _is_sequence(first)
     if not _divides_the_work(second) or _is_sequence(second):

@@ -30,7 +30,10 @@ class BatchDims:
         return self._of_value.get(value, NO_BATCH) if self._samples else UNKNOWN_BATCH
 
     def of_operands(self, op: Op) -> list[int]:
-        """In the order of `Op.refs`. A view may hold the batch though its value does not, by broadcasting."""
+        """The batch dimension of each of `Op.refs`.
+
+        A broadcast view may have one though its value does not.
+        """
         if not self._samples or self._samples.wiring.signatures[op] is None:
             return [UNKNOWN_BATCH for _ in op.refs()]
         dims = []
@@ -45,7 +48,7 @@ class BatchDims:
 
 
 def _lost_values(analysis: Analysis, obstacles: set[Op]) -> set[Value]:
-    """Those in which no samples were found, but which may grow with the batch all the same.
+    """The values in which no samples were found, but which may grow with the batch all the same.
 
     The search for samples can stop at an obstacle. So these are all values that are connected to one through
     other such values.

@@ -15,7 +15,7 @@ def counts_labels(op: Op) -> bool:
 
 
 def label_count(loss: Op) -> Value:
-    """That divisor, as the result of an op outside the program which needs no scores."""
+    """The loss's divisor, as the result of an op outside the program which needs no scores."""
     named = loss.arguments()
     labels, dtype = named["target"], named["self"].layout.dtype
     maker = labels.value.producer
@@ -38,7 +38,7 @@ def _count(labels: Tensor, weight: Tensor | None, ignored: int, dtype: torch.dty
 
 
 def weigh_by_labels(mean: Tensor, own: Tensor, total: Tensor) -> Tensor:
-    """The mean over a part without labels is NaN, and counts for nothing."""
+    """A part's mean times its share of the labels. Without labels the mean is NaN, and counts as 0."""
     return mean.masked_fill(own == 0, 0) * (own / total)
 
 

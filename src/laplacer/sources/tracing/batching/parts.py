@@ -18,7 +18,10 @@ _SHAPES = ("size", "input_size", "input_sizes")  # arguments that give the resul
 
 
 def part_of(analysis: Analysis, rows: int) -> tuple[Program, dict[Value, Value]]:
-    """For an exact split. Also returns the totals that the part is given, with the whole's value of each."""
+    """The program for `rows` samples of an exact split.
+
+    It also returns the totals that the part is given, each with the whole batch's value for it.
+    """
     part = _Part(analysis, rows)
     whole = analysis.program
     for op in whole.ops:
@@ -90,7 +93,7 @@ class _Part:
             self._resize_arguments(op, whole)
 
     def _resize_arguments(self, op: Op, whole: Op) -> None:
-        """Those that are numbers, and say how large the batch is."""
+        """Change the arguments that give the batch's size as a number, such as a shape."""
         named, changed = whole.arguments(), dict[str, Any]()
         if op.kind.startswith("native_group_norm"):
             changed["N"] = op.args[0].layout.shape[0]
@@ -163,7 +166,10 @@ class _Part:
         return Ref(self._value(whole.value), *self._view(whole, axis))
 
     def _view(self, whole: Ref, axis: Axis | None) -> tuple[TensorLayout, int]:
-        """`axis` is needed only where one value is broadcast to all the samples."""
+        """A view's layout and offset in this part.
+
+        `axis` is needed if one value is broadcast to all samples.
+        """
         (shape, strides, dtype), offset = whole.layout, whole.offset
         if axis := axis or self.samples.axis(whole):
             shape = tuple(self._resized(size) if dim == axis.dim else size for dim, size in enumerate(shape))

@@ -36,7 +36,7 @@ def given_positions(index: Ref, known: set[Value]) -> Value | None:
 
 
 def _counts_rows(op: Op) -> bool:
-    """As `torch.tensor(range(len(x)))` does, or `arange(len(x)) * length + offsets`."""
+    """Whether the op numbers rows, as `torch.tensor(range(len(x)))` or `arange(len(x)) * n + offsets` do."""
     if op.kind == "clone":
         return op.reads()[0].constant is not None
     makers = [value.producer for value in op.reads()] if op.kind == "add" else []

@@ -53,7 +53,7 @@ class Wiring:
 
 
 def _slots(op: Op, found: Signature | None) -> Iterable[Slot]:
-    """Without a rule, first dimensions are taken to go together. That never counts as proof."""
+    """The op's slots. Without a signature, first dimensions are taken to go together, as a guess."""
     for index, ref in enumerate(op.refs()):
         yield Slot(op, ref, found.operands[index] if found else [ref.layout.shape[:1]], False)
     for index, value in enumerate(op.results):
@@ -81,12 +81,12 @@ class Samples:
         return self._axes.get(id(slot), set())
 
     def axis(self, ref: Ref) -> Axis | None:
-        """For a view of a value that holds the batch once."""
+        """The batch's axis in a view, or `None` unless the view's value holds the batch exactly once."""
         strides = self.strides.get(ref.value, ())
         return self._locate(ref, *strides) if len(strides) == 1 else None
 
     def _locate(self, ref: Ref, stride: int) -> Axis | None:
-        """`None` unless the view holds all the samples, in their order, along one dimension."""
+        """The axis along which the view holds all the samples in their order, or `None` if there is none."""
         period, found, reach = stride * self.size, None, ref.offset % (stride * self.size)
         for dim, (length, step) in enumerate(zip(ref.layout.shape, ref.layout.stride, strict=True)):
             if length == 1 or step % period == 0:

@@ -44,7 +44,7 @@ class _Call:
         self.rank = len(self.operands[0][1]) if self.operands else 0
 
     def dims(self) -> set[Any]:
-        """Those that the op works along. To name none is to name them all."""
+        """The dimensions that the op works along. If it names none, that is all of them."""
         given = self.named.get("dim", self.named.get("dims"))
         dims = [given] if isinstance(given, int) else given or range(self.rank)
         return {dim % max(self.rank, 1) for dim in dims}
@@ -54,7 +54,7 @@ class _Call:
 
 
 def signature(op: Op) -> Signature | None:
-    """`None` for an op that has no rule."""
+    """The op's signature, or `None` if it has no rule."""
     kind, tags = op.kind.removesuffix("_"), getattr(op.function, "tags", ())
     if torch.Tag.pointwise in tags or (kind in ("max", "min") and "other" in op.arguments()):
         return _elementwise(_Call(op))
@@ -69,7 +69,7 @@ def signature(op: Op) -> Signature | None:
 
 
 def _broadcast(shape: Shape, labels: Labels | None = None) -> Labels:
-    """Aligned from the right. A dimension of size 1 is repeated, so it runs with nothing."""
+    """Labels that are aligned from the right. A dimension of size 1 is repeated, so it has no label."""
     dims = enumerate(shape, -len(shape))
     return [None if size == 1 else dim if labels is None else labels[dim] for dim, size in dims]
 

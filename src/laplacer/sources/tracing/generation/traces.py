@@ -36,7 +36,7 @@ class GenerationTrace:
     new_tokens: int
 
     def added_to(self, graph: Graph) -> Graph:
-        """`graph` is the prefill's."""
+        """The prefill's graph, with the cache as state and the decoding step in its `info`."""
         cache = {layer.holder.name: layer.nbytes for layer in self.caches}
         sizes = {name: row for op, row in self.step.items() if (name := self._namesake(op, graph))}
         facts = GenerationFacts(
@@ -76,7 +76,10 @@ class GenerationTrace:
         return replace(graph, **columns, group_of=groups, state_bytes=state_bytes, info=info)
 
     def _namesake(self, op: Op, graph: Graph) -> str | None:
-        """A linear layer runs as `mm` or `bmm` by its input's strides, which differ for a single token."""
+        """The prefill's op that corresponds to an op of the decoding step, if there is one.
+
+        A linear layer runs as `mm` or `bmm` by its input's strides, which differ for a single token.
+        """
         if op.name in graph.op_index:
             return op.name
         other = {"mm": f"{op.module}/bmm", "bmm": f"{op.module}/mm"}.get(op.kind)
@@ -84,7 +87,10 @@ class GenerationTrace:
         return other if is_free and op.name == f"{op.module}/{op.kind}" else None
 
     def _growth(self, graph: Graph, sizes: dict[str, OpSizes]) -> dict[str, float]:
-        """A result that is larger for one token than for the whole prompt grows with the cache."""
+        """The extra bytes of each op whose result grows with the cache, at the last token.
+
+        Those are the results that are larger for one token than for the whole prompt.
+        """
         last = self.prompt_length + self.new_tokens
         to_the_last = last / (cached_tokens(self.prompt_length, self.new_tokens) + 1)
         growth = {}
@@ -110,7 +116,7 @@ class GenerationTrace:
 
 
 def cached_tokens(prompt_length: int, new_tokens: int) -> int:
-    """Before the middle one of the decoding steps."""
+    """The number of tokens in the cache before the middle decoding step."""
     return prompt_length + (new_tokens - 1) // 2
 
 
@@ -139,7 +145,7 @@ def _written(row: OpSizes) -> float:
 
 
 def _as_lists(item: Any) -> Any:
-    """So that `info` is the same after it has been through a file."""
+    """Turn tuples into lists, so that `info` is the same after it has been through a file."""
     if isinstance(item, dict):
         return {key: _as_lists(value) for key, value in item.items()}
     return list(map(_as_lists, item)) if isinstance(item, list | tuple) else item

@@ -57,7 +57,7 @@ def trace_with_cache(model: torch.nn.Module, call: Call, new_tokens: int) -> Gen
 
 
 def _prompt_shape(model: torch.nn.Module, call: Call, new_tokens: int) -> tuple[int, int]:
-    """Refuses a model or a call that cannot generate so many tokens."""
+    """The number of samples and their length. Refuses a model or a call that cannot generate so much."""
     inner, tensors = without_adapters(model), call.tensors
     refusal = f"cannot honour new_tokens = {new_tokens}: {type(inner).__name__}"
     if not inner.can_generate() or inner.config.is_encoder_decoder:
@@ -104,7 +104,7 @@ def _as_in_eager_mode() -> Any:
 
 
 def _slots(cache: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
-    """Where its tensors are: a dict, and a key of it."""
+    """Where each of the cache's tensors is kept: a dict, and a key of it."""
     for layer in cache.layers:
         for table in (vars(layer), *(item for item in vars(layer).values() if isinstance(item, dict))):
             yield from ((table, key) for key, item in table.items() if isinstance(item, Tensor))
