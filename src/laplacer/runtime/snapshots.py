@@ -13,17 +13,16 @@ from typing import Any
 
 import torch
 
-from laplacer.sources.tracing.attribute_reads import EVERY
+from laplacer.sources.tracing.attribute_reads import EVERY, IMMUTABLE_TYPE
 from laplacer.sources.tracing.python_objects import MISSING, contents, is_installed, summary
 from laplacer.sources.tracing.torch_internals import TABLES, TENSOR_HOOKS, tensors_unchanged
 
 Columns = defaultdict[Callable[..., Any], list[list[Any]]]  # a function's arguments, and last its results
 _FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__", "__dict__")
-_IMMUTABLE_TYPE = 1 << 8  # in a class's `__flags__`
 
 
 class Snapshot:
-    """Add all that it is to watch, and then `close` it."""
+    """The places to watch, and what they hold now. Add them all, call `close`, and later ask `holds`."""
 
     def __init__(self) -> None:
         self._same: Columns = defaultdict(list)  # these must give the same objects again
@@ -63,7 +62,7 @@ class Snapshot:
         _note(self._equal, function, item)
 
     def add_container(self, container: Any) -> None:
-        """A mapping, list or set, with its order."""
+        """Watch the entries of a mapping, list or set, and their order."""
         if not container:
             self._empty.append(container)
             return
@@ -86,16 +85,19 @@ class Snapshot:
             self.add_container(vars(module)[table])
 
     def add_members(self, kind: type, names: Iterable[str]) -> None:
-        if not kind.__flags__ & _IMMUTABLE_TYPE:
+        if not kind.__flags__ & IMMUTABLE_TYPE:
             self._add_entries(kind, vars(kind), names)
 
     def add_closed(self, item: Any) -> None:
-        """An object whose contents cannot be seen."""
+        """Watch an object whose contents cannot be seen, by its summary."""
         if summary(item) is not None:
             self.add_result(summary, item)
 
     def add_open(self, item: Any, inside: dict[Any, Any], names: Collection[str] | None) -> None:
-        """`inside` is all of its contents."""
+        """Watch an object whose contents are `inside`.
+
+        `names` are the attributes that were read, if known.
+        """
         kind, labels = type(item), [label for label in inside if type(label) is str]
         if kind in (dict, list, set, OrderedDict):
             self.add_container(item)
@@ -136,7 +138,7 @@ class Snapshot:
             self._absent.append(absent)
 
     def _add_function(self, function: FunctionType, labels: list[str]) -> None:
-        """One that reaches into none of the user's own modules."""
+        """Watch a function that reaches into none of the user's own modules."""
         for name in _FUNCTION_PARTS:
             _note(self._same, getattr, function, name)
         for cell in function.__closure__ or ():

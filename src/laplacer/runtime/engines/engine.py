@@ -4,20 +4,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 from laplacer.errors import LaplacerError
-from laplacer.runtime.engines import optimizers
-from laplacer.runtime.engines.arguments import loss_in
 from laplacer.runtime.engines.checks import CheckedKind, Checks
 from laplacer.runtime.engines.generation import generated, prompt_call
-from laplacer.runtime.engines.gradients import GradientSums, silence
+from laplacer.runtime.engines.gradients import GradientSums, zero_gradients_from
+from laplacer.runtime.engines.hidden_states import loss_in
 from laplacer.runtime.engines.lending import slots_by_block
 from laplacer.runtime.engines.loading import loader
 from laplacer.runtime.engines.mesh import Mesh, broadcast, summed
+from laplacer.runtime.engines.optimizer_guard import guarding_optimizers
 from laplacer.runtime.engines.outputs import joined_outputs
 from laplacer.runtime.engines.parts import Parts, cut_batch
 from laplacer.runtime.engines.passes import Passes
@@ -28,14 +29,19 @@ from laplacer.runtime.engines.stages import planned_call, stage_uses
 from laplacer.runtime.engines.state import State
 from laplacer.runtime.engines.tensor_parallel import TensorParallel, chunk
 from laplacer.runtime.engines.twin import Twin
-from laplacer.runtime.weights import Weights
+from laplacer.runtime.matching import state_devices
+from laplacer.runtime.stored_weights import Weights
 from laplacer.sources.tracing.calls import Call
 from laplacer.sources.tracing.program import Value
 from laplacer.sources.tracing.torch_internals import is_view
 from laplacer.sources.tracing.trees import flatten
 
+_applied = WeakSet[torch.nn.Module]()
+
 
 class Engine:
+    """A model that is set up for its strategy on this rank."""
+
     # Of the call that is running:
     _kind: CheckedKind
     _parts: Parts
@@ -50,7 +56,10 @@ class Engine:
         weights: Weights | None,
         timeout: float,
     ) -> None:
-        """Whatever is refused here is refused before the model is touched."""
+        """Check the model against the plan, and then spread it out. A refusal leaves the model untouched."""
+        if model in _applied:
+            raise LaplacerError("this model already runs under a strategy. Build it again for another plan.")
+        state_devices(model, settings.plan)  # refuses a plan for another model
         is_checkpointed = any(vars(module).get("gradient_checkpointing") for module in model.modules())
         if is_checkpointed and (settings.pipeline > 1 or settings.sequence_parallel):
             raise LaplacerError(
@@ -72,7 +81,7 @@ class Engine:
         self._sums, self._sharding = GradientSums(state, settings, mesh), Sharding(self._root, settings, mesh)
         self._passes = Passes(model, settings, mesh, tensor, slots)
 
-        with optimizers.watching(model, is_spread=mesh.weights is not None or settings.pipeline > 1):
+        with guarding_optimizers(model, is_spread=mesh.weights is not None or settings.pipeline > 1):
             state.empty()
             weights = {name: entry for name, entry in state.entries.items() if entry.is_parameter}
             ignored = {
@@ -85,6 +94,7 @@ class Engine:
         self._passes.install()
         is_piped = settings.pipeline > 1
         self._pipeline = Pipeline(model, settings, mesh, self._forward, self._buffer) if is_piped else None
+        _applied.add(model)
 
     def step(self, call: Call, own_share: bool, scale: torch.Tensor | float) -> torch.Tensor:
         """Adds to the gradients those of `scale` times the loss, and returns the loss."""
@@ -159,7 +169,11 @@ class Engine:
         return self._root(partial(self._inside_root, stage, number), *received)
 
     def _inside_root(self, stage: Stage, number: int, *received: torch.Tensor) -> Any:
-        """A hidden state to send, a weighed loss, or the leaves of the model's outputs."""
+        """Run a stage's forward pass.
+
+        It returns the hidden state to send on. The last stage returns the weighted loss, or in evaluation the
+        leaves of the model's outputs.
+        """
         part, calls = self._parts.own[number], self._kind.calls
         result = self._passes.run(self._kind, stage, part, *received)
         if not stage.is_last:
@@ -178,11 +192,11 @@ class Engine:
             self._loss += loss.detach().double() * weight
         weighed = loss * weight * self._scale
         if not weight:
-            silence(weighed)
+            zero_gradients_from(weighed)
         return weighed
 
     def _boundary(self, stage: int, number: int) -> tuple[list[int], torch.dtype]:
-        """Of the hidden state with which a stage begins."""
+        """The shape and dtype of the hidden state with which a stage begins, for one micro-batch."""
         layout = self._parts.own[number].trace.cuts[stage].args[0].layout
         shape, is_inside = (
             list(layout.shape),
@@ -198,7 +212,7 @@ class Engine:
 
     @torch.no_grad()
     def _share_buffers(self) -> None:
-        """As under DistributedDataParallel, the first replica's running statistics count."""
+        """Copy the first replica's running statistics to the others, as DistributedDataParallel does."""
         for name, entry in self.state.held.items() if self.mesh.data is not None else ():
             if name in self._kind.calls.changed and not entry.is_parameter:
                 self.state[name].copy_(broadcast(self.state[name].contiguous(), self.mesh.data, 0))

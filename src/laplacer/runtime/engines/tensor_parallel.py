@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.nn import Embedding, Linear, functional
 
 from laplacer.errors import LaplacerError
-from laplacer.runtime.engines.arguments import hidden_in, with_hidden, wrap_forward
+from laplacer.runtime.engines.hidden_states import hidden_in, with_hidden, wrap_forward
 from laplacer.runtime.engines.mesh import Mesh
 from laplacer.runtime.engines.randomness import present_seed, reseed
 from laplacer.runtime.engines.recomputation import KeptSums
@@ -24,13 +24,16 @@ WHOLE, TERM, POSITIONS = Replicate(), Partial(), Shard(1)
 
 
 def chunk(length: int, count: int, index: int) -> range:
-    """As `torch.chunk` and DTensor cut a dimension: the last pieces may be short or empty."""
+    """The indices of one piece, as `torch.chunk` and DTensor cut them. The last may be short or empty."""
     size = -(-length // count)
     return range(min(index * size, length), min((index + 1) * size, length))
 
 
 class TensorParallel:
-    """With one tensor rank it does nothing. In a compiled block, the split layers run eagerly."""
+    """Splits linear layers and the vocabulary over the tensor ranks. With one rank, it does nothing.
+
+    In a compiled block, the split layers run eagerly.
+    """
 
     def __init__(self, model: torch.nn.Module, settings: Settings, mesh: Mesh) -> None:
         self._model, self._settings, self._mesh = model, settings, mesh
@@ -79,9 +82,10 @@ class TensorParallel:
             return
         layout = self._settings.layout
         find: Callable[[str], Any] = self._model.get_submodule
-        for names, wrapper in ((layout.column, self._column), (layout.row, self._row)):
-            for name in names:
-                wrap_forward(find(name), partial(wrapper, find(name)))
+        for name in layout.column:
+            wrap_forward(find(name), self._column)
+        for name in layout.row:
+            wrap_forward(find(name), partial(self._row, find(name)))
         if self.head:
             wrap_forward(find(self.head), partial(self._head, find(self.head).out_features))
         for name in gathering_modules(self._settings) if self._settings.sequence_parallel else ():
@@ -104,7 +108,10 @@ class TensorParallel:
     def _moved(
         self, local: torch.Tensor, source: Placement, target: Placement, gradient: Placement | None = None
     ) -> torch.Tensor:
-        """`gradient` says what the result's gradient will be, if it is not placed as the result."""
+        """Redistribute a local tensor from the placement `source` to `target`.
+
+        `gradient` is the placement of the result's gradient, if that differs from `target`.
+        """
         shape = (len(local), self.length, *local.shape[2:]) if source == POSITIONS else local.shape
         spread = self._spread(local, source, shape)
         spread = spread if source == target else spread.redistribute(placements=[target])
@@ -124,17 +131,26 @@ class TensorParallel:
 
     def _on_all_positions(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.shares.by_position and (hidden := hidden_in(args, kwargs)) is not None:
-            args, kwargs = with_hidden(args, kwargs, self._moved(_narrowed(hidden), POSITIONS, WHOLE, TERM))
+            args, kwargs = with_hidden(
+                args, kwargs, self._moved(_cast_as_autocast(hidden), POSITIONS, WHOLE, TERM)
+            )
         return forward(*args, **kwargs)
 
     @torch.compiler.disable
-    def _column(self, _: Linear, forward: Callable[..., Any], /, input: torch.Tensor) -> torch.Tensor:
-        """Columns that read one tensor add up their terms of its gradient before the ranks do."""
+    def _column(self, forward: Callable[..., Any], /, input: torch.Tensor) -> torch.Tensor:
+        """Run a column layer.
+
+        Those that read one tensor add their terms of its gradient before the ranks do.
+        """
         self._draw_apart()
         if self.shares.by_position or not input.requires_grad:
             return forward(input)
         if not (self._shared and self._shared[0] is input and self._shared[1] == write_count(input)):
-            self._shared = input, write_count(input), self._moved(_narrowed(input), WHOLE, WHOLE, TERM)
+            self._shared = (
+                input,
+                write_count(input),
+                self._moved(_cast_as_autocast(input), WHOLE, WHOLE, TERM),
+            )
         return forward(self._shared[2])
 
     @torch.compiler.disable
@@ -150,12 +166,12 @@ class TensorParallel:
         return total.clone() if self.shares.overwrites else total  # a DTensor's view cannot be written to
 
     def _head(self, words: int, forward: Callable[..., Any], /, input: torch.Tensor) -> torch.Tensor:
-        own = forward(self._moved(_narrowed(input), WHOLE, WHOLE, TERM))
+        own = forward(self._moved(_cast_as_autocast(input), WHOLE, WHOLE, TERM))
         scores = self._spread(own, Shard(own.dim() - 1), (*own.shape[:-1], words))
         return scores if self.shares.splits_loss and torch.is_grad_enabled() else scores.full_tensor()
 
     def look_up(self, words: int, indices: torch.Tensor, table: torch.Tensor, padding: int | None) -> Any:
-        """Each rank gives the rows that it has, and zeros for the others."""
+        """An embedding's look-up. Each rank gives the rows that it has, and the ranks add theirs up."""
         own = chunk(words, self._settings.tensor, self._mesh.tensor_rank)
         # An index past the vocabulary stays past the first or last rank's table, and fails as it should.
         is_absent = ((indices < own.start) & (own.start > 0)) | ((indices >= own.stop) & (own.stop < words))
@@ -178,8 +194,8 @@ def _is_linear(module: Any) -> TypeGuard[Linear]:
     return type(module).forward is Linear.forward and isinstance(module.weight, torch.nn.Parameter)
 
 
-def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
-    """As the linear layers will read it, so that it travels in 16 bits under autocast."""
+def _cast_as_autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """Cast a tensor as the linear layers will, so that it travels in 16 bits under autocast."""
     kind = tensor.device.type
     is_cast = torch.is_autocast_enabled(kind) and tensor.dtype == torch.float32
     return tensor.to(torch.get_autocast_dtype(kind)) if is_cast else tensor

@@ -31,11 +31,9 @@ def traced_attention(
 ) -> Tensor:
     kernel = cuda_kernel(query, key, value, mask, is_causal, options.get("enable_gqa", False))
     if kernel == MATH:
-        with sdpa_kernel(MATH):
-            composite = aten.scaled_dot_product_attention.default
-            return composite.decompose(query, key, value, mask, dropout_p, is_causal, **options)
+        return unfused_attention(query, key, value, mask, dropout_p, is_causal, **options)
     first = len(recorder.ops)
-    inputs = [query, key, value, mask if mask is None else _as_bias(mask, query, key)]
+    inputs = [query, key, value, mask if mask is None else mask_as_bias(mask, query, key)]
     trained = [torch.is_grad_enabled() and each is not None and each.requires_grad for each in inputs]
     options |= {"is_causal": is_causal, "dropout_p": dropout_p}
     options["gradients"] = 4 if trained[3] else 3 * any(trained)
@@ -45,10 +43,19 @@ def traced_attention(
     return output
 
 
+def unfused_attention(*args: Any, **options: Any) -> Tensor:
+    """Attention as plain ops, which is how PyTorch runs it where no fused kernel fits."""
+    with sdpa_kernel(MATH):
+        return aten.scaled_dot_product_attention.default.decompose(*args, **options)
+
+
 def cuda_kernel(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, enable_gqa: bool
 ) -> SDPBackend:
-    """The conditions of `can_use_flash_attention` and `can_use_mem_efficient_attention` in ATen."""
+    """The kernel that CUDA would choose.
+
+    It follows `can_use_flash_attention` and `can_use_mem_efficient_attention` in ATen.
+    """
     if not _is_fusable(query, key, value, mask, enable_gqa):
         return MATH
     widths = query.shape[-1], value.shape[-1]
@@ -78,8 +85,8 @@ def _is_fusable(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, 
     )
 
 
-def _as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    """The kernel adds its mask to the scores and wants aligned rows, so each call may save a copy."""
+def mask_as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """The mask as the kernel takes it: added to the scores, and with aligned rows. That may be a copy."""
     if mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, torch.scalar_tensor(-math.inf, dtype=query.dtype, device="cpu"))
     rows = zip(mask.shape[:-1], mask.stride(), strict=False)
@@ -91,7 +98,7 @@ def _as_bias(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
 
 
 def _result(kernel: SDPBackend, like: Tensor, width: int) -> Tensor:
-    """(batch, heads, length, width), laid out as the kernel returns it."""
+    """An empty (batch, heads, length, width) tensor, laid out as the kernel returns it."""
     if kernel == FLASH:
         return torch.empty_like(like)
     batch, heads, length, _ = like.shape

@@ -42,7 +42,7 @@ def capture(
     loss_index: int | None = None,
     run: Callable[..., Any] | None = None,
 ) -> Program:
-    """No memory is allocated, and the model is left as it was.
+    """Record the model's `Program`. No memory is allocated, and the model is left as it was.
 
     `loss_index` is where an earlier trace found the loss: for a batch of one, other outputs are scalars too.
     `run` takes the call's arguments in the model's place, and calls the model itself.
@@ -50,11 +50,11 @@ def capture(
     run = model if run is None else run
     with explained(model):
         with suppress(DataDependentOutputException, DynamicOutputShapeException):
-            return _record(Recorder(), model, run, call, training, loss_index)
-        return _record(SymbolicRecorder(), model, run, call, training, loss_index)
+            return record_call(Recorder(), model, run, call, training, loss_index)
+        return record_call(SymbolicRecorder(), model, run, call, training, loss_index)
 
 
-def _record(
+def record_call(
     recorder: Recorder,
     model: torch.nn.Module,
     run: Callable[..., Any],
@@ -105,7 +105,10 @@ def _record(
 
 
 def _find_loss(output: Any, expected: int | None, caveats: list[str]) -> tuple[torch.Tensor, int | None]:
-    """The entry called `loss`, else the first scalar. Without one, the outputs' means stand in."""
+    """The loss and its index: the entry called `loss`, or else the first scalar.
+
+    Without either, the sum of the outputs' means stands in, and the index is `None`.
+    """
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     leaves = flatten(output if named is None else named)[0]
     trained = {

@@ -19,7 +19,7 @@ def view(ref: Ref, tensors: Tensors) -> torch.Tensor:
 
 
 def conform(tensor: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
-    """Views were worked out on the traced strides, and a device's kernel may have chosen others."""
+    """The tensor with the traced strides, which views rely on. A device's kernel may have chosen others."""
     (shape, wanted, _), strides = layout, tensor.stride()
     if strides == wanted or tensor.shape != shape:
         return tensor
@@ -30,13 +30,14 @@ def conform(tensor: torch.Tensor, layout: TensorLayout) -> torch.Tensor:
 
 
 def number_of(formula: Formula, *items: torch.Tensor) -> Any:
-    """From the tensors of its symbols, in their order."""
+    """Evaluate a formula. `items` are the tensors of its symbols, in their order."""
     numbers = {symbol: tensor.item() for symbol, tensor in zip(formula.items, items, strict=True)}
     return evaluate(formula.expression, numbers)
 
 
-def run_op(op: Op, function: Any, tensors: Tensors, device: torch.device) -> None:
-    """Call `function` on the op's arguments, and add its results to `tensors`."""
+def run_op(op: Op, tensors: Tensors, device: torch.device) -> None:
+    """Run the op, and add its results to `tensors`."""
+    assert op.function
     seen = tensors
     if op.rewrites:
         seen = {value: tensors[value] for value in op.reads()}
@@ -46,7 +47,7 @@ def run_op(op: Op, function: Any, tensors: Tensors, device: torch.device) -> Non
     kwargs = {key: _argument(item, seen) for key, item in op.kwargs.items()}
     if "device" in kwargs or (op.args and type(op.args[0]) is TensorLayout):
         kwargs["device"] = device
-    result = function(*args, **kwargs)
+    result = op.function(*args, **kwargs)
     for value, tensor in zip(op.results, flat_results(result), strict=False):
         if value and op.returns_views:
             tensors[value] = value.layout.empty(device).copy_(tensor)
