@@ -40,3 +40,10 @@ def test_the_command_ends_without_a_library_reporting_leaks():
     pytest.importorskip("triton")
     program = "from laplacer import cli; cli._run = lambda *_: __import__('triton'); cli.main()"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr == ""
+
+
+def test_a_file_that_the_users_module_leaves_open_is_flushed_at_exit(tmp_path):
+    (tmp_path / "own.py").write_text("LOG = open('log.txt', 'w')\ndef note():\n    LOG.write('kept')\n")
+    program = "from laplacer import cli; cli._run = lambda *_: __import__('own').note(); cli.main()"
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert (tmp_path / "log.txt").read_text() == "kept"

@@ -93,3 +93,8 @@ def test_a_users_results_file_stays(laplacer):
     result = laplacer(*OWN)
     assert result.status == 0 and "did not write its results.csv" in result.err
     assert Path("o/results.csv").read_text() == "mine"
+
+
+def test_a_sweep_prints_its_folders_as_they_were_typed(laplacer):
+    assert f"Wrote {Path('o/0/plan.json')}" in laplacer(*OWN).out
+    assert f"Skipped: {Path('o/0/plan.json')}" in laplacer(*OWN).out

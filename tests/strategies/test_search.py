@@ -10,6 +10,8 @@ import torch
 from language_models import cluster_of, config_of, graph_of, predict
 
 import laplacer as lp
+from laplacer.cost.strategies.job import Job
+from laplacer.placers.strategies.advice import _other_fields
 from laplacer.report import Report
 
 
@@ -253,3 +255,29 @@ def test_generation_takes_a_pipeline_only_as_a_prediction(tmp_path):
     graph = lp.load_graph(f"hf:{tmp_path}", batch_size=4, sequence_length=16, new_tokens=4)
     assert {each.pipeline for each in strategies(graph)} == {1}
     assert "does not generate" in predict(graph, pipeline=2, schedule="gpipe").layout.refusal
+
+
+def test_the_launch_command_numbers_the_devices_as_their_host_does():
+    devices = [{"kind": "T4", "count": 2, "host": "a"}, {"kind": "A100", "count": 2, "host": "b"}]
+    cluster = lp.Cluster(devices, {"bandwidth": "12 GB/s"}, network={"bandwidth": "1 GB/s"})
+    plan = predict(graph_of(), cluster, data=2)
+    assert plan.layout.devices == [[[2], [3]]]
+    assert "host of devices 2-3" in str(plan) and "with: torchrun --nproc-per-node=2" in str(plan)
+
+
+def test_ctrl_c_in_the_placer_that_orders_the_devices_marks_the_plan_as_interrupted():
+    class Interrupted(lp.placers.SearchPlacer):
+        def run(self, search):
+            search.score([0] * search.model.graph.num_groups)
+            raise KeyboardInterrupt
+
+    cluster = lp.Cluster([{"kind": "T4"}, {"kind": "RTX4090"}, {"kind": "T4"}], {"bandwidth": "12 GB/s"})
+    assert lp.place(graph_of(), cluster, Interrupted(), strategy=lp.Strategy(pipeline=3)).interrupted
+
+
+def test_a_remedy_spells_stage_blocks_as_the_command_line_takes_them():
+    graph, fields = graph_of(), {"pipeline": 2, "microbatch_size": 2, "recompute": "none"}
+    lopsided = predict(graph, stage_blocks=(4, 0), **fields)
+    cluster = cluster_of("2xA100", lopsided.peak_memory[0] - 1)
+    changes = " ".join(_other_fields(Job(graph, cluster), lopsided.strategy))
+    assert re.search(r"strategy.stage_blocks=\[\d,\d\]", changes)

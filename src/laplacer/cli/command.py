@@ -42,7 +42,7 @@ class Task:
             with in_our_words():
                 config = as_object(composed)
             if self.own_folder and getattr(config, "out", None):
-                config.out = HydraConfig.get().runtime.output_dir
+                config.out = _job_folder()
             # A launcher's job is a process of its own, which `main` has not set up.
             with (
                 interrupts_noticed(),
@@ -111,6 +111,15 @@ class Command:
             raise LaplacerError("the sweep holds no job. Give each swept key at least one value.")
         if failed := [f"  job {n}: {job.return_value}" for n, job in enumerate(jobs) if job.return_value]:
             raise LaplacerError("\n".join([f"{len(failed)} of {len(jobs)} jobs failed.", *failed]))
+
+
+def _job_folder() -> str:
+    """The folder of a sweep's running job. Hydra makes it absolute, so it is spelled again as `out` was."""
+    hydra = HydraConfig.get()
+    typed, absolute = Path(hydra.sweep.dir), Path(hydra.runtime.output_dir)
+    if not absolute.is_relative_to(typed.resolve()):  # the job runs in another directory, say
+        return str(absolute)
+    return str(typed / absolute.relative_to(typed.resolve()))
 
 
 def _compose(overrides: list[str], mode: RunMode) -> DictConfig:

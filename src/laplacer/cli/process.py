@@ -4,8 +4,10 @@ import atexit
 import gc
 import logging
 import math
+import os
 import sys
 import time
+from pathlib import Path
 
 from laplacer.cli.terminal import tell
 
@@ -38,12 +40,24 @@ def _spare_the_collector() -> None:
 
 
 def _before_exit() -> None:
-    """A library made with nanobind, such as Triton, prints pages about objects that were not collected."""
+    """Skip Python's last collection, unless something depends on it.
+
+    A file that the user's module left open is flushed only when it is collected. A library made with
+    nanobind, such as Triton, prints pages about objects that were not.
+    """
     gc.callbacks.clear()
-    if any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
+    if _has_imported_user_code() or any(kind.__module__ == "nanobind" for kind in type.__subclasses__(type)):
         gc.unfreeze()
     else:
         gc.freeze()
+
+
+def _has_imported_user_code() -> bool:
+    """Whether any module comes from outside Python's installation and laplacer itself."""
+    installed = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
+    prefixes = tuple(folder + os.sep for folder in installed)
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return any(isinstance(file, str) and not file.startswith(prefixes) for file in files)
 
 
 class _CompilationNotes(logging.Handler):

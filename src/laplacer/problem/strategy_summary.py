@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 from itertools import accumulate
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from laplacer.errors import escape_controls
 from laplacer.problem.batch_facts import batch_notes
@@ -26,6 +26,7 @@ class Details(BaseModel):
     """What such a plan keeps in `plan.details`."""
 
     processes_by_host: list[PositiveInt] = []
+    local_devices: list[NonNegativeInt] = []  # as their host numbers them, if that is not the first host
     samples: PositiveInt = 1
     share_of_peak: Amount = 0.0
     breakdown: dict[str, Amount] = {}  # seconds of a step and its update, by cause
@@ -134,7 +135,9 @@ def notes(plan: PlanData) -> list[str]:
     if plan.layout.refusal:
         return [*found, f"This is only a prediction: {escape_controls(plan.layout.refusal)}."]
     used = sorted(device for stage in plan.layout.devices for row in stage for device in row)
-    command = _launch_command(used, details.processes_by_host or [len(used)])
+    command = _launch_command(details.local_devices or used, details.processes_by_host or [len(used)])
+    if details.local_devices:
+        found.append(f"Run it on the host of device{'s' * (len(used) > 1)} {format_ranges(used)}.")
     return [*found, f"Launch a script that calls laplacer.apply(model, plan) with: {command}"]
 
 

@@ -47,6 +47,9 @@ def plan_of(step: StrategyStep, others: Sequence[StrategyStep] = (), notes: Sequ
         "host_bytes": float(np.bincount(job.cluster.host_of, by_device(step.memory.on_host)).max()),
         "notes": list(notes),
     }
+    if details["hosts"] == 1 and hosts.any():  # a later host, whose devices CUDA numbers from 0 again
+        on_host = np.flatnonzero(job.cluster.host_of == hosts.max())
+        details["local_devices"] = np.flatnonzero(np.isin(on_host, way.devices)).tolist()
     device_of = way.devices[step.stages.of_layer % way.pipeline, 0, 0][job.anatomy.layers.of_op]
     return new_plan(
         job.graph,

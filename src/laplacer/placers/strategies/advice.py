@@ -51,7 +51,9 @@ def _other_fields(job: Job, given: Strategy) -> Iterator[str]:
     for key in sorted(fields, key=lambda key: (key == "offload", key in _DEGREES)):
         kept = Strategy(**{"offload": False, **fields, key: None})
         if (fitting := first_fit(job, kept)) and getattr(fitting, key) != fields[key]:
-            yield f"strategy.{key}={str(getattr(fitting, key)).lower()}"
+            value = getattr(fitting, key)
+            typed = f"[{','.join(map(str, value))}]" if key == "stage_blocks" else str(value).lower()
+            yield f"strategy.{key}={typed}"
     if fields and (fitting := first_fit(job, Strategy())):
         yield f"another strategy, such as {describe(fitting)}"
 

@@ -59,6 +59,8 @@ def _place_stages(search: StrategySearch, place: Callable[..., Plan]) -> str:
         plan = place(*layer_problem(step), budget=budget)
     except NoFitError:  # its count of memory is cruder than a strategy's
         return ""
+    if plan.interrupted:  # the placer kept its plan on Ctrl-C, and the whole search must stop too
+        raise KeyboardInterrupt
     way = replace(step.way, devices=in_placed_order(step.way.devices, plan))
     search.simulate(StageChooser(RankTimes(search.job, way), search.given))
     return plan.placer
