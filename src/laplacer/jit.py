@@ -43,7 +43,7 @@ def step(function: Function) -> Any:
 
 
 def routine(function: Function) -> Any:
-    """A part that is too large for that."""
+    """A part that is too large to be copied into each caller, and so is called."""
     return _part(function, forceinline=False)
 
 

@@ -33,7 +33,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """Of the element that the first two arguments, an array and an offset, name."""
+    """The address of the element that the first two arguments, an array and an offset, name."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
 

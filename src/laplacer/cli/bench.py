@@ -7,7 +7,7 @@ laplacer bench experiment=paper out=out/paper workers=40 hydra/launcher=submitit
 import json
 import time
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,37 +15,32 @@ from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from laplacer.cli.bench_config import Config, as_names, kept, make_grid
+from laplacer.cli.bench_config import BENCH_FILES, ENVIRONMENT_FILE, Config, as_names, kept, make_grid
+from laplacer.cli.bench_studies import run_fidelity, run_reduce
 from laplacer.cli.command import SWEEP_FILE, Command, Task, as_object
 from laplacer.cli.command_line import bench_command
-from laplacer.cli.config_file import CONFIG_FILE, config_as_input, save_config
+from laplacer.cli.config_file import config_as_input, save_config
 from laplacer.cli.folders import OutputFolder
 from laplacer.cli.kept_files import check_kept, write_kept
 from laplacer.cli.progress import progress_bar
 from laplacer.cli.terminal import show, tell
 from laplacer.errors import LaplacerError, escape_controls, suggest
 from laplacer.experiments import Run, write_report, write_results
-from laplacer.experiments.fidelity import FidelityExperiment, compare, is_fidelity_experiment
-from laplacer.experiments.fidelity_report import FIDELITY_FILES, write_fidelity_report
+from laplacer.experiments.fidelity import is_fidelity_experiment
 from laplacer.experiments.grid import Cell
-from laplacer.experiments.markup import Table, print_tables
+from laplacer.experiments.markup import print_tables
 from laplacer.experiments.measure import Outcome, machine, versions
-from laplacer.experiments.origin import origin_of, source_name
-from laplacer.experiments.outputs import REPORT_FILES, TABLE_FILES
-from laplacer.experiments.reduce_report import write_reduce_report, write_reduce_results
-from laplacer.experiments.reduce_trees import ReduceExperiment, is_reduce_experiment, simulate
+from laplacer.experiments.outputs import REPORT_FILES
+from laplacer.experiments.reduce_trees import is_reduce_experiment
 from laplacer.experiments.results import RESULTS_FILE
 from laplacer.experiments.runner import CELLS, TRAININGS
 from laplacer.experiments.trainings import Training
-from laplacer.problem.files import located, validate, write_atomic
+from laplacer.problem.files import write_atomic
 from laplacer.problem.hardware import usable_cores
 from laplacer.problem.units import format_seconds
 
 _SECONDS_BETWEEN_SAVES = 20  # of results.csv; each cell is saved as it ends
 _MOST_WORKERS = 4096
-_ENVIRONMENT_FILE = "environment.json"
-_FILES = (RESULTS_FILE, CONFIG_FILE, _ENVIRONMENT_FILE, *REPORT_FILES)
-_GRID_KEYS = ("data", "graphs", "methods", "seeds", "cost_model", "keep", "redo", "shard")
 
 
 def launch(command: Command) -> None:
@@ -81,9 +76,9 @@ def launch(command: Command) -> None:
 
 def run(config: Config) -> None:
     if is_reduce_experiment(config.experiment):
-        _run_reduce(config)
+        run_reduce(config)
     elif is_fidelity_experiment(config.experiment):
-        _run_fidelity(config)
+        run_fidelity(config)
     elif config.shard is not None:  # the command that launched it holds the folder
         bench = Run(make_grid(config), OutputFolder(config.out).path, keep=kept(config))
         if not 0 <= config.shard < (shards := config.workers or 0):
@@ -96,48 +91,6 @@ def run(config: Config) -> None:
             _execute(bench, bench.pending(), _workers(config, bench), out)
 
 
-def _run_reduce(config: Config) -> None:
-    """No placer runs, so it is one short job with nothing to share out or resume."""
-    _refuse_keys(config, "reduce", _GRID_KEYS, "Set experiment.ranks or experiment.sizes.")
-    out = OutputFolder(config.out, (RESULTS_FILE, CONFIG_FILE, *TABLE_FILES), config_as_input(config))
-    with located("experiment reduce"):
-        experiment = validate(ReduceExperiment, config.experiment)
-        results = list(simulate(experiment))
-
-    def write(folder: Path) -> list[Table]:
-        write_reduce_results(results, folder / RESULTS_FILE, bench_command(), source_name())
-        save_config(config, folder)
-        return write_reduce_report(experiment, results, folder, origin_of(bench_command(), source_name()))
-
-    with out:
-        print_tables(out.save(write, _FILES))
-    show(f"Wrote results.csv, tables.md and tables.tex to {out.path}")
-
-
-def _run_fidelity(config: Config) -> None:
-    """One job. It resumes through `experiment.cache`, since tracing is all that takes time."""
-    _refuse_keys(
-        config, "fidelity", set(_GRID_KEYS) - {"data"}, "Set experiment.sources or experiment.share."
-    )
-    out = OutputFolder(config.out, (*FIDELITY_FILES, CONFIG_FILE), config_as_input(config))
-    with located("experiment fidelity"), progress_bar() as bar:
-        experiment = validate(FidelityExperiment, config.experiment)
-        results = compare(experiment, config.data, partial(bar.track, description="Tracing"))
-
-    def write(folder: Path) -> list[Table]:
-        save_config(config, folder)
-        return write_fidelity_report(experiment, results, folder, origin_of(bench_command(), source_name()))
-
-    with out:
-        print_tables(out.save(write, (*_FILES, *FIDELITY_FILES)))
-    show(f"Wrote {', '.join(FIDELITY_FILES)} to {out.path}")
-
-
-def _refuse_keys(config: Config, experiment: str, keys: Collection[str], remedy: str) -> None:
-    if unused := [name for name, value in vars(config).items() if name in keys and value is not None]:
-        raise LaplacerError(f"experiment {experiment} takes no {unused[0]}. {remedy}")
-
-
 def _workers(config: Config, bench: Run) -> int:
     return (
         max(1, usable_cores() // bench.grid.experiment.threads) if config.workers is None else config.workers
@@ -147,7 +100,7 @@ def _workers(config: Config, bench: Run) -> int:
 @contextmanager
 def _running(config: Config, *more_files: str) -> Iterator[tuple[Run, OutputFolder]]:
     """Check everything, and take the folder. However the work ends, results.csv has every finished cell."""
-    out = OutputFolder(config.out, _FILES + more_files, config_as_input(replace(config, redo=None)))
+    out = OutputFolder(config.out, BENCH_FILES + more_files, config_as_input(replace(config, redo=None)))
     OutputFolder(str(out.path / CELLS))  # only to refuse now if no cell could be saved
     if not 0 <= (config.workers or 0) <= _MOST_WORKERS:
         raise LaplacerError(f"workers = {config.workers}. Give 0 to {_MOST_WORKERS}.")
@@ -185,9 +138,9 @@ def _begin(config: Config, bench: Run, out: OutputFolder) -> None:
         _write_results(bench, folder)
         save_config(replace(config, redo=None), folder)
         environment = {"machine": machine(), "versions": versions()}
-        write_atomic(folder / _ENVIRONMENT_FILE, json.dumps(environment, indent=1))
+        write_atomic(folder / ENVIRONMENT_FILE, json.dumps(environment, indent=1))
 
-    out.replace(write, _FILES)
+    out.replace(write, BENCH_FILES)
     pending = bench.pending()
     seconds = sum(cell.budget.seconds or 0 for cell in pending if not cell.budget_entry.episodes)
     spend = f"; their budgets add up to {seconds / 60:.1f} minutes" if seconds else ""

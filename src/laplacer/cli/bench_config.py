@@ -1,4 +1,4 @@
-"""The keys of `laplacer bench`, and the grid of runs that they describe."""
+"""The keys and files of `laplacer bench`, and the grid of runs that they describe."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,13 +6,19 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 
+from laplacer.cli.config_file import CONFIG_FILE
 from laplacer.cli.hydra_internals import config_named
 from laplacer.cli.schema import BudgetKeys, group, key
 from laplacer.cli.targets import build, defaults_of
 from laplacer.errors import LaplacerError, suggest
 from laplacer.experiments import Built, Experiment, Grid
+from laplacer.experiments.outputs import REPORT_FILES
+from laplacer.experiments.results import RESULTS_FILE
 from laplacer.experiments.runner import KEEPABLE
 from laplacer.problem.files import located, validate
+
+ENVIRONMENT_FILE = "environment.json"
+BENCH_FILES = (RESULTS_FILE, CONFIG_FILE, ENVIRONMENT_FILE, *REPORT_FILES)
 
 
 @dataclass

@@ -9,7 +9,7 @@ _NO_EFFECT = re.compile(r"(out|workers|redo|shard|experiment\.cache|hydra[./].*)
 
 
 def bench_command() -> str:
-    """Without the keys that change no result, and with DIR and CONFIGS for folders of this machine."""
+    """The command, without keys that change no result, and with DIR and CONFIGS for local folders."""
     hydra, overrides = HydraConfig.get(), {}
     for override in hydra.overrides.task:
         name = override.partition("=")[0].lstrip("+~")

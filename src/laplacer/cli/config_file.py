@@ -21,7 +21,7 @@ def _keys(config: Any) -> dict[str, Any]:
 
 
 def recorded_keys(config: Any) -> dict[str, Any]:
-    """With absolute paths, so that they hold in any directory."""
+    """The config as a dict. Paths of inputs are made absolute, so that they hold in any directory."""
     content = _keys(config)
     for names, exists in ((_FILE_KEYS, os.path.isfile), (_FOLDER_KEYS, os.path.isdir)):
         for name in names:
@@ -47,7 +47,7 @@ def config_as_input(config: Any) -> list[str]:
 
 
 def _agrees(stored: Any, actual: Any) -> bool:
-    """Keys that the file leaves out have their defaults."""
+    """Whether each key of the file has its value in this run. Keys that it leaves out are not compared."""
     if isinstance(stored, dict) and isinstance(actual, dict):
         return all(name in actual and _agrees(value, actual[name]) for name, value in stored.items())
     return bool(stored == actual)

@@ -8,7 +8,6 @@ Keys left out come from the copies that `place` kept beside the plan, or else fr
 
 import warnings
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +24,11 @@ from laplacer.cli.plan_folder import (
     read_snapshot,
     save_and_show,
 )
+from laplacer.cli.rescoring import despite_memory, fitted_by_earlier_count, rescore
 from laplacer.cli.schema import ProblemKeys, group, key
 from laplacer.cli.targets import build
 from laplacer.cli.terminal import show
-from laplacer.cost.generation import with_generation
-from laplacer.cost.step_model import StepModel
-from laplacer.cost.strategies.plan import plan_of, step_of
 from laplacer.errors import LaplacerError, NoFitError
-from laplacer.lowering.workspace import is_modelled
-from laplacer.placers.entry import CostModelFactory, build_cost_model, is_stream_model
 from laplacer.problem import Cluster, Graph, Plan, load_plan
 from laplacer.problem.batch_facts import batch_facts
 from laplacer.problem.earlier_plans import carried_over
@@ -51,6 +46,8 @@ from laplacer.sources.options import (
     facts_of,
     with_optimizer,
 )
+
+_TRACE_OPTIONS = ("batch_size", "sequence_length", "dtype", "training", "autocast", *JOB_OPTIONS)
 
 
 @dataclass
@@ -81,9 +78,9 @@ def run(given: Config) -> None:
         try:
             plan = rescore(carried, graph, cluster, cost_model or saved.cost_model)
         except NoFitError as error:
-            if out or not _fitted_by_earlier_count(saved, graph, cluster):
+            if out or not fitted_by_earlier_count(saved, graph, cluster):
                 raise
-            plan = _despite_memory(carried, graph, cluster, cost_model or saved.cost_model, error)
+            plan = despite_memory(carried, graph, cluster, cost_model or saved.cost_model, error)
     is_same_cluster = saved.cluster_fingerprint in ("", cluster.fingerprint)
     if carried is not saved:
         show("The model now traces to other ops. Each goes with its weights, its namesake or its input.")
@@ -101,50 +98,6 @@ def run(given: Config) -> None:
         from laplacer.runtime.dry_run.comparison import dry_run  # it imports torch
 
         show("", *str(dry_run(example, plan, graph, cluster)).split("\n"))
-
-
-def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory) -> Plan:
-    if saved.strategy:
-        if not is_stream_model(cost_model):
-            raise LaplacerError("cost_model has no use with a strategy. Leave it out.")
-        return _with_history(plan_of(step_of(saved, graph, cluster)), saved, cluster)
-    step, assignment, order = StepModel.of_plan(saved, graph, cluster, partial(build_cost_model, cost_model))
-    try:
-        plan = step.plan(assignment, order, saved.reduction)
-    except NoFitError as error:
-        if step.is_replicated:
-            raise
-        seconds = format_seconds(step.model.step_times(assignment[None], order)[0])
-        raise NoFitError(f"{error} Memory aside, a step would take {seconds} (simulated).") from None
-    return _with_history(with_generation(plan, graph, cluster), saved, cluster)
-
-
-def _fitted_by_earlier_count(saved: Plan, graph: Graph, cluster: Cluster) -> bool:
-    """Plans without reserves are of version 0.1, which counted neither those nor workspaces."""
-    is_same_job = saved.graph_info.get("optimizer") == graph.info.get("optimizer")
-    if saved.device_reserve or saved.num_devices != cluster.num_devices or not is_same_job:
-        return False
-    return is_modelled(graph, cluster) and bool((saved.peak_memory <= cluster.memory + cluster.reserve).all())
-
-
-def _despite_memory(
-    saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostModelFactory, error: NoFitError
-) -> Plan:
-    """Its figures, to be shown but not saved."""
-    plan = rescore(saved, graph, cluster.with_memory("1000 TB"), cost_model)
-    warnings.warn(f"laplacer now counts more memory than when this plan was made, and {error}", stacklevel=2)
-    return replace(
-        plan,
-        device_memory=cluster.memory.tolist(),
-        device_reserve=cluster.reserve.tolist(),
-        timeline_peak_memory=[],
-    )
-
-
-def _with_history(plan: Plan, saved: Plan, cluster: Cluster) -> Plan:
-    kept = ("placer", "seed", "search_seconds", "evaluations", "interrupted", "versions")
-    modules = saved.modules and replace(saved.modules, hosts=cluster.host_of.tolist())
-    return replace(plan, modules=modules, **{name: getattr(saved, name) for name in kept})
 
 
 def _warn_if_figures_differ(plan: Plan, saved: Plan, path: Path) -> None:
@@ -187,7 +140,7 @@ def _load_graph(given: Config, config: Config, plan: Plan, path: Path, snapshot:
 
 
 def _load_model(given: Config, plan: Plan, path: Path, snapshot: Snapshot | None) -> Example:
-    """From the graph's own source, since the copy beside the plan holds no code."""
+    """Load the model from the graph's own source, since the copy beside the plan holds no code."""
     with located(f"{path}: dry_run=true"):
         if "model_fingerprint" not in plan.graph_info:
             raise LaplacerError(
@@ -197,7 +150,7 @@ def _load_model(given: Config, plan: Plan, path: Path, snapshot: Snapshot | None
         config = _completed(given, plan, path, snapshot, prefer_copy=False)
         recorded = {**plan.graph_info, "batch_size": _batch_size(plan)}
         options = config.graph_options()
-        for name in ("batch_size", "sequence_length", "dtype", "training", "autocast", *JOB_OPTIONS):
+        for name in _TRACE_OPTIONS:
             options[name] = recorded.get(name) if options[name] is None else options[name]
         return load_example(config.graph, Options(**options))
 
@@ -207,14 +160,14 @@ def _traced_as_planned(graph: Graph, config: Config, plan: Plan) -> Graph:
     recorded, present = {**plan.graph_info, "batch_size": _batch_size(plan)}, facts_of(graph)
     options = {
         name: recorded[name]
-        for name in ("batch_size", "sequence_length", "dtype", "training", "autocast", *JOB_OPTIONS)
+        for name in _TRACE_OPTIONS
         if getattr(config, name) is None and recorded.get(name) not in (None, present.get(name))
     }
     return replace(config, **options).load_graph() if options else graph
 
 
 def _batch_size(plan: Plan) -> Any:
-    """From the input shapes of a traced model. `None` if the plan has none."""
+    """The batch size in the input shapes of a traced model, or `None` if the plan has no shapes."""
     facts = batch_facts(plan.graph_info)
     try:
         shapes = {name: entry["shape"] for name, entry in plan.graph_info["inputs"].items()}
@@ -226,6 +179,7 @@ def _batch_size(plan: Plan) -> Any:
 def _completed(
     config: Config, plan: Plan, path: Path, snapshot: Snapshot | None, prefer_copy: bool = True
 ) -> Config:
+    """The config, with the keys that it leaves out taken from the run that made the plan."""
     earlier: Any = dict(snapshot.keys) if snapshot else {}
     if not snapshot and path.name == PLAN and (beside := path.with_name(CONFIG_FILE)).is_file():
         earlier = read_yaml(beside)

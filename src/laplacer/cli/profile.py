@@ -99,7 +99,7 @@ def run(config: Config) -> None:
 
 
 def _timed_graph(config: Config, device: "torch.device", peer: "torch.device") -> tuple[Graph, list[str]]:
-    """With the lines that describe it."""
+    """The graph with measured times, and the lines that describe it."""
     from laplacer.runtime.profiling import with_measured_times
 
     traced = load_example(str(config.graph), Options(**config.graph_options())).trace()
@@ -122,7 +122,7 @@ def _timed_graph(config: Config, device: "torch.device", peer: "torch.device") -
 def _fitted_cluster(
     config: Config, device: "torch.device", link: dict[str, str]
 ) -> tuple[Cluster, list[str]]:
-    """Of all this machine's devices that have this one's name, with the lines that describe it."""
+    """A cluster of this machine's devices that have this one's name, and the lines that describe it."""
     import torch
 
     from laplacer.fidelity.probes import fitted_device

@@ -26,21 +26,23 @@ def protect(override: str, text_keys: Collection[str], multirun: bool) -> str:
         return override
     if not value.strip():
         raise LaplacerError(f"{name} is empty. Give it a value, or leave it out.")
-    if not _exists(value) and (value == "null" or value[0] == value[-1] in "'\"" or _SWEEP.fullmatch(value)):
+    if not path_exists(value) and (
+        value == "null" or value[0] == value[-1] in "'\"" or _SWEEP.fullmatch(value)
+    ):
         return override
     choices = split_paths(value) if multirun and name != "out" else [value]
     return f"{name}={','.join(map(quoted, choices))}"
 
 
 def split_paths(value: str) -> list[str]:
-    """At each comma that is no part of an existing path."""
+    """Split at each comma that is no part of an existing path."""
     pieces, choices = value.split(","), []
     while pieces:
-        longest = next((n for n in range(len(pieces), 1, -1) if _exists(",".join(pieces[:n]))), 1)
+        longest = next((n for n in range(len(pieces), 1, -1) if path_exists(",".join(pieces[:n]))), 1)
         choices.append(",".join(pieces[:longest]))
         del pieces[:longest]
     return choices
 
 
-def _exists(path: str) -> bool:
+def path_exists(path: str) -> bool:
     return os.path.lexists(os.path.expanduser(path))  # noqa: PTH111 (never raises, as Path's would)

@@ -4,7 +4,6 @@ laplacer tables results=out/paper
 laplacer tables results=[out/a,out/b] out=out/both
 """
 
-import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from pathlib import Path
 from laplacer.cli.command import SWEEP_FILE
 from laplacer.cli.config_file import CONFIG_FILE
 from laplacer.cli.folders import OutputFolder
-from laplacer.cli.quoting import quoted, split_paths
+from laplacer.cli.quoting import path_exists, quoted, split_paths
 from laplacer.cli.schema import key
 from laplacer.cli.terminal import show
 from laplacer.errors import LaplacerError, suggest
@@ -59,7 +58,7 @@ def run(config: Config) -> None:
 
 def _listed_paths(results: str) -> list[str] | None:
     """The items of `[a,b]`. A path that exists is never a list, whatever it looks like."""
-    if _exists(results) or not (results.startswith("[") and results.endswith("]")):
+    if path_exists(results) or not (results.startswith("[") and results.endswith("]")):
         return None
     items = _items(results[1:-1])
     if not items or not all(items):
@@ -75,13 +74,9 @@ def _items(text: str) -> list[str]:
             item, text = in_quotes[2], text[in_quotes.end() :]
         else:
             item = split_paths(text)[0]
-            item, text = item if _exists(item) else item.rstrip(), text[len(item) + 1 :]
+            item, text = item if path_exists(item) else item.rstrip(), text[len(item) + 1 :]
         items.append(item)
     return items
-
-
-def _exists(path: str) -> bool:
-    return os.path.lexists(os.path.expanduser(path))  # noqa: PTH111 (never raises, as Path's would)
 
 
 def _merge(paths: Sequence[Path], config: Config) -> None:

@@ -75,7 +75,7 @@ def check_setting(target: object, name: str, where: str) -> None:
 
 
 def _check_settings(node: Mapping[str, Any], where: str) -> None:
-    """Also of a class inside, such as an encoder, which would otherwise fail only in the search."""
+    """Check nested classes too, such as an encoder, which would otherwise fail only in the search."""
     for name, value in node.items():
         check_setting(node["_target_"], name, where)
         if name in ("_partial_", "_recursive_") and not isinstance(value, bool):

@@ -50,7 +50,7 @@ class CachedDispatcher(CPUDispatcher):
                     gc.enable()
 
     def __reduce__(self) -> str:
-        """By name, as a plain function is."""
+        """It is pickled by name, as a plain function is."""
         return str(self.py_func.__qualname__)
 
 
@@ -100,7 +100,7 @@ class _Cache(NullCache):
 
 
 def _described(kinds: Any) -> Any:
-    """With the names of tuples' fields, which a type's own name leaves out."""
+    """The types with the names of their tuples' fields, which a type's own name leaves out."""
     if not isinstance(kinds, tuple | types.BaseTuple):
         return kinds
     return getattr(kinds, "fields", ()), [_described(kind) for kind in kinds]
@@ -111,7 +111,7 @@ def _sha256(data: bytes) -> bytes:
 
 
 def _write(path: Path, data: bytes) -> None:
-    """Atomically, since other processes may compile the same kernel. A full disk stops no search."""
+    """Write atomically, since other processes may compile the same kernel. A full disk stops no search."""
     partial = path.with_suffix(f".{uuid.uuid4().hex[:16]}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

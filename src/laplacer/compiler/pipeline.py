@@ -52,7 +52,7 @@ class _RememberedTypes:
 
 
 class KernelCompiler(CompilerBase):
-    """For parts too, which are compiled to no machine code."""
+    """Compiles a kernel to machine code, or a part only as far as LLVM's intermediate code."""
 
     def define_pipelines(self) -> list[Any]:
         state, passes = self.state, PassManager("kernel")

@@ -17,7 +17,7 @@ import numpy as np
 
 @cache
 def _digest(path: str) -> str:
-    """Of the file as it was first seen, which is how it was imported."""
+    """The checksum of the file as it was first seen, which is how it was imported."""
     with suppress(OSError):
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()
     return ""
@@ -34,7 +34,7 @@ def note_source(function: Any) -> None:
 
 
 def stamp_of(function: FunctionType) -> bytes:
-    """It changes with the file of any function that this one reaches, and any constant that they read."""
+    """A checksum of the files of all functions that this one reaches, and of the constants that they read."""
     facts, reached = list(_COMPILER), [function]
     for caller in reached:
         facts.append(_digest(caller.__code__.co_filename))
@@ -49,7 +49,7 @@ def stamp_of(function: FunctionType) -> bytes:
 
 
 def _is_own(function: Any) -> bool:
-    """Rather than a library's, whose version stands for it."""
+    """Whether its source goes into the stamp. For numba's and NumPy's functions, their version does."""
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     return isinstance(function, FunctionType) and package not in ("numba", "numpy", "llvmlite")
 

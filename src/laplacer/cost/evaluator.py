@@ -89,7 +89,7 @@ class Evaluator:
         return float(state.sum() + max(largest.max(), update.sum())), state + np.maximum(largest, update)
 
     def single_device_time(self) -> float:
-        """Of the whole graph on the fastest device, memory aside."""
+        """The step time of the whole graph on the fastest device, memory aside."""
         if self.capabilities.time_rule and not self.tables.host.threads:
             return float(self.total_seconds.min())
         fastest = np.argsort(self.total_seconds, kind="stable")[:_MOST_SINGLE_DEVICES]

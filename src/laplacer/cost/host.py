@@ -36,7 +36,7 @@ class Host(NamedTuple):
         return cls(np.zeros(0), 0.0, np.zeros(devices), np.zeros(devices, np.uint32), 0)
 
     def least_seconds(self, threads: int | None = None) -> float:
-        """That the busiest of so many threads takes; by default, of all."""
+        """The least time for which the busiest of so many threads issues ops. By default, all count."""
         return float(self.seconds.sum() * self.pace.min()) / max(threads or self.threads, 1)
 
 

@@ -25,7 +25,7 @@ GENERATED_SHARE = {"training": 0.8, "inference": 1.0}
 
 
 def issue_seconds(graph: Graph, cluster: Cluster, eager: bool = False) -> Floats:
-    """By op, with its share of the views and module calls that the graph leaves out.
+    """The time to issue each op, with its share of the views and module calls that the graph leaves out.
 
     A part of the batch takes as long to issue as all of it. The time is zero for an op that was measured or
     launches nothing, and on devices of no known kind that state no `host_overhead`. Where the devices

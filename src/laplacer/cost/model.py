@@ -111,7 +111,7 @@ class CostModel:
         return 0.0
 
     def _plan_fields(self, assignment: Index, order: Index) -> dict[str, Any]:
-        """Its additions to a plan."""
+        """The fields that this model adds to a plan."""
         return {}
 
     def _outside_fits(self) -> Scoring | None:
@@ -150,7 +150,7 @@ class CostModel:
         )
 
     def _own_tables(self) -> Tables:
-        """With the times of `op_seconds`, whoever wrote it."""
+        """The tables, with a subclass's `op_seconds` in place of the built-in times if it has its own."""
         given, devices = self._tables_as_given, self.cluster.num_devices
         if not self._replaces_member("op_seconds"):
             return given

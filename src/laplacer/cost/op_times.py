@@ -106,7 +106,7 @@ def op_times(graph: Graph, cluster: Cluster) -> OpTimes:
 
 
 def by_group(graph: Graph, seconds: Floats) -> Floats:
-    """From `(ops, columns)` to `(groups, columns)`."""
+    """Sum times of shape `(ops, columns)` to `(groups, columns)`."""
     return floats(np.column_stack([graph.per_group(column) for column in seconds.T]))
 
 
@@ -139,7 +139,7 @@ def _times_on(graph: Graph, device: Device) -> Floats:
 
 
 def measured_seconds(graph: Graph, device: Device) -> Floats:
-    """For the whole batch at speed 1, and NaN for an op that was not measured."""
+    """Each op's measured time for the whole batch at speed 1, or NaN if it was not measured."""
     seconds = graph.seconds
     for kind in measured_kinds(device.kind, device.flops, graph.kind_seconds):
         seconds = np.where(np.isnan(graph.kind_seconds[kind]), seconds, graph.kind_seconds[kind])

@@ -64,7 +64,7 @@ def new_plan(
     microbatches: int | None = None,
     **figures: Any,
 ) -> Plan:
-    """`device_of` is by op."""
+    """A plan with the facts of its graph and cluster filled in. `device_of` has each op's device."""
     return Plan(
         op_names=tuple(graph.op_names[op] for op in order.tolist()),
         devices=ints(device_of[order]),
@@ -116,7 +116,7 @@ def _is_like_measured_steps(graph: Graph, cluster: Cluster) -> bool:
 
 
 def beats_bound(step_time: float, bound: float) -> bool:
-    """By more than rounding, which shows that the bound is wrong."""
+    """Whether the time is below the bound by more than rounding, which shows that the bound is wrong."""
     return bound > step_time * (1 + 1e-9)
 
 
@@ -133,7 +133,7 @@ def sound_bound(bound: float, step_time: float) -> float:
 
 
 def check_rules(graph: Graph, allowed: Bools, device_of: np.ndarray) -> None:
-    """Both arrays are by op."""
+    """Refuse a plan that breaks a pin or a bar. Both arrays have an entry for each op."""
     if not allowed.all():
         op = allowed.argmin()
         raise NoFitError(

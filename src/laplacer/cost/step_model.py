@@ -58,7 +58,7 @@ class StepModel:
     def of_plan(
         cls, plan: Plan, graph: Graph, cluster: Cluster, build: Build = Simulator
     ) -> tuple["StepModel", Ints, Ints]:
-        """With the plan's assignment and order, as `time` and `plan` take them."""
+        """The model of a plan's choices, with its assignment and order as `time` and `plan` take them."""
         check_devices_exist(int(plan.devices.max()), cluster)
         (assignment, order), whole = plan.resolve(graph), None
         if plan.replica_devices:
@@ -67,7 +67,7 @@ class StepModel:
         return cls(graph, cluster, Choices.of(plan, cluster), build, whole), assignment, order
 
     def time(self, assignment: Ints, order: Ints, reduction: Reduction | None = None) -> TimedTasks:
-        """By the stream model's rule."""
+        """Time the tasks of all replicas, by the stream model's rule."""
         tasks = self.lowered.tasks(assignment, order, reduction)
         if tasks.reduction and self.gradients(assignment).messages(tasks.reduction) > _MOST_MESSAGES:
             raise LaplacerError(
@@ -149,7 +149,7 @@ class StepModel:
 
     @cached_property
     def _times(self) -> OpTimes:
-        """On the whole cluster's devices."""
+        """The op times on all devices of the cluster, and not only on those of one replica."""
         return (
             op_times(self.lowered.graph, self.cluster) if self.is_replicated else self.evaluator.tables.times
         )

@@ -49,7 +49,7 @@ class Tables(NamedTuple):
     seconds_per_byte: Floats  # (devices, devices)
 
     def new_clocks(self, *shape: int) -> Floats:
-        """For when each device, and then each of the host's threads, is free."""
+        """An array for the time at which each device, and then each of the host's threads, is free."""
         return np.zeros((*shape, len(self.capacity) + self.host.threads))
 
     def most_bytes(self) -> float:

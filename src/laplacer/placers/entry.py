@@ -107,7 +107,7 @@ def place(
 
 
 def is_stream_model(cost_model: str | CostModelFactory) -> bool:
-    """By its name, its class, or the partial call that a config makes of it."""
+    """Whether it is the stream model: its name, its class, or the partial call that a config makes."""
     return getattr(cost_model, "func", cost_model) in (Simulator.name, Simulator)
 
 
@@ -118,7 +118,7 @@ def _refuse_beside_a_strategy(**is_given: bool) -> None:
 
 
 def _remedies(graph: Graph, cluster: Cluster, request: Request) -> Iterator[str]:
-    """For a graph that does not fit, beyond those that a placer knows of."""
+    """Remedies for a graph that does not fit, beyond those that a placer knows of."""
     if request.granularity == "module":
         parts = by_modules(graph.whole)[0].num_groups
         yield f"Whole modules leave {parts} parts to place; granularity=op cuts finer."

@@ -80,7 +80,7 @@ class LpcaGat(SearchPlacer):
                 descend(search, saved and saved.cuts and partial(predict_cuts, saved.cuts))
 
     def _has_decoder_settings(self) -> bool:
-        """Those that only describe the trained networks do not count."""
+        """Whether any setting differs from its default, apart from those that describe the networks."""
         of_networks = ("pretrained", "encoder", "components", "reading", "position_features")
         settings = (entry for entry in fields(LpcaGat) if entry.name not in of_networks)
         return any(getattr(self, entry.name) != entry.default for entry in settings)

@@ -12,9 +12,10 @@ from laplacer.placers.budget import Budget
 from laplacer.placers.settings import check_settings
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.search import clock
+from laplacer.search.checked_search import CheckedSearch
 from laplacer.search.fitting import refuse_if_nothing_fits
 from laplacer.search.pipeline import is_pipelined, thrifty_orders
-from laplacer.search.tracker import Candidate, CheckedSearch, Search
+from laplacer.search.tracker import Candidate, Search
 
 Start = Callable[[Search], None]  # scores candidates before the placer runs
 _MOST_FOR_CLOSING = 0.5  # of a budget
@@ -66,7 +67,7 @@ def run_search(
                 start(search)
             placer.run(search)
             if not (is_built_in or search.fits) and is_pipelined(search.evaluator):
-                _give_up_gpipe(search, name_of(placer))
+                _try_thrifty_orders(search, name_of(placer))
         return search.plan(name_of(placer), False)  # on a first run this compiles, so Ctrl-C may land here
     except KeyboardInterrupt:
         if not search.fits:
@@ -88,7 +89,7 @@ def closing_seconds(graph: Graph, cluster: Cluster) -> float:
 
 
 def _threads_that_fit(graph: Graph, cluster: Cluster) -> int | None:
-    """None if all do. Each thread keeps a plan of its own, with the state of every op, tensor and link."""
+    """How many threads' scratch arrays fit in `_SCRATCH_BYTES`, or None if those of all threads do."""
     tensors = graph.num_tensors * (20 + cluster.num_devices / 8)
     each = 150 * graph.num_ops + 30 * len(graph.read_op) + tensors + 130 * cluster.num_links
     return max(int(_SCRATCH_BYTES / each), 1) if each * num_threads() > _SCRATCH_BYTES else None
@@ -98,7 +99,7 @@ def name_of(placer: Placer) -> str:
     return str(getattr(placer, "name", "") or type(placer).__name__)
 
 
-def _give_up_gpipe(search: Search, name: str) -> None:
+def _try_thrifty_orders(search: Search, name: str) -> None:
     """A placer from outside may know nothing of pipelines. Then a thriftier order may spare it a refusal."""
     evaluator, best = search.evaluator, search.incumbent
     for order in thrifty_orders(evaluator, best.assignment):

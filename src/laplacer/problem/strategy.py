@@ -75,7 +75,7 @@ def given_fields(strategy: Strategy) -> dict[str, Any]:
 
 
 def as_strategy(given: object) -> Strategy:
-    """From what `place` takes: a `Strategy`, "auto", or a dict of fields."""
+    """The `Strategy` for what `place` was given: a `Strategy`, "auto", or a dict of fields."""
     if isinstance(given, Strategy):
         return given
     if _word(given, ("auto",)):

@@ -59,7 +59,7 @@ class Alternative:
 @with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True, kw_only=True)
 class Generation:
-    """Of a graph with `new_tokens`."""
+    """The figures of generation, for a graph with `new_tokens`."""
 
     first_token_time: Amount
     tokens_per_second: Amount  # of the whole batch, once the first token is out

@@ -40,7 +40,7 @@ def details_of(plan: PlanData) -> Details:
 
 
 def describe(strategy: Strategy) -> str:
-    """In the words of its fields, without those that have no effect."""
+    """The strategy as `key=value` words, without the fields that have no effect."""
     is_sharded, is_piped = bool(strategy.zero), strategy.pipeline != 1
     shown = {
         **dict.fromkeys(("data", "tensor", "pipeline"), True),

@@ -9,7 +9,7 @@ import numpy as np
 from laplacer.problem.arrays import Floats, Ints, ints
 from laplacer.report.step import MOST_DRAWN, Step, Track
 
-_SPANS, _MOST_LINKS = 100_000, 2_000  # of an outline
+_SPANS, _MOST_LINKS = 100_000, 2_000  # about how many spans an outline has, and its most links
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class _Outline(Step):
 
 
 def as_drawn(step: Step) -> Step:
-    """The step itself, unless it has too many ops."""
+    """The step itself, or an outline of it if it has too many ops to draw."""
     if sum(len(track.op) for track in step.devices.values()) <= MOST_DRAWN:
         return step
     tracks = step.tracks(_MOST_LINKS)

@@ -91,7 +91,7 @@ def _swatch(color: str) -> str:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Cells are HTML."""
+    """A table's head and body. The cells must be escaped already."""
     body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
     return f"<thead><tr>{''.join(f'<th>{name}</th>' for name in header)}</tr></thead><tbody>{body}</tbody>"
 

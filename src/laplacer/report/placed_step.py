@@ -46,7 +46,7 @@ def replay_ops(plan: Plan, graph: Graph, cluster: Cluster) -> PlacedStep:
 
 
 def _device_tracks(plan: Plan, line: Timeline, critical_ops: Ints) -> Iterator[tuple[int, Track]]:
-    """With replicas, only the first one's."""
+    """A track for each device. With replicas, only the first replica's devices get one."""
     graph = line.graph
     outputs = np.bincount(graph.tensor_producer, graph.tensor_bytes, graph.num_ops).astype(float)
     critical = np.isin(np.arange(graph.num_ops), critical_ops)
@@ -58,7 +58,7 @@ def _device_tracks(plan: Plan, line: Timeline, critical_ops: Ints) -> Iterator[t
 
 
 def _link_tracks(line: Timeline, critical_transfers: Ints) -> Iterator[Track]:
-    """One for each physical link that carries something."""
+    """A track for each physical link that carries something."""
     moves, graph = line.transfers, line.graph
     sizes = graph.tensor_bytes[moves.tensor]
     critical = np.isin(np.arange(len(moves.link)), critical_transfers)

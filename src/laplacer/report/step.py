@@ -25,7 +25,7 @@ class Track(NamedTuple):
     start: Floats
     finish: Floats
     kind: Ints
-    op: Ints  # the op itself, or the one that made what is sent: micro-batch × names + its place in them
+    op: Ints  # the op, or the producer of what is sent, as micro-batch × len(names) + its index in `names`
     nbytes: Floats  # that the op puts out, or that are sent
     critical: Bools
 
@@ -49,10 +49,10 @@ class Step(ABC):
 
     @abstractmethod
     def memory(self, device: int) -> tuple[Floats, Floats]:
-        """Moments, and the bytes that the device holds from each on."""
+        """The times at which the device's memory changes, and the bytes that it holds from each on."""
 
     def tracks(self, most_links: int | None = None) -> list[Track]:
-        """Devices, the busiest links, then all-reduces."""
+        """The tracks to draw: the devices, then the busiest links, then the all-reduces."""
         busiest = np.argsort([-link.busy for link in self.links], kind="stable")[:most_links]
         return [*self.devices.values(), *(self.links[row] for row in sorted(busiest)), *self.reductions]
 

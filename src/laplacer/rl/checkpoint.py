@@ -23,7 +23,7 @@ _PREFIXES = {DECODER: "adam.", IMITATION: "cuts_adam."}  # of each optimizer's t
 
 
 class Checkpoint:
-    """That of `folder` if there is one, or else a fresh start."""
+    """The state of a training run: the checkpoint in `folder` if there is one, or else a fresh start."""
 
     def __init__(self, settings: TrainingSettings, folder: Path) -> None:
         self.device, path = torch.device(settings.device.lower()), folder / _CHECKPOINT

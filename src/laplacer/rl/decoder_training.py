@@ -65,7 +65,7 @@ def add_gradient(policy: Policy, instance: Instance, count: int, rng: np.random.
 
 
 def _entropy(samples: Samples) -> float:
-    """Of a choice of device, in nats. The score of a bias is 1 if its device was chosen, less its chance."""
+    """The mean entropy of a choice of device, in nats. A bias's score is 1 if chosen, less its chance."""
     is_chosen = samples.assignments[..., None] == np.arange(samples.bias_scores.shape[2])
     return float(entr(np.clip(is_chosen - samples.bias_scores, 0, 1)).sum(axis=2).mean())
 

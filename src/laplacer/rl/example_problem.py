@@ -37,5 +37,5 @@ def seconds_per_node(encoder: nn.Module, example: "Data") -> float:
 
 
 def most_nodes(evaluator: Evaluator) -> int:
-    """Of the `Data` that an encoder gets: a group has one for its forward ops and one for its backward."""
+    """The most nodes that an encoder gets. A group has one for its forward ops and one for its backward."""
     return min(evaluator.graph.num_ops, 2 * min(evaluator.graph.num_groups, MAX_ENCODED_GROUPS))

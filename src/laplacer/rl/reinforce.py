@@ -59,7 +59,7 @@ def penalties(instance: Instance, samples: Samples, costs: Floats, emphasis: Emp
 
 
 def log_chances(samples: Samples) -> Singles:
-    """`(samples, groups)`, of the devices that were chosen."""
+    """The log-probability of each device that was chosen, `(samples, groups)`."""
     surprise = np.take_along_axis(samples.bias_scores, samples.assignments[..., None], axis=2)[..., 0]
     logarithms: Singles = np.log(np.maximum(1 - surprise, 1e-6))
     return logarithms

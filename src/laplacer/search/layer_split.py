@@ -17,7 +17,7 @@ _TRIES = 16  # with corrected shares, at each of its three steps
 
 
 def score_layer_split(search: Search) -> None:
-    """For a search that has no plan yet."""
+    """Score splits into whole layers until one fits. The search must have no plan yet."""
     graph, memory = search.evaluator.graph.whole, search.evaluator.cluster.memory
     sequence, lasting = program_sequence(search.evaluator), lasting_bytes(search.evaluator)
     weights = graph.per_group(graph.weight_bytes)
@@ -25,7 +25,7 @@ def score_layer_split(search: Search) -> None:
     for unit, sizes in ((layer, weights), (layer, lasting), (positions(sequence), lasting)):
         if not search.fits:
             amounts = floats(np.bincount(unit, sizes if sizes.any() else lasting))
-            rebalance_until_it_fits(search, partial(_deal, unit, amounts, memory), _TRIES)
+            rebalance_until_it_fits(search, partial(_split_by_share, unit, amounts, memory), _TRIES)
 
 
 def _layer_of_group(graph: Graph, sequence: Ints, weights: Floats) -> Ints:
@@ -40,7 +40,7 @@ def _layer_of_group(graph: Graph, sequence: Ints, weights: Floats) -> Ints:
     return layer
 
 
-def _deal(unit: Ints, amounts: Floats, memory: Floats, factors: Floats) -> Ints:
+def _split_by_share(unit: Ints, amounts: Floats, memory: Floats, factors: Floats) -> Ints:
     """A unit goes to the device whose share holds its middle. An empty one follows the one before it."""
     amounts = amounts if amounts.any() else np.ones(len(amounts))
     middles = np.maximum.accumulate((np.cumsum(amounts) - amounts / 2) * (amounts > 0)) / amounts.sum()

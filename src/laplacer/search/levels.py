@@ -22,7 +22,7 @@ class Levels:
             self._sizes.append(size)
             size *= _RATIO
         self._sizes.append(groups)
-        self._model, self._labels = evaluator, dict[int, Ints]()
+        self._evaluator, self._labels = evaluator, dict[int, Ints]()
 
     def __len__(self) -> int:
         return len(self._sizes)
@@ -33,10 +33,10 @@ class Levels:
 
     def seconds(self, number: int) -> float:
         """Roughly how long `blocks` will take."""
-        return 0.0 if self.size(number) in self._labels else coarsening_seconds(self._model)
+        return 0.0 if self.size(number) in self._labels else coarsening_seconds(self._evaluator)
 
     def blocks(self, number: int) -> Ints:
         """Each group's block."""
         if (size := self.size(number)) not in self._labels:
-            self._labels[size] = coarse_labels(self._model, size)
+            self._labels[size] = coarse_labels(self._evaluator, size)
         return ints(self._labels[size])

@@ -12,6 +12,7 @@ from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.tables import Index, Tables, index
 from laplacer.jit import kernel, routine, step
 from laplacer.problem.arrays import Bools, Floats, floats, positions
+from laplacer.search.balancing import share_in_flight
 from laplacer.search.contiguous.scoring import obey_rules
 from laplacer.search.contiguous.sequences import program_sequence
 from laplacer.search.pipeline import is_pipelined, one_f_one_b
@@ -23,11 +24,11 @@ _MOST_READERS = 16  # a tensor with more, such as a mask, makes no two groups ne
 
 
 class _Needs(NamedTuple):
-    """At the moment when one device would be fullest. In training, that is the turn to the backward pass."""
+    """The memory needed when a lone device would be fullest. In training, the backward pass begins then."""
 
     own: Floats  # (groups,) bytes of state, and those that the estimate was found to miss
     size: Floats  # (tensors,) 0 for one that is not alive then
-    has_run: Bools  # (ops,) by then
+    has_run: Bools  # (ops,) whether each has run by then
 
 
 class _Packing(NamedTuple):
@@ -41,7 +42,7 @@ class _Packing(NamedTuple):
 
 
 def score_packings(search: Search) -> None:
-    """By memory if nothing fits yet, and then by time.
+    """Score packings that balance memory, if nothing fits yet, and then one that balances time.
 
     A device takes a run of the program, or a region that grows along edges and so needs fewer copies.
     """
@@ -89,8 +90,7 @@ def _needs(evaluator: Evaluator) -> _Needs:
     rise, fall = (np.bincount(moments, tables.size, graph.num_ops + 1) for moments in (born, dies + 1))
     fullest = np.cumsum(rise - fall).argmax()
     size = tables.size * ((born <= fullest) & (fullest <= dies)) * evaluator.uses_order
-    in_flight = min(1.0, evaluator.cluster.num_devices / graph.microbatches)  # as in 1F1B
-    return _Needs(floats(tables.state), floats(in_flight * size), place <= fullest)
+    return _Needs(floats(tables.state), floats(share_in_flight(evaluator) * size), place <= fullest)
 
 
 def _packed(tables: Tables, sequence: Index, needs: _Needs, limit: Floats, grows: bool) -> _Packing:
@@ -102,8 +102,10 @@ def _packed(tables: Tables, sequence: Index, needs: _Needs, limit: Floats, grows
 
 
 @routine
-def _bring(needs: _Needs, packing: _Packing, tensors: Index, first: int, end: int, device: int) -> float:
-    """The bytes of those among the tensors that are new to the device."""
+def _add_tensors(
+    needs: _Needs, packing: _Packing, tensors: Index, first: int, end: int, device: int
+) -> float:
+    """Note that the device holds `tensors[first:end]`. Returns the bytes of those that are new to it."""
     added = 0.0
     for slot in range(first, end):
         if packing.copied_to[tensors[slot]] != device + 1:
@@ -119,8 +121,8 @@ def _bytes_added(tables: Tables, needs: _Needs, packing: _Packing, group: int, d
         op = tables.members[member]
         if needs.has_run[op]:
             inputs, outputs = tables.input_start, tables.output_start
-            added += _bring(needs, packing, tables.inputs, inputs[op], inputs[op + 1], device)
-            added += _bring(needs, packing, tables.outputs, outputs[op], outputs[op + 1], device)
+            added += _add_tensors(needs, packing, tables.inputs, inputs[op], inputs[op + 1], device)
+            added += _add_tensors(needs, packing, tables.outputs, outputs[op], outputs[op + 1], device)
     return added
 
 

@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from laplacer.cost.arguments import checked_rows
 from laplacer.cost.evaluator import Evaluator
 from laplacer.cost.model import CostModel, evaluator_of
 from laplacer.cost.plans import beats_bound
 from laplacer.cost.tables import Index, index
-from laplacer.errors import LaplacerError, NoFitError
+from laplacer.errors import NoFitError
 from laplacer.problem import Plan
-from laplacer.problem.arrays import Floats, as_given
-from laplacer.problem.plan import Progress, check_order
+from laplacer.problem.arrays import Floats
+from laplacer.problem.plan import Progress
 from laplacer.problem.plan_data import curve_down_to
 from laplacer.problem.plan_summary import UNTRIED
 from laplacer.search import clock
@@ -222,23 +221,6 @@ def _check_capabilities(evaluator: Evaluator, best: Candidate) -> None:
             "Leave time_rule out.",
             stacklevel=1,
         )
-
-
-class CheckedSearch(Search):
-    """What a placer from outside gets: kernels trust every index, and would crash on a bad one."""
-
-    def score(self, assignments: ArrayLike, orders: ArrayLike | None = None) -> tuple[Floats, Floats]:
-        graph, rows = self.evaluator.graph, as_given(assignments)
-        rows = checked_rows(
-            graph, self.evaluator.cluster, rows[None] if rows.ndim == 1 and len(rows) else rows
-        )
-        if orders is not None:
-            orders = [check_order(graph, order) for order in np.atleast_2d(as_given(orders))]
-            if len(orders) not in (1, len(rows)):
-                raise LaplacerError(
-                    f"{len(orders)} orders for {len(rows)} assignments. Give one, or one for each."
-                )
-        return super().score(rows, orders)
 
 
 def score_batch(

@@ -27,7 +27,7 @@ def fitted() -> dict[str, Any]:
 
 
 def coefficients_for(sheet: Datasheet, variants: Sequence[str]) -> dict[str, Any]:
-    """For `formulas`: of kernels of these variants on this GPU."""
+    """The coefficients that `formulas` needs for kernels of these variants on this GPU."""
     content = fitted()
     of_variants = np.array([content["variants"][variant] for variant in variants]).T
     levels = [content[level].get(getattr(sheet, level), [1] * len(OF_A_GPU)) for level in LEVELS]
@@ -38,7 +38,7 @@ def coefficients_for(sheet: Datasheet, variants: Sequence[str]) -> dict[str, Any
 
 
 def factors_by_power(law: Mapping[str, Sequence[float]], watts: float) -> Floats:
-    """They stand in for those of a family and kind that were not measured."""
+    """Factors estimated from a GPU's power, for a family and kind that were not measured."""
     return floats(np.multiply(law["usual"], np.power(watts / USUAL_WATTS, law["exponent"])))
 
 

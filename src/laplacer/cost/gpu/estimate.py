@@ -34,12 +34,12 @@ def is_gpu(device: Device) -> bool:
 
 
 def covered_ops(graph: Graph, device: Device) -> Bools:
-    """Those that the model times on this device, unless they were measured."""
+    """The ops that the GPU model can time on this device. A measured time still comes first."""
     return ((graph.sizes_of != NO_SIZES) | bool(device.known_kind)) & is_gpu(device)
 
 
 def estimate(graph: Graph, sheet: Datasheet) -> Cost:
-    """Each op at its own size: that of one micro-batch of one replica."""
+    """The cost of each op at its own size, which is that of one micro-batch of one replica."""
     usage = usage_of(graph, sheet)
     rows = cost_of([*usage.launched, [stream_of("pointwise", _LARGE)]], sheet)
     seconds = rows.seconds[usage.row_of] * usage.time_share + usage.added_bytes * rows.seconds[-1] / _LARGE
@@ -52,7 +52,7 @@ def stream_of(variant: str, nbytes: float) -> Stream:
 
 
 def usage_of(graph: Graph, sheet: Datasheet) -> Usage:
-    """For the ops of `graph.whole`."""
+    """Which kernels each op of `graph.whole` launches, and its share of their cost."""
     whole, parts = graph.whole, graph.microbatches * graph.replicas
     target = Target.of(sheet, graph.info.get("tf32"))
     resized = [row.resized(parts) for row in whole.op_sizes]

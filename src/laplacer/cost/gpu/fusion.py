@@ -22,7 +22,7 @@ class Fusion(NamedTuple):
 
 
 def fuse(graph: Graph, parts: int) -> Fusion:
-    """Of an unsplit graph, on 1 / `parts` of its batch.
+    """Find the fused kernels of an unsplit graph, and what they save on 1 / `parts` of its batch.
 
     An op joins the kernel of an op that it reads from, unless an op that cannot be fused must run between
     them. A kernel reads each tensor once, and writes only those that are read from memory. The backward pass

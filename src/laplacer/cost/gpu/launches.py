@@ -52,7 +52,7 @@ def kernels_of(op: OpSizes, target: Target) -> Sequence[Kernel]:
 
 
 def usual_product(dtype: str, target: Target, flops: float, nbytes: float) -> Product:
-    """Of square matrices, for an op of which only the FLOPs and the bytes are known."""
+    """A product of square matrices, which stands for an op of which only FLOPs and bytes are known."""
     on_tensor_cores = dtype in target.tensor_dtypes
     variant, side = "product" if on_tensor_cores else "plain_product", math.cbrt(flops / 2)
     return Product(variant, dtype, nbytes, flops, 1, side, side, side, on_tensor_cores)
@@ -68,7 +68,7 @@ def by_form(launched: Iterable[Sequence[Kernel]]) -> Iterator[tuple[Ints, Any]]:
 
 
 def cost_of(launched: Sequence[Sequence[Kernel]], sheet: Datasheet) -> Cost:
-    """Of ops that launch these kernels."""
+    """The cost of each op, given the kernels that it launches."""
     cost = Cost(np.zeros(len(launched)), np.zeros(len(launched)))
     for ops, kernels in by_form(launched):
         fit = coefficients_for(sheet, kernels.variant)

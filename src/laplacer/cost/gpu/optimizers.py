@@ -23,7 +23,7 @@ _HOST_SECONDS = 1e-6  # for each tensor of each call; assumed
 
 
 def optimizer_seconds(device: Device, optimizer: str, weight_bytes: float, tensors: int) -> float:
-    """To update `tensors` trained weights of `weight_bytes` in all. Zero on a device without rates.
+    """The time to update `tensors` weights of `weight_bytes` in all. Zero on a device without rates.
 
     The default implementation makes a pass over memory for each step of its formula. A fused one reads
     the weights, the gradients and the slots once.

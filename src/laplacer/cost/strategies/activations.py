@@ -15,7 +15,7 @@ from laplacer.problem.arrays import Bools, Floats, Ints, floats, positions
 
 
 class Activations(NamedTuple):
-    """Bytes by layer. A layer's input counts as its own."""
+    """The bytes of each layer's activations. A layer's input counts as its own."""
 
     kept: dict[str, Floats]  # from the forward pass to the backward pass, by the kind of recomputation
     peak: Floats  # while the layer runs, with what it keeps
@@ -27,7 +27,7 @@ class Activations(NamedTuple):
 
 
 def activations_of(graph: Graph, anatomy: Anatomy, cluster: Cluster, splits_loss: bool) -> Activations:
-    """`graph` is one rank's share of a micro-batch."""
+    """Count each layer's activations in `graph`, which is one rank's share of a micro-batch."""
     flow, layers, maker = anatomy.flow, anatomy.layers, graph.tensor_producer
     device, where, tensors = np.zeros(graph.num_ops, np.int32), positions(graph.order), graph.num_tensors
     # What a graph holds only for a tied or a cached weight is counted with the weights.

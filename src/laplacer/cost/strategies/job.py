@@ -25,7 +25,10 @@ _LARGE = 2.0**30  # bytes of a copy that stands for any large one
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """`fewer` and `shorter` divide the batch and its length, to see whether a smaller job would fit."""
+    """A graph on a cluster. It caches the costs that several strategies share.
+
+    `fewer` divides the batch and `shorter` the sequence length, to see whether a smaller job would fit.
+    """
 
     graph: Graph
     cluster: Cluster
@@ -51,7 +54,7 @@ class Job:
 
     @cached_property
     def decoding_steps(self) -> int:
-        """The prefill gives the first token."""
+        """One fewer than the new tokens, since the prefill gives the first."""
         return facts.new_tokens - 1 if (facts := generation_facts(self.graph.info)) else 0
 
     @property
@@ -64,7 +67,7 @@ class Job:
 
     @property
     def is_compiled(self) -> bool:
-        """Then a search leaves out `selective` and `zero_bubble`, under which blocks would run eagerly."""
+        """If so, a search leaves out `selective` and `zero_bubble`, under which blocks would run eagerly."""
         return bool(self.graph.info.get("compiled"))
 
     @cached_property
@@ -74,7 +77,7 @@ class Job:
 
     @cached_property
     def kind_of(self) -> Ints:
-        """By device. Those of one kind compute alike."""
+        """A number for each device's kind. Devices of one kind take the same time for every op."""
         return ints(distinct_devices(self.cluster, {"memory", "host", "host_overhead"})[1])
 
     @cached_property
@@ -83,7 +86,7 @@ class Job:
 
     @cached_property
     def is_hopper(self) -> Bools:
-        """By kind of device. Ops with measured times need no correction."""
+        """Whether each kind of device gets `hopper_slowdown`. Measured op times need no such correction."""
         sheets = (self.cluster.devices[device].datasheet for device in self.one_of_each_kind)
         is_estimated = "profile" not in self.graph.info and not self.graph.kind_seconds
         return np.array(
@@ -92,17 +95,20 @@ class Job:
 
     @cached_property
     def seconds_per_byte(self) -> Floats:
-        """By kind of device, of a kernel that only moves memory."""
+        """The time that each kind of device takes for a byte, in a kernel that only moves memory."""
         return floats([_seconds_per_byte(self.cluster.devices[device]) for device in self.one_of_each_kind])
 
     @cached_property
     def seconds_alone(self) -> Floats:
-        """By device, to compute a whole step."""
+        """The time that each device would take to compute a whole step alone."""
         return floats(self.costs(1, False, self.batch).seconds[self.kind_of, :3].sum(axis=(1, 2)))
 
     @cached_property
     def device_orders(self) -> list[Ints]:
-        """In which strategies take devices: neighbours from the fastest or the largest on, or by speed."""
+        """The orders in which a strategy may take devices.
+
+        Unequal devices have three: along the links from the fastest, the same from the largest, and by speed.
+        """
         cluster = self.cluster
         if len(set(zip(self.kind_of.tolist(), cluster.memory.tolist(), strict=True))) == 1:
             return [topology_order(cluster, np.zeros(cluster.num_devices))]
@@ -110,25 +116,25 @@ class Job:
         return [*orders, ints(np.argsort(self.seconds_alone, kind="stable"))]
 
     @cached_property
-    def _issuing(self) -> Floats:
+    def _issue_seconds(self) -> Floats:
         return issue_seconds(self.graph, self.cluster, eager=True)
 
     def memory_limits(self, devices: Ints) -> Floats:
-        """By pipeline rank, that of its smallest device."""
+        """The memory of each pipeline rank's smallest device."""
         return floats(self.cluster.memory[devices].min(axis=(1, 2)))
 
     def costs(self, tensor: int, by_position: bool, microbatch_size: int) -> LayerCosts:
         if (key := (tensor, by_position, microbatch_size)) not in self._costs:
             parts = (self.graph.batch_size or 1) // microbatch_size * self.shorter
-            graph = batch_share(self._share(tensor, by_position), self.anatomy.flow, parts)
+            graph = batch_share(self._tensor_share(tensor, by_position), self.anatomy.flow, parts)
             kinds = self.one_of_each_kind
-            costs = layer_costs(graph, self.anatomy, self.cluster, kinds, self._issuing, tensor)
+            costs = layer_costs(graph, self.anatomy, self.cluster, kinds, self._issue_seconds, tensor)
             self._costs[key] = costs._replace(
                 state=costs.state._replace(cache=costs.state.cache / self.fewer)
             )
         return self._costs[key]
 
-    def _share(self, tensor: int, by_position: bool) -> Graph:
+    def _tensor_share(self, tensor: int, by_position: bool) -> Graph:
         flow, layers, split = self.anatomy.flow, self.anatomy.layers, self.anatomy.split
         if tensor == 1 or split is None:
             return self.graph

@@ -17,7 +17,7 @@ PARTS = ("forward", "backward", "weights", "selective", "full")
 
 
 class State(NamedTuple):
-    """Bytes, before any sharding over data ranks."""
+    """The bytes that stay on a device, before any sharding over data ranks."""
 
     weights: Floats
     trained: Floats  # the part of `weights` that gets gradients
@@ -25,7 +25,7 @@ class State(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph) -> "State":
-        """By op."""
+        """The state of each op."""
         beside, nothing = graph.state_bytes - graph.weight_bytes, np.zeros(graph.num_ops)
         if not graph.backward.any():
             return cls(graph.weight_bytes, nothing, beside)

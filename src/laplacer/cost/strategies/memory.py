@@ -13,7 +13,10 @@ from laplacer.sources.options import OPTIMIZER_COPIES, UPDATE_COPIES
 
 
 class Memory(NamedTuple):
-    """Bytes. The first two are (pipeline ranks, fields of `MemoryParts`)."""
+    """The bytes on one device of each pipeline rank, at the peaks of the step and of the update.
+
+    `in_step` and `in_update` have a row for each rank, and a column for each field of `MemoryParts`.
+    """
 
     in_step: Floats
     in_update: Floats
@@ -21,7 +24,7 @@ class Memory(NamedTuple):
 
     @property
     def parts(self) -> Floats:
-        """At each rank's peak."""
+        """Each rank's row of `in_step` or of `in_update`, whichever needs more."""
         return floats(np.where((self.in_step.sum(1) >= self.in_update.sum(1))[:, None], *self[:2]))
 
     @property
@@ -67,7 +70,7 @@ def memory_of(job: Job, way: Parallelism, stages: Stages) -> Memory:
 
 
 def _regathered(state: State) -> Floats:
-    """By moment, under ZeRO 3: the block that runs, the next one, and the ends of the model.
+    """The weights that ZeRO 3 has gathered at each moment: the running block, the next, and the ends.
 
     The forward pass holds a third block, which matters only where it is larger than a block's gradients.
     """
@@ -82,7 +85,7 @@ def _regathered(state: State) -> Floats:
 
 
 def _unscattered(costs: LayerCosts, way: Parallelism, working: float) -> Floats:
-    """By moment, new gradients on their way to their owners. They are made at the `working` precision.
+    """The new gradients that have not yet reached their owners at each moment, at the `working` precision.
 
     Those of the root module wait until the backward pass ends. A scatter reads a copy at full precision.
     """
@@ -103,24 +106,23 @@ def kept_by_layer(costs: LayerCosts, stages: Stages) -> Floats:
 
 
 def stage_activations(costs: LayerCosts, stages: Stages, is_training: bool) -> tuple[Floats, Floats]:
-    """By stage, what it keeps of a micro-batch that waits, and its peak for the one that runs."""
+    """The bytes that each stage keeps of a micro-batch that waits, and its peak for the one that runs."""
     kept, below = _kept_and_below(costs, stages, is_training)
     return kept, np.maximum.reduceat(below + costs.activations.peak, stages.first_layers)
 
 
 def _kept_and_below(costs: LayerCosts, stages: Stages, is_training: bool) -> tuple[Floats, Floats]:
-    """Of one micro-batch: what each stage keeps, and what a layer's stage holds while that layer runs."""
+    """The bytes that each stage keeps of one micro-batch, and those that it holds as each layer begins."""
     kept, first, activations = kept_by_layer(costs, stages), stages.first_layers, costs.activations
     before = np.cumsum(kept) - kept
     # A stage holds on to its output, from which its backward pass starts.
     beside = np.append(activations.passed_on[first[1:] - 1], 0) + activations.shared * (first > 0)
-    return np.add.reduceat(kept, first) + beside * is_training, before + (beside - before[first])[
-        stages.of_layer
-    ]
+    below = before + (beside - before[first])[stages.of_layer]
+    return np.add.reduceat(kept, first) + beside * is_training, below
 
 
 def _activations(costs: LayerCosts, way: Parallelism, stages: Stages) -> Floats:
-    """By moment. The last layer's peak is at the loss, before its weights have gradients."""
+    """The activations held at each moment. The last layer peaks at the loss, before it has gradients."""
     kept, below = _kept_and_below(costs, stages, way.schedule.is_training)
     running, waiting = in_flight(way.schedule)
     of_others, rank_of = np.zeros(len(kept)), np.arange(len(kept)) % way.pipeline

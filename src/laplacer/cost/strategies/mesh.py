@@ -18,7 +18,7 @@ class Axis(NamedTuple):
     links: frozenset[int]
 
     def seconds(self, collective: str, nbytes: Floats) -> Floats:
-        """`(pipeline ranks, sizes)`. A rank's groups wait for the slowest."""
+        """The collective's time, as (pipeline ranks, sizes). A rank's groups wait for the slowest."""
         sizes, size_of = np.unique(nbytes, return_inverse=True)
         known: dict[int, list[float]] = {}
         for own in self.wires:  # equal ranks have one list
@@ -55,7 +55,7 @@ def _links(wires: Wires) -> tuple[Ints, Ints]:
 
 
 def _figures(wires: Wires) -> object:
-    """All but the links' numbers."""
+    """What decides a group's times: all of `wires` but the numbers of its links."""
     return *wires[:4], *wires.local[:-1], wires.network_rate, wires.network_latency
 
 

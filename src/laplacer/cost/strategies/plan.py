@@ -76,7 +76,7 @@ def plan_of(step: StrategyStep, others: Sequence[StrategyStep] = (), notes: Sequ
 
 
 def shortage_of(job: Job, way: Parallelism, parts: Floats) -> str:
-    """In words, of the rank that lacks the most. Empty if all fit. `parts` are `Memory.parts`."""
+    """Words for the rank that lacks the most memory, or none if all fit. `parts` are `Memory.parts`."""
     limits = job.memory_limits(way.devices)
     if parts[rank := int((parts.sum(axis=1) - limits).argmax())].sum() <= limits[rank]:
         return ""
@@ -89,7 +89,7 @@ def shortage_of(job: Job, way: Parallelism, parts: Floats) -> str:
 
 
 def _peak_steps_per_second(job: Job) -> Floats:
-    """By device, if it did nothing but the model's FLOPs at its peak rates. Zero if those are not known."""
+    """The steps that each device would take in a second at its peak FLOP/s. Zero if that is not known."""
     graph, rates = job.graph, []
     for device in (job.cluster.devices[each] for each in job.one_of_each_kind):
         if (sheet := device.datasheet) is None or not graph.flops.any():

@@ -48,7 +48,7 @@ class RankTimes:
         return self.job.costs(self.way.tensor, self.way.sequence_parallel, self.way.microbatch_size)
 
     def slowest(self, by_kind: Floats) -> Floats:
-        """From a first axis of kinds of device to one of pipeline ranks, each as slow as its slowest."""
+        """Turn times by kind of device into times by pipeline rank, which waits for its slowest device."""
         if len(by_kind) == 1:
             return np.broadcast_to(by_kind, (self.way.pipeline, *by_kind.shape[1:]))
         return floats([by_kind[np.unique(self.job.kind_of[own])].max(axis=0) for own in self.way.devices])
@@ -68,7 +68,7 @@ class RankTimes:
 
     @cached_property
     def _computing(self) -> Floats:
-        """(pipeline ranks, parts, layers), with the work on weights and gradients that a step adds."""
+        """A device's seconds as (pipeline ranks, parts, layers), with its work on weights and gradients."""
         costs, sharding, microbatches = self.costs, self.way.sharding, self.way.schedule.microbatches
         seconds, per_byte = (
             self.slowest(costs.seconds).copy(),
@@ -85,14 +85,14 @@ class RankTimes:
         return seconds
 
     @cached_property
-    def _summing(self) -> Floats:
+    def _tensor_collective_seconds(self) -> Floats:
         seconds = np.zeros(self._computing.shape)
         for kind, nbytes, counts in tensor_collectives(self.job, self.way):
             seconds += self.tensor_axis.seconds(kind, floats([nbytes]))[..., None] * counts
         return seconds
 
     def passes(self, stages: Stages | None = None) -> Passes:
-        """Without `stages`, nothing is recomputed."""
+        """The time of each layer's passes on each rank. Without `stages`, nothing is recomputed."""
         way, costs, constants = self.way, self.costs, self.job.constants
         rerun, is_recomputed = (
             (PARTS.index(stages.kind), stages.is_recomputed) if stages else (FORWARD, False)
@@ -114,7 +114,7 @@ class RankTimes:
         is_wrapped = way.tensor > 1 or way.sharding.gathers or is_shared_training
         least = constants.linear_seconds * (is_wrapped or np.any(is_recomputed)) * costs.issuing.any()
         issuing = np.maximum(by_pass(costs.issuing), least * by_pass(costs.linear_layers))[:, None]
-        computing, summing = by_pass(on_device), by_pass(self._summing)
+        computing, summing = by_pass(on_device), by_pass(self._tensor_collective_seconds)
         seconds = np.maximum(computing + summing, issuing)  # the host runs ahead of the device, if it can
         issuing = np.broadcast_to(issuing, seconds.shape)
         return Passes(seconds, computing, by_pass(on_device, own=0.0), summing, issuing)
@@ -143,7 +143,7 @@ class RankTimes:
         return min(PCIE_BANDWIDTH[sheet.pcie_generation if sheet else 3] for sheet in sheets)
 
     def update_seconds(self, trained: Floats, tensors: Floats) -> float:
-        """Of the optimizer, from each pipeline rank's trained bytes and tensors."""
+        """The time of the optimizer's update, given each pipeline rank's trained bytes and tensors."""
         job, way, owned = self.job, self.way, trained / self.way.sharding.shards
         if way.offload:
             hosts = job.cluster.host_of[way.devices].reshape(way.pipeline, -1)

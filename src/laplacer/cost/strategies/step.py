@@ -53,7 +53,7 @@ class StrategyStep:
 
     @cached_property
     def token_time(self) -> float:
-        """Of one decoding step. A micro-batch's next token waits until its last one has left the pipeline."""
+        """The time of one decoding step. A token cannot begin until the one before has left the pipeline."""
         if (job := self.times.job.decoding) is None:
             return 0.0
         decoding = StrategyStep(RankTimes(job, self.way), self.stages)
@@ -68,7 +68,7 @@ class StrategyStep:
         return self.step_time + self.optimizer_time + self.token_time * self.times.job.decoding_steps
 
     def by_rank(self, by_pass: Floats) -> Floats:
-        """From a field of `Passes` to each pipeline rank's total in a step."""
+        """Sum a field of `Passes` over a step, for each pipeline rank."""
         rank_of = self.stages.of_layer % self.way.pipeline
         own = by_pass.sum(axis=0)[rank_of, np.arange(len(rank_of))]
         return floats(np.bincount(rank_of, own, self.way.pipeline) * self.way.schedule.microbatches)

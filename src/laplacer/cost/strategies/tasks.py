@@ -17,7 +17,7 @@ SEND, GATHER, SCATTER, ALL_REDUCE = range(3, 7)  # kinds of task, after the pass
 
 
 class Labels(NamedTuple):
-    """By task. A unit is a stage of a pipeline, and otherwise a layer."""
+    """What each task is. Its unit is a stage in a pipeline, and otherwise a layer."""
 
     kind: Ints
     rank: Ints
@@ -27,7 +27,7 @@ class Labels(NamedTuple):
 
 
 class StepTasks(TaskGraph):
-    """Tasks that know what they are. Each is added as (micro-batches, units)."""
+    """A task graph that keeps `Labels`. Tasks are added in arrays of shape (micro-batches, units)."""
 
     def __init__(self, ranks: int) -> None:
         super().__init__()

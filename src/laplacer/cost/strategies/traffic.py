@@ -10,7 +10,7 @@ from laplacer.problem.arrays import Floats, floats
 
 
 def traffic_of(step: StrategyStep) -> dict[tuple[str, str], Floats]:
-    """By the mesh's axis and the kind of collective. A collective counts its whole tensor."""
+    """Each rank's bytes, by the mesh's axis and the kind of collective. Each counts its whole tensor."""
     way, labels, tied = step.way, step.timeline()[0], step.times.costs.tied.trained
     shards, ranks = way.sharding.shards, np.arange(way.pipeline)
 

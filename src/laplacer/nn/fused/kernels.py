@@ -33,7 +33,7 @@ class Operands(NamedTuple):
 
 @step
 def _dot(a: np.ndarray, i: int, b: np.ndarray, j: int, count: int) -> float:
-    """Of `count` elements from the flat offsets i and j."""
+    """The dot product of `count` elements from the flat offsets i and j."""
     sums, rest, k = full(a, 0, LANES), full(a, 0, 1), 0
     while k + LANES <= count:
         sums += load(a, i + k, LANES) * load(b, j + k, LANES)

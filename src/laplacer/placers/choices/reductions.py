@@ -115,7 +115,7 @@ def _reductions(step: StepModel, assignment: Ints, order: Ints, has_time: HasTim
 def _plain_reductions(
     gradients: Gradients, sizes: list[int], devices: tuple[int, ...], has_time: HasTime
 ) -> list[Reduction]:
-    """Unsegmented ones, which need no choosing. Few large buckets are the quickest to simulate."""
+    """Reductions without segments, which need no choosing. Few large buckets are quickest to simulate."""
     cluster, ranks, hops = gradients.fabric.cluster, len(devices), (devices, devices[1:] + devices[:1])
     latency, bandwidth = cluster.latency[hops].max(), cluster.bandwidth[hops].min()
     plain = []

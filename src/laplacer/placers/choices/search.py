@@ -51,7 +51,7 @@ def _leaders(trials: Trials) -> list[Trial]:
 def _probe(trials: Trials, ranked: list[Prospect]) -> list[Trial]:
     """Returns the best few of each kind."""
     leaders: dict[str, list[Trial]] = defaultdict(list)
-    climbs, results, left_out = _Climbs(), trials.results, 0
+    microbatching, results, left_out = _MicrobatchGains(), trials.results, 0
     for prospect in ranked:
         kind = prospect.kind
         is_first, is_plain = kind not in leaders, kind == "data_parallel"
@@ -63,7 +63,7 @@ def _probe(trials: Trials, ranked: list[Prospect]) -> list[Trial]:
         if (
             is_hopeless
             or (results.fits and prospect.is_large)
-            or climbs.has_ended(prospect)
+            or microbatching.has_ended(prospect)
             or trials.is_ruled_out(prospect)
         ):
             continue
@@ -76,7 +76,7 @@ def _probe(trials: Trials, ranked: list[Prospect]) -> list[Trial]:
             continue
         if is_plain or trials.left(share)[1] >= 1:
             trials.probe(trial, share)
-        if climbs.gains(trial):
+        if microbatching.gains(trial):
             leaders[kind] = sorted([*leaders[kind], trial], key=lambda one: one.rank)[:_SHORTLISTED_OF_A_KIND]
     if left_out:
         what = "micro-batches" if trials.request.replicas == 1 else "replicas and micro-batches"
@@ -84,11 +84,11 @@ def _probe(trials: Trials, ranked: list[Prospect]) -> list[Trial]:
     return sorted(chain(*leaders.values()), key=lambda trial: trial.rank)
 
 
-class _Climbs:
+class _MicrobatchGains:
     """For each family of prospects, what more micro-batches have gained. They make the search slower."""
 
     def __init__(self) -> None:
-        self._gainers: dict[object, dict[int, tuple[float, float]]] = defaultdict(dict)  # ranks, by count
+        self._ranks: dict[object, dict[int, tuple[float, float]]] = defaultdict(dict)  # ranks, by count
         self._misses = Counter[object]()
         self._ended_at: dict[object, int] = {}
 
@@ -100,11 +100,11 @@ class _Climbs:
     def gains(self, trial: Trial) -> bool:
         """Take note of a probe, and say whether it is clearly better than those with fewer micro-batches."""
         family, count = trial.prospect.family, trial.prospect.choices.microbatches
-        fewer = min((rank for other, rank in self._gainers[family].items() if other < count), default=None)
+        fewer = min((rank for other, rank in self._ranks[family].items() if other < count), default=None)
         part = int(fewer is not None and fewer[0] == 0)  # the overflow decides until a probe fits
         gains = fewer is None or (trial.rank[0] <= fewer[0] and trial.rank[part] < _WORTHWHILE * fewer[part])
         if gains:
-            self._gainers[family][count] = trial.rank
+            self._ranks[family][count] = trial.rank
         self._misses[family] = (self._misses[family] + part) * (not gains)
         if trial.prospect.kind == "data_parallel" and trial.rank[0] == 0:
             self._ended_at[family] = 0  # replicas of one device gain only memory from micro-batches

@@ -46,14 +46,14 @@ class Trials(Spending):
         self.results = Results(probes_may_win=request.replicas is None)
         self.probes: list[dict[str, Any]] = []
         self._tuner = ReductionTuner(self, self.results)
-        self._placer_untried: list[str] = []  # the same, in the placer's last run
-        self._refusals: list[tuple[tuple[int, int], LaplacerError]] = []  # the lowest says most
+        self._placer_untried: list[str] = []  # what the budget did not allow in the placer's last run
+        self._refusals: list[tuple[tuple[int, int], LaplacerError]] = []  # the lowest key is reported
         self._ruled_out: set[object] = set()  # families whose state alone is too large
         self._placer_gave_up = False
 
     @cached_property
     def whole(self) -> StepModel:
-        """With the batch unsplit."""
+        """The model of a step with the batch unsplit."""
         return StepModel(self.graph, self.cluster, self.request.choices(), self._build)
 
     def _step_model(self, choices: Choices) -> StepModel:
@@ -71,7 +71,7 @@ class Trials(Spending):
         )
 
     def has_time_to_probe(self, prospect: Prospect, share: float) -> bool:
-        """By a rough estimate of building its cost model and making a plan on that."""
+        """Whether there is time to build its cost model and make a plan, by a rough estimate."""
         count, grid = prospect.choices.microbatches, prospect.choices.replica_devices
         links = 0 if grid is None else grid.shape[1] ** 2
         return self.has_time_for(
@@ -82,7 +82,7 @@ class Trials(Spending):
         return prospect.family in self._ruled_out
 
     def open(self, prospect: Prospect) -> Trial | None:
-        """None if counting bytes, or a pin, rules the choices out."""
+        """Begin a trial of these choices. Returns None if counting bytes, or a pin, rules them out."""
         choices, step = prospect.choices, None
         try:
             step = self._step_model(choices)

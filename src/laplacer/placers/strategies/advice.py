@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from laplacer.cost.strategies.job import Job
 from laplacer.cost.strategies.rank_times import RankTimes
-from laplacer.placers.strategies.options import Options
+from laplacer.placers.strategies.options import Options, offload_choices
 from laplacer.placers.strategies.search import worth_trying
 from laplacer.placers.strategies.stages import StageChooser
 from laplacer.problem import Cluster, Strategy
@@ -18,8 +18,8 @@ _DEGREES = ("data", "tensor", "pipeline")
 
 
 def first_fit(job: Job, given: Strategy) -> Strategy | None:
-    """Some strategy that fits, and is not simulated."""
-    for offload in (False, True) if given.offload is None else (given.offload,):
+    """The first strategy found that fits in memory. Its time is not simulated."""
+    for offload in offload_choices(given):
         options = Options(job, given, offload)
         meshes = (devices for degrees in options.degrees for devices in options.meshes(degrees))
         for way in (way for devices in meshes for ways in worth_trying(options, devices) for way in ways):
@@ -39,14 +39,14 @@ def remedies(job: Job, given: Strategy) -> str:
 
 
 def strategy_remedy(job: Job) -> str:
-    """For a job that was placed without a strategy."""
+    """A sentence on what a strategy would do for a job that did not fit without one."""
     if fitting := first_fit(job, Strategy()):
         return f"It fits with strategy=auto, for example as {describe(fitting)}."
     return f"No strategy fits either. With strategy=auto: {remedies(job, Strategy())}"
 
 
 def _other_fields(job: Job, given: Strategy) -> Iterator[str]:
-    """One field if that will do. Those that keep the degrees come first."""
+    """Changes to the given fields that fit: single fields first, and of those the degrees last."""
     fields = given_fields(given)
     for key in sorted(fields, key=lambda key: (key == "offload", key in _DEGREES)):
         kept = Strategy(**{"offload": False, **fields, key: None})
@@ -80,7 +80,7 @@ def _shorter_sequence(job: Job, given: Strategy) -> Iterator[str]:
 
 
 def _more_devices(job: Job, given: Strategy) -> Iterator[str]:
-    """Links play no part in what fits."""
+    """Multiples of the cluster on which the job fits. Any links will do, since only memory counts."""
     cluster, factor = job.cluster, 2
     while cluster.num_devices * factor <= MAX_DEVICES:
         devices = [asdict(device) | {"count": factor, "host": ""} for device in cluster.devices]

@@ -35,7 +35,7 @@ def layer_problem(step: StrategyStep) -> tuple[Graph, Cluster]:
 
 
 def in_placed_order(sets: Ints, plan: Plan) -> Ints:
-    """By the mean layer that a plan for `layer_problem` gives each."""
+    """The sets of devices, sorted by the mean layer that a plan for `layer_problem` gives each."""
     layers = [int(name.partition(".")[0]) for name in plan.op_names]
     counts, sums = (np.bincount(plan.devices, each, len(sets)) for each in (None, layers))
     return ints(sets[np.argsort(np.where(counts, sums / counts.clip(1), np.inf), kind="stable")])

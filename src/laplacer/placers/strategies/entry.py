@@ -48,7 +48,7 @@ def place_strategy(job: Job, given: Strategy, budget: Budget, place: Callable[..
 
 
 def _place_stages(search: StrategySearch, place: Callable[..., Plan]) -> str:
-    """For the best pipeline whose order of devices matters. Returns the placer's name, if it ran."""
+    """Let the placer order the best pipeline whose order matters. Returns its name, if it ran."""
     step = next(filter(order_matters, search.ranked()), None)
     if step is None or search.is_spent:
         return ""
@@ -79,7 +79,7 @@ def _failure(search: StrategySearch) -> LaplacerError:
 
 
 def _run_otherwise(job: Job, chosen: Strategy) -> Iterator[str]:
-    """Where `apply` does not do all that was simulated."""
+    """Notes on where `apply` would not do what was simulated."""
     is_eager = chosen.recompute == "selective" or chosen.schedule == "zero_bubble"
     if job.is_compiled and is_eager:
         yield "`apply` would not compile the blocks under this strategy. For its figures, leave compiled out."
@@ -91,7 +91,7 @@ def _run_otherwise(job: Job, chosen: Strategy) -> Iterator[str]:
 
 
 def _loss_terms(job: Job) -> int:
-    """The forward ops that reduce the batch to one number."""
+    """How many forward ops reduce the batch to one number."""
     graph, flow = job.graph, job.anatomy.flow
     sizes = (flow.sizes[op] for op in (flow.is_activation & ~graph.backward).nonzero()[0].tolist())
     return job.is_training * sum(
@@ -102,7 +102,7 @@ def _loss_terms(job: Job) -> int:
 
 
 def _left_out(job: Job, given: Strategy) -> Iterator[str]:
-    """What the search could not consider."""
+    """Notes on the kinds of parallelism that the search could not consider."""
     split, layers = job.anatomy.split, job.anatomy.layers
     if job.cluster.num_devices == 1:
         return

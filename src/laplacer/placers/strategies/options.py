@@ -32,29 +32,34 @@ class Degrees(NamedTuple):
         return self.pipeline * self.data * self.tensor
 
 
+def offload_choices(given: Strategy) -> Sequence[bool]:
+    """Offload is the last resort, as it is so slow."""
+    return _among(given.offload, (False, True))
+
+
 def _among(given: Value | None, usual: Sequence[Value]) -> Sequence[Value]:
     return usual if given is None else [given]
 
 
 @dataclass(frozen=True, eq=False)
 class Options:
-    """Simpler values come first, so that they win a tie."""
+    """Lists the strategies that agree with the `given` fields. Simpler ones come first, and so win a tie."""
 
     job: Job
     given: Strategy
     offload: bool
 
     @cached_property
-    def _is_exact(self) -> bool:
+    def _splits_exactly(self) -> bool:
         return splits_exactly(self.job.graph.info)
 
     @cached_property
     def degrees(self) -> list[Degrees]:
-        """Those with the most devices first."""
+        """The degrees that are open, with those that use the most devices first."""
         job, given, count = self.job, self.given, self.job.cluster.num_devices
         layers, split = job.anatomy.layers, job.anatomy.split
         tensors = divisors(split.divisor) if split and not split.doubt else [1]
-        datas = divisors(job.batch) if self._is_exact or given.microbatch_size else [1]
+        datas = divisors(job.batch) if self._splits_exactly or given.microbatch_size else [1]
         most_stages = 1 if layers.no_pipeline or self.offload else len(layers.blocks)
         found = []
         for tensor, data in product(_among(given.tensor, tensors), _among(given.data, datas)):
@@ -65,14 +70,17 @@ class Options:
         return sorted(found, key=lambda each: (-each.devices, each.pipeline, each.tensor))
 
     def meshes(self, degrees: Degrees) -> list[Ints]:
-        """The devices of a pipeline rank are neighbours, and those of a tensor group the nearest."""
+        """The meshes to try. A pipeline rank's devices are neighbours, and a tensor group's the nearest."""
         lines = self.job.device_orders
         sets = [np.sort(line[: degrees.devices].reshape(degrees.pipeline, -1)) for line in lines]
         sets += [each[::-1] for each in sets if len(lines) > 1]
         return list({each.tobytes(): ints(each.reshape(degrees)) for each in sets}.values())
 
     def ways(self, devices: Ints) -> Iterator[list[Parallelism]]:
-        """By the size of a micro-batch, from the smallest. Those of one list differ only in their traffic."""
+        """The ways to use a mesh, in lists from the smallest micro-batch on.
+
+        Those of one list compute the same, and differ only in their schedule and their sharding.
+        """
         for ways in self._all_ways(devices):
             if ways := [way for way in ways if not (self._refusal(way) and self._has_runnable)]:
                 yield ways
@@ -82,13 +90,13 @@ class Options:
 
     @cached_property
     def _has_runnable(self) -> bool:
-        """Where the given fields leave nothing that `apply` can run, the plan is a mere prediction."""
+        """Whether the given fields leave anything that `apply` can run. If not, the plan only predicts."""
         lists = (ways for degrees in self.degrees for ways in self._all_ways(self.meshes(degrees)[0]))
         return any(not self._refusal(way) for ways in lists for way in ways)
 
     def _all_ways(self, devices: Ints) -> Iterator[list[Parallelism]]:
         job, (pipeline, data, tensor) = self.job, devices.shape
-        sizes = divisors(job.batch // data) if self._is_exact else [job.batch // data]
+        sizes = divisors(job.batch // data) if self._splits_exactly else [job.batch // data]
         for size, by_position in product(
             _among(self.given.microbatch_size, sizes), self._by_position(tensor)
         ):
@@ -128,7 +136,7 @@ class Options:
         ]
 
     def _shardings(self, devices: Ints) -> list[tuple[int, int]]:
-        """Values of `zero` and `shard_size`."""
+        """The pairs of `zero` and `shard_size` to try."""
         given, data = self.given, devices.shape[1]
         zeros = [3] if self.offload else [0, 1, 2, 3] if self.job.is_training else [0]
         if (given.shard_size or 1) > 1:

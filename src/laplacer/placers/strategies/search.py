@@ -13,7 +13,7 @@ from laplacer.cost.strategies.rank_times import RankTimes
 from laplacer.cost.strategies.step import StrategyStep
 from laplacer.lowering.strategies.parallelism import Parallelism
 from laplacer.placers.budget import Budget
-from laplacer.placers.strategies.options import Degrees, Options
+from laplacer.placers.strategies.options import Degrees, Options, offload_choices
 from laplacer.placers.strategies.stages import StageChooser
 from laplacer.problem import Strategy
 from laplacer.problem.arrays import Ints
@@ -21,8 +21,8 @@ from laplacer.problem.plan_data import Progress
 from laplacer.search import clock
 
 KEPT = 5  # the best strategy and its alternatives
-_OF_NO_INTEREST = 1.5  # times the best one's time
-_LEAST_GAIN = 0.002  # for which another strategy with the same degrees is simulated
+_OF_NO_INTEREST = 1.5  # a strategy that takes this many times as long as the best is passed over
+_LEAST_GAIN = 0.002  # the share that a strategy must promise to save, against the best with its degrees
 _OPTIMISM = 0.9  # small kernels can beat the rate of those for a whole batch, which meet the power limit
 
 
@@ -31,7 +31,7 @@ class StrategySearch:
         self.job, self.given, self.budget, self.began = job, given, budget, clock.now()
         self.steps: list[StrategyStep] = []  # all that fit and were simulated
         self.curve: list[Progress] = []
-        self.nearest: StrategyStep | None = None  # of those that do not fit
+        self.nearest: StrategyStep | None = None  # the one that came nearest to fitting
         self.is_cut_short = False
         self._least_excess = math.inf
         self._best_of: dict[Degrees, StrategyStep] = {}
@@ -56,8 +56,8 @@ class StrategySearch:
         return sorted(bests + filling, key=lambda step: step.seconds)
 
     def run(self) -> None:
-        """It goes on past its budget until something fits. Offload is the last resort, as it is so slow."""
-        for offload in (False, True) if self.given.offload is None else (self.given.offload,):
+        """Search until the budget is spent, and past that until something fits."""
+        for offload in offload_choices(self.given):
             options = Options(self.job, self.given, offload)
             alone = _OPTIMISM * self.job.seconds_alone.min()
             for degrees in options.degrees:
@@ -117,7 +117,7 @@ class StrategySearch:
 
 
 def worth_trying(options: Options, devices: Ints, at_least_one: bool = False) -> Iterator[list[Parallelism]]:
-    """`options.ways`, short of those whose state or whose single layers are too large already."""
+    """`options.ways`, without those whose state, or one layer's activations, cannot fit."""
     job, limits = options.job, options.job.memory_limits(devices)
     state = job.graph.state_bytes if job.is_training else job.graph.weight_bytes
     if state.sum() > limits.sum() * devices[0].size and not (at_least_one or options.offload):
@@ -133,7 +133,7 @@ def worth_trying(options: Options, devices: Ints, at_least_one: bool = False) ->
 
 
 def _busy_seconds(times: RankTimes) -> float:
-    """Of a pipeline whose ranks share the work perfectly and never wait."""
+    """The step time if the pipeline's ranks shared the work perfectly and never waited."""
     alone = times.passes().seconds.sum(axis=(0, 2)).clip(1e-30)
     return float(times.way.schedule.microbatches / (1 / alone).sum())
 

@@ -14,7 +14,7 @@ from laplacer.problem import Strategy
 from laplacer.problem.arrays import Floats, Ints, floats, ints
 
 _TARGETS = 3  # the ranks that a block may be offered to, before a move is given up
-_HOPELESS = 1.15  # times the memory of all ranks. Moving blocks saves no more than this
+_HOPELESS = 1.15  # moving blocks cannot rescue a strategy that needs this many times the ranks' memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,28 +37,28 @@ class StageChooser:
         return kinds if may_recompute else ["none"]
 
     def excess(self, stages: Stages) -> Floats:
-        """By pipeline rank, the bytes over its limit. Negative where there is room."""
+        """The bytes over each pipeline rank's limit. They are negative where there is room."""
         return memory_of(self.times.job, self.times.way, stages).peaks - self._limits
 
     @cached_property
     def thriftiest(self) -> Stages:
         """An even split, with the most recomputation that is allowed."""
         blocks, count = len(self.times.job.anatomy.layers.blocks), self.times.way.schedule.stages
-        fewest = self._fewest(blocks, count)
+        fewest = self._fewest_blocks(blocks, count)
         spare, turn = blocks - fewest.sum(), np.argsort(np.argsort(fewest, kind="stable"))
         even = fewest + spare // count + (turn < spare % count)
         return Stages(self.given.stage_blocks or tuple(even.tolist()), self._recomputations[-1])
 
     @staticmethod
-    def _fewest(blocks: int, stages: int) -> Ints:
-        """An end of the model can be a stage by itself."""
+    def _fewest_blocks(blocks: int, stages: int) -> Ints:
+        """The fewest blocks of each stage. The first and the last need none: they have the model's ends."""
         return ints([0, *[1] * (stages - 2), 0] if stages > 1 else [blocks])
 
     def is_hopeless(self) -> bool:
         return bool(self.excess(self.thriftiest).sum() > (_HOPELESS - 1) * self._limits.sum())
 
     def options(self) -> Iterator[Stages]:
-        """Those that fit. Nothing is recomputed unless memory is short, and then as little as will do."""
+        """The stages that fit. Nothing is recomputed unless memory is short, and then as little as can be."""
         for recompute in self._recomputations:
             balanced = self._balanced(recompute)
             if (stages := self._improved(balanced)) is None:
@@ -83,7 +83,7 @@ class StageChooser:
             return even
         seconds = self.times.passes(even).seconds.sum(axis=0)
         block, blocks = seconds[:, 1:-1].mean(axis=1), seconds.shape[1] - 2
-        counts = self._fewest(blocks, way.schedule.stages).reshape(-1, way.pipeline)
+        counts = self._fewest_blocks(blocks, way.schedule.stages).reshape(-1, way.pipeline)
         loads = counts * block
         loads[0, 0], loads[-1, -1] = loads[0, 0] + seconds[0, 0], loads[-1, -1] + seconds[-1, -1]
         for _ in range(blocks - counts.sum()):
@@ -102,7 +102,7 @@ class StageChooser:
         plain, recomputed = (self.times.passes(each).seconds.sum(axis=0) for each in (None, everywhere))
 
         def judge(each: Stages) -> tuple[list[float], Floats]:
-            """Its flaws, and by rank what causes the first of them."""
+            """A key to minimise, excess bytes and then loads, and each rank's part in what matters now."""
             rank_of, excess = each.of_layer % ranks, self.excess(each)
             seconds = np.where(each.is_recomputed, recomputed, plain)[rank_of, layers]
             loads, over = floats(np.bincount(rank_of, seconds, ranks)), float(excess.clip(0).sum())
@@ -118,7 +118,7 @@ class StageChooser:
 
     def _moves(self, stages: Stages, burden: Floats) -> Iterator[Stages]:
         counts, source = np.reshape(stages.stage_blocks, (-1, len(burden))), int(burden.argmax())
-        spare = (counts - self._fewest(counts.sum(), counts.size).reshape(counts.shape))[:, source]
+        spare = (counts - self._fewest_blocks(counts.sum(), counts.size).reshape(counts.shape))[:, source]
         for target in np.argsort(burden, kind="stable")[:-1][:_TARGETS] if spare.any() else ():
             moved = counts.copy()
             moved[spare.argmax(), source] -= 1

@@ -91,7 +91,7 @@ def draw_batch(examples: Sequence[Example], size: int, rng: np.random.Generator)
 
 
 def add_imitation_gradient(network: CutNetwork, example: Example) -> Figures:
-    """Without the tilt, which an extended run would otherwise learn to cancel."""
+    """Add one example's gradient. The tilt is left out, or an extended run would learn to cancel it."""
     with in_training(network):
         odds = network(example.data, tilted=False)
     loss = torch.nn.functional.binary_cross_entropy_with_logits(odds, example.is_cut)
@@ -100,7 +100,7 @@ def add_imitation_gradient(network: CutNetwork, example: Example) -> Figures:
 
 
 def _entropy(odds: np.ndarray) -> float:
-    """Of whether an edge is cut, in nats."""
+    """The mean entropy of whether an edge is cut, in nats."""
     return float((entr(expit(odds)) + entr(expit(-odds))).sum() / max(len(odds), 1))
 
 

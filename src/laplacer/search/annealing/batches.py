@@ -46,7 +46,7 @@ class BatchChain:
         return None, 0
 
     def continue_from(self, solution: Solution) -> None:
-        """That is the best plan so far, so its cost is known."""
+        """The solution is always the best plan so far, so its cost is known."""
         self.assignment, self.cost = solution[0], _cost_of(self.search.incumbent)
 
 

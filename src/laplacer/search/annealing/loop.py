@@ -55,7 +55,7 @@ def cool(search: Search, annealer: Annealer, start: Candidate) -> None:
 
 
 def _advance(search: Search, annealer: Annealer, chains: Sequence[Chain], settings: Any) -> Chain:
-    """All chains for which the budget has evaluations left. Returns the one of lowest cost."""
+    """Advance all chains for which the budget has evaluations left. Returns the one of lowest cost."""
     left = search.affordable(_UNLIMITED)
     each = int(min(math.ceil(left / len(chains)), annealer.stride))
     active, advance = chains[: left // each], methodcaller("advance", settings, each)

@@ -21,9 +21,8 @@ from laplacer.search.random_state import RandomState, below, log_uniform, unifor
 # On generated graphs, halving or doubling any of these changed step times by less than a new seed did.
 _SHIFT_SHARE, _RANGE_SHARE, _SWAP_SHARE = 0.3, 0.05, 0.3  # of moves
 _RIVALS = 3  # a move takes the op with the least slack of one more than this many
-_HOPELESS = (
-    2.0  # temperatures: a move that has lost this much too many seldom wins it back in earlier windows
-)
+# A move that is this many temperatures past its allowance seldom wins that back in earlier windows.
+_HOPELESS = 2.0
 
 
 class ChainState(NamedTuple):

@@ -79,7 +79,7 @@ def score_brief_split(search: Search, share: float, shortlist: int | None = None
 
 
 def _devices_needed(evaluator: Evaluator) -> float:
-    """About how many. A pipeline may keep fewer micro-batches in flight, so there only the state counts."""
+    """About how many devices the graph fills. A pipeline can shed activations, so only its state counts."""
     together = np.zeros(evaluator.graph.num_groups, np.uint32)
     needed = evaluator.tables.state.sum() if is_pipelined(evaluator) else evaluator.peaks_of(together).max()
     return float(needed / evaluator.cluster.memory.max())

@@ -17,7 +17,7 @@ _FEWEST_COPIES, _FEWEST_OPS = 3, 0.05  # the second is the share of the graph th
 
 
 def score_repeats(search: Search) -> None:
-    """Nothing if the budget is short, or in a pipeline, where the copies belong on different devices."""
+    """Score tilings of each repeated block. A short budget skips this, and so does a pipeline."""
     graph = search.evaluator.graph
     if graph.microbatches > 1 or moves_left(search) < _MOVES_PER_OP * graph.num_ops:
         return

@@ -63,14 +63,14 @@ def fill(
 
 @step
 def promise_room(tables: Tables, ranking: Ranking, schedule: PartialSchedule, op: int, device: int) -> None:
-    """For the rest of the group whose first op goes to the device."""
+    """Reserve memory for the rest of the group whose first op goes to the device."""
     local = inputs_ready(tables, schedule, op, device, False)[2]
     schedule.peak[device] = _tensor_peak(ranking, schedule, tables.group_of[op], device, local)
 
 
 @step
 def list_starts(schedule: PartialSchedule, starts: Floats) -> None:
-    """Along the order of placing, and nudged so that ops of no time sort first."""
+    """List the start times in the order of placing, nudged so that ops of no time sort first."""
     for here in range(len(starts)):
         op = schedule.order[here]
         starts[here] = schedule.start[op] + 1e-6 * (schedule.finish[op] - schedule.start[op])
