@@ -25,6 +25,7 @@ from laplacer.errors import LaplacerError, NoFitError
 from laplacer.lowering import Choices, lower
 from laplacer.lowering.collectives import Gradients
 from laplacer.lowering.lower import check_devices_exist
+from laplacer.lowering.modules import OWN_CODE
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Floats, Ints, ints
 from laplacer.problem.replication import Reduction
@@ -61,6 +62,8 @@ class StepModel:
         """The model of a plan's choices, with its assignment and order as `time` and `plan` take them."""
         check_devices_exist(int(plan.devices.max()), cluster)
         (assignment, order), whole = plan.resolve(graph), None
+        if plan.modules:  # `Choices.of` leaves the granularity out, but the host's times depend on it
+            graph = replace(graph.whole, info={**graph.info, OWN_CODE: True})
         if plan.replica_devices:
             check_replicable(whole := evaluator_of(build(graph.whole, cluster)))
             assignment = ints((assignment[:, None] == plan.replica_devices[0]).argmax(axis=1))
