@@ -25,6 +25,7 @@ from laplacer.errors import LaplacerError, NoFitError
 from laplacer.lowering import Choices, lower
 from laplacer.lowering.collectives import Gradients
 from laplacer.lowering.lower import check_devices_exist
+from laplacer.lowering.modules import OWN_CODE
 from laplacer.problem import Cluster, Graph, Plan
 from laplacer.problem.arrays import Floats, Ints, ints
 from laplacer.problem.replication import Reduction
@@ -58,16 +59,18 @@ class StepModel:
     def of_plan(
         cls, plan: Plan, graph: Graph, cluster: Cluster, build: Build = Simulator
     ) -> tuple["StepModel", Ints, Ints]:
-        """With the plan's assignment and order, as `time` and `plan` take them."""
+        """The model of a plan's choices, with its assignment and order as `time` and `plan` take them."""
         check_devices_exist(int(plan.devices.max()), cluster)
         (assignment, order), whole = plan.resolve(graph), None
+        if plan.modules:  # `Choices.of` leaves the granularity out, but the host's times depend on it
+            graph = replace(graph.whole, info={**graph.info, OWN_CODE: True})
         if plan.replica_devices:
             check_replicable(whole := evaluator_of(build(graph.whole, cluster)))
             assignment = ints((assignment[:, None] == plan.replica_devices[0]).argmax(axis=1))
         return cls(graph, cluster, Choices.of(plan, cluster), build, whole), assignment, order
 
     def time(self, assignment: Ints, order: Ints, reduction: Reduction | None = None) -> TimedTasks:
-        """By the stream model's rule."""
+        """Time the tasks of all replicas, by the stream model's rule."""
         tasks = self.lowered.tasks(assignment, order, reduction)
         if tasks.reduction and self.gradients(assignment).messages(tasks.reduction) > _MOST_MESSAGES:
             raise LaplacerError(
@@ -149,7 +152,7 @@ class StepModel:
 
     @cached_property
     def _times(self) -> OpTimes:
-        """On the whole cluster's devices."""
+        """The op times on all devices of the cluster, and not only on those of one replica."""
         return (
             op_times(self.lowered.graph, self.cluster) if self.is_replicated else self.evaluator.tables.times
         )
