@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each worker imports torch and transformers, so more than four gain little.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadgroup
 
-.PHONY: demo test test-gpu lint check-install
+.PHONY: demo test test-slow test-gpu lint check-install
 
 demo: .venv/.installed
 	$(BIN)/laplacer place graph=inception_v3 cluster=4xV100-pcie budget.seconds=5 out=out/demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.installed-dev
+	$(PYTEST) -m slow
 
 test-gpu: .venv/.installed-dev
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('This needs a GPU, and torch sees none.')"
@@ -25,9 +30,9 @@ check-install: .venv/.installed-dev
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0 -e .
+	$(BIN)/pip install -q --no-compile torch==2.13.0 -e .
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(BIN)/pip install -q torch==2.13.0 -e ".[dev]"
+	$(BIN)/pip install -q --no-compile torch==2.13.0 -e ".[dev]"
 	touch $@

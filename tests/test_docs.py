@@ -223,6 +223,7 @@ def run_blocks(page, names):
 
 
 @pytest.mark.parametrize("page", [p for p in TEXTS if blocks(TEXTS[p], "python") and p != "README.md"])
+@pytest.mark.slow
 def test_a_pages_python_runs_on_the_cpu(page, monkeypatch):
     def place_briefly(graph, cluster, placer="lpca_gat", budget=None, *more, place=lp.place, **options):
         return place(graph, cluster, placer, lp.Budget(evaluations=20), *more, **options)
@@ -287,6 +288,7 @@ WITH_COMMANDS = {
 
 
 @pytest.mark.parametrize("path", WITH_COMMANDS)
+@pytest.mark.slow
 def test_every_command_line_composes(path):
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
     write_files_of(TEXTS["extending.md"])  # other pages use its files too

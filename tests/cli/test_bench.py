@@ -9,6 +9,8 @@ from instances import chain, fork_join
 
 from laplacer.experiments import Experiment, read_results
 
+pytestmark = pytest.mark.slow
+
 EXPERIMENT = """
 graphs:
   wide: {source: g.json}

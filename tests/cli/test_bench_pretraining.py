@@ -8,6 +8,8 @@ from laplacer.experiments import read_results
 from laplacer.rl import pretraining
 from laplacer.rl.policy_file import read_training
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TINY = "{steps: 2, problems: 1, problems_per_step: 1, samples: 2, validation_problems: 1, families: [towers]"
 EXPERIMENT = f"""

@@ -17,6 +17,8 @@ from laplacer.cli.folders import OutputFolder, sole_writer
 from laplacer.cli.manifest import reading_one_run
 from laplacer.experiments import read_results
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASED_TABLES = Path(__file__).parents[1] / "fixtures/tables-v1"
 PLACE = ("place", "graph=g.json", "cluster=c.yaml", "placer=heft", "out=o")

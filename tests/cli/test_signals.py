@@ -16,6 +16,8 @@ from laplacer.rl import pretraining
 from laplacer.rl.policy_file import load_policy
 from laplacer.search import Search
 
+pytestmark = pytest.mark.slow
+
 PLACE = ("place", "graph=g.json", "cluster=c.yaml", "placer=random", "budget.evaluations=50", "out=o")
 BENCH = ("bench", "experiment=quick", "graphs=resnet50", "methods=heft", "seeds=3", "out=o")
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -7,6 +7,8 @@ from instances import chain, fork_join, uniform_cluster
 from laplacer import load_plan
 from laplacer.experiments import read_results
 
+pytestmark = pytest.mark.slow
+
 SWEEP = ("place", "--multirun", "graph=g.json", "cluster=c.yaml", "placer=heft", "report=false", "out=o")
 OWN = (*SWEEP, "placer._target_=own.Fixed")
 HAS_JOBLIB = find_spec("hydra_plugins") and find_spec("hydra_plugins.hydra_joblib_launcher")

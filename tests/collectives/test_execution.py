@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from laplacer import LaplacerError, collectives
 
+pytestmark = pytest.mark.slow
+
 RANKS = 5
 
 

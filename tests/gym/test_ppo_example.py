@@ -10,6 +10,8 @@ from instances import fork_join, uniform_cluster
 import laplacer as lp
 from laplacer.cli import main
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

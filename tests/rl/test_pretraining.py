@@ -14,6 +14,8 @@ from laplacer.rl.pretraining import DECODER, pretrain
 from laplacer.rl.training_settings import ALL_FAMILIES, TrainingSettings, validation_size
 from laplacer.sources.generators import FAMILIES, generate_graph
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"steps": 6, "problems_per_step": 2, "problems": 3, "validation_problems": 1, "checkpoint_every": 2}
 TINY = TrainingSettings(**SIZES, families=("towers", "nested"), graphs=())
 

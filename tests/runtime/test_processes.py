@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from ranks import DEVICE_TYPES, ENV
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("rank_main.py")
 CAPTURED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
 

@@ -11,6 +11,8 @@ from ranks import DEVICE_TYPES, ENV
 
 import laplacer as lp
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=DEVICE_TYPES)
 def reports(request, tmp_path_factory):

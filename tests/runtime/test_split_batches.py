@@ -16,7 +16,7 @@ import laplacer as lp
 
 CORES = ["cpu:0", "cpu:1"]
 FAST = lp.Cluster([{"count": 2, "memory": "1 GiB"}], {"bandwidth": "900 GB/s"})
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")]
 
 
 class Model(nn.Module):

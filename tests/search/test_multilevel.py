@@ -153,6 +153,7 @@ def test_a_cut_that_gains_nothing_is_taken_back_and_a_useful_one_is_kept():
 
 @pytest.mark.parametrize("placer", ["anneal", "lpca_gat"])
 @pytest.mark.parametrize(("name", "microbatches", "memory"), [("llama7b", 4, "5 GiB"), ("gpt2", 8, "3 GiB")])
+@pytest.mark.slow
 def test_a_search_does_not_lose_to_a_simple_placer(placer, name, microbatches, memory):
     graph, cluster = lp.load_graph(name), lp.load_cluster("4xV100-pcie").with_memory(memory)
 

@@ -11,6 +11,8 @@ from similarity import kernel_cases
 from laplacer.errors import LaplacerError
 from laplacer.similarity import MarginalizedGraphKernel
 
+pytestmark = pytest.mark.slow
+
 triton = pytest.importorskip("triton")
 compiled_only = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter is on")
 

@@ -31,6 +31,7 @@ def plain_product(matrix, x):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("device", ["cpu", "torch:cpu"])
 @given(data=st.data(), devices=st.integers(1, 4), vectors=st.sampled_from([(), (1,), (3,)]))
+@pytest.mark.slow
 def test_every_format_equals_scipy(device, dtype, data, devices, vectors):
     matrix = data.draw(matrices(dtype))
     x = np.random.default_rng(0).standard_normal((matrix.shape[1], *vectors)).astype(dtype)

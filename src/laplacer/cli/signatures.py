@@ -33,7 +33,7 @@ _STARTS = {
     ),
     "environment.json": rb'\{\n "machine": "[^\n]*",\n "versions": "Python [^\n]*, laplacer [^\n]*"\n\}\Z',
     "tables.md": (
-        rb"# Experiment[^\n]*\n\n\d+ runs over \d+ seeds\. Step times are simulated\."
+        rb"# Experiment[^\n]*\n\n\d+ runs over \d+ seeds?\. Step times are simulated\."
         rb"|# Experiment reduce\n\n([^\n]*\n\n){1,2}## Simulated gain over the binomial"
     ),
     "tables.tex": rb"% Needs \\usepackage\{booktabs,graphicx\}\n.*\\resizebox\{\\ifdim.*\\end\{table\}\n\Z",

@@ -34,6 +34,8 @@ class PartLibrary(_Library):
 
 
 class KernelLibrary(_Library):
+    _linking_libraries: list[Any]
+
     def finalize(self) -> None:
         reached = list(dict.fromkeys(self._linking_libraries))
         for library in reached:

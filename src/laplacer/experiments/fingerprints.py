@@ -12,7 +12,7 @@ _LIBRARY = Path(__file__).parents[1]
 # All that a search runs. A graph's source is not here, because a cell's key holds the graph itself.
 _DECISIVE = (
     *("problem", "lowering", "collectives", "cost", "similarity", "search", "rl", "nn", "placers"),
-    *("heaps.py", "jit.py", "simd.py", "timing.py", "sources/options.py"),
+    *("compiler", "heaps.py", "jit.py", "simd.py", "timing.py", "sources/options.py"),
     *("experiments/jobs.py", "experiments/measure.py"),
 )
 

@@ -133,7 +133,5 @@ def _setting(rows: Sequence[Row]) -> str:
     facts = {"Threads per run": each("threads"), "Machine": each("machine"), "Software": each("versions")}
     facts = {"Problems": str(len({row.case for row in rows}))} | facts
     seeds = len({row.seed for row in rows})
-    counts = (
-        f"{len(rows)} runs {f'over {seeds} seeds' if seeds > 1 else 'of one seed'}. Step times are simulated."
-    )
+    counts = f"{len(rows)} runs over {seeds} seed{'s' * (seeds > 1)}. Step times are simulated."
     return " ".join([counts, *(f"{name}: {fact}." for name, fact in facts.items() if fact)])

@@ -174,12 +174,13 @@ def _torchtitan(row: Row) -> Iterator[Run]:
     yield Run("", machines, workload, flag(row, "compiled"), strategy, seconds, peak)
 
 
-def _nanotron_stages(row: Row) -> list[int]:
+def _nanotron_stages(row: Row) -> list[int] | None:
     """A stage ends with the block that takes the weights so far past its share. The head counts too."""
     layers, hidden, ffn, stages = (int(row[key]) for key in ("layers", "hidden", "ffn", "pp"))
     total = layers + _NANOTRON_VOCABULARY / (4 * hidden + 3 * ffn)  # in blocks
     ends = [min(int(total * stage / stages) + 1, layers) for stage in range(1, stages)]
-    return [end - start for start, end in pairwise([0, *ends, layers])]
+    counts = [end - start for start, end in pairwise([0, *ends, layers])]
+    return None if 0 in counts[:-1] else counts  # a strategy has no empty stage in the middle
 
 
 def _ultra_scale(row: Row) -> Iterator[Run]:
@@ -190,7 +191,6 @@ def _ultra_scale(row: Row) -> Iterator[Run]:
     batch, length = int(row["global_batch"]), int(row["seq_len"])
     workload = _llama(row["model"], (*sizes, _NANOTRON_VOCABULARY), flag(row, "tied"), batch, length)
     counts = _nanotron_stages(row)
-    counts = None if 0 in counts[:-1] else counts  # a strategy has no empty stage in the middle
     strategy = _strategy(row, zero=int(row["zero"]), sequence_parallel=row["tp"] != "1", stage_blocks=counts)
     seconds = workload.batch * workload.length / positive(row["tokens_per_s"])
     peak = positive(row["peak_mem_gib"]) * 2**30 if row["peak_mem_gib"] else None

@@ -25,6 +25,6 @@ def host_notes(plan: PlanData) -> list[str]:
     if max(plan.busy_seconds, default=0.0) >= _DEVICE_BOUND * plan.step_time:
         return []
     note = "The host limits the step: Python takes about as long to issue the ops as the GPUs to run them."
-    if plan.processes == "one" and sum(map(bool, plan.host_seconds)) > 1:
+    if plan.processes == "one" and plan.num_devices > 1:
         return [f"{note} Under torchrun each device has its own: place with processes=per_device."]
     return [f"{note} A larger batch would cost little more time."]

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -34,12 +35,13 @@ def as_drawn(step: Step) -> Step:
     count, names, joined = sum(map(len, firsts)), list[str](), []
     for track, first in zip(tracks, firsts, strict=True):
         last, ops = np.append(first[1:], len(track.op))[: len(first)] - 1, track.op % len(step.names)
+        runs: Any = track.op[first] // len(step.names) * np.int64(count) + len(names) + np.arange(len(first))
         joined.append(
             track._replace(
                 start=track.start[first],
                 finish=np.maximum.reduceat(track.finish, first),
                 kind=track.kind[first],
-                op=track.op[first] // len(step.names) * np.int64(count) + len(names) + np.arange(len(first)),
+                op=runs,
                 nbytes=np.add.reduceat(track.nbytes, first),
                 critical=np.logical_or.reduceat(track.critical, first),
             )

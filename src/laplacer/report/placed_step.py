@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,9 @@ def _link_tracks(line: Timeline, critical_transfers: Ints) -> Iterator[Track]:
     carried = carried[np.lexsort((moves.start[carried], moves.link[carried]))]
     ends = moves.source[carried].tolist(), moves.target[carried].tolist()
     spans = moves.start, moves.finish, np.full(len(sizes), TRANSFER, np.int32)
-    columns = [one[carried] for one in (*spans, graph.tensor_producer[moves.tensor], sizes, critical)]
+    columns: list[Any] = [
+        one[carried] for one in (*spans, graph.tensor_producer[moves.tensor], sizes, critical)
+    ]
     for first, end in pairwise(np.flatnonzero(np.diff(moves.link[carried], prepend=-1, append=-1)).tolist()):
         label = f"link {_few(ends[0][first:end])} → {_few(ends[1][first:end])}"
         yield Track(label, *(column[first:end] for column in columns))

@@ -33,7 +33,7 @@ def fastest_call(function: Any, op: Op) -> Callable[..., Any]:
     return _chosen[key]
 
 
-def _kinds(item: Any) -> Hashable:
+def _kinds(item: Any) -> Any:
     """All about an argument that decides a binding's overload.
 
     A tensor of one entry can pass for a number.

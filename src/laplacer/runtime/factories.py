@@ -9,13 +9,15 @@ from torch import Tensor
 
 from laplacer.sources.tracing.program import Op
 
+# By the op's name without `new_` or `_like`: what fills the empty tensor.
 _FILLS: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("empty_like", "new_empty", "new_empty_strided"), lambda tensor: tensor),
-    **dict.fromkeys(("zeros_like", "new_zeros"), Tensor.zero_),
-    **dict.fromkeys(("ones_like", "new_ones"), lambda tensor: tensor.fill_(1)),
-    **dict.fromkeys(("full_like", "new_full"), Tensor.fill_),
-    "rand_like": Tensor.uniform_,
-    "randn_like": Tensor.normal_,
+    "empty": lambda tensor: tensor,
+    "empty_strided": lambda tensor: tensor,
+    "zeros": Tensor.zero_,
+    "ones": lambda tensor: tensor.fill_(1),
+    "full": Tensor.fill_,
+    "rand": Tensor.uniform_,
+    "randn": Tensor.normal_,
 }
 
 
@@ -23,7 +25,8 @@ def factory(op: Op, device: torch.device) -> tuple[Callable[..., Tensor], list[A
     """A function that makes the op's result, and those of the op's arguments that it takes."""
     assert op.results[0]
     (shape, strides, dtype), named = op.results[0].layout, op.arguments()
-    empty, fill = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device), _FILLS[op.kind]
+    empty = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    fill = _FILLS[op.kind.removeprefix("new_").removesuffix("_like")]
     if named.get("generator") is not None:
         fill = partial(fill, generator=named["generator"])
     return lambda *value: fill(empty(), *value), [named["fill_value"]] if "fill_value" in named else []

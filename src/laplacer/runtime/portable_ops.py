@@ -67,7 +67,8 @@ def _batch_norm_on_gpu(*args: Any) -> tuple[Tensor, ...]:
 
     Its choice and cuDNN's reserve space travel to the backward op with the saved mean.
     """
-    output, mean, inverse_std, reserve, backend = batch_norm_by_backend(*args, torch.backends.cudnn.enabled)
+    arguments: list[Any] = [*args, torch.backends.cudnn.enabled]
+    output, mean, inverse_std, reserve, backend = batch_norm_by_backend(*arguments)
     if not args[5]:  # in evaluation the trace has no statistics, and the backward pass does without them
         none = output.new_empty(0, dtype=torch.promote_types(output.dtype, torch.float32))
         return output, none, none
@@ -131,10 +132,10 @@ COPYING_SPLITS: Functions = {
     "unsafe_split_with_sizes": aten.split_with_sizes_copy.default,
 }
 _ALWAYS: Functions = {
-    **COPYING_SPLITS,
     "_fused_rms_norm_backward": _rms_norm_backward,
     "log_sigmoid_backward": _log_sigmoid_backward,
 }
+_ALWAYS |= COPYING_SPLITS
 _IN_16_BITS: Functions = {
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,

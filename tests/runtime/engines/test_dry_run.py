@@ -15,6 +15,8 @@ from laplacer.sources.huggingface import from_config
 from laplacer.sources.options import Options
 from laplacer.sources.tracing.calls import Call
 
+pytestmark = pytest.mark.slow
+
 LLAMA = transformers.LlamaConfig(
     num_hidden_layers=2,
     hidden_size=1024,

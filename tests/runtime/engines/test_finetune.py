@@ -12,6 +12,8 @@ from strategy_models import WORDS, Handwritten, build, graph_of, plan_for
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[3] / "examples" / "finetune.py"
 
 
@@ -45,7 +47,6 @@ def losses_of(processes, folder, *options):
     return [float(loss) for loss in re.findall(r"step \d+: loss ([\d.]+)", result.stdout)]
 
 
-@pytest.mark.slow  # four interpreters import torch
 def test_the_example_follows_plain_training_and_resumes_on_fewer_processes(tmp_path):
     (plain := build("llama")).save_pretrained(tmp_path / "start")
     words = Tokenizer(models.WordLevel({str(word): word for word in range(WORDS)}, "0"))
@@ -79,7 +80,6 @@ accelerator.print("found", *found)
 """
 
 
-@pytest.mark.slow
 def test_accelerate_launches_a_plans_config(tmp_path):
     plan = plan_for(Handwritten, graph=graph_of(Handwritten, autocast="bfloat16"), data=2)
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(plan.to_accelerate_config()))

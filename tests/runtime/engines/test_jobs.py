@@ -33,6 +33,8 @@ from laplacer.runtime.dry_run.rank import run_rank
 from laplacer.runtime.engines import checkpoints, pipeline
 from laplacer.sources.tracing.calls import Call
 
+pytestmark = pytest.mark.slow
+
 CHECKS = {}
 BY_POSITION = {"tensor": 2, "sequence_parallel": True}
 
@@ -676,8 +678,6 @@ def generation_gives_the_plain_tokens(_):
     return run
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * name.startswith("compiled")) for name in CHECKS]
-)
+@pytest.mark.parametrize("name", CHECKS)
 def test_on_ranks(name, results):
     assert results[name] == PASSED, results[name]

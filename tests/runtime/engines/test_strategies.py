@@ -24,6 +24,8 @@ import laplacer as lp
 # Loaded here, so that the forked ranks need not load them.
 import laplacer.runtime.engines.model  # isort: skip
 
+pytestmark = pytest.mark.slow
+
 LOOPED = {"pipeline": 2, "virtual_stages": 2, "microbatches": 4}
 BY_POSITION = {"tensor": 2, "sequence_parallel": True}
 STRATEGIES = {
@@ -94,9 +96,6 @@ CHECKS = {name: trains_like_one_process(*case) for name, case in STRATEGIES.item
 CHECKS["searched"] = trains_like_one_process("qwen3", {"data": 1, "tensor": 2, "pipeline": 2}, searched_plan)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * (ranks > 4)) for name, (ranks, _) in CHECKS.items()],
-)
+@pytest.mark.parametrize("name", CHECKS)
 def test_three_clipped_steps_and_an_evaluation_equal_one_process(name, results):
     assert results[name] == PASSED, results[name]

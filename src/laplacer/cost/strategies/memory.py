@@ -33,7 +33,8 @@ class Memory(NamedTuple):
 
 
 def state_by_rank(costs: LayerCosts, stages: Stages, ranks: int) -> State:
-    return State(*(np.bincount(stages.of_layer % ranks, own, ranks) for own in costs.state_in(ranks)))
+    rank_of = stages.of_layer % ranks
+    return State(*(floats(np.bincount(rank_of, own, ranks)) for own in costs.state_in(ranks)))
 
 
 def memory_of(job: Job, way: Parallelism, stages: Stages) -> Memory:

@@ -45,7 +45,11 @@ def _kernels(rules: str) -> Iterator[None]:
         "rms_norm": _rms_norm,
         **{f"{name}.int": partial(cuda_softmax, name) for name in ("softmax", "log_softmax")},
     }
-    with scoped_library("aten", "IMPL") as library, without_mkldnn(), autocast_rules(rules, id, {}):
+    with (
+        scoped_library("aten", "IMPL") as library,
+        without_mkldnn(),
+        autocast_rules(rules, lambda _: None, {}),
+    ):
         with warnings.catch_warnings(action="ignore"):
             for name, replacement in replacements.items():
                 library.impl(name, partial(_if_fake, replacement, aten_op(name).decompose), "AutogradCPU")

@@ -30,7 +30,7 @@ from laplacer.runtime.weights import put
 from laplacer.sources.tracing.calls import Call, state_names
 
 _MOST_BUFFER_ENTRIES = 2**16  # of those that keep values, such as a loss's weights for its classes
-_OPTIMIZERS = {  # on CUDA, `foreach` is the default
+_OPTIMIZERS: dict[str, Any] = {  # on CUDA, `foreach` is the default
     "sgd": partial(torch.optim.SGD, foreach=True),
     "momentum": partial(torch.optim.SGD, momentum=0.9, foreach=True),
     "rmsprop": partial(torch.optim.RMSprop, foreach=True),

@@ -83,9 +83,10 @@ class Engine:
 
         with guarding_optimizers(model, is_spread=mesh.weights is not None or settings.pipeline > 1):
             state.empty()
-            weights = {name: entry for name, entry in state.entries.items() if entry.is_parameter}
             ignored = {
-                state[name] for name in weights if name not in state.held or not weights[name].is_sharded
+                state[name]
+                for name, entry in state.entries.items()
+                if entry.is_parameter and not (name in state.held and entry.is_sharded)
             }
             blocks = [block for block, names in block_weights.items() if names <= state.held.keys()]
             self._sharding.install(blocks, ignored)

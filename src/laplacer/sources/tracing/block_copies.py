@@ -41,7 +41,7 @@ class _Gap:
         self._block_at = lambda name: number.get(".".join(name.split(".")[:depth]), _NO_BLOCK)
         self.block_of = ints([self._block_at(module) for module in graph.modules])
         self.is_skipped = (self.block_of > self.before) & (self.block_of < self.after)
-        own = np.flatnonzero(self.block_of == self.before)
+        own = ints(np.flatnonzero(self.block_of == self.before))
         twins = [graph.op_index.get(self._moved(graph.op_names[op], self.after), -1) for op in own]
         self.ops = self._with_copies(own, ints(twins), graph.num_ops)
         made_by = np.searchsorted(graph.tensor_producer, np.arange(graph.num_ops + 1))
@@ -66,7 +66,7 @@ class _Gap:
         graph, (own, *_, twins) = self.graph, self.ops
         if not self._tensors_of or not 0 < len(own) == (self.block_of == self.after).sum():
             return False
-        if not np.array_equal(*([len(made) for made in side] for side in self._tensors_of)):
+        if list(map(len, self._tensors_of[0])) != list(map(len, self._tensors_of[1])):
             return False
         pairs = [getattr(graph, name)[[own, twins]] for name in _OP_COLUMNS]
         pairs += [getattr(graph, name)[self.tensors[[0, -1]]] for name in _TENSOR_COLUMNS]

@@ -98,7 +98,7 @@ def block_runs(model: torch.nn.Module) -> list[BlockRun]:
     return runs
 
 
-def _outline(block: torch.nn.Module, shared: Container[torch.Tensor]) -> Hashable:
+def _outline(block: torch.nn.Module, shared: Container[torch.Tensor]) -> object:
     """A block's kinds of module and the layouts of its state, or `None` if it cannot be skipped."""
     state = [*block.named_parameters(), *block.named_buffers()]
     if (

@@ -87,7 +87,8 @@ def recurrent_backward(
     if not forward.lasts:
         vars(reserve).pop(_FORWARD_PASS, None)
     given = [pair for pair in zip(forward.results, gradients, strict=True) if pair[1] is not None]
-    found = iter(run_backward(*zip(*given, strict=True), forward.trained, forward.lasts))
+    outputs, their_gradients = zip(*given, strict=True)
+    found = iter(run_backward(outputs, their_gradients, forward.trained, forward.lasts))
     results, seen = list[Tensor | None](), set[int]()
     for tensor, is_trained in zip(inputs, layer.trained, strict=True):
         gradient = next(found) if is_trained else None
@@ -137,10 +138,10 @@ def _in_one_piece(weights: Sequence[Tensor], states: Sequence[Tensor], layer: La
     """
     if _flattened.get(weights[0]) == list(map(Tensor.data_ptr, weights)):
         return weights
-    is_own = all(isinstance(each, torch.nn.Parameter) for each in weights) and len(set(weights)) == len(
-        weights
-    )
-    weights = weights if is_own else [weight.new_empty(0).set_(weight) for weight in weights]
+    are_distinct = len(set(weights)) == len(weights)
+    is_own = are_distinct and all(isinstance(each, torch.nn.Parameter) for each in weights)
+    if not is_own:
+        weights = [weight.new_empty(0).set_(weight) for weight in weights]  # type: ignore[call-overload]
     output_width, width = states[0].shape[2], states[-1].shape[2]
     flatten_for_cudnn(
         list(weights),
