@@ -1,3 +1,4 @@
+import gc
 import signal
 from pathlib import Path
 
@@ -17,6 +18,10 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("outside data is absent: expected it at ../shared/data")
     return folder
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the collector would walk all that was imported, again and again
 
 
 def pytest_runtest_setup(item):

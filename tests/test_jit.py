@@ -13,6 +13,8 @@ import pytest
 
 from laplacer.jit import kernel, routine, step
 
+pytestmark = pytest.mark.slow
+
 SOURCE = Path(__file__).parents[1] / "src/laplacer"
 HELPER = "from laplacer.jit import step\nOFFSET = 1\n@step\ndef scaled(x):\n    return 2 * x\n"
 PROGRAM = """

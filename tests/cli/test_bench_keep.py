@@ -6,6 +6,8 @@ from instances import chain
 import laplacer as lp
 from laplacer.experiments import read_results
 
+pytestmark = pytest.mark.slow
+
 EXPERIMENT = """
 graphs: {wide: {source: g.json}, long: {source: long.json}}
 clusters: {two: c.yaml}

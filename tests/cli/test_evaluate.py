@@ -9,6 +9,8 @@ from instances import chain, uniform_cluster
 
 import laplacer as lp
 
+pytestmark = pytest.mark.slow
+
 PLACE = ("place", "graph=g.json", "cluster=c.yaml", "placer=heft", "out=o", "report=false")
 VGG = (*PLACE, "graph=vgg16", "cluster=4xV100-pcie")
 

@@ -8,6 +8,8 @@ import pytest
 
 import laplacer as lp
 
+pytestmark = pytest.mark.slow
+
 TINY_GPT = {"model_type": "gpt2", "n_embd": 32, "n_head": 2, "n_layer": 1, "vocab_size": 64}
 FILES = {
     "kernels/aic_gemm.csv": "gpu,dtype,m,n,k,time_ms,source\nH100-SXM-80GB,bf16,8192,8192,8192,3.0,aic:x\n",

@@ -10,6 +10,8 @@ import pytest
 import laplacer as lp
 from laplacer.datasets import problems
 
+pytestmark = pytest.mark.slow
+
 NAMES = ("bert-4fast-unequal-tight", "gpt2-3fast-unequal-m2")
 PLACER = """
 from pathlib import Path

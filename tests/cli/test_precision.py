@@ -11,6 +11,8 @@ import laplacer as lp
 from laplacer.experiments.cases import load_cases
 from laplacer.experiments.spec import Experiment, GraphEntry
 
+pytestmark = pytest.mark.slow
+
 PLACE = ("place", "cluster=4xV100-pcie", "placer=single", "report=false", "out=o")
 SMALL = {"batch_size": 2, "sequence_length": 4}
 

@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # Prints what a search imports while its clock runs, and which of the slow libraries it imports at all.
 WATCHED = """
 import sys

@@ -22,6 +22,11 @@ def test_place_writes_a_plan_that_evaluate_scores_alike(laplacer, keys):
     assert "uses device" in laplacer("evaluate", "plan=o", "cluster=1xH100").err
 
 
+def test_evaluate_repeats_what_the_search_left_out(laplacer):
+    assert laplacer("place", "graph=gpt2", "cluster=2xH100", "strategy=auto", "out=o").status == 0
+    assert "Tensor parallelism was left out" in laplacer("evaluate", "plan=o").out
+
+
 @pytest.mark.parametrize(
     ("key", "message"),
     [("strategy.tensr=2", "'tensor'"), ("strategy=atuo", "'auto'"), ("strategy=auto", "trace")],

@@ -12,6 +12,8 @@ import laplacer as lp
 from laplacer.errors import escape_controls
 from laplacer.report import Report
 
+pytestmark = pytest.mark.slow
+
 NAME = "a\x1b[31m\x9b2J\x07\r\b\u202e\nforged"
 PLACE = ("place", "graph=g.json", "cluster=c.yaml", "placer=heft")
 

@@ -10,6 +10,8 @@ from laplacer.fidelity.predictions import compare_step, traced_steps
 from laplacer.fidelity.pythia import Pythia
 from laplacer.fidelity.steps import _HUB_MODELS, read_steps
 
+pytestmark = pytest.mark.slow
+
 NAME, SMALL = "pythia-410m-deduped", {"layers": 2, "width": 256, "heads": 4, "vocabulary": 4096}
 
 

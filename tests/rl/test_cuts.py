@@ -17,6 +17,8 @@ from laplacer.rl.policy_file import Design, SavedPolicy, load_policy, shipped_po
 from laplacer.search.multilevel.contraction import group_graph
 from laplacer.sources.generators import generate_graph
 
+pytestmark = pytest.mark.slow
+
 FOUR = uniform_cluster(4, bandwidth=3e9)
 
 

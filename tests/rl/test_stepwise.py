@@ -20,6 +20,8 @@ from laplacer.rl.stepwise_policy import pooling_weights
 from laplacer.rl.stepwise_trainer import has_converged
 from laplacer.search import Search
 
+pytestmark = pytest.mark.slow
+
 BUDGET = lp.Budget(evaluations=10**6, threads=1)
 
 

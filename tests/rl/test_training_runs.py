@@ -23,6 +23,8 @@ from laplacer.rl.cuts import training as cut_training
 from laplacer.rl.policy_file import Design, read_training
 from laplacer.sources.generators import generate_graph
 
+pytestmark = pytest.mark.slow
+
 V1 = Path(__file__).parents[1] / "fixtures/v1"
 SIZES = {"steps": 4, "problems_per_step": 1, "problems": 2, "validation_problems": 1, "samples": 2}
 TINY = TrainingSettings(**SIZES, checkpoint_every=3, families=("towers",), graphs=())

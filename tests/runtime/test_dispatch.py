@@ -15,6 +15,8 @@ from torch.nn.functional import cross_entropy
 
 import laplacer as lp
 
+pytestmark = pytest.mark.slow
+
 transformers, accelerate = pytest.importorskip("transformers"), pytest.importorskip("accelerate")
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}

@@ -12,6 +12,8 @@ from traced_before import LLAMA, llama_config
 import laplacer as lp
 from laplacer.sources.tracing import trace_program
 
+pytestmark = pytest.mark.slow
+
 TOKENS = torch.randint(12, (4, 6), generator=torch.Generator().manual_seed(0))
 POSITIONS = torch.arange(6).repeat(4, 1)
 # Only the last sample is unusual, so the first micro-batch alone would need no mask.

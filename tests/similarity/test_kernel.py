@@ -24,6 +24,8 @@ from laplacer.errors import LaplacerError
 from laplacer.similarity import KroneckerDelta, MarginalizedGraphKernel, SquareExponential, cpu
 from laplacer.similarity.reordering import count_tiles, tile_order
 
+pytestmark = pytest.mark.slow
+
 layouts = pytest.mark.parametrize("layout", ["csr", "tiles"])
 
 

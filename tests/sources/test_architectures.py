@@ -11,6 +11,8 @@ from laplacer import LaplacerError
 from laplacer.sources import architectures
 from laplacer.sources.architectures import ARCHITECTURES, trace_architecture
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("torch")
 
 

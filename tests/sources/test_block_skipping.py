@@ -56,6 +56,7 @@ MODELS = {  # a family, its config, the options, and whether blocks can be skipp
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_transformer_gets_the_graph_of_a_whole_trace(name, monkeypatch):
     family, settings, given, can_skip = MODELS[name]

@@ -11,6 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import laplacer as lp
 from laplacer.cli import main
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 40}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 EXPERTS = {

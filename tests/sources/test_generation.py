@@ -13,6 +13,8 @@ from laplacer.cli import main
 from laplacer.cost.generation import with_generation
 from laplacer.lowering.generation import cache_bytes, decoding_graph
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 40}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "eos_token_id": None, "pad_token_id": 0}
 WINDOWS = {"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}

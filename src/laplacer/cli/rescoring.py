@@ -11,6 +11,7 @@ from laplacer.errors import LaplacerError, NoFitError
 from laplacer.lowering.workspace import is_modelled
 from laplacer.placers.entry import CostModelFactory, build_cost_model, is_stream_model
 from laplacer.problem import Cluster, Graph, Plan
+from laplacer.problem.strategy_summary import details_of
 from laplacer.problem.units import format_seconds
 
 
@@ -18,7 +19,8 @@ def rescore(saved: Plan, graph: Graph, cluster: Cluster, cost_model: str | CostM
     if saved.strategy:
         if not is_stream_model(cost_model):
             raise LaplacerError("cost_model has no use with a strategy. Leave it out.")
-        return _with_history(plan_of(step_of(saved, graph, cluster)), saved, cluster)
+        plan = plan_of(step_of(saved, graph, cluster), notes=details_of(saved).notes)
+        return _with_history(plan, saved, cluster)
     step, assignment, order = StepModel.of_plan(saved, graph, cluster, partial(build_cost_model, cost_model))
     try:
         plan = step.plan(assignment, order, saved.reduction)
