@@ -174,13 +174,18 @@ def _torchtitan(row: Row) -> Iterator[Run]:
     yield Run("", machines, workload, flag(row, "compiled"), strategy, seconds, peak)
 
 
-def _nanotron_stages(row: Row) -> list[int] | None:
-    """A stage ends with the block that takes the weights so far past its share. The head counts too."""
+def _nanotron_stages(row: Row) -> list[int]:
+    """A stage ends with the block that takes the weights so far past its share. The head counts too.
+
+    Nanotron may leave several stages at the end without blocks. A strategy can do so only for the last.
+    """
     layers, hidden, ffn, stages = (int(row[key]) for key in ("layers", "hidden", "ffn", "pp"))
     total = layers + _NANOTRON_VOCABULARY / (4 * hidden + 3 * ffn)  # in blocks
-    ends = [min(int(total * stage / stages) + 1, layers) for stage in range(1, stages)]
-    counts = [end - start for start, end in pairwise([0, *ends, layers])]
-    return None if 0 in counts[:-1] else counts  # a strategy has no empty stage in the middle
+    ends = [0]
+    for stage in range(1, stages):
+        own = max(int(total * stage / stages), ends[-1]) + 1
+        ends.append(max(min(own, layers - (stages - 1 - stage)), 0))
+    return [end - start for start, end in pairwise([*ends, layers])]
 
 
 def _ultra_scale(row: Row) -> Iterator[Run]:
