@@ -20,6 +20,7 @@ COMMANDS = [
     "list",
     "place graph=inception_v3 cluster=4xV100-pcie budget.seconds=2 out=plan",
     "evaluate plan=plan cluster=4xA100-nvlink",
+    "place graph=llama7b training=true dtype=bfloat16 batch_size=32 cluster=4xA100 strategy=auto out=llama",
     "bench experiment=quick graphs=inception_v3 methods=[heft,random] seeds=1 workers=1 out=bench",
     "tables results=bench",
     "leaderboard export=true out=problems",
