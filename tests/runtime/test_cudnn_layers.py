@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import laplacer as lp
-from laplacer.runtime import portable_ops, statements
+from laplacer.runtime import portable_ops, profiling, statements
 from laplacer.sources.tracing import neutral_ops, recurrent_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*_flat_weights", "ignore:LSTM with projections")
@@ -154,7 +154,8 @@ def test_weights_go_into_one_buffer_for_cudnn(case, monkeypatch):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     gpu = torch.device("cuda", 0)
-    monkeypatch.setattr(statements, "function_on", lambda _, op: portable_ops.function_on(gpu, op))
+    for module in (statements, profiling):
+        monkeypatch.setattr(module, "function_on", lambda _, op: portable_ops.function_on(gpu, op))
 
 
 def normalized(training):
@@ -178,7 +179,9 @@ def test_on_a_gpu_pytorch_chooses_batch_norms_kernel(training, as_on_a_gpu):
     assert {"_batch_norm_impl_index", "convolution", "convolution_backward"} <= called
 
 
-def test_cudnns_reserve_space_reaches_its_backward_pass(as_on_a_gpu, monkeypatch):
+@pytest.fixture
+def reserves(as_on_a_gpu, monkeypatch):
+    """Stands in for cuDNN's batch norm, and lists the reserve spaces that it made and was given."""
     forward, backward = portable_ops.batch_norm_by_backend, portable_ops.batch_norm_backward_by_backend
     made, given = [], []
 
@@ -193,5 +196,16 @@ def test_cudnns_reserve_space_reaches_its_backward_pass(as_on_a_gpu, monkeypatch
 
     monkeypatch.setattr(portable_ops, "batch_norm_by_backend", cudnn_forward)
     monkeypatch.setattr(portable_ops, "batch_norm_backward_by_backend", cudnn_backward)
+    return made, given
+
+
+def test_cudnns_reserve_space_reaches_its_backward_pass(reserves):
+    made, given = reserves
     assert_steps_alike(*normalized(True))
     assert len(made) == 2 and list(map(id, made)) == list(map(id, given))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_profile_times_the_backward_kernel_that_a_step_would_run(training, reserves):
+    graph = profiling.profile(normalized(training)[0], X, training=True, repeats=1)
+    assert not graph.info["profile"]["not_measured"] and bool(reserves[1]) == training

@@ -1,6 +1,6 @@
 """Ops whose CPU and CUDA kernels disagree, called so that each device gives and takes what was traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -84,6 +84,14 @@ def _batch_norm_backward_on_gpu(*args: Any) -> Any:
     (backend, reserve, strides), (gradient, values) = chosen, args[:2]
     values = conform(values, TensorLayout(tuple(values.shape), strides, values.dtype))  # as cuDNN got them
     return batch_norm_backward_by_backend(backend, values, gradient, *args[2:], reserve)
+
+
+def saved_mean(function: Any, args: Sequence[Any]) -> Tensor:
+    """The mean among the `args` of a batch norm's backward `function`, as a forward pass would save it."""
+    values, weight, _, _, mean, _, is_training, epsilon = args[1:9]
+    if function is not _batch_norm_backward_on_gpu or not is_training:
+        return mean
+    return _batch_norm_on_gpu(values, weight, weight, None, None, True, 0.0, epsilon)[1]
 
 
 def _batch_norm_backward(*args: Any) -> Any:

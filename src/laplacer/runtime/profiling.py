@@ -14,6 +14,7 @@ from laplacer.problem import Graph
 from laplacer.runtime.devices import DeviceLike
 from laplacer.runtime.generated import Code
 from laplacer.runtime.modes import without_autocast
+from laplacer.runtime.portable_ops import function_on, saved_mean
 from laplacer.runtime.schedule import Compute
 from laplacer.runtime.stopwatch import Stopwatch
 from laplacer.sources.tracing import trace_program
@@ -155,6 +156,10 @@ def _operands(op: Op, device: torch.device, count: int) -> list[Tensors]:
     for tensors in sets if op.kind in RECURRENT_BACKWARD else ():
         inputs = [view(ref, tensors) for ref in op.args[1]]
         tensors[op.args[-1].value] = lasting_reserve(inputs, **op.kwargs)
+    for tensors in sets if op.kind == "native_batch_norm_backward" and op.args[5] else ():
+        # Only the mean from a real forward pass leads it to cuDNN's kernel.
+        inputs = [view(arg, tensors) if isinstance(arg, Ref) else arg for arg in op.args]
+        tensors[op.args[5].value] = saved_mean(function_on(device, op), inputs)
     return sets
 
 
