@@ -265,6 +265,29 @@ def test_the_launch_command_numbers_the_devices_as_their_host_does():
     assert "host of devices 2-3" in str(plan) and "with: torchrun --nproc-per-node=2" in str(plan)
 
 
+def plan_on_the_a100s(*devices):
+    """`devices` are pairs of a kind and a host. The plan has a replica for each A100."""
+    listed = [{"kind": kind, "host": host} for kind, host in devices]
+    cluster = lp.Cluster(listed, {"bandwidth": "100 GB/s"}, network={"bandwidth": "100 GB/s"})
+    fast = [device for device, (kind, _) in enumerate(devices) if kind == "A100"]
+    plan = predict(graph_of(batch=48), cluster, data=len(fast))
+    assert plan.layout.devices == [[[device] for device in fast]]
+    return plan
+
+
+def test_each_host_gets_a_launch_command_for_its_own_devices(tmp_path):
+    plan = plan_on_the_a100s(("T4", "a"), ("T4", "b"), ("A100", "b"), ("A100", "c"), ("A100", "c"))
+    plan.save(path := tmp_path / "plan.json")
+    text = str(lp.load_plan(path))
+    assert "NODE 0, with device 2: CUDA_VISIBLE_DEVICES=1 torchrun --nnodes=2 --nproc-per-node=1 " in text
+    assert "NODE 1, with devices 3-4: torchrun --nnodes=2 --nproc-per-node=2 " in text
+
+
+def test_hosts_whose_devices_alternate_get_advice_and_no_command():
+    text = str(plan_on_the_a100s(("A100", "a"), ("A100", "b"), ("A100", "a"), ("A100", "b")))
+    assert "List each host's devices together" in text and "--nproc-per-node" not in text
+
+
 def test_ctrl_c_in_the_placer_that_orders_the_devices_marks_the_plan_as_interrupted():
     class Interrupted(lp.placers.SearchPlacer):
         def run(self, search):

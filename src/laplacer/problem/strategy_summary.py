@@ -1,16 +1,16 @@
 """A plan with a strategy in words, for `print(plan)` and the report."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import asdict, fields
 from itertools import accumulate
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, PositiveInt
 
 from laplacer.errors import escape_controls
 from laplacer.problem.batch_facts import batch_notes
 from laplacer.problem.files import located, validate
 from laplacer.problem.generation_summary import generation_lines
+from laplacer.problem.launch_summary import HostDevices, launch_notes
 from laplacer.problem.plan_data import PlanData
 from laplacer.problem.plan_summary import budget_notes, load_of, memory_of, search_lines
 from laplacer.problem.precision_summary import precision_lines
@@ -25,8 +25,7 @@ _SHOWN_SHARE = 0.005  # of the time, from which a cause is listed
 class Details(BaseModel):
     """What such a plan keeps in `plan.details`."""
 
-    processes_by_host: list[PositiveInt] = []
-    local_devices: list[NonNegativeInt] = []  # as their host numbers them, if that is not the first host
+    devices_by_host: list[HostDevices] = []
     samples: PositiveInt = 1
     share_of_peak: Amount = 0.0
     breakdown: dict[str, Amount] = {}  # seconds of a step and its update, by cause
@@ -135,21 +134,7 @@ def notes(plan: PlanData) -> list[str]:
     if plan.layout.refusal:
         return [*found, f"This is only a prediction: {escape_controls(plan.layout.refusal)}."]
     used = sorted(device for stage in plan.layout.devices for row in stage for device in row)
-    command = _launch_command(details.local_devices or used, details.processes_by_host or [len(used)])
-    if details.local_devices:
-        found.append(f"Run it on the host of device{'s' * (len(used) > 1)} {format_ranges(used)}.")
-    return [*found, f"Launch a script that calls laplacer.apply(model, plan) with: {command}"]
-
-
-def _launch_command(devices: Sequence[int], processes_by_host: Sequence[int]) -> str:
-    if len(processes_by_host) > 1:
-        counts = processes_by_host if len(set(processes_by_host)) > 1 else processes_by_host[:1]
-        return (
-            f"torchrun --nnodes={len(processes_by_host)} --nproc-per-node={'|'.join(map(str, counts))} "
-            "--node-rank=$NODE --master-addr=$FIRST_HOST script.py"
-        )
-    visible = f"CUDA_VISIBLE_DEVICES={','.join(map(str, devices))} " * (devices[-1] >= len(devices))
-    return f"{visible}torchrun --nproc-per-node={len(devices)} script.py"
+    return [*found, *launch_notes(details.devices_by_host or [HostDevices(used, used)])]
 
 
 def _aligned(rows: Rows) -> list[str]:

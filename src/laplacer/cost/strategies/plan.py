@@ -40,16 +40,13 @@ def plan_of(step: StrategyStep, others: Sequence[StrategyStep] = (), notes: Sequ
     hosts, rates = job.cluster.host_of[way.devices], _peak_steps_per_second(job)
     details: dict[str, Any] = {
         "hosts": len(np.unique(hosts)),
-        "processes_by_host": [count for count in np.bincount(hosts.ravel()).tolist() if count],
+        "devices_by_host": _devices_by_host(job.cluster, way.devices),
         "samples": job.batch,
         "share_of_peak": 1 / (rates[way.devices].sum() * (step.step_time + step.optimizer_time) or math.inf),
         "breakdown": {name: seconds for name, seconds in step.breakdown.items() if seconds > 1e-12},
         "host_bytes": float(np.bincount(job.cluster.host_of, by_device(step.memory.on_host)).max()),
         "notes": list(notes),
     }
-    if details["hosts"] == 1 and hosts.any():  # a later host, whose devices CUDA numbers from 0 again
-        on_host = np.flatnonzero(job.cluster.host_of == hosts.max())
-        details["local_devices"] = np.flatnonzero(np.isin(on_host, way.devices)).tolist()
     device_of = way.devices[step.stages.of_layer % way.pipeline, 0, 0][job.anatomy.layers.of_op]
     return new_plan(
         job.graph,
@@ -99,6 +96,15 @@ def _peak_steps_per_second(job: Job) -> Floats:
         # Usual figures for the share of peak count all FLOPs against the rate of the large products.
         rates.append(device.speed * peaks[graph.flops > 0].max() / graph.flops.sum())
     return floats(rates)[job.kind_of]
+
+
+def _devices_by_host(cluster: Cluster, devices: Ints) -> list[list[list[int]]]:
+    """For each host in use, its used devices, as the cluster numbers them and as the host does."""
+    is_used, found = np.isin(np.arange(cluster.num_devices), devices), []
+    for host in dict.fromkeys(cluster.host_of[is_used].tolist()):
+        own = np.flatnonzero(cluster.host_of == host)
+        found.append([own[is_used[own]].tolist(), np.flatnonzero(is_used[own]).tolist()])
+    return found
 
 
 def _layout(step: StrategyStep) -> StrategyLayout:
