@@ -20,7 +20,7 @@ budgets:
               lpca_gat_untrained, lpca_gat_unrefined, lpca_gat, lpca_gat_full]
   - title: Encoders in Placeto's loop
     episodes: 3200
-    seconds: 120
+    seconds: 600  # only a cap, which a slow machine should not meet either
     without: [lpca_gat_untrained, lpca_gat_unrefined, lpca_gat, lpca_gat_full]
   - title: Placers on the whole graph
     seconds: 5
