@@ -1,10 +1,5 @@
-"""The simulator against a plain Python one, one pass of the policy, and the command line's start-up."""
+"""The simulator against a plain Python one, and one pass of the policy."""
 
-import os
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 
 import numba
@@ -40,21 +35,6 @@ def simulator_rows(checker, path):
     ]
 
 
-def start_up_rows():
-    with tempfile.TemporaryDirectory() as folder:
-        demo = f"place graph=inception_v3 cluster=4xV100-pcie budget.seconds=5 out={folder}"
-        runs = {"`laplacer --help`": "--help", "a 5 s `place`, compiling": demo, "the same again": demo}
-        for label, arguments in runs.items():
-            began, environment = time.perf_counter(), os.environ | {"NUMBA_CACHE_DIR": folder}
-            subprocess.run(
-                [sys.executable, "-m", "laplacer", *arguments.split()],
-                env=environment,
-                check=True,
-                capture_output=True,
-            )
-            yield [label, f"{time.perf_counter() - began:.2f} s"]
-
-
 def main():
     parser = options(__doc__)
     parser.add_argument("--checker", type=Path, required=True, help="an independent checker's Python file")
@@ -68,9 +48,6 @@ def main():
             ["what", "wall time", "ratio"],
             simulator_rows(load_checker(args.checker), profile_path(args.data, "nasnetalarge")),
         ),
-        "## Start-up",
-        "Whole processes, from an empty cache of compiled kernels.",
-        table(["command", "wall time"], list(start_up_rows())),
     )
 
 
