@@ -14,8 +14,6 @@ from pathlib import Path
 import numba
 
 import laplacer as lp
-from laplacer.experiments.origin import source_name
-from laplacer.problem.files import write_atomic
 
 RESULTS = Path(__file__).parent / "results"
 GBPS = 12
@@ -71,6 +69,10 @@ def table(header, rows):
 
 def write_result(name, title, *sections, gpu="no GPU used"):
     """Replace results/<name>.md, headed by the command, the commit and the machine."""
+    # Version 0.1 lacks these, and against_release.py measures it with the helpers above.
+    from laplacer.experiments.origin import source_name
+    from laplacer.problem.files import write_atomic
+
     command = " ".join(["python", f"benchmarks/{Path(sys.argv[0]).name}", *sys.argv[1:]])
     libraries = ", ".join(f"{library} {version(library)}" for library in ("numpy", "numba", "torch"))
     cores = numba.config.NUMBA_DEFAULT_NUM_THREADS
