@@ -9,6 +9,7 @@ from laplacer.report import Report
 
 if __name__ == "__main__":
     graph, cluster = lp.load_graph("resnet50"), lp.load_cluster("4xV100-pcie").with_memory("1.5 GiB")
+    cluster = cluster.with_processes("per_device")  # one process could not issue so many small ops in time
     plan = lp.place(graph, cluster, "anneal", lp.Budget(evaluations=20_000), microbatches=8)
     report, figure = Report(plan, graph, cluster), Figure(figsize=(9, 4.6), layout="constrained")
     timeline, memory = figure.subplots(2, sharex=True, height_ratios=(3, 2))

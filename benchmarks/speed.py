@@ -1,4 +1,4 @@
-"""The simulator against a plain Python one, and one pass of the policy."""
+"""The simulator against a plain Python one, and the policy without a search."""
 
 from pathlib import Path
 
