@@ -283,6 +283,15 @@ def test_each_host_gets_a_launch_command_for_its_own_devices(tmp_path):
     assert "NODE 1, with devices 3-4: torchrun --nnodes=2 --nproc-per-node=2 " in text
 
 
+def test_accelerate_is_told_of_each_hosts_own_devices():
+    later = plan_on_the_a100s(("A100", "a"), ("T4", "b"), ("A100", "b"))
+    with pytest.warns(UserWarning, match=r"devices \[2\], which their host numbers \[1\]"):
+        later.to_accelerate_config()
+    uneven = plan_on_the_a100s(("A100", "a"), *[("A100", "b")] * 3)
+    with pytest.raises(lp.LaplacerError, match="unequal numbers of processes"):
+        uneven.to_accelerate_config()
+
+
 def test_hosts_whose_devices_alternate_get_advice_and_no_command():
     text = str(plan_on_the_a100s(("A100", "a"), ("A100", "b"), ("A100", "a"), ("A100", "b")))
     assert "List each host's devices together" in text and "--nproc-per-node" not in text

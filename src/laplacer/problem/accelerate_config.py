@@ -6,6 +6,7 @@ from typing import Any
 from laplacer.errors import LaplacerError
 from laplacer.problem.plan_data import PlanData
 from laplacer.problem.strategy import Strategy
+from laplacer.problem.strategy_summary import host_devices
 
 _PRECISIONS = {None: "no", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -46,7 +47,7 @@ def accelerate_config(plan: PlanData) -> dict[str, Any]:
         }
     if plan.graph_info.get("compiled"):
         config["dynamo_config"] = {"dynamo_backend": "INDUCTOR"}
-    for note in _left_to_the_user(plan, strategy, hosts, uses_fsdp):
+    for note in _left_to_the_user(plan, strategy, uses_fsdp):
         warnings.warn(note, stacklevel=3)
     return config
 
@@ -56,13 +57,14 @@ def _check(plan: PlanData, strategy: Strategy, hosts: int, shards: int) -> None:
     if isinstance(recompute, int) and plan.layout and recompute >= len(plan.layout.blocks):
         recompute = "full"
     is_ddp = data > 1 and shards == 1
+    is_uneven = data % hosts or len({len(host.on_host) for host in host_devices(plan)}) > 1
     has_dropout = any("dropout" in op.rpartition("/")[2] or "bernoulli" in op for op in plan.op_names)
     for field, is_refused, reason, remedy in (
         ("pipeline", (strategy.pipeline or 1) > 1, "it trains no pipelines", "pipeline=1"),
         ("tensor", (strategy.tensor or 1) > 1, "it leaves splitting the layers to the script", "tensor=1"),
         ("zero", strategy.zero == 1 and shards > 1, "FSDP always shards gradients too", "zero=2"),
         ("shard_size", data % shards, f"it does not divide data = {data}", "a shard_size that does"),
-        ("data", data % hosts, f"{hosts} hosts would run unequal numbers of processes", "whole hosts"),
+        ("data", is_uneven, f"{hosts} hosts would run unequal numbers of processes", "whole hosts"),
         ("offload", strategy.offload and is_ddp, "it offloads only sharded weights", "zero=3"),
         (
             "recompute",
@@ -85,7 +87,7 @@ def _check(plan: PlanData, strategy: Strategy, hosts: int, shards: int) -> None:
             )
 
 
-def _left_to_the_user(plan: PlanData, strategy: Strategy, hosts: int, uses_fsdp: bool) -> list[str]:
+def _left_to_the_user(plan: PlanData, strategy: Strategy, uses_fsdp: bool) -> list[str]:
     notes, info, layout = [], plan.graph_info, plan.layout
     if plan.microbatches > 1:  # the launcher passes this on only to DeepSpeed
         size = f", and batches of {strategy.microbatch_size} for each process" * bool(
@@ -107,7 +109,10 @@ def _left_to_the_user(plan: PlanData, strategy: Strategy, hosts: int, uses_fsdp:
             f"the plan's memory is for {info['dtype']} weights, and with mixed precision accelerate's FSDP "
             "casts trained ones to float32. Plan without autocast, or with dtype=float32."
         )
-    used = sorted(device for stage in layout.devices for row in stage for device in row) if layout else []
-    if hosts == 1 and used != list(range(len(used))):
-        notes.append(f"the plan uses the cluster's devices {used}. Name them to accelerate with --gpu_ids.")
+    for in_cluster, on_host in host_devices(plan):
+        if on_host != list(range(len(on_host))):
+            notes.append(
+                f"the plan uses the cluster's devices {in_cluster}, which their host numbers {on_host}. "
+                "Name those to accelerate with --gpu_ids."
+            )
     return notes

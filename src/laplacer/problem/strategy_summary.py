@@ -38,6 +38,14 @@ def details_of(plan: PlanData) -> Details:
         return validate(Details, plan.details)
 
 
+def host_devices(plan: PlanData) -> list[HostDevices]:
+    """A plan that does not say where its devices are is taken to be for the first host."""
+    if not plan.layout:
+        return []
+    used = sorted(device for stage in plan.layout.devices for row in stage for device in row)
+    return details_of(plan).devices_by_host or [HostDevices(used, used)]
+
+
 def describe(strategy: Strategy) -> str:
     """The strategy as `key=value` words, without the fields that have no effect."""
     is_sharded, is_piped = bool(strategy.zero), strategy.pipeline != 1
@@ -133,8 +141,7 @@ def notes(plan: PlanData) -> list[str]:
         )
     if plan.layout.refusal:
         return [*found, f"This is only a prediction: {escape_controls(plan.layout.refusal)}."]
-    used = sorted(device for stage in plan.layout.devices for row in stage for device in row)
-    return [*found, *launch_notes(details.devices_by_host or [HostDevices(used, used)])]
+    return [*found, *launch_notes(host_devices(plan))]
 
 
 def _aligned(rows: Rows) -> list[str]:
